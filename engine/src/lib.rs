@@ -35,30 +35,34 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("spinlane runs on 64-bit Linux");
 
+mod api;
 mod blocks;
+mod copy;
 mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod kv;
 mod memory;
 pub mod metrics;
 mod ops;
 mod relay;
+mod resources;
 pub mod rpc;
 mod runtime;
 pub mod store;
 mod sys;
+mod threads;
 
+pub use api::{Completion, Engine, Event, Label, Lane, LaneConfig, Offer, Operation, Options, Refused};
 pub use error::{Error, ErrorKind, Result};
-pub use memory::{
-    Blocks, Buffer, DType, Destination, Device, KvCache, KvLayout, KvRegion, KvShape, LayerOrder, Loan, MemoryKind,
-    Pieces, ScratchPool, Slice, Source, TensorInfo,
-};
+pub use kv::{Blocks, KvCache, KvLayout, KvRegion, KvShape, LayerOrder, MemoryKind, Pieces, Slice};
+pub use memory::{Buffer, DType, Destination, Device, Loan, ScratchPool, Source, TensorInfo};
 pub use ops::{Endpoint, LaneStats, Path, Peer, Sender};
 pub use relay::{EndpointConfig, EndpointInfo, NixlConfig, Ticket};
-pub use runtime::{Completion, Engine, Event, Idle, Label, Lane, LaneConfig, Offer, Operation, Options, Refused};
 pub use sys::cuda::{GpuInfo, Stream, gpus};
 pub use sys::nixl::nixl_library;
+pub use threads::Idle;
 
 /// Runs the Rust programs of the README and of the manual's first page.
 #[cfg(doctest)]

@@ -1,8 +1,8 @@
 //! Who makes a copy, and in which direction.
 
+use crate::copy::{Direction, Method, Route, choose_method, suits_engines_in_background};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::kv::{Method, Plan, Route, choose_method, suits_engines_in_background};
-use crate::memory::{Direction, MemoryKind};
+use crate::kv::{MemoryKind, Plan};
 use crate::ops::Path;
 
 /// A stream's queue has room for about a thousand copies, and a call that finds it full blocks.

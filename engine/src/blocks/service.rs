@@ -3,16 +3,18 @@
 use arrayvec::ArrayVec;
 
 use super::route::MAX_ORDERED_COMMANDS;
+use crate::copy::{Direction, GpuSignal, Method, Route, StreamClass, Tile, choose_method, copy_by_cpu};
 use crate::error::ErrorKind;
-use crate::memory::kv::{Method, Plan, Route, Tile, choose_method, copy_by_cpu};
-use crate::memory::{Direction, Mark, Span, StreamClass};
-use crate::ops::{Action, Command, Flags, List, Ops, Service, Steps};
+use crate::kv::Plan;
+use crate::memory::Span;
+use crate::ops::{Action, Command, Flags, OpQueue, Service, Steps};
+use crate::resources::Resources;
 
-/// How much the CPU copies for one line in one pass.
+/// How much the CPU copies for one queue in one pass.
 const PASS_BYTES: usize = 256 << 10;
-/// How many batches one line launches in one pass.
+/// How many batches one queue launches in one pass.
 const LAUNCHES_PER_PASS: usize = 4;
-/// A background line keeps only this much on the GPU, about a third of a millisecond, which is all
+/// A background queue keeps only this much on the GPU, about a third of a millisecond, which is all
 /// that an urgent copy can find ahead of it.
 const BACKGROUND_BATCHES: usize = 2;
 const BACKGROUND_BATCH_BYTES: usize = 8 << 20;
@@ -25,26 +27,26 @@ const WITHIN_GPU_FACTOR: usize = 32;
 const FIRST_LIST_PIECES: usize = 512;
 /// The driver's call lasts in proportion.
 const ENGINE_LIST_PIECES: usize = 256;
-/// A line launches no more once it has this many on its stream, since the driver's calls block at
+/// A queue launches no more once it has this many on its stream, since the driver's calls block at
 /// about a thousand.
-const LINE_COMMANDS: usize = 512;
+const QUEUE_COMMANDS: usize = 512;
 /// The staging buffers that one copy uses: one for the CPU, and the rest for the GPU meanwhile.
 const STAGES: usize = 3;
 
 /// The copies of one direction and one urgency, in the order of their arrival.
 #[derive(Default)]
-struct Line {
+struct CopyQueue {
     /// Those that have batches left to launch.
-    waiting: List,
+    waiting: OpQueue,
     batches_in_flight: usize,
     commands_in_flight: usize,
 }
 
 #[derive(Default)]
-struct Job {
+struct CopyJob {
     route: Route,
     is_background: bool,
-    /// It is queued whole, perhaps behind a slow stream, and so takes no place in a line.
+    /// It is queued whole, perhaps behind a slow stream, and so takes no place in a queue.
     is_ordered: bool,
     is_waiting: bool,
     /// Bytes that have not been launched.
@@ -57,91 +59,91 @@ struct Job {
     failure: Option<ErrorKind>,
 }
 
-impl Job {
-    fn line(&self) -> usize {
+impl CopyJob {
+    fn queue(&self) -> usize {
         2 * self.route.direction().map_or(0, |direction| direction as usize + 1) + usize::from(self.is_background)
     }
 }
 
 /// What one step of a copy has moved or launched.
-struct Stride {
+struct Launched {
     bytes: usize,
     /// The entries that it takes in a stream's queue.
     commands: usize,
 }
 
 pub(crate) struct BlockCopies {
-    jobs: Box<[Job]>,
-    /// For the CPU and then each direction: the urgent line, then the background one.
-    lines: [Line; 8],
+    jobs: Box<[CopyJob]>,
+    /// For the CPU and then each direction: the urgent queue, then the background one.
+    queues: [CopyQueue; 8],
     waiting_jobs: usize,
     ordered_commands: usize,
 }
 
 impl BlockCopies {
     pub(crate) fn new(max_operations: usize) -> Self {
-        let jobs = std::iter::repeat_with(Job::default).take(max_operations).collect();
-        Self { jobs, lines: Default::default(), waiting_jobs: 0, ordered_commands: 0 }
+        let jobs = std::iter::repeat_with(CopyJob::default).take(max_operations).collect();
+        Self { jobs, queues: Default::default(), waiting_jobs: 0, ordered_commands: 0 }
     }
 
-    fn job(&mut self, op: u16) -> &mut Job {
+    fn job(&mut self, op: u16) -> &mut CopyJob {
         &mut self.jobs[usize::from(op)]
     }
 
     /// # Safety
     /// The memory of the plan in the annex stays valid, and is left alone, until it is reported free.
-    pub(crate) unsafe fn start(&mut self, ops: &mut Ops, command: &Command) {
+    pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         let op = command.op;
         let route = if let Action::Copy(route) = command.action { Some(route) } else { None };
         let (is_background, is_ordered) = (command.flags.has(Flags::BACKGROUND), command.flags.has(Flags::ORDERED));
         let bytes_left = command.len;
         *self.job(op) =
-            Job { route: route.unwrap_or_default(), is_background, is_ordered, bytes_left, ..Job::default() };
-        let outcome = ops.outcome(op);
+            CopyJob { route: route.unwrap_or_default(), is_background, is_ordered, bytes_left, ..CopyJob::default() };
+        let outcome = lane.ops.outcome(op);
         (outcome.len, outcome.path) = (command.len, route.map(Route::path));
         if is_ordered {
-            self.launch_in_order(ops, op);
-        } else if !ops.is_gated(op) {
-            self.admit(ops, op);
+            self.launch_in_order(lane, op);
+        } else if !lane.ops.is_gated(op) {
+            self.admit(lane, op);
         }
     }
 
-    /// Puts a copy that may start in its line. A fence is a copy of nothing.
-    fn admit(&mut self, ops: &mut Ops, op: u16) {
+    /// Puts a copy that may start in its queue. A fence is a copy of nothing.
+    fn admit(&mut self, lane: &mut Resources, op: u16) {
         let job = &mut self.jobs[usize::from(op)];
         if job.bytes_left == 0 {
-            return self.settle(ops, op);
+            return self.settle(lane, op);
         }
-        let line = job.line();
+        let queue = job.queue();
         job.is_waiting = true;
         self.waiting_jobs += 1;
-        ops.chains.push_back(&mut self.lines[line].waiting, op);
+        lane.ops.queues.push_back(&mut self.queues[queue].waiting, op);
         // The CPU's share waits for a pass, so that submitting is quick.
         if matches!(job.route, Route::Direct(..)) {
-            self.serve(ops, line);
+            self.serve(lane, queue);
         }
     }
 
-    fn leave_line(&mut self, ops: &mut Ops, op: u16) {
+    fn dequeue(&mut self, lane: &mut Resources, op: u16) {
         let job = &mut self.jobs[usize::from(op)];
         if std::mem::take(&mut job.is_waiting) {
             self.waiting_jobs -= 1;
-            ops.chains.remove(&mut self.lines[job.line()].waiting, op);
+            lane.ops.queues.remove(&mut self.queues[job.queue()].waiting, op);
         }
     }
 
     /// Launches all of a copy that a stream waits for, or none of it.
-    fn launch_in_order(&mut self, ops: &mut Ops, op: u16) {
+    fn launch_in_order(&mut self, lane: &mut Resources, op: u16) {
         let (route, queued) = (self.job(op).route, self.ordered_commands);
-        let fits = ops.with_plan(op, |ops, plan| {
-            let (Route::Direct(_, method), mover) = (route, ops.mover()?) else {
+        let fits = lane.with_plan(op, |lane, plan| {
+            let (Route::Direct(_, method), launcher) = (route, lane.launcher()?) else {
                 return Err(ErrorKind::PathUnavailable);
             };
-            let arrays = mover.arrays_needed(plan, method);
+            let arrays = launcher.arrays_needed(plan, method);
             let commands = method.commands(plan.runs).max(arrays);
-            if arrays > mover.ordered_arrays || commands > MAX_ORDERED_COMMANDS {
+            if arrays > launcher.ordered_arrays || commands > MAX_ORDERED_COMMANDS {
                 Err(ErrorKind::TooLarge)
-            } else if arrays > mover.free_ordered_arrays() || queued + commands > MAX_ORDERED_COMMANDS {
+            } else if arrays > launcher.free_ordered_arrays() || queued + commands > MAX_ORDERED_COMMANDS {
                 Err(ErrorKind::Full)
             } else {
                 Ok(())
@@ -149,44 +151,44 @@ impl BlockCopies {
         });
         let launched = fits.and_then(|()| {
             while self.job(op).bytes_left > 0 {
-                self.step(ops, op)?.then_some(()).ok_or(ErrorKind::Full)?;
+                self.step(lane, op)?.then_some(()).ok_or(ErrorKind::Full)?;
             }
-            ops.hold_callers_stream(op)
+            lane.order_callers_stream(op)
         });
         self.job(op).failure = launched.err();
-        self.settle(ops, op);
+        self.settle(lane, op);
     }
 
     /// Makes one bounded pass, and says whether anything happened.
     #[inline(always)]
-    pub(crate) fn pass(&mut self, ops: &mut Ops) -> bool {
-        self.waiting_jobs > 0 && self.serve_all(ops)
+    pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
+        self.waiting_jobs > 0 && self.serve_all(lane)
     }
 
-    /// Every urgent line has its pick of the descriptor pool before any background line.
-    fn serve_all(&mut self, ops: &mut Ops) -> bool {
-        [0, 2, 4, 6, 1, 3, 5, 7].into_iter().fold(false, |worked, line| self.serve(ops, line) | worked)
+    /// Every urgent queue has its pick of the descriptor pool before any background queue.
+    fn serve_all(&mut self, lane: &mut Resources) -> bool {
+        [0, 2, 4, 6, 1, 3, 5, 7].into_iter().fold(false, |worked, queue| self.serve(lane, queue) | worked)
     }
 
-    fn serve(&mut self, ops: &mut Ops, line: usize) -> bool {
-        let (is_background, urgent) = (line % 2 == 1, &self.lines[line & !1]);
+    fn serve(&mut self, lane: &mut Resources, queue: usize) -> bool {
+        let (is_background, urgent) = (queue % 2 == 1, &self.queues[queue & !1]);
         if is_background && (urgent.batches_in_flight > 0 || !urgent.waiting.is_empty()) {
             return false;
         }
         let max_in_flight = if is_background { BACKGROUND_BATCHES } else { URGENT_BATCHES };
         let mut worked = false;
         for _ in 0..LAUNCHES_PER_PASS {
-            let Line { waiting, batches_in_flight, commands_in_flight } = &self.lines[line];
-            let has_room = *batches_in_flight < max_in_flight && *commands_in_flight < LINE_COMMANDS;
+            let CopyQueue { waiting, batches_in_flight, commands_in_flight } = &self.queues[queue];
+            let has_room = *batches_in_flight < max_in_flight && *commands_in_flight < QUEUE_COMMANDS;
             let Some(op) = waiting.front().filter(|_| has_room) else { break };
-            match self.step(ops, op) {
+            match self.step(lane, op) {
                 Ok(false) => break,
                 Ok(true) if self.job(op).bytes_left > 0 => {}
                 Ok(true) => {
-                    self.leave_line(ops, op);
-                    self.settle(ops, op);
+                    self.dequeue(lane, op);
+                    self.settle(lane, op);
                 }
-                Err(reason) => self.abort(ops, op, reason),
+                Err(reason) => self.abort(lane, op, reason),
             }
             worked = true;
             if !matches!(self.job(op).route, Route::Direct(..)) {
@@ -197,81 +199,81 @@ impl BlockCopies {
     }
 
     /// Moves or launches a copy's next batch. False means that a pool is empty.
-    fn step(&mut self, ops: &mut Ops, op: u16) -> Result<bool, ErrorKind> {
+    fn step(&mut self, lane: &mut Resources, op: u16) -> Result<bool, ErrorKind> {
         let job = &mut self.jobs[usize::from(op)];
-        let stride = ops.with_plan(op, |ops, plan| match job.route {
+        let launched = lane.with_plan(op, |lane, plan| match job.route {
             Route::Cpu => {
                 // SAFETY: the job's memory is valid until it completes, and both sides are the host's.
                 let bytes = unsafe { copy_by_cpu(&mut plan.source, &mut plan.destination, PASS_BYTES) };
-                Ok(Some(Stride { bytes, commands: 0 }))
+                Ok(Some(Launched { bytes, commands: 0 }))
             }
-            Route::Direct(direction, method) => job.launch_direct(ops, op, plan, direction, method),
-            Route::Staged(direction) => job.launch_staged(ops, op, plan, direction),
+            Route::Direct(direction, method) => job.launch_direct(lane, op, plan, direction, method),
+            Route::Staged(direction) => job.launch_staged(lane, op, plan, direction),
         })?;
-        let Some(Stride { bytes, commands }) = stride else { return Ok(false) };
+        let Some(Launched { bytes, commands }) = launched else { return Ok(false) };
         job.bytes_left -= bytes;
         if job.is_ordered {
             self.ordered_commands += commands;
         } else if commands > 0 {
-            let line = &mut self.lines[job.line()];
-            line.batches_in_flight += 1;
-            line.commands_in_flight += commands;
+            let queue = &mut self.queues[job.queue()];
+            queue.batches_in_flight += 1;
+            queue.commands_in_flight += commands;
         }
         Ok(true)
     }
 
-    pub(crate) fn on_mark(&mut self, ops: &mut Ops, mark: Mark, status: Result<(), ErrorKind>) {
-        let op = mark.op();
+    pub(crate) fn on_signal(&mut self, lane: &mut Resources, signal: GpuSignal, status: Result<(), ErrorKind>) {
+        let op = signal.op();
         if let Err(reason) = status {
             self.job(op).failure.get_or_insert(reason);
-            self.leave_line(ops, op);
+            self.dequeue(lane, op);
         }
         let job = &mut self.jobs[usize::from(op)];
-        match mark {
-            Mark::Gate { .. } if job.failure.is_none() => return self.admit(ops, op),
-            Mark::Gate { .. } => {}
-            Mark::Copied { progress: commands, .. } if job.is_ordered => self.ordered_commands -= commands,
-            Mark::Copied { progress: commands, .. } => {
-                let line = &mut self.lines[job.line()];
-                line.batches_in_flight -= 1;
-                line.commands_in_flight -= commands;
-                job.finish_stage(ops, op);
+        match signal {
+            GpuSignal::Gate { .. } if job.failure.is_none() => return self.admit(lane, op),
+            GpuSignal::Gate { .. } => {}
+            GpuSignal::Copied { progress: commands, .. } if job.is_ordered => self.ordered_commands -= commands,
+            GpuSignal::Copied { progress: commands, .. } => {
+                let queue = &mut self.queues[job.queue()];
+                queue.batches_in_flight -= 1;
+                queue.commands_in_flight -= commands;
+                job.finish_stage(lane, op);
             }
         }
-        self.settle(ops, op);
+        self.settle(lane, op);
     }
 
-    pub(crate) fn abort(&mut self, ops: &mut Ops, op: u16, reason: ErrorKind) {
-        if !ops.is_completed(op) {
+    pub(crate) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
+        if !lane.ops.is_completed(op) {
             self.job(op).failure = Some(reason);
-            self.leave_line(ops, op);
-            self.settle(ops, op);
+            self.dequeue(lane, op);
+            self.settle(lane, op);
         }
     }
 
-    pub(crate) fn close_all(&mut self, ops: &mut Ops) {
+    pub(crate) fn close_all(&mut self, lane: &mut Resources) {
         for op in 0..self.jobs.len() as u16 {
-            if ops.service(op) == Service::Blocks {
-                self.abort(ops, op, ErrorKind::Closed);
+            if lane.ops.service(op) == Service::Blocks {
+                self.abort(lane, op, ErrorKind::Closed);
             }
         }
     }
 
     /// Reports a failure at once, and anything else when the last batch has run.
-    fn settle(&mut self, ops: &mut Ops, op: u16) {
+    fn settle(&mut self, lane: &mut Resources, op: u16) {
         let job = self.job(op);
         if let Some(reason) = job.failure {
-            ops.outcome(op).status = Err(reason);
-            ops.advance(op, if ops.is_copying(op) { Steps::COMPLETED } else { Steps::ALL });
-        } else if job.bytes_left == 0 && !ops.is_copying(op) {
-            let len = ops.outcome(op).len;
-            ops.count_bytes(op, len);
-            ops.finish(op, Ok(()));
+            lane.ops.outcome(op).status = Err(reason);
+            lane.ops.advance(op, if lane.ops.is_copying(op) { Steps::COMPLETED } else { Steps::ALL });
+        } else if job.bytes_left == 0 && !lane.ops.is_copying(op) {
+            let len = lane.ops.outcome(op).len;
+            lane.ops.count_bytes(op, len);
+            lane.ops.finish(op, Ok(()));
         }
     }
 }
 
-impl Job {
+impl CopyJob {
     fn stream_class(&self) -> StreamClass {
         if self.is_background { StreamClass::Background } else { StreamClass::Urgent }
     }
@@ -279,12 +281,12 @@ impl Job {
     /// Launches nothing if the descriptor pool is empty.
     fn launch_direct(
         &mut self,
-        ops: &mut Ops,
+        lane: &mut Resources,
         op: u16,
         plan: &mut Plan,
         direction: Direction,
         method: Method,
-    ) -> Result<Option<Stride>, ErrorKind> {
+    ) -> Result<Option<Launched>, ErrorKind> {
         let (max_bytes, max_pieces) = if self.is_ordered {
             (usize::MAX, usize::MAX)
         } else {
@@ -297,30 +299,30 @@ impl Job {
             (if direction == Direction::WithinGpu { bytes * WITHIN_GPU_FACTOR } else { bytes }, pieces)
         };
         let batch = match method {
-            Method::Kernel(_) if plan.has_ids => ops.mover()?.tile(plan, &mut self.tile, max_bytes),
-            _ => ops.mover()?.list(&mut plan.source, &mut plan.destination, max_pieces, max_bytes),
+            Method::Kernel(_) if plan.has_ids => lane.launcher()?.tile(plan, &mut self.tile, max_bytes),
+            _ => lane.launcher()?.list(&mut plan.source, &mut plan.destination, max_pieces, max_bytes),
         };
         let Some(batch) = batch else { return Ok(None) };
         let (bytes, commands) = (batch.bytes, method.commands(batch.pieces));
         self.pieces_launched += batch.pieces;
         // SAFETY: the job's memory is valid while it is copying, and the GPU reaches both sides.
-        unsafe { ops.launch(op, (self.stream_class(), direction), batch, method, commands) }?;
-        Ok(Some(Stride { bytes, commands }))
+        unsafe { lane.launch(op, (self.stream_class(), direction), batch, method, commands) }?;
+        Ok(Some(Launched { bytes, commands }))
     }
 
     /// Launches nothing unless a staging buffer and a descriptor array are free.
     fn launch_staged(
         &mut self,
-        ops: &mut Ops,
+        lane: &mut Resources,
         op: u16,
         plan: &mut Plan,
         direction: Direction,
-    ) -> Result<Option<Stride>, ErrorKind> {
-        let mover = ops.mover()?;
-        let Some(&staging) = mover.free_staging.last().filter(|_| !self.stages.is_full()) else { return Ok(None) };
+    ) -> Result<Option<Launched>, ErrorKind> {
+        let launcher = lane.launcher()?;
+        let Some(&staging) = launcher.free_staging.last().filter(|_| !self.stages.is_full()) else { return Ok(None) };
         let batch = match direction {
-            Direction::ToGpu => mover.list(&mut { staging }, &mut plan.destination, usize::MAX, staging.len),
-            _ => mover.list(&mut plan.source, &mut { staging }, usize::MAX, staging.len),
+            Direction::ToGpu => launcher.list(&mut { staging }, &mut plan.destination, usize::MAX, staging.len),
+            _ => launcher.list(&mut plan.source, &mut { staging }, usize::MAX, staging.len),
         };
         let Some(batch) = batch else { return Ok(None) };
         let (bytes, method) = (batch.bytes, choose_method(batch.pieces, batch.bytes, false, None));
@@ -330,23 +332,23 @@ impl Job {
             unsafe { copy_by_cpu(&mut plan.source, &mut Span { len: bytes, ..staging }, usize::MAX) };
         }
         // SAFETY: the job's memory is valid while it is copying, and it keeps the staging buffer.
-        unsafe { ops.launch(op, (self.stream_class(), direction), batch, method, commands) }?;
-        ops.mover()?.free_staging.pop();
+        unsafe { lane.launch(op, (self.stream_class(), direction), batch, method, commands) }?;
+        lane.launcher()?.free_staging.pop();
         self.stages.push((staging, bytes));
-        Ok(Some(Stride { bytes, commands }))
+        Ok(Some(Launched { bytes, commands }))
     }
 
     /// The oldest batch has run. If it was staged, its buffer is emptied and given back.
-    fn finish_stage(&mut self, ops: &mut Ops, op: u16) {
+    fn finish_stage(&mut self, lane: &mut Resources, op: u16) {
         let Some((staging, len)) = self.stages.pop_at(0) else { return };
         if self.failure.is_none() && self.route == Route::Staged(Direction::ToHost) {
             // SAFETY: the GPU has filled the buffer, and the destination is the job's host memory.
-            ops.with_plan(op, |_, plan| unsafe {
+            lane.with_plan(op, |_, plan| unsafe {
                 copy_by_cpu(&mut Span { len, ..staging }, &mut plan.destination, usize::MAX)
             });
         }
-        if let Ok(mover) = ops.mover() {
-            mover.free_staging.push(staging);
+        if let Ok(launcher) = lane.launcher() {
+            launcher.free_staging.push(staging);
         }
     }
 }

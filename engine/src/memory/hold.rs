@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::sys::poll::Waker;
 
 /// The part of a lane that other threads reach, and that outlives the lane while a hold does.
-pub(crate) struct Anchor {
+pub(crate) struct LaneShared {
     /// Armed while the lane's core sleeps.
     pub(crate) doorbell: Padded<Doorbell>,
     pub(crate) waker: Arc<Waker>,
@@ -22,7 +22,7 @@ pub(crate) struct Anchor {
     remains: Mutex<Option<Box<dyn Send>>>,
 }
 
-impl Anchor {
+impl LaneShared {
     pub(crate) fn new(max_operations: usize) -> Result<Self> {
         Ok(Self {
             doorbell: Padded::default(),
@@ -54,19 +54,19 @@ impl Anchor {
 pub(crate) struct Hold {
     /// None once the lane has taken the hold back by other means.
     op: Option<u16>,
-    anchor: Arc<Anchor>,
+    lane: Arc<LaneShared>,
 }
 
 impl Hold {
     #[inline]
-    pub(crate) fn new(anchor: &Arc<Anchor>, op: u16) -> Self {
-        Self { op: Some(op), anchor: anchor.clone() }
+    pub(crate) fn new(lane: &Arc<LaneShared>, op: u16) -> Self {
+        Self { op: Some(op), lane: lane.clone() }
     }
 
-    /// The operation, if the hold is on the lane that has `anchor`.
+    /// The operation, if the hold is on the lane that has `lane`.
     #[inline]
-    pub(crate) fn op_on(&self, anchor: &Arc<Anchor>) -> Option<u16> {
-        self.op.filter(|_| Arc::ptr_eq(&self.anchor, anchor))
+    pub(crate) fn op_on(&self, lane: &Arc<LaneShared>) -> Option<u16> {
+        self.op.filter(|_| Arc::ptr_eq(&self.lane, lane))
     }
 
     /// Ends the hold without telling the lane.
@@ -77,7 +77,7 @@ impl Hold {
 
     #[inline]
     pub(crate) fn is_inherited(&self) -> bool {
-        self.anchor.lineage.is_inherited()
+        self.lane.lineage.is_inherited()
     }
 }
 
@@ -85,13 +85,13 @@ impl Drop for Hold {
     fn drop(&mut self) {
         if self.is_inherited() {
             // The lane's remains are the parent's to free.
-            std::mem::forget(self.anchor.clone());
+            std::mem::forget(self.lane.clone());
         } else if let Some(op) = self.op {
-            let pushed = self.anchor.dropped.push(op);
+            let pushed = self.lane.dropped.push(op);
             debug_assert!(pushed.is_ok());
             doorbell::barrier();
-            if Ringer::default().should_ring(&self.anchor.doorbell, ANY_WORK) {
-                self.anchor.waker.wake();
+            if Ringer::default().should_ring(&self.lane.doorbell, ANY_WORK) {
+                self.lane.waker.wake();
             }
         }
     }

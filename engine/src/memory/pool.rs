@@ -20,27 +20,27 @@ pub(crate) struct Pool {
 
 /// Where a pool's user runs.
 #[derive(Clone, Copy)]
-pub(crate) struct Home {
+pub(crate) struct Locality {
     pub(crate) gpu: Option<&'static Context>,
     pub(crate) numa_node: Option<u32>,
 }
 
 impl Pool {
     /// A pool in host memory, locked if the system allows it and pinned for the GPU if any.
-    pub(crate) fn in_host(len: usize, max_credits: usize, home: Home, must_lock: bool) -> Result<(Self, Fd)> {
+    pub(crate) fn in_host(len: usize, max_credits: usize, locality: Locality, must_lock: bool) -> Result<(Self, Fd)> {
         check_fits_in_memory(len)?;
         let (segment, fd) = create_segment("spinlane-pool", len, Access::Read)?;
-        if let Some(node) = home.numa_node {
+        if let Some(node) = locality.numa_node {
             cpu::prefer_node(segment.as_ptr(), len, node);
         }
         let huge_pages =
             segment.populate().map_err(|cause| Error::system(format_args!("fill a pool of {len} bytes"), cause))?;
         // Pinning for the GPU keeps pages in memory too, and is free of the limit.
         let locked = match segment.lock() {
-            Err(cause) if must_lock && home.gpu.is_none() => return Err(cannot_lock(len, &cause)),
-            result => result.is_ok() || home.gpu.is_some(),
+            Err(cause) if must_lock && locality.gpu.is_none() => return Err(cannot_lock(len, &cause)),
+            result => result.is_ok() || locality.gpu.is_some(),
         };
-        let memory = SharedMemory::host(segment, Access::ReadWrite, home.gpu)?;
+        let memory = SharedMemory::host(segment, Access::ReadWrite, locality.gpu)?;
         Ok((Self { locked, huge_pages, ..Self::over(memory, len, max_credits) }, fd))
     }
 
@@ -56,7 +56,7 @@ impl Pool {
 }
 
 /// Filling shared memory that the machine does not have ends with the OOM killer, not an error.
-pub(super) fn check_fits_in_memory(len: usize) -> Result<()> {
+pub(crate) fn check_fits_in_memory(len: usize) -> Result<()> {
     // SAFETY: `sysconf` takes no pointers.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     match usize::try_from(pages).map(|pages| pages.saturating_mul(rustix::param::page_size())) {

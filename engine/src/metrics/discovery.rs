@@ -9,7 +9,7 @@ use spinlane_ring::segment::{Access, Segment};
 
 use super::LaneMetrics;
 use crate::error::{Error, Result};
-use crate::ops::stats::{MAGIC, Page, SEGMENT_NAME};
+use crate::ops::counters::{MAGIC, Page, SEGMENT_NAME};
 
 /// Reads every lane on this host whose process the caller may inspect: as a rule those of its own
 /// user, or all of them for root. They come in the order of process and lane.

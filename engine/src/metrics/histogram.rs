@@ -1,6 +1,6 @@
 //! Times, counted in buckets.
 
-use crate::ops::stats::{Buckets, bucket_end_ns};
+use crate::ops::counters::{Buckets, bucket_end_ns};
 
 /// A count of times, in buckets that are at most a quarter wider at their end than at their start.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -18,7 +18,7 @@ pub use prometheus::prometheus;
 
 use crate::error::ErrorKind;
 use crate::memory::Device;
-use crate::ops::stats::{Page, total};
+use crate::ops::counters::{Page, total};
 use crate::ops::{LaneStats, Path};
 
 /// One reading of a lane's counters. The lane goes on meanwhile, so they may disagree slightly.

@@ -2,8 +2,8 @@
 //! passed as arguments or through a ring alike.
 
 use super::{Endpoint, Path, Peer, Sender};
+use crate::copy::Route;
 use crate::error::ErrorKind;
-use crate::memory::kv::Route;
 
 /// Defines a set of bits with named members.
 macro_rules! bit_set {
@@ -152,6 +152,22 @@ pub(crate) struct Command {
     pub(crate) len: usize,
 }
 
+/// What an operation hands to its caller, besides a status.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Delivery {
+    Nothing,
+    /// Where a reservation or a loan lies.
+    Memory {
+        address: usize,
+        on_gpu: bool,
+    },
+    /// What an rpc server has answered, and how long that took it.
+    Reply {
+        status: i32,
+        server_ns: u64,
+    },
+}
+
 /// What is known of an operation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outcome {
@@ -162,14 +178,12 @@ pub(crate) struct Outcome {
     pub(crate) path: Option<Path>,
     /// The annex has the dtype and shape that came with the message.
     pub(crate) has_tensor: bool,
-    /// Where a reservation or a loan lies.
-    pub(crate) on_gpu: bool,
-    pub(crate) address: usize,
+    /// Its arguments say why it failed.
+    pub(crate) has_cause: bool,
     pub(crate) len: usize,
     pub(crate) peer: Option<Peer>,
     pub(crate) tag: u64,
-    /// What an rpc server has answered. `address` is then the nanoseconds that it took.
-    pub(crate) reply_status: Option<i32>,
+    pub(crate) delivery: Delivery,
 }
 
 impl Outcome {
@@ -181,12 +195,11 @@ impl Outcome {
             status: Ok(()),
             path: None,
             has_tensor: false,
-            on_gpu: false,
-            address: 0,
+            has_cause: false,
             len: 0,
             peer: None,
             tag: 0,
-            reply_status: None,
+            delivery: Delivery::Nothing,
         }
     }
 }

@@ -1,21 +1,19 @@
-//! What every service shares: commands and notices, the table of operations, deadlines, counters,
-//! and the mail between a lane and the control thread.
+//! What every service shares: commands and notices, the table of operations, deadlines and counters.
 
-mod annex;
+mod arguments;
 mod command;
+pub(crate) mod counters;
 mod deadlines;
 mod handles;
-mod list;
-mod mailbox;
-pub(crate) mod stats;
+pub(crate) mod limits;
+mod queue;
 mod table;
 
+pub use counters::LaneStats;
 pub use handles::{Endpoint, Path, Peer, Sender};
-pub use stats::LaneStats;
 
-pub(crate) use annex::{ANNEX_BYTES, Annex, Annexes};
-pub(crate) use command::{Action, Command, Flags, Notice, Outcome, Service, Sink, Steps};
-pub(crate) use list::{List, NO_OP};
-pub(crate) use mailbox::Mailbox;
-pub(crate) use stats::Counters;
+pub(crate) use arguments::{ArgumentTable, OpArguments};
+pub(crate) use command::{Action, Command, Delivery, Flags, Notice, Outcome, Service, Sink, Steps};
+pub(crate) use counters::Counters;
+pub(crate) use queue::{NO_OP, OpQueue};
 pub(crate) use table::Ops;

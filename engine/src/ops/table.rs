@@ -4,16 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::deadlines::Deadlines;
-use super::list::Chains;
-use super::{Annex, Annexes, Command, Counters, Flags, Notice, Outcome, Service, Steps};
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::kv::{Batch, Method, Mover, Plan};
-use crate::memory::{Copier, Direction, Mark, Span, StreamClass};
-use crate::sys::cuda::Stream;
-use crate::sys::poll::Poller;
+use super::queue::QueueLinks;
+use super::{ArgumentTable, Command, Counters, Flags, Notice, OpArguments, Outcome, Service, Steps};
+use crate::error::{Error, ErrorKind};
+use crate::kv::Plan;
 use crate::sys::{NEVER, now_ns};
 
-struct Entry {
+struct OpEntry {
     outcome: Outcome,
     service: Service,
     flags: Flags,
@@ -21,57 +18,49 @@ struct Entry {
     copies: u32,
     /// The service is done with it, but the event of its gate is still being watched.
     retires_at_gate: bool,
-    /// The stream that all its copies go on, once it has one.
-    stream: Option<Stream>,
     /// How many operations its time stands for, or 0 if it is not timed.
     weight: u8,
     started_ns: u64,
 }
 
 pub(crate) struct Ops {
-    entries: Box<[Entry]>,
+    entries: Box<[OpEntry]>,
     deadlines: Deadlines,
     /// How many timed operations are in progress.
     timed: usize,
     until_sample: u8,
-    pub(crate) chains: Chains,
+    pub(crate) queues: QueueLinks,
     pub(crate) notices: VecDeque<Notice>,
-    pub(crate) annexes: Arc<Annexes>,
+    pub(crate) arguments: Arc<ArgumentTable>,
     pub(crate) counters: Arc<Counters>,
-    pub(crate) copier: Option<Copier>,
-    /// What the lane sleeps on.
-    pub(crate) poller: Poller,
 }
 
 impl Ops {
-    pub(crate) fn new(max_operations: usize, copier: Option<Copier>, counters: Counters) -> Result<Self> {
-        let retired = |op| Entry {
+    pub(crate) fn new(max_operations: usize, counters: Counters) -> Self {
+        let retired = |op| OpEntry {
             outcome: Outcome { steps: Steps::ALL, ..Outcome::new(op as u16) },
             service: Service::default(),
             flags: Flags::default(),
             copies: 0,
             retires_at_gate: false,
-            stream: None,
             weight: 0,
             started_ns: 0,
         };
-        Ok(Self {
+        Self {
             timed: 0,
             until_sample: 0,
             entries: (0..max_operations).map(retired).collect(),
             deadlines: Deadlines::new(max_operations),
-            chains: Chains::new(max_operations),
+            queues: QueueLinks::new(max_operations),
             // An operation makes at most three notices.
             notices: VecDeque::with_capacity(3 * max_operations),
-            annexes: Arc::new(Annexes::new(max_operations)),
+            arguments: Arc::new(ArgumentTable::new(max_operations)),
             counters: Arc::new(counters),
-            copier,
-            poller: Poller::new()?,
-        })
+        }
     }
 
     #[inline(always)]
-    fn entry(&self, op: u16) -> &Entry {
+    fn entry(&self, op: u16) -> &OpEntry {
         &self.entries[usize::from(op)]
     }
 
@@ -82,26 +71,15 @@ impl Ops {
         self.timed += usize::from(weight > 0);
         let (outcome, started_ns) = (Outcome::new(op), if weight > 0 { now_ns() } else { 0 });
         self.entries[usize::from(op)] =
-            Entry { outcome, service, flags, copies: 0, retires_at_gate: false, stream: None, weight, started_ns };
-        if self.is_gated(op) {
-            self.watch_gate(op);
-        }
+            OpEntry { outcome, service, flags, copies: 0, retires_at_gate: false, weight, started_ns };
     }
 
     /// Readies a slot past the caller's for work of the core's own, which has a plan and of which
     /// the caller never hears.
     pub(crate) fn begin_internal(&mut self, op: u16) {
-        let entry = &mut self.entries[usize::from(op)];
-        (entry.outcome, entry.stream) = (Outcome::new(op), None);
+        self.entries[usize::from(op)].outcome = Outcome::new(op);
         // SAFETY: the caller's side never uses this slot.
-        unsafe { self.annexes.plan(op) }.get_or_insert_default();
-    }
-
-    fn watch_gate(&mut self, op: u16) {
-        let annex = self.annex(op);
-        if let (stream, Some(event), Some(copier)) = (annex.after, annex.after_event.clone(), &mut self.copier) {
-            copier.watch(stream, event, Mark::Gate { op });
-        }
+        unsafe { self.arguments.plan(op) }.get_or_insert_default();
     }
 
     /// Starts the clock. It comes after the operation's first steps, to keep them quick.
@@ -138,23 +116,45 @@ impl Ops {
     /// # Panics
     /// If the operation has completed, since the annex is then the caller's again.
     #[inline]
-    pub(crate) fn annex(&mut self, op: u16) -> &mut Annex {
+    pub(crate) fn annex(&mut self, op: u16) -> &mut OpArguments {
         assert!(!self.is_completed(op));
         // SAFETY: the operation is in progress, and `&mut self` rules out a second reference.
-        unsafe { self.annexes.get(op) }
+        unsafe { self.arguments.get(op) }
     }
 
-    /// Lends out the plan of an operation that has one and has not retired.
+    /// The plan's place, for an operation that has not retired.
     #[inline]
-    pub(crate) fn with_plan<T>(&mut self, op: u16, work: impl FnOnce(&mut Self, &mut Plan) -> T) -> T {
+    pub(crate) fn plan_slot(&mut self, op: u16) -> &mut Option<Box<Plan>> {
         assert!(!self.entry(op).outcome.steps.has(Steps::RETIRED));
-        // SAFETY: the plan is the core's, and the caller hears of nothing that `work` does until
-        // it is back in its place.
-        let mut plan = unsafe { self.annexes.plan(op) }.take().expect("the operation has a plan");
-        let result = work(self, &mut plan);
-        // SAFETY: as above.
-        *unsafe { self.annexes.plan(op) } = Some(plan);
-        result
+        // SAFETY: the plan is the core's until then, and `&mut self` rules out a second reference.
+        unsafe { self.arguments.plan(op) }
+    }
+
+    /// The plan of an operation that has one and has not retired.
+    #[inline]
+    pub(crate) fn plan(&mut self, op: u16) -> &mut Plan {
+        self.plan_slot(op).as_mut().expect("the operation has a plan")
+    }
+
+    /// Records why an operation fails, or would if it ended with that kind of error now. An
+    /// operation that has completed keeps the cause that it had.
+    #[cold]
+    pub(crate) fn explain(&mut self, op: u16, cause: Error) -> ErrorKind {
+        let kind = cause.kind();
+        if !self.is_completed(op) {
+            self.annex(op).error = Some(cause);
+            self.outcome(op).has_cause = true;
+        }
+        kind
+    }
+
+    /// The caller's stream has reached the point where the operation may start.
+    pub(crate) fn open_gate(&mut self, op: u16) {
+        let entry = &mut self.entries[usize::from(op)];
+        entry.flags = entry.flags.with(Flags::GATED, false);
+        if entry.retires_at_gate {
+            self.advance(op, Steps::RETIRED);
+        }
     }
 
     #[inline(always)]
@@ -233,107 +233,12 @@ impl Ops {
         self.advance(op, Steps::ALL);
     }
 
-    /// Queues a copy that the GPU makes. The service hears of it with `progress`.
-    ///
-    /// # Safety
-    /// Both spans stay valid while the operation is copying.
-    pub(crate) unsafe fn copy(&mut self, op: u16, to: Span, from: Span, progress: usize) -> Result<(), ErrorKind> {
-        let stream = self.stream_of(op, StreamClass::Messages, Direction::between(from.on_gpu, to.on_gpu))?;
-        // SAFETY: the caller vouches for the spans.
-        unsafe { self.gpu()?.copy(stream, to, from, Mark::Copied { op, progress }) }.map_err(Error::logged)?;
-        self.entries[usize::from(op)].copies += 1;
-        Ok(())
-    }
-
-    /// Counts a copy that something other than the GPU makes, until `end_foreign_copy`.
-    pub(crate) fn begin_foreign_copy(&mut self, op: u16) {
+    /// Counts a copy that the GPU or a NIC makes, until `end_copy`.
+    pub(crate) fn begin_copy(&mut self, op: u16) {
         self.entries[usize::from(op)].copies += 1;
     }
 
-    pub(crate) fn end_foreign_copy(&mut self, op: u16) {
+    pub(crate) fn end_copy(&mut self, op: u16) {
         self.entries[usize::from(op)].copies -= 1;
-    }
-
-    /// As `copy`, for a batch of scattered pieces.
-    ///
-    /// # Safety
-    /// The GPU can reach the pieces while the operation is copying.
-    pub(crate) unsafe fn launch(
-        &mut self,
-        op: u16,
-        (class, direction): (StreamClass, Direction),
-        batch: Batch,
-        method: Method,
-        progress: usize,
-    ) -> Result<(), ErrorKind> {
-        match self.stream_of(op, class, direction) {
-            // SAFETY: the caller vouches for the pieces.
-            Ok(stream) => unsafe { self.gpu()?.launch(stream, batch, method, Mark::Copied { op, progress }) }
-                .map_err(Error::logged)?,
-            Err(reason) => {
-                self.gpu()?.discard(batch);
-                return Err(reason);
-            }
-        }
-        self.entries[usize::from(op)].copies += 1;
-        Ok(())
-    }
-
-    #[inline]
-    fn gpu(&mut self) -> Result<&mut Copier, ErrorKind> {
-        self.copier.as_mut().ok_or(ErrorKind::PathUnavailable)
-    }
-
-    #[inline]
-    pub(crate) fn mover(&mut self) -> Result<&mut Mover, ErrorKind> {
-        self.gpu().map(|copier| &mut copier.mover)
-    }
-
-    /// The copies of an operation go on one stream, so that they finish in order.
-    fn stream_of(&mut self, op: u16, class: StreamClass, direction: Direction) -> Result<Stream, ErrorKind> {
-        if self.flags(op).has(Flags::ORDERED) && self.entry(op).stream.is_none() {
-            self.entries[usize::from(op)].stream = self.stream_in_order(op)?;
-        }
-        let usual = self.gpu()?.stream_for(class, direction);
-        Ok(*self.entries[usize::from(op)].stream.get_or_insert(usual))
-    }
-
-    /// The stream on which an ordered operation follows the caller's work, if it must.
-    fn stream_in_order(&mut self, op: u16) -> Result<Option<Stream>, ErrorKind> {
-        let gated = self.flags(op).has(Flags::GATED);
-        let annex = self.annex(op);
-        match (annex.after, annex.then, annex.after_event.clone(), &mut self.copier) {
-            (after, then, ..) if gated && after == then => Ok(Some(then)),
-            (after, _, Some(event), Some(copier)) if gated => {
-                copier.stream_behind(after, &event).map(Some).map_err(Error::logged)
-            }
-            _ => Ok(None),
-        }
-    }
-
-    /// An ordered operation has queued all its copies: makes the caller's stream wait for them.
-    pub(crate) fn hold_callers_stream(&mut self, op: u16) -> Result<(), ErrorKind> {
-        let then = self.annex(op).then;
-        if let (Some(stream), Some(copier)) = (self.entry(op).stream, &self.copier) {
-            copier.hold(then, stream).map_err(Error::logged)?;
-        }
-        self.advance(op, Steps::QUEUED);
-        Ok(())
-    }
-
-    /// The next mark that a service must hear of. `cursor` starts at 0 for each round.
-    pub(crate) fn next_mark(&mut self, cursor: &mut usize) -> Option<(Mark, Result<(), ErrorKind>)> {
-        let (mark, status) = self.copier.as_mut()?.next_fired(cursor)?;
-        match mark {
-            Mark::Copied { op, .. } => self.entries[usize::from(op)].copies -= 1,
-            Mark::Gate { op } => {
-                let entry = &mut self.entries[usize::from(op)];
-                entry.flags = entry.flags.with(Flags::GATED, false);
-                if entry.retires_at_gate {
-                    self.advance(op, Steps::RETIRED);
-                }
-            }
-        }
-        Some((mark, status))
     }
 }

@@ -16,7 +16,7 @@ const NAME_PREFIX: &str = "spinlane/";
 /// What `sockaddr_un` has room for.
 const MAX_PATH_BYTES: usize = 107;
 const MAX_NAME_BYTES: usize = MAX_PATH_BYTES - NAME_PREFIX.len();
-pub(crate) const MAX_ADDRESS_BYTES: usize = crate::ops::ANNEX_BYTES;
+pub(crate) use crate::ops::limits::MAX_ADDRESS_BYTES;
 
 /// A checked address: `shm://NAME`, an abstract socket; `shm:///PATH`, a socket file; or
 /// `nixl://HOST:PORT` or `auto://HOST:PORT`, a listener on the network.

@@ -13,11 +13,12 @@ use super::mail::{Dial, Letter, Mail, Purpose, Request};
 use super::packet::Profile;
 use super::roster::Roster;
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::{Endpoint, Mailbox};
+use crate::ops::Endpoint;
 use crate::sys::cuda::Context;
 use crate::sys::poll::{Interest, Poller};
 use crate::sys::socket::{Listener, Socket};
 use crate::sys::{NEVER, now_ns};
+use crate::threads::Mailbox;
 
 const REDIAL_NS: u64 = 5_000_000;
 const HOUSEKEEPING_NS: u64 = 250_000_000;

@@ -15,6 +15,18 @@ use crate::ops::{Flags, NO_OP, Path, Sink};
 /// How many frames ahead a sender fetches, and a reader that has fallen behind.
 const PREFETCH_DISTANCE: u64 = 6;
 
+fn explain(cx: &mut Cx<'_>, op: u16, reason: ErrorKind, len: usize) {
+    use crate::error::Error;
+    let cause = match reason {
+        ErrorKind::TooSmall => Error::limit(reason, "the destination's length", len, cx.transfer(op).buffer.len),
+        ErrorKind::TooLarge => {
+            Error::fixed(reason, "the message is over the sender's peer quota, so it can only be copied")
+        }
+        _ => return,
+    };
+    cx.lane.ops.explain(op, cause);
+}
+
 impl Port {
     #[inline(always)]
     pub(super) fn start_send(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) {
@@ -54,7 +66,7 @@ impl Port {
         if is_full(self) {
             self.collect_acknowledgements(cx, index);
         }
-        !is_full(self) && !cx.ops.is_gated(op)
+        !is_full(self) && !cx.lane.ops.is_gated(op)
     }
 
     #[inline(always)]
@@ -62,13 +74,14 @@ impl Port {
         if !self.may_announce(cx, index, op) {
             return false;
         }
-        let (buffer, tag) = (cx.transfer(op).buffer, cx.ops.outcome(op).tag);
+        let (buffer, tag) = (cx.transfer(op).buffer, cx.lane.ops.outcome(op).tag);
         let payload = match buffer.len {
             0 => &[][..],
             // SAFETY: the operation has the buffer, which is host memory.
             len => unsafe { std::slice::from_raw_parts(buffer.address as *const u8, len) },
         };
-        let tensor = if cx.ops.flags(op).has(Flags::HAS_TENSOR) { cx.ops.annex(op).tensor.as_ref() } else { None };
+        let tensor =
+            if cx.lane.ops.flags(op).has(Flags::HAS_TENSOR) { cx.lane.ops.annex(op).tensor.as_ref() } else { None };
         let link = &mut self.links[index];
         let position = link.rings.frames_out.position();
         link.rings.frames_out.slot_at(position).write_inline(payload, tag, tensor);
@@ -81,7 +94,7 @@ impl Port {
         link.frame_owners[position as usize % FRAMES] = op;
         link.inline_sends += 1;
         cx.transfer(op).stake = Stake::Frame((position as usize % FRAMES) as u8);
-        cx.ops.outcome(op).path = Some(Path::Inline);
+        cx.lane.ops.outcome(op).path = Some(Path::Inline);
         cx.spend(0);
         self.owe_ring(index);
         true
@@ -125,8 +138,9 @@ impl Port {
             self.publish_progress(cx, op);
         }
         // Before the copy, so that the reader's misses on the frame and the claim overlap with it.
-        let tag = cx.ops.outcome(op).tag;
-        let tensor = if cx.ops.flags(op).has(Flags::HAS_TENSOR) { cx.ops.annex(op).tensor.as_ref() } else { None };
+        let tag = cx.lane.ops.outcome(op).tag;
+        let tensor =
+            if cx.lane.ops.flags(op).has(Flags::HAS_TENSOR) { cx.lane.ops.annex(op).tensor.as_ref() } else { None };
         let link = &mut self.links[index];
         let position = link.rings.frames_out.position();
         link.rings.frames_out.slot_at(position).write_parcel(parcel, tag, tensor);
@@ -146,9 +160,9 @@ impl Port {
             let op = link.frame_owners[position as usize % FRAMES];
             if op != NO_OP {
                 link.inline_sends -= 1;
-                cx.ops.count_bytes(op, cx.transfers[usize::from(op)].buffer.len);
+                cx.lane.ops.count_bytes(op, cx.transfers[usize::from(op)].buffer.len);
                 self.retire(cx, op);
-                cx.ops.finish(op, Ok(()));
+                cx.lane.ops.finish(op, Ok(()));
             }
         }
     }
@@ -166,7 +180,7 @@ impl Port {
                 }
             }
             let link = &self.links[index];
-            let Some(op) = link.recvs.front().or(self.state.any_recvs.front()).filter(|&op| !cx.ops.is_gated(op))
+            let Some(op) = link.recvs.front().or(self.state.any_recvs.front()).filter(|&op| !cx.lane.ops.is_gated(op))
             else {
                 break;
             };
@@ -215,6 +229,7 @@ impl Port {
             Finding::Gone => self.links[index].rings.frames_in.advance(),
             Finding::Unsuitable { len, reason } => {
                 self.introduce(cx, index, op, heading, len)?;
+                explain(cx, op, reason, len);
                 self.end_inbound(cx, op, Err(reason));
             }
             Finding::Ready(found) => {
@@ -245,7 +260,7 @@ impl Port {
     }
 
     fn read_tensor(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, len: usize) -> Option<()> {
-        cx.ops.annex(op).tensor = Some(self.links[index].rings.frames_in.peek()?.tensor(len)?);
+        cx.lane.ops.annex(op).tensor = Some(self.links[index].rings.frames_in.peek()?.tensor(len)?);
         Some(())
     }
 
@@ -253,19 +268,20 @@ impl Port {
     fn pair(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, heading: Heading, len: usize) {
         self.requeue(cx, op, Queue::None);
         self.bind(cx, op, index);
-        let outcome = cx.ops.outcome(op);
+        let outcome = cx.lane.ops.outcome(op);
         (outcome.len, outcome.tag, outcome.has_tensor) = (len, heading.tag, heading.has_tensor);
     }
 
     #[inline(always)]
     fn recv_inline(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, heading: Heading, len: usize) -> Option<()> {
         self.introduce(cx, index, op, heading, len)?;
-        cx.ops.outcome(op).path = Some(Path::Inline);
+        cx.lane.ops.outcome(op).path = Some(Path::Inline);
         let transfer = cx.transfer(op);
         let (buffer, sink) = (transfer.buffer, transfer.sink);
         if !matches!(transfer.insisted, None | Some(Path::Inline)) {
             self.end_inbound(cx, op, Err(ErrorKind::PathUnavailable));
         } else if sink == Sink::Copy && len > buffer.len {
+            explain(cx, op, ErrorKind::TooSmall, len);
             self.end_inbound(cx, op, Err(ErrorKind::TooSmall));
         } else if sink == Sink::Borrow || (sink == Sink::Copy && buffer.on_gpu && len > 0) {
             self.recv_inline_through_annex(cx, index, op, len)?;
@@ -274,18 +290,18 @@ impl Port {
             if sink == Sink::Copy {
                 // SAFETY: the operation has the buffer, which is long enough and not on a GPU.
                 unsafe { frames.peek()?.read_inline(buffer.address as *mut u8, len) };
-                cx.ops.count_bytes(op, len);
+                cx.lane.ops.count_bytes(op, len);
             }
             frames.advance();
             self.retire(cx, op);
-            cx.ops.finish(op, Ok(()));
+            cx.lane.ops.finish(op, Ok(()));
         }
         Some(())
     }
 
     /// A loan outlives the frame, and a GPU copy must not depend on what the peer can rewrite.
     fn recv_inline_through_annex(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, len: usize) -> Option<()> {
-        let bytes = cx.ops.annex(op).bytes.as_mut_ptr();
+        let bytes = cx.lane.ops.annex(op).bytes.as_mut_ptr();
         let link = &mut self.links[index];
         // SAFETY: the annex has room for any inline message.
         unsafe { link.rings.frames_in.peek()?.read_inline(bytes, len) };

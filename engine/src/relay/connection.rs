@@ -17,18 +17,18 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Region, SharedMemory};
 use crate::ops::Endpoint;
 use crate::sys::cuda::Uuid;
-use crate::sys::socket::{Bell, Socket};
+use crate::sys::socket::{Socket, WakeSocket};
 
 /// Packets that one connection may deliver before the others get a turn.
 const PACKETS_PER_TURN: usize = 16;
 
 enum Stage {
     /// The connector has the bell by now.
-    AwaitingHello(Option<Bell>),
+    AwaitingHello(Option<WakeSocket>),
     AwaitingReady {
         remote: Box<Remote>,
         segment: LinkSegment,
-        bell: Bell,
+        bell: WakeSocket,
     },
     Linked,
 }
@@ -99,7 +99,7 @@ impl Connection {
     /// The connector's first move.
     pub(super) fn greet(&mut self, site: &Site) -> Result<()> {
         site.check_user(&self.socket)?;
-        let (near, far) = Bell::pair().map_err(|cause| Error::system("create a socket pair", cause))?;
+        let (near, far) = WakeSocket::pair().map_err(|cause| Error::system("create a socket pair", cause))?;
         self.stage = Stage::AwaitingHello(Some(near));
         self.say_hello(site, Some(far.as_fd()))
     }
@@ -168,7 +168,7 @@ impl Connection {
         site: &Site,
         profile: Profile,
         claimant: u16,
-        bell: Option<Bell>,
+        bell: Option<WakeSocket>,
         mut fds: Vec<Fd>,
     ) -> Result<()> {
         match self.dial {
@@ -178,7 +178,7 @@ impl Connection {
             Some(_) => {}
             None => site.check_admission(&self.socket)?,
         }
-        let bell = bell.or_else(|| fds.pop().map(Bell));
+        let bell = bell.or_else(|| fds.pop().map(WakeSocket));
         let (Some(bell), [descriptors, claims, pool, device_pool @ ..]) = (bell, &fds[..]) else {
             return Err(malformed("its greeting lacks descriptors"));
         };

@@ -17,11 +17,12 @@ use super::roster::Roster;
 use super::service::parcel_id;
 use super::ticket::Ticket;
 use crate::error::{Error, ErrorKind, Result, check_range};
-use crate::memory::{Home, Pool, Region, Span};
-use crate::ops::stats::Gauges;
-use crate::ops::{Counters, Endpoint, Mailbox, Path, Peer};
+use crate::memory::{Locality, Pool, Region, Span};
+use crate::ops::counters::Gauges;
+use crate::ops::{Counters, Endpoint, Path, Peer};
 use crate::sys::random;
 use crate::sys::socket::Listener;
+use crate::threads::Mailbox;
 
 /// How to open an endpoint.
 #[derive(Clone, Debug)]
@@ -134,8 +135,8 @@ pub struct EndpointInfo {
 }
 
 /// What an endpoint needs of its lane.
-pub(crate) struct Host {
-    pub(crate) home: Home,
+pub(crate) struct LaneContext {
+    pub(crate) locality: Locality,
     pub(crate) max_operations: usize,
     pub(crate) letters: Arc<Mailbox<Letter>>,
     pub(crate) requests: Arc<Mailbox<Request>>,
@@ -176,14 +177,14 @@ fn listen(
 
 impl Desk {
     /// Allocates the pools and listens. The lane and the control thread hear of it by mail.
-    pub(crate) fn open(port: u8, config: &EndpointConfig, host: &Host, lane_has_nixl: bool) -> Result<Self> {
+    pub(crate) fn open(port: u8, config: &EndpointConfig, host: &LaneContext, lane_has_nixl: bool) -> Result<Self> {
         let device_pool_bytes =
-            config.device_pool_bytes.or(host.home.gpu.map(|_| DEFAULT_DEVICE_POOL_BYTES)).unwrap_or(0);
+            config.device_pool_bytes.or(host.locality.gpu.map(|_| DEFAULT_DEVICE_POOL_BYTES)).unwrap_or(0);
         check_range("pool_bytes", config.pool_bytes, MIN_POOL_BYTES..=MAX_POOL_BYTES)?;
         check_range("device_pool_bytes", device_pool_bytes, 0..=MAX_POOL_BYTES)?;
         check_range("peer_quota_percent", config.peer_quota_percent, 1..=100)?;
         check_range("max_peers", config.max_peers, 1..=MAX_PEERS)?;
-        if device_pool_bytes > 0 && host.home.gpu.is_none() {
+        if device_pool_bytes > 0 && host.locality.gpu.is_none() {
             return Err(Error::invalid("a device pool needs a lane with a GPU; set the lane's device"));
         }
         let incarnation = random::seed()?;
@@ -200,13 +201,13 @@ impl Desk {
             pool_bytes: config.pool_bytes.next_multiple_of(MIN_POOL_BYTES),
             device_pool_bytes: device_pool_bytes.next_multiple_of(MIN_POOL_BYTES),
             quota_percent: config.peer_quota_percent,
-            gpu: host.home.gpu.map(|gpu| gpu.uuid).unwrap_or_default(),
+            gpu: host.locality.gpu.map(|gpu| gpu.uuid).unwrap_or_default(),
         };
         let (board, board_fds) = Board::create(profile.slots)?;
-        let (pool, pool_fd) = Pool::in_host(profile.pool_bytes, profile.slots, host.home, config.must_lock)?;
+        let (pool, pool_fd) = Pool::in_host(profile.pool_bytes, profile.slots, host.locality, config.must_lock)?;
         let on_gpu = |gpu| Pool::on_gpu(gpu, profile.device_pool_bytes, profile.slots);
         let (device_pool, device_pool_fd) =
-            host.home.gpu.filter(|_| device_pool_bytes > 0).map(on_gpu).transpose()?.unzip();
+            host.locality.gpu.filter(|_| device_pool_bytes > 0).map(on_gpu).transpose()?.unzip();
 
         let handle = Endpoint::new(port);
         let premises = Premises {
@@ -260,7 +261,7 @@ impl Desk {
             listener,
             profile,
             fds: board_fds.into_iter().chain([pool_fd]).chain(device_pool_fd).collect(),
-            gpu: host.home.gpu,
+            gpu: host.locality.gpu,
             allowed_users: config.allowed_users.clone(),
             max_peers: config.max_peers,
             regions: desk.registrar.directory.clone(),
@@ -273,7 +274,7 @@ impl Desk {
     }
 
     /// Returns once the address is free again. `deliver_mail` lets a core on this thread act.
-    pub(crate) fn close(self, host: &Host, deliver_mail: impl FnOnce()) {
+    pub(crate) fn close(self, host: &LaneContext, deliver_mail: impl FnOnce()) {
         host.letters.post(Letter::To(self.handle, Mail::Close));
         let (done, waiter) = crossbeam::channel::bounded(0);
         host.requests.post(Request::Close(self.handle, done));
@@ -299,7 +300,7 @@ impl Desk {
         }
     }
 
-    pub(crate) fn disconnect(&self, peer: Peer, host: &Host) {
+    pub(crate) fn disconnect(&self, peer: Peer, host: &LaneContext) {
         host.letters.post(Letter::To(self.handle, Mail::Disconnect(peer)));
     }
 

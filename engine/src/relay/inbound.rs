@@ -51,7 +51,7 @@ impl Port {
                 if self.far.is_some() {
                     self.follow_ticket(cx, index, op);
                 }
-                let first_in_line = self.links[index].gets.is_empty() || cx.ops.flags(op).has(Flags::ORDERED);
+                let first_in_line = self.links[index].gets.is_empty() || cx.lane.ops.flags(op).has(Flags::ORDERED);
                 self.requeue(cx, op, Queue::Gets);
                 if first_in_line {
                     self.serve_get(cx, index, op);
@@ -65,14 +65,14 @@ impl Port {
     pub(super) fn serve_gets(&mut self, cx: &mut Cx<'_>, index: u16) {
         let mut next = self.links[index].gets.front();
         while let Some(op) = next.filter(|_| cx.budget_bytes > 0) {
-            next = cx.ops.chains.after(op);
+            next = cx.lane.ops.queues.after(op);
             self.serve_get(cx, index, op);
         }
     }
 
     fn serve_get(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) {
         if cx.transfer(op).stake == Stake::None {
-            if cx.ops.is_gated(op) {
+            if cx.lane.ops.is_gated(op) {
                 return;
             }
             let id = cx.transfer(op).parcel;
@@ -104,7 +104,7 @@ impl Port {
     /// Checks everything that the owner says of a parcel, and whether `op` can take it now.
     #[inline]
     pub(super) fn inspect(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, id: ParcelId) -> Finding {
-        let is_ordered = cx.ops.flags(op).has(Flags::ORDERED);
+        let is_ordered = cx.lane.ops.flags(op).has(Flags::ORDERED);
         let transfer = cx.transfer(op);
         let (by_ticket, sink) = (transfer.role == Role::Get, transfer.sink);
         let board = &self.links[index].remote.board;
@@ -196,7 +196,7 @@ impl Port {
         if !board.claim(found.id.slot).take(board.descriptor(found.id.slot), found.id, link.remote.claimant) {
             return false;
         }
-        cx.ops.outcome(op).len = found.len;
+        cx.lane.ops.outcome(op).len = found.len;
         self.begin_reading(cx, index, op, found);
         true
     }
@@ -206,7 +206,7 @@ impl Port {
     pub(super) fn begin_reading(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, found: Found) {
         let link = &mut self.links[index];
         cx.spend(0);
-        cx.ops.outcome(op).path = found.place.map(|(.., path)| path);
+        cx.lane.ops.outcome(op).path = found.place.map(|(.., path)| path);
         let transfer = cx.transfer(op);
         (transfer.stake, transfer.parcel, transfer.buffer.len) = (Stake::Claimed, found.id, found.len);
         if let Some((window, space, _)) = found.place {
@@ -299,7 +299,7 @@ impl Port {
     /// How much longer an operation at its deadline gets, since failing it would destroy a message
     /// that is nearly there.
     pub(super) fn grace_ns(&self, cx: &mut Cx<'_>, op: u16) -> Option<u64> {
-        let waits_for_stream = cx.ops.flags(op).has(Flags::ORDERED);
+        let waits_for_stream = cx.lane.ops.flags(op).has(Flags::ORDERED);
         let transfer = cx.transfer(op);
         let link = &self.links[transfer.link.filter(|_| !waits_for_stream)?];
         match (transfer.role, transfer.stake) {
@@ -320,16 +320,16 @@ impl Port {
     pub(super) fn lend_to_caller(&mut self, cx: &mut Cx<'_>, op: u16, message: Span) {
         self.stop_reading(cx, op);
         cx.transfer(op).role = Role::Borrowed;
-        cx.ops.count_bytes(op, message.len);
-        let outcome = cx.ops.outcome(op);
-        (outcome.address, outcome.on_gpu) = (message.address, message.on_gpu);
-        cx.ops.advance(op, Steps::ALL.with(Steps::RETIRED, false));
+        cx.lane.ops.count_bytes(op, message.len);
+        let outcome = cx.lane.ops.outcome(op);
+        outcome.delivery = crate::ops::Delivery::Memory { address: message.address, on_gpu: message.on_gpu };
+        cx.lane.ops.advance(op, Steps::ALL.with(Steps::RETIRED, false));
     }
 
     /// Ends a loan, once its gate is open.
     pub(super) fn release(&mut self, cx: &mut Cx<'_>, op: u16) {
         cx.transfer(op).role = Role::Releasing;
-        if !cx.ops.is_gated(op) {
+        if !cx.lane.ops.is_gated(op) {
             self.end_inbound(cx, op, Ok(()));
         }
     }
@@ -382,7 +382,7 @@ impl Port {
         }
         self.stop_reading(cx, op);
         let is_releasing = cx.transfer(op).role == Role::Releasing;
-        let is_touched = cx.ops.is_copying(op) || (is_releasing && cx.ops.is_gated(op));
+        let is_touched = cx.lane.ops.is_copying(op) || (is_releasing && cx.lane.ops.is_gated(op));
         let transfer = cx.transfer(op);
         let claim = transfer.link.filter(|_| transfer.stake == Stake::Claimed);
         let is_intact =
@@ -414,12 +414,12 @@ impl Port {
                 self.drop_region(region);
             }
             if status.is_ok() && transfer.sink == Sink::Copy {
-                let len = cx.ops.outcome(op).len;
-                cx.ops.count_bytes(op, len);
+                let len = cx.lane.ops.outcome(op).len;
+                cx.lane.ops.count_bytes(op, len);
             }
             self.retire(cx, op);
         }
-        cx.ops.outcome(op).status = status;
-        cx.ops.advance(op, if is_touched { Steps::COMPLETED } else { Steps::ALL });
+        cx.lane.ops.outcome(op).status = status;
+        cx.lane.ops.advance(op, if is_touched { Steps::COMPLETED } else { Steps::ALL });
     }
 }

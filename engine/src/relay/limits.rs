@@ -1,9 +1,9 @@
 //! The relay's limits and tuning, in one place.
 
-/// Operations are numbered in 16 bits.
-pub(crate) const MAX_OPERATIONS: usize = 1 << 15;
 /// How many readers one lane gathers blocks for at once. Each takes an operation past the caller's.
-pub(crate) const SERVES: usize = 64;
+pub(crate) use crate::ops::limits::INTERNAL_OPERATIONS as SERVES;
+/// Operations are numbered in 16 bits.
+pub(crate) use crate::ops::limits::MAX_OPERATIONS;
 /// Endpoints are numbered in 8 bits.
 pub(crate) const MAX_ENDPOINTS: usize = 256;
 pub(super) const MAX_PEERS: usize = 1 << 14;
@@ -17,7 +17,7 @@ pub(super) const MAX_REGIONS: usize = 4096;
 /// Frames in each direction of a channel.
 pub(super) const FRAMES: usize = 256;
 /// The largest message that travels inside its frame.
-pub(crate) const MAX_INLINE_BYTES: usize = crate::ops::ANNEX_BYTES;
+pub(crate) use crate::ops::limits::MAX_INLINE_BYTES;
 
 /// A parcel that streams gives its window back in this many strides.
 pub(super) const STRIDES: usize = 4;

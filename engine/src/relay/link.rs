@@ -12,8 +12,8 @@ use super::limits::{FRAMES, quota_bytes};
 use super::packet::Profile;
 use crate::error::ErrorKind;
 use crate::memory::SharedMemory;
-use crate::ops::{List, NO_OP, Peer};
-use crate::sys::socket::Bell;
+use crate::ops::{NO_OP, OpQueue, Peer};
+use crate::sys::socket::WakeSocket;
 
 /// A number for the host pool and one for the device pool.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,11 +68,11 @@ pub(crate) struct Link {
     ringer: Ringer,
 
     /// Sends that have not queued all their bytes yet, in order.
-    pub(super) sends: List,
-    pub(super) recvs: List,
+    pub(super) sends: OpQueue,
+    pub(super) recvs: OpQueue,
     /// The receive that has begun on a message. The next waits for it, to complete in order.
     pub(super) receiving: Option<u16>,
-    pub(super) gets: List,
+    pub(super) gets: OpQueue,
     /// How many frames are known to be consumed.
     pub(super) frames_acknowledged: u64,
     pub(super) inline_sends: usize,
@@ -92,12 +92,12 @@ pub(crate) struct Link {
     pub(super) claimant: u16,
     pub(super) reads_device_pool: bool,
     /// A link has one of these two.
-    pub(super) bell: Option<Bell>,
+    pub(super) bell: Option<WakeSocket>,
     pub(super) far: Option<Box<FarLink>>,
 }
 
 impl Link {
-    pub(super) fn new(connection: u64, claimant: u16, rings: Rings, remote: Remote, bell: Option<Bell>) -> Self {
+    pub(super) fn new(connection: u64, claimant: u16, rings: Rings, remote: Remote, bell: Option<WakeSocket>) -> Self {
         Self {
             rings,
             peer: None,
@@ -107,10 +107,10 @@ impl Link {
             severed: false,
             fault: None,
             ringer: Ringer::default(),
-            sends: List::default(),
-            recvs: List::default(),
+            sends: OpQueue::default(),
+            recvs: OpQueue::default(),
             receiving: None,
-            gets: List::default(),
+            gets: OpQueue::default(),
             frames_acknowledged: 0,
             inline_sends: 0,
             frame_owners: [NO_OP; FRAMES],

@@ -31,8 +31,7 @@ pub use ticket::Ticket;
 
 pub(crate) use address::Address;
 pub(crate) use broker::Broker;
-pub(crate) use endpoint::{Desk, Host};
+pub(crate) use endpoint::{Desk, LaneContext};
 pub(crate) use far::Card;
-pub(crate) use lease::MAX_KEY_BYTES;
 pub(crate) use mail::Request;
 pub(crate) use service::Relay;

@@ -26,10 +26,10 @@ impl Port {
             self.state.puts += 1;
             self.open_parcel(cx, op);
         }
-        if cx.ops.is_gated(op) {
+        if cx.lane.ops.is_gated(op) {
             return;
         }
-        if !cx.ops.flags(op).has(Flags::ORDERED) && !buffer.on_gpu && buffer.len > MAX_EAGER_PUT_BYTES {
+        if !cx.lane.ops.flags(op).has(Flags::ORDERED) && !buffer.on_gpu && buffer.len > MAX_EAGER_PUT_BYTES {
             cx.budget_bytes = 0;
         }
         // One that needs no credit takes nobody's turn.
@@ -59,9 +59,9 @@ impl Port {
             Ok(Some(window)) if cx.transfer(op).role == Role::Reserve => {
                 self.requeue(cx, op, Queue::None);
                 cx.transfer(op).role = Role::Reserved;
-                let outcome = cx.ops.outcome(op);
-                (outcome.address, outcome.on_gpu) = (window.address, window.on_gpu);
-                cx.ops.advance(op, Steps::ALL.with(Steps::RETIRED, false));
+                let outcome = cx.lane.ops.outcome(op);
+                outcome.delivery = crate::ops::Delivery::Memory { address: window.address, on_gpu: window.on_gpu };
+                cx.lane.ops.advance(op, Steps::ALL.with(Steps::RETIRED, false));
             }
             Ok(Some(_)) => {
                 let transfer = cx.transfer(op);
@@ -97,7 +97,7 @@ impl Port {
             Some(Path::InPlace) if transfer.role == Role::Serve => return Ok(Some(self.expose(cx, op))),
             Some(Path::InPlace) => return self.place_as_it_lies(cx, op),
             None if link.is_some_and(|index| self.is_exposed_to(index, buffer))
-                && !cx.ops.flags(op).has(Flags::ORDERED) =>
+                && !cx.lane.ops.flags(op).has(Flags::ORDERED) =>
             {
                 return Ok(Some(self.expose(cx, op)));
             }
@@ -129,7 +129,7 @@ impl Port {
         on_gpu: bool,
         may_stream: bool,
     ) -> Result<Option<Span>, ErrorKind> {
-        let is_ordered = cx.ops.flags(op).has(Flags::ORDERED);
+        let is_ordered = cx.lane.ops.flags(op).has(Flags::ORDERED);
         let transfer = cx.transfer(op);
         let mut len = transfer.buffer.len;
         if is_ordered && self.pool(on_gpu).is_some_and(|pool| len > pool.span.len) {
@@ -160,7 +160,7 @@ impl Port {
 
     fn place_as_it_lies(&mut self, cx: &mut Cx<'_>, op: u16) -> Result<Option<Span>, ErrorKind> {
         let (window, link) = (cx.transfer(op).buffer, cx.transfer(op).link);
-        let position = match cx.ops.annex(op).region {
+        let position = match cx.lane.ops.annex(op).region {
             Some((id, offset)) => (space::FIRST_REGION + id, offset),
             None if !self.admits(link, window.on_gpu, window.len)? => return Ok(None),
             None => {
@@ -208,7 +208,7 @@ impl Port {
 
     #[inline]
     fn record_place(&mut self, cx: &mut Cx<'_>, op: u16, window: Span, (space, offset): (u64, usize), path: Path) {
-        cx.ops.outcome(op).path = Some(path);
+        cx.lane.ops.outcome(op).path = Some(path);
         let transfer = cx.transfer(op);
         transfer.window = Some(window);
         if transfer.role != Role::Reserve {
@@ -262,7 +262,7 @@ impl Port {
             None => self.state.tickets_moved = true,
         }
         if is_staged {
-            cx.ops.advance(op, Steps::BUFFER_FREE);
+            cx.lane.ops.advance(op, Steps::BUFFER_FREE);
         }
     }
 
@@ -309,7 +309,7 @@ impl Port {
             }
         };
         transfer.status.get_or_insert(status);
-        let outcome = cx.ops.outcome(op);
+        let outcome = cx.lane.ops.outcome(op);
         outcome.peer = self.links[index].peer;
         if self.links[index].far.is_some() {
             outcome.path = outcome.path.map(|path| if path == Path::InPlace { Path::Nixl } else { Path::NixlStaged });
@@ -379,7 +379,7 @@ impl Port {
 
     /// Reports an operation's result, and frees whatever neither the GPU nor a reader still uses.
     pub(super) fn settle_outbound(&mut self, cx: &mut Cx<'_>, op: u16) {
-        let is_copying = cx.ops.is_copying(op);
+        let is_copying = cx.lane.ops.is_copying(op);
         let transfer = cx.transfer(op);
         let (status, len) = (transfer.status.unwrap_or(Ok(())), transfer.buffer.len);
         let is_read = transfer.stake != Stake::None;
@@ -397,7 +397,7 @@ impl Port {
                 }
             }
             if status.is_ok() && transfer.role != Role::Reserved {
-                cx.ops.count_bytes(op, len);
+                cx.lane.ops.count_bytes(op, len);
             }
             self.retire(cx, op);
         }
@@ -406,7 +406,7 @@ impl Port {
                 self.end_serve(cx, op)
             };
         }
-        cx.ops.outcome(op).status = status;
-        cx.ops.advance(op, Steps::COMPLETED.with(Steps::BUFFER_FREE, !is_touched).with(Steps::RETIRED, retires));
+        cx.lane.ops.outcome(op).status = status;
+        cx.lane.ops.advance(op, Steps::COMPLETED.with(Steps::BUFFER_FREE, !is_touched).with(Steps::RETIRED, retires));
     }
 }

@@ -17,7 +17,7 @@ impl Port {
     /// Has the address or the metadata in an operation's annex connected to.
     pub(super) fn dial(&mut self, cx: &mut Cx<'_>, op: u16, purpose: Purpose) -> Result<(), ErrorKind> {
         let allows_shm = !matches!(cx.transfer(op).insisted, Some(Path::Nixl | Path::NixlStaged));
-        let annex = cx.ops.annex(op);
+        let annex = cx.lane.ops.annex(op);
         let (target, may_use_shm) = if annex.address_len == 0 {
             let card = Card::decode(&std::mem::take(&mut annex.metadata)).map_err(Error::logged)?;
             (Target::Metadata(Arc::new(card)), allows_shm)
@@ -29,7 +29,7 @@ impl Port {
             }
             (Target::Listener(address), allows_shm && address.allows_shm())
         };
-        let Some(far) = &self.far else { return Err(annex.error.insert(lacks_nixl()).kind()) };
+        let Some(far) = &self.far else { return Err(cx.lane.ops.explain(op, lacks_nixl())) };
         far.jobs.post(Job::Dial { purpose, target, may_use_shm });
         Ok(())
     }
@@ -48,13 +48,13 @@ impl Port {
             self.far.iter().for_each(|far| far.jobs.post(Job::StopDialing(purpose)));
         }
         self.retire(cx, op);
-        cx.ops.finish(op, status);
+        cx.lane.ops.finish(op, status);
     }
 
     /// Finds a get's link, connecting on first use.
     #[inline]
     pub(super) fn route(&mut self, cx: &mut Cx<'_>, op: u16) -> Result<Option<u16>, ErrorKind> {
-        let owner = cx.ops.annex(op).owner;
+        let owner = cx.lane.ops.annex(op).owner;
         if let Ok(position) = self.state.live.binary_search_by_key(&owner, |&(incarnation, _)| incarnation) {
             return Ok(Some(self.state.live[position].1));
         }
@@ -73,11 +73,11 @@ impl Port {
             Mail::Linked(link, purpose) => self.admit(cx, link, purpose),
             Mail::DialFailed(purpose, error) => self.end_dial(cx, purpose, Err(error)),
             Mail::StillDialing(purpose @ Purpose::Connect { op, .. }, error) if Self::is_wanted(cx, purpose) => {
-                cx.ops.annex(op).error = Some(Error::new(ErrorKind::TimedOut, error.to_string()));
+                cx.lane.ops.explain(op, Error::new(ErrorKind::TimedOut, error.to_string()));
             }
             Mail::StillDialing(..) => {}
             Mail::Registered(ranges) => self.on_registered(ranges),
-            Mail::Refused(reason) => cx.ops.notices.push_back(Notice::PeerRefused(self.handle, reason)),
+            Mail::Refused(reason) => cx.lane.ops.notices.push_back(Notice::PeerRefused(self.handle, reason)),
             Mail::NeverLinked { claimant } => self.reclaim(cx, claimant, None, ErrorKind::PeerGone),
             Mail::Lost { connection, reason } => {
                 if let Some(index) = by_connection(self, connection) {
@@ -126,7 +126,7 @@ impl Port {
         let link = &mut self.links[index];
         let watched = match purpose {
             Some(purpose) if !Self::is_wanted(cx, purpose) => Err(ErrorKind::Cancelled.into()),
-            _ => link.bell.as_ref().map_or(Ok(()), |bell| cx.ops.poller.add(bell, bell_key(peer), Interest::IN)),
+            _ => link.bell.as_ref().map_or(Ok(()), |bell| cx.lane.poller.add(bell, bell_key(peer), Interest::IN)),
         };
         link.peer = Some(peer);
         if watched.is_ok() {
@@ -140,7 +140,7 @@ impl Port {
             // The peer had its link first, and may sleep through a put that has moved since.
             self.owe_ring(index);
             if !matches!(purpose, Some(Purpose::Connect { .. })) {
-                cx.ops.notices.push_back(Notice::PeerJoined(self.handle, peer));
+                cx.lane.ops.notices.push_back(Notice::PeerJoined(self.handle, peer));
             }
         } else {
             self.unplug(cx, index);
@@ -155,25 +155,25 @@ impl Port {
         match purpose {
             Purpose::Connect { .. } if !Self::is_wanted(cx, purpose) => {}
             Purpose::Connect { op, .. } => {
-                cx.ops.outcome(op).peer = result.as_ref().ok().and_then(|&index| self.links[index].peer);
+                cx.lane.ops.outcome(op).peer = result.as_ref().ok().and_then(|&index| self.links[index].peer);
                 let status = result.as_ref().map(drop).map_err(Error::kind);
-                cx.ops.annex(op).error = result.err();
+                result.err().map(|error| cx.lane.ops.explain(op, error));
                 self.end_connect(cx, op, status);
             }
             Purpose::Get { owner } => {
                 self.state.dialing.retain(|&other| other != owner);
                 let mut next = self.state.unrouted.front();
                 while let Some(op) = next {
-                    next = cx.ops.chains.after(op);
+                    next = cx.lane.ops.queues.after(op);
                     match &result {
-                        _ if cx.ops.annex(op).owner != owner => {}
+                        _ if cx.lane.ops.annex(op).owner != owner => {}
                         Ok(index) => {
                             self.bind(cx, op, *index);
                             self.follow_ticket(cx, *index, op);
                             self.requeue(cx, op, Queue::Gets);
                         }
                         Err(error) => {
-                            cx.ops.annex(op).error = Some(error.clone());
+                            cx.lane.ops.explain(op, error.clone());
                             self.abort(cx, op, error.kind());
                         }
                     }
@@ -205,7 +205,7 @@ impl Port {
             self.lose_reader(cx, peer);
         }
         self.gauges.peers.sub(1);
-        cx.ops.notices.extend(self.links[index].peer.map(|peer| Notice::PeerLeft(self.handle, peer, reason)));
+        cx.lane.ops.notices.extend(self.links[index].peer.map(|peer| Notice::PeerLeft(self.handle, peer, reason)));
     }
 
     /// Fails the operations whose parcels a peer has claimed, and those that are bound to its link.
@@ -234,7 +234,7 @@ impl Port {
         self.roster.strike(link.claimant);
         match &link.bell {
             Some(bell) => {
-                cx.ops.poller.remove(bell.as_fd());
+                cx.lane.poller.remove(bell.as_fd());
                 self.requests.post(Request::Disconnect { connection: link.connection });
             }
             None => self.hang_up(index),
@@ -296,7 +296,7 @@ impl Port {
         if let Some(bell) =
             self.link_of(peer).and_then(|index| self.links[index].bell.as_ref()).filter(|bell| !bell.clear())
         {
-            cx.ops.poller.remove(bell.as_fd());
+            cx.lane.poller.remove(bell.as_fd());
         }
     }
 }

@@ -14,8 +14,9 @@ use super::roster::Roster;
 use super::transfer::{Cx, Queue, Role};
 use crate::error::ErrorKind;
 use crate::memory::Pool;
-use crate::ops::stats::Gauges;
-use crate::ops::{Endpoint, List, Mailbox, Peer};
+use crate::ops::counters::Gauges;
+use crate::ops::{Endpoint, OpQueue, Peer};
+use crate::threads::Mailbox;
 
 /// Aligned, so that lanes which were made on one thread share no cache line.
 #[repr(align(128))]
@@ -46,10 +47,10 @@ pub(super) struct PortState {
     pub(super) owing: Vec<u16>,
     /// Where the pass over all links starts, so that peers take turns.
     pub(super) next_turn: usize,
-    pub(super) credit_waiters: List,
-    pub(super) filling: List,
-    pub(super) any_recvs: List,
-    pub(super) unrouted: List,
+    pub(super) credit_waiters: OpQueue,
+    pub(super) filling: OpQueue,
+    pub(super) any_recvs: OpQueue,
+    pub(super) unrouted: OpQueue,
     /// The incarnations that gets are connecting to.
     pub(super) dialing: Vec<u64>,
     /// Puts that any peer might return.
@@ -186,7 +187,7 @@ impl Port {
         let link = &mut self.links[index];
         if cx.transfer(op).link.replace(index).is_none() {
             link.users += 1;
-            cx.ops.outcome(op).peer = link.peer;
+            cx.lane.ops.outcome(op).peer = link.peer;
             if !std::mem::replace(&mut link.in_busy_list, true) {
                 self.state.busy.push(index);
             }
@@ -208,7 +209,7 @@ impl Port {
     }
 
     #[inline(always)]
-    fn list(&mut self, queue: Queue, link: Option<u16>) -> Option<&mut List> {
+    fn list(&mut self, queue: Queue, link: Option<u16>) -> Option<&mut OpQueue> {
         Some(match queue {
             Queue::None => return None,
             Queue::Credit => &mut self.state.credit_waiters,
@@ -228,10 +229,10 @@ impl Port {
         let transfer = cx.transfer(op);
         let (previous, link) = (std::mem::replace(&mut transfer.queue, queue), transfer.link);
         if let Some(list) = self.list(previous, link) {
-            cx.ops.chains.remove(list, op);
+            cx.lane.ops.queues.remove(list, op);
         }
         if let Some(list) = self.list(queue, link) {
-            cx.ops.chains.push_back(list, op);
+            cx.lane.ops.queues.push_back(list, op);
         }
     }
 
@@ -243,7 +244,7 @@ impl Port {
             Role::Offer => self.end_offer(cx, op, Err(reason)),
             Role::OfferLayers => {
                 self.retire(cx, op);
-                cx.ops.finish(op, Err(reason));
+                cx.lane.ops.finish(op, Err(reason));
             }
             Role::Send | Role::Put | Role::Reserve | Role::Serve => self.abort_outbound(cx, op, reason),
             Role::Recv | Role::Get | Role::Releasing | Role::Pull | Role::Renew | Role::EndLease => {

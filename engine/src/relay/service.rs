@@ -8,11 +8,14 @@ use super::limits::PASS_BYTES;
 use super::mail::{Letter, Request};
 use super::port::Port;
 use super::transfer::{Cx, Queue, Role, Stake, Transfer};
+use crate::copy::GpuSignal;
 use crate::error::ErrorKind;
-use crate::memory::{Mark, Span};
-use crate::ops::{Action, Command, Endpoint, Flags, Mailbox, Notice, Ops, Peer, Sender, Sink};
+use crate::memory::Span;
+use crate::ops::{Action, Command, Endpoint, Flags, Notice, Peer, Sender, Sink};
+use crate::resources::Resources;
 use crate::sys::NEVER;
 use crate::sys::random::mix;
+use crate::threads::Mailbox;
 
 pub(crate) struct Relay {
     /// By the number in an endpoint's handle.
@@ -35,22 +38,22 @@ impl Relay {
     }
 
     #[inline(always)]
-    fn enter<'a>(&'a mut self, ops: &'a mut Ops, port: u8) -> Option<(&'a mut Port, Cx<'a>)> {
+    fn enter<'a>(&'a mut self, lane: &'a mut Resources, port: u8) -> Option<(&'a mut Port, Cx<'a>)> {
         let port = self.ports.get_mut(usize::from(port))?.as_deref_mut()?;
-        Some((port, Cx { ops, transfers: &mut self.transfers, budget_bytes: PASS_BYTES, worked: false }))
+        Some((port, Cx { lane, transfers: &mut self.transfers, budget_bytes: PASS_BYTES, worked: false }))
     }
 
     /// The port of an operation that is in progress.
-    fn enter_for<'a>(&'a mut self, ops: &'a mut Ops, op: u16) -> Option<(&'a mut Port, Cx<'a>)> {
+    fn enter_for<'a>(&'a mut self, lane: &'a mut Resources, op: u16) -> Option<(&'a mut Port, Cx<'a>)> {
         let transfer = &self.transfers[usize::from(op)];
         let port = (transfer.role != Role::Idle).then_some(transfer.port)?;
-        self.enter(ops, port)
+        self.enter(lane, port)
     }
 
     /// # Safety
     /// The command's buffer stays valid, and is left alone, until it is reported free.
     #[inline(always)]
-    pub(crate) unsafe fn start(&mut self, ops: &mut Ops, command: &Command) {
+    pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         let (role, sink, whom) = match command.action {
             Action::Send { peer, .. } => (Role::Send, Sink::Copy, Sender::Peer(peer)),
             Action::Recv(sender, sink) => (Role::Recv, sink, sender),
@@ -63,23 +66,23 @@ impl Relay {
             Action::Renew { peer, .. } => (Role::Renew, Sink::Copy, Sender::Peer(peer)),
             Action::EndLease(peer) => (Role::EndLease, Sink::Copy, Sender::Peer(peer)),
             Action::OfferLayers { offer, generation, layers_ready } => {
-                return self.start_offer_layers(ops, command.op, (offer, generation), layers_ready);
+                return self.start_offer_layers(lane, command.op, (offer, generation), layers_ready);
             }
-            Action::Release => return self.let_go(ops, command.op),
+            Action::Release => return self.let_go(lane, command.op),
             _ => unreachable!("the command is for another service"),
         };
         let op = command.op;
         let entered = match whom {
             Sender::Peer(peer) => {
-                self.enter(ops, peer.port()).and_then(|(port, cx)| Some((Some(port.link_of(peer)?), port, cx)))
+                self.enter(lane, peer.port()).and_then(|(port, cx)| Some((Some(port.link_of(peer)?), port, cx)))
             }
             Sender::Any(endpoint) => self
-                .enter(ops, endpoint.port())
+                .enter(lane, endpoint.port())
                 .filter(|(port, _)| port.handle == endpoint && !port.state.closed)
                 .map(|(port, cx)| (None, port, cx)),
         };
         let Some((link, port, mut cx)) = entered else {
-            return ops.finish(
+            return lane.ops.finish(
                 op,
                 Err(if matches!(whom, Sender::Peer(_)) { ErrorKind::PeerGone } else { ErrorKind::Closed }),
             );
@@ -92,7 +95,7 @@ impl Relay {
             insisted: command.path,
             buffer: Span { address: command.address, len: command.len, on_gpu: command.flags.has(Flags::ON_GPU) },
             parcel: match role {
-                Role::Get => cx.ops.annex(op).parcel,
+                Role::Get => cx.lane.ops.annex(op).parcel,
                 // It learns its parcel from a frame.
                 Role::Recv => ParcelId::default(),
                 _ => parcel_id(port.incarnation, op, command.generation),
@@ -100,7 +103,7 @@ impl Relay {
             ..Transfer::default()
         };
         if matches!(role, Role::Send | Role::Put | Role::Reserve | Role::Pull) {
-            cx.ops.outcome(op).len = command.len;
+            cx.lane.ops.outcome(op).len = command.len;
         }
         let is_ordered = command.flags.has(Flags::ORDERED);
         if is_ordered {
@@ -108,7 +111,7 @@ impl Relay {
         }
         match (command.action, link) {
             (Action::Send { tag, .. }, Some(index)) => {
-                cx.ops.outcome(op).tag = tag;
+                cx.lane.ops.outcome(op).tag = tag;
                 port.start_send(&mut cx, index, op);
             }
             (Action::Recv(..), Some(index)) => {
@@ -138,10 +141,16 @@ impl Relay {
         }
     }
 
-    fn start_offer_layers(&mut self, ops: &mut Ops, op: u16, (offer, generation): (u16, u64), layers_ready: u32) {
+    fn start_offer_layers(
+        &mut self,
+        lane: &mut Resources,
+        op: u16,
+        (offer, generation): (u16, u64),
+        layers_ready: u32,
+    ) {
         let is_offer = self.transfers.get(usize::from(offer)).is_some_and(|transfer| transfer.role == Role::Offer);
-        let Some((port, mut cx)) = (if is_offer { self.enter_for(ops, offer) } else { None }) else {
-            return ops.finish(op, Err(ErrorKind::Stale));
+        let Some((port, mut cx)) = (if is_offer { self.enter_for(lane, offer) } else { None }) else {
+            return lane.ops.finish(op, Err(ErrorKind::Stale));
         };
         port.state.operations += 1;
         *cx.transfer(op) = Transfer {
@@ -151,7 +160,7 @@ impl Relay {
             buffer: Span { len: layers_ready as usize, ..Span::default() },
             ..Transfer::default()
         };
-        if !cx.ops.is_gated(op) {
+        if !cx.lane.ops.is_gated(op) {
             port.ready_layers(&mut cx, op);
             port.ring_sleepers();
         }
@@ -174,11 +183,11 @@ impl Relay {
                 port.drain(cx, index, op);
             }
         }
-        if !cx.ops.is_completed(op) {
+        if !cx.lane.ops.is_completed(op) {
             let transfer = cx.transfer(op);
             let has_begun = transfer.window.is_some() || matches!(transfer.stake, Stake::Frame(_));
             let ordered = match has_begun && transfer.queued == transfer.buffer.len {
-                true => cx.ops.hold_callers_stream(op),
+                true => cx.lane.order_callers_stream(op),
                 false => Err(ErrorKind::NotReady),
             };
             if let Err(reason) = ordered {
@@ -188,12 +197,12 @@ impl Relay {
         port.ring_sleepers();
     }
 
-    pub(crate) fn abort(&mut self, ops: &mut Ops, op: u16, reason: ErrorKind) {
-        if let Some((port, mut cx)) = self.enter_for(ops, op) {
+    pub(crate) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
+        if let Some((port, mut cx)) = self.enter_for(lane, op) {
             if reason == ErrorKind::TimedOut
                 && let Some(grace_ns) = port.grace_ns(&mut cx, op)
             {
-                return cx.ops.set_timeout(op, grace_ns);
+                return cx.lane.ops.set_timeout(op, grace_ns);
             }
             port.abort(&mut cx, op, reason);
             if port.far.is_some() {
@@ -209,8 +218,8 @@ impl Relay {
     }
 
     /// The caller is done with a reservation or a loan.
-    pub(crate) fn let_go(&mut self, ops: &mut Ops, op: u16) {
-        if let Some((port, mut cx)) = self.enter_for(ops, op) {
+    pub(crate) fn let_go(&mut self, lane: &mut Resources, op: u16) {
+        if let Some((port, mut cx)) = self.enter_for(lane, op) {
             match cx.transfer(op).role {
                 Role::Reserved => port.settle_outbound(&mut cx, op),
                 _ => port.release(&mut cx, op),
@@ -219,35 +228,35 @@ impl Relay {
         }
     }
 
-    pub(crate) fn on_mark(&mut self, ops: &mut Ops, mark: Mark, status: Result<(), ErrorKind>) {
-        let op = mark.op();
-        let Some((port, mut cx)) = self.enter_for(ops, op) else { return };
+    pub(crate) fn on_signal(&mut self, lane: &mut Resources, signal: GpuSignal, status: Result<(), ErrorKind>) {
+        let op = signal.op();
+        let Some((port, mut cx)) = self.enter_for(lane, op) else { return };
         let transfer = cx.transfer(op);
-        match (mark, transfer.role, status) {
+        match (signal, transfer.role, status) {
             (.., Err(reason)) => port.abort(&mut cx, op, reason),
-            (Mark::Copied { progress, .. }, Role::Send | Role::Put | Role::Serve, _) => {
+            (GpuSignal::Copied { progress, .. }, Role::Send | Role::Put | Role::Serve, _) => {
                 port.on_filled(&mut cx, op, progress)
             }
-            (Mark::Copied { progress, .. }, ..) => port.on_drained(&mut cx, op, progress),
-            (Mark::Gate { .. }, Role::Put | Role::Reserve, _) if transfer.status.is_none() => {
+            (GpuSignal::Copied { progress, .. }, ..) => port.on_drained(&mut cx, op, progress),
+            (GpuSignal::Gate { .. }, Role::Put | Role::Reserve, _) if transfer.status.is_none() => {
                 port.start_put(&mut cx, op)
             }
-            (Mark::Gate { .. }, Role::Releasing, _) => port.release(&mut cx, op),
-            (Mark::Gate { .. }, Role::Offer, _) => port.announce_change(op),
-            (Mark::Gate { .. }, Role::OfferLayers, _) => port.ready_layers(&mut cx, op),
-            (Mark::Gate { .. }, Role::Pull | Role::Renew | Role::EndLease, _) => {
+            (GpuSignal::Gate { .. }, Role::Releasing, _) => port.release(&mut cx, op),
+            (GpuSignal::Gate { .. }, Role::Offer, _) => port.announce_change(op),
+            (GpuSignal::Gate { .. }, Role::OfferLayers, _) => port.ready_layers(&mut cx, op),
+            (GpuSignal::Gate { .. }, Role::Pull | Role::Renew | Role::EndLease, _) => {
                 transfer.link.into_iter().for_each(|index| port.rescan_asks(index))
             }
             // The others wait in a queue, where the pass finds them.
-            (Mark::Gate { .. }, ..) => {}
+            (GpuSignal::Gate { .. }, ..) => {}
         }
     }
 
     /// Makes one bounded pass, and says whether anything happened.
     #[inline(always)]
-    pub(crate) fn pass(&mut self, ops: &mut Ops) -> bool {
-        let worked = self.read_mail(ops);
-        let mut cx = Cx { ops, transfers: &mut self.transfers, budget_bytes: PASS_BYTES, worked };
+    pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
+        let worked = self.read_mail(lane);
+        let mut cx = Cx { lane, transfers: &mut self.transfers, budget_bytes: PASS_BYTES, worked };
         for entry in &mut self.ports {
             let Some(port) = entry else { continue };
             if port.far.is_some() {
@@ -256,7 +265,7 @@ impl Relay {
                 port.pass(&mut cx)
             }
             if port.state.closed && port.state.operations == 0 {
-                cx.ops.notices.push_back(Notice::EndpointRetired(port.handle));
+                cx.lane.ops.notices.push_back(Notice::EndpointRetired(port.handle));
                 self.requests.post(Request::Free(Box::new(entry.take())));
             }
         }
@@ -264,16 +273,16 @@ impl Relay {
     }
 
     #[inline(always)]
-    pub(crate) fn read_mail(&mut self, ops: &mut Ops) -> bool {
+    pub(crate) fn read_mail(&mut self, lane: &mut Resources) -> bool {
         let has_mail = !self.letters.is_empty();
         if has_mail {
-            self.deliver_letters(ops);
+            self.deliver_letters(lane);
         }
         has_mail
     }
 
     #[cold]
-    fn deliver_letters(&mut self, ops: &mut Ops) {
+    fn deliver_letters(&mut self, lane: &mut Resources) {
         while let Some(letter) = self.letters.take() {
             match letter {
                 Letter::Open(port) => {
@@ -281,7 +290,7 @@ impl Relay {
                     self.ports.resize_with(self.ports.len().max(index + 1), || None);
                     self.ports[index] = Some(port);
                 }
-                Letter::To(endpoint, mail) => match self.enter_open(ops, endpoint) {
+                Letter::To(endpoint, mail) => match self.enter_open(lane, endpoint) {
                     Some((port, mut cx)) => port.read_mail(&mut cx, mail),
                     None => self.requests.post(Request::Free(Box::new(mail))),
                 },
@@ -289,8 +298,8 @@ impl Relay {
         }
     }
 
-    fn enter_open<'a>(&'a mut self, ops: &'a mut Ops, endpoint: Endpoint) -> Option<(&'a mut Port, Cx<'a>)> {
-        self.enter(ops, endpoint.port()).filter(|(port, _)| port.handle == endpoint && !port.state.closed)
+    fn enter_open<'a>(&'a mut self, lane: &'a mut Resources, endpoint: Endpoint) -> Option<(&'a mut Port, Cx<'a>)> {
+        self.enter(lane, endpoint.port()).filter(|(port, _)| port.handle == endpoint && !port.state.closed)
     }
 
     /// When a lane that has nothing to do must look again. Zero means that it must not sleep.
@@ -307,17 +316,17 @@ impl Relay {
     }
 
     /// Silences the bell that has this key in the lane's poller.
-    pub(crate) fn clear_bell(&mut self, ops: &mut Ops, key: u64) {
+    pub(crate) fn clear_bell(&mut self, lane: &mut Resources, key: u64) {
         if let Some(peer) = Peer::from_raw(key)
-            && let Some((port, mut cx)) = self.enter(ops, peer.port())
+            && let Some((port, mut cx)) = self.enter(lane, peer.port())
         {
             port.clear_bell(&mut cx, peer);
         }
     }
 
-    pub(crate) fn close_all(&mut self, ops: &mut Ops) {
+    pub(crate) fn close_all(&mut self, lane: &mut Resources) {
         for index in 0..self.ports.len() {
-            if let Some((port, mut cx)) = self.enter(ops, index as u8) {
+            if let Some((port, mut cx)) = self.enter(lane, index as u8) {
                 port.close(&mut cx);
             }
         }

@@ -7,10 +7,10 @@ use spinlane_ring::credits::Credit;
 use spinlane_ring::parcel::ParcelId;
 
 use super::limits::{GPU_STEP_COST_BYTES, PASS_BYTES, STEP_COST_BYTES, STRIDES};
+use crate::copy::{Direction, StreamClass, choose_method, copy_by_cpu};
 use crate::error::ErrorKind;
-use crate::memory::kv::{choose_method, copy_by_cpu};
-use crate::memory::{Direction, SharedMemory, Span, StreamClass};
-use crate::ops::{Ops, Path, Sink};
+use crate::memory::{SharedMemory, Span};
+use crate::ops::{Path, Sink};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Role {
@@ -126,7 +126,7 @@ impl Transfer {
 
 /// What the relay's steps work on.
 pub(super) struct Cx<'a> {
-    pub(super) ops: &'a mut Ops,
+    pub(super) lane: &'a mut crate::resources::Resources,
     pub(super) transfers: &'a mut [Transfer],
     /// How much more the current source may copy in this pass.
     pub(super) budget_bytes: usize,
@@ -167,7 +167,7 @@ impl Cx<'_> {
         let progress = transfer.queued + from.len;
         if to.on_gpu || from.on_gpu {
             // SAFETY: an operation that is copying keeps its buffer and its window.
-            unsafe { self.ops.copy(op, to, from, progress) }?;
+            unsafe { self.lane.copy(op, to, from, progress) }?;
             transfer.queued = progress;
             self.spend(GPU_STEP_COST_BYTES);
         } else {
@@ -187,7 +187,7 @@ impl Cx<'_> {
         let (gathers, on_gpu, queued) = (transfer.role == Role::Serve, transfer.buffer.on_gpu, transfer.queued);
         let direction =
             if gathers { Direction::between(on_gpu, shared.on_gpu) } else { Direction::between(shared.on_gpu, on_gpu) };
-        let bytes = self.ops.with_plan(op, |ops, plan| {
+        let bytes = self.lane.with_plan(op, |ops, plan| {
             let (source, destination) = (&mut plan.source, &mut plan.destination);
             let batch = match (on_gpu, gathers) {
                 (false, _) if shared.on_gpu => return Err(ErrorKind::PathUnavailable),
@@ -195,8 +195,8 @@ impl Cx<'_> {
                 (false, true) => return Ok(unsafe { copy_by_cpu(source, &mut shared, PASS_BYTES) }),
                 // SAFETY: as above.
                 (false, false) => return Ok(unsafe { copy_by_cpu(&mut shared, destination, PASS_BYTES) }),
-                (true, true) => ops.mover()?.list(source, &mut shared, usize::MAX, usize::MAX),
-                (true, false) => ops.mover()?.list(&mut shared, destination, usize::MAX, usize::MAX),
+                (true, true) => ops.launcher()?.list(source, &mut shared, usize::MAX, usize::MAX),
+                (true, false) => ops.launcher()?.list(&mut shared, destination, usize::MAX, usize::MAX),
             };
             let Some(batch) = batch else { return Ok(0) };
             let (bytes, method) =

@@ -41,14 +41,12 @@ mod url;
 mod wire;
 
 pub use client::{Call, Client, ClientConfig, ClientInfo, Reply};
-pub use server::{Request, ServerStats};
+pub use server::{Request, Server, ServerConfig, ServerStats};
 pub use url::Backend;
 
-pub(crate) use client::{Clients, Desk, Letter, Manner, Occupant};
+pub(crate) use client::{Clients, Desk, Desks, Letter, Manner, Occupant};
 pub(crate) use server::{Acceptor, Beacon, Census, Offer, Session};
 
-// Only so that callers find them here: nothing in this folder uses the runtime.
-pub use crate::runtime::{Server, ServerConfig};
 pub use crate::sys::verbs::{RdmaGid, rdma_gids};
 
 /// The op that every server answers itself, with the request cut to the reply's capacity.

@@ -1,7 +1,7 @@
 //! ofl's messages, version 1, and the rules that each must meet. Nothing here does I/O.
 //!
 //! ```text
-//! hello, hello-ack   | Header 64 | Terms 240 |
+//! hello, hello-ack   | Header 64 | PullTerms 240 |
 //! stream request     | Header 64 | payload |
 //! stream response    | Header 64 | reply |
 //! RDMA request       | Header 64 | RemoteRange 16 x ranges | payload |

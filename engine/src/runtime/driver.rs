@@ -9,13 +9,13 @@ use crate::ops::{Command, Notice};
 /// A caller whose every poll finds an event waiting still gets a pass this often.
 const MAX_POLLS_WITHOUT_PASS: u32 = 256;
 
-pub(super) enum Driver {
+pub(crate) enum Driver {
     Caller { core: Box<Core>, polls_without_pass: u32 },
     Worker(Worker),
 }
 
 /// What one look at a core brought.
-pub(super) enum Step {
+pub(crate) enum Step {
     Notice(Notice),
     /// No notice, but the core is moving something.
     Busy,
@@ -26,7 +26,7 @@ impl Driver {
     /// # Safety
     /// As for [`Core::submit`].
     #[inline(always)]
-    pub(super) unsafe fn submit(&mut self, command: &Command) {
+    pub(crate) unsafe fn submit(&mut self, command: &Command) {
         // SAFETY: the caller vouches for the command.
         unsafe {
             match self {
@@ -37,14 +37,14 @@ impl Driver {
     }
 
     /// Makes mail that the caller has just posted count for its next command.
-    pub(super) fn deliver_mail(&mut self) {
+    pub(crate) fn deliver_mail(&mut self) {
         if let Self::Caller { core, .. } = self {
             core.read_mail();
         }
     }
 
     #[inline(always)]
-    pub(super) fn step(&mut self) -> Step {
+    pub(crate) fn step(&mut self) -> Step {
         match self {
             Self::Caller { core, polls_without_pass } => {
                 let mut worked = false;
@@ -60,7 +60,7 @@ impl Driver {
     }
 
     /// Makes the descriptor readable as soon as `step` has work, and says whether it has none.
-    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+    pub(crate) fn prepare_to_sleep(&mut self) -> bool {
         match self {
             Self::Caller { core, .. } => core.notices().is_empty() && core.prepare_to_sleep(),
             Self::Worker(worker) => worker.prepare_to_sleep(),
@@ -68,12 +68,12 @@ impl Driver {
     }
 
     #[inline(always)]
-    pub(super) fn has_died(&self) -> bool {
+    pub(crate) fn has_died(&self) -> bool {
         matches!(self, Self::Worker(worker) if worker.has_stopped())
     }
 
     /// Says whether every buffer is known to be free.
-    pub(super) fn shut_down(self) -> bool {
+    pub(crate) fn shut_down(self) -> bool {
         match self {
             Self::Caller { core, .. } => {
                 core.shut_down();

@@ -1,27 +1,12 @@
-//! Lanes, workers, the control thread and idling.
+//! What runs the services: a lane's core, the two ways to drive it, and the control thread.
 
-mod block_calls;
-mod blocking;
-mod config;
+mod control;
 mod core;
 mod driver;
-mod engine;
-mod event;
-mod idle;
-mod lane;
-mod lease_calls;
-mod nixl_calls;
-mod relay_calls;
-mod rpc;
 mod services;
-mod slots;
-mod submit;
 mod worker;
 
-pub use config::{Label, LaneConfig, Options};
-pub use engine::Engine;
-pub use event::{Completion, Event, Operation, Refused};
-pub use idle::Idle;
-pub use lane::Lane;
-pub use lease_calls::Offer;
-pub use rpc::{Server, ServerConfig};
+pub(crate) use self::core::{Core, CoreHandles, CoreSettings};
+pub(crate) use control::ControlThread;
+pub(crate) use driver::{Driver, Step};
+pub(crate) use worker::Worker;

@@ -1,10 +1,11 @@
 //! A lane's services, and which of them hears of what.
 
 use crate::blocks::BlockCopies;
+use crate::copy::GpuSignal;
 use crate::error::ErrorKind;
-use crate::memory::Mark;
-use crate::ops::{Command, Ops, Service};
+use crate::ops::{Command, Service};
 use crate::relay::Relay;
+use crate::resources::Resources;
 use crate::rpc::Clients;
 
 pub(super) struct Services {
@@ -17,44 +18,44 @@ impl Services {
     /// # Safety
     /// The command's memory stays valid, and is left alone, until it is reported free.
     #[inline(always)]
-    pub(super) unsafe fn start(&mut self, ops: &mut Ops, command: &Command) {
+    pub(super) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         // SAFETY: the caller vouches for the memory.
         unsafe {
             match command.action.service() {
-                Service::Relay => self.relay.start(ops, command),
-                Service::Blocks => self.blocks.start(ops, command),
-                Service::Rpc => self.rpc.start(ops, command),
+                Service::Relay => self.relay.start(lane, command),
+                Service::Blocks => self.blocks.start(lane, command),
+                Service::Rpc => self.rpc.start(lane, command),
             }
         }
     }
 
     /// Fails an operation, unless it has ended.
-    pub(super) fn abort(&mut self, ops: &mut Ops, op: u16, reason: ErrorKind) {
-        match ops.service(op) {
-            Service::Relay => self.relay.abort(ops, op, reason),
-            Service::Blocks => self.blocks.abort(ops, op, reason),
-            Service::Rpc => self.rpc.abort(ops, op, reason),
+    pub(super) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
+        match lane.ops.service(op) {
+            Service::Relay => self.relay.abort(lane, op, reason),
+            Service::Blocks => self.blocks.abort(lane, op, reason),
+            Service::Rpc => self.rpc.abort(lane, op, reason),
         }
     }
 
-    pub(super) fn on_mark(&mut self, ops: &mut Ops, mark: Mark, status: Result<(), ErrorKind>) {
-        match ops.service(mark.op()) {
-            Service::Relay => self.relay.on_mark(ops, mark, status),
-            Service::Blocks => self.blocks.on_mark(ops, mark, status),
-            Service::Rpc => self.rpc.on_mark(ops, mark.op(), status),
+    pub(super) fn on_signal(&mut self, lane: &mut Resources, signal: GpuSignal, status: Result<(), ErrorKind>) {
+        match lane.ops.service(signal.op()) {
+            Service::Relay => self.relay.on_signal(lane, signal, status),
+            Service::Blocks => self.blocks.on_signal(lane, signal, status),
+            Service::Rpc => self.rpc.on_signal(lane, signal.op(), status),
         }
     }
 
     #[inline(always)]
-    pub(super) fn read_mail(&mut self, ops: &mut Ops) {
-        self.relay.read_mail(ops);
-        self.rpc.read_mail(ops);
+    pub(super) fn read_mail(&mut self, lane: &mut Resources) {
+        self.relay.read_mail(lane);
+        self.rpc.read_mail(lane);
     }
 
     /// Makes one bounded pass, and says whether anything happened.
     #[inline(always)]
-    pub(super) fn pass(&mut self, ops: &mut Ops) -> bool {
-        self.relay.pass(ops) | self.blocks.pass(ops) | self.rpc.pass(ops)
+    pub(super) fn pass(&mut self, lane: &mut Resources) -> bool {
+        self.relay.pass(lane) | self.blocks.pass(lane) | self.rpc.pass(lane)
     }
 
     /// Asks peers to wake the lane.
@@ -69,15 +70,15 @@ impl Services {
     }
 
     /// Handles a key of the lane's poller other than 0.
-    pub(super) fn on_ready(&mut self, ops: &mut Ops, key: u64) {
-        if Clients::owns_key(key) { self.rpc.on_ready(key) } else { self.relay.clear_bell(ops, key) }
+    pub(super) fn on_ready(&mut self, lane: &mut Resources, key: u64) {
+        if Clients::owns_key(key) { self.rpc.on_ready(key) } else { self.relay.clear_bell(lane, key) }
     }
 
     /// Fails every operation.
-    pub(super) fn close_all(&mut self, ops: &mut Ops) {
-        self.relay.close_all(ops);
-        self.blocks.close_all(ops);
-        self.rpc.close_all(ops);
+    pub(super) fn close_all(&mut self, lane: &mut Resources) {
+        self.relay.close_all(lane);
+        self.blocks.close_all(lane);
+        self.rpc.close_all(lane);
     }
 
     /// Whether something other than the lane's GPU copies may still touch memory that it keeps.

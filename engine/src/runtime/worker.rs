@@ -9,13 +9,13 @@ use spinlane_ring::doorbell::{self, ANY_WORK, Doorbell, Ringer};
 use spinlane_ring::queue::{self, Receiver, Sender};
 use spinlane_ring::sync::Padded;
 
-use super::core::{Core, Shared};
-use super::idle::{Idle, Idler, Next};
+use super::core::{Core, CoreHandles, CoreSettings};
 use crate::error::{ErrorKind, Result};
-use crate::memory::Anchor;
+use crate::memory::LaneShared;
 use crate::ops::{Command, Notice};
 use crate::sys::poll::{Waker, wait_readable};
 use crate::sys::{NEVER, cpu, now_ns};
+use crate::threads::{Idle, IdleStep, Idler};
 
 const COMMANDS_PER_PASS: usize = 64;
 /// How long a worker sleeps while its caller has no room for more notices.
@@ -30,11 +30,11 @@ struct Signals {
 }
 
 /// The caller's end.
-pub(super) struct Worker {
+pub(crate) struct Worker {
     commands: Sender<Command>,
     notices: Receiver<Notice>,
     signals: Arc<Signals>,
-    anchor: Arc<Anchor>,
+    shared: Arc<LaneShared>,
     ringer: Ringer,
     may_park: bool,
     is_armed: bool,
@@ -42,11 +42,8 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn start(
-        core_id: Option<usize>,
-        idle: Idle,
-        make_core: impl FnOnce() -> Result<(Box<Core>, Shared)> + Send + 'static,
-    ) -> Result<(Self, Shared)> {
+    pub(crate) fn start(settings: CoreSettings, idle: Idle) -> Result<(Self, CoreHandles)> {
+        let (core_id, cores) = (settings.pinned_to, settings.cores);
         let signals = Arc::new(Signals {
             caller: Padded::default(),
             caller_waker: Waker::new()?,
@@ -56,23 +53,24 @@ impl Worker {
         let (started, start) = crossbeam::channel::bounded(1);
         let thread_signals = signals.clone();
         let name = core_id.map_or("spinlane-worker".into(), |core_id| format!("spinlane-{core_id}"));
-        let thread = cpu::spawn(&name, move || {
-            match core_id.map_or(Ok(()), cpu::pin_to).and_then(|()| make_core()) {
+        let thread = cores.spawn(&name, move || {
+            match core_id.map_or(Ok(()), cpu::pin_to).and_then(|()| Core::new(settings)) {
                 Err(error) => drop(started.send(Err(error))),
-                Ok((core, shared)) => {
+                Ok((core, handles)) => {
                     // A slot has at most three commands on their way: a late cancel, a start, a cancel.
-                    let (command_sender, commands) = queue::bounded(3 * shared.host.max_operations);
-                    let (notices, notice_receiver) = queue::bounded(shared.host.max_operations.max(64));
-                    drop(started.send(Ok((command_sender, notice_receiver, shared))));
-                    Thread { commands, notices, ringer: Ringer::default(), signals: thread_signals }.run(core, idle);
+                    let (command_sender, commands) = queue::bounded(3 * handles.context.max_operations);
+                    let (notices, notice_receiver) = queue::bounded(handles.context.max_operations.max(64));
+                    drop(started.send(Ok((command_sender, notice_receiver, handles))));
+                    WorkerThread { commands, notices, ringer: Ringer::default(), signals: thread_signals }
+                        .run(core, idle);
                 }
             }
         })?;
-        let (commands, notices, shared) = start.recv().unwrap_or(Err(ErrorKind::Poisoned.into()))?;
-        let (anchor, may_park) = (shared.anchor.clone(), idle != Idle::Spin);
+        let (commands, notices, handles) = start.recv().unwrap_or(Err(ErrorKind::Poisoned.into()))?;
+        let (shared, may_park) = (handles.shared.clone(), idle != Idle::Spin);
         Ok((
-            Self { commands, notices, signals, anchor, ringer: Ringer::default(), may_park, is_armed: false, thread },
-            shared,
+            Self { commands, notices, signals, shared, ringer: Ringer::default(), may_park, is_armed: false, thread },
+            handles,
         ))
     }
 
@@ -83,8 +81,8 @@ impl Worker {
         assert!(self.commands.push(*command).is_ok(), "the command ring has room for every slot");
         if self.may_park {
             doorbell::barrier();
-            if self.ringer.should_ring(&self.anchor.doorbell, ANY_WORK) {
-                self.anchor.waker.wake();
+            if self.ringer.should_ring(&self.shared.doorbell, ANY_WORK) {
+                self.shared.waker.wake();
             }
         }
     }
@@ -117,7 +115,7 @@ impl Worker {
     pub(super) fn stop(self) -> bool {
         // Release: the commands pushed so far are run first.
         self.signals.stop.store(true, Ordering::Release);
-        self.anchor.waker.wake();
+        self.shared.waker.wake();
         self.thread.join().is_ok()
     }
 }
@@ -129,21 +127,21 @@ impl AsFd for Worker {
 }
 
 /// The worker's end.
-struct Thread {
+struct WorkerThread {
     commands: Receiver<Command>,
     notices: Sender<Notice>,
     ringer: Ringer,
     signals: Arc<Signals>,
 }
 
-impl Thread {
+impl WorkerThread {
     fn run(mut self, core: Box<Core>, idle: Idle) {
         // After a panic the core is leaked: loans point into it, and the GPU may be copying.
         let mut core = std::mem::ManuallyDrop::new(core);
         let mut idler = Idler::new(idle, NEVER);
         while !(self.must_stop() && self.commands.is_empty()) {
             let worked = self.run_commands(&mut core) | core.pass() | self.forward_notices(&mut core);
-            if let Next::Park = idler.next(worked)
+            if let IdleStep::Park = idler.next(worked)
                 && core.prepare_to_sleep()
                 && self.commands.is_empty()
                 && !self.must_stop()
@@ -188,7 +186,7 @@ impl Thread {
     }
 }
 
-impl Drop for Thread {
+impl Drop for WorkerThread {
     fn drop(&mut self) {
         // Release: pairs with `has_stopped`.
         self.signals.stopped.store(true, Ordering::Release);

@@ -3,21 +3,60 @@
 use std::mem::MaybeUninit;
 use std::thread::JoinHandle;
 
-use core_affinity::CoreId;
+use rustix::thread::CpuSet;
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// The cores in the calling thread's CPU mask.
-pub(crate) fn allowed_cores() -> Vec<usize> {
-    core_affinity::get_core_ids().unwrap_or_default().into_iter().map(|core| core.id).collect()
+/// The cores that an engine's threads may run on. A new thread would otherwise inherit the mask of
+/// its starter, and compete with a pinned spinner for that one core.
+#[derive(Clone, Copy)]
+pub(crate) struct CpuMask(CpuSet);
+
+impl CpuMask {
+    /// The calling thread's mask. It is empty on a machine with more cores than a mask can hold.
+    pub(crate) fn current() -> Self {
+        Self(rustix::thread::sched_getaffinity(None).unwrap_or_default())
+    }
+
+    pub(crate) fn cores(&self) -> Vec<usize> {
+        (0..CpuSet::MAX_CPU).filter(|&core| self.0.is_set(core)).collect()
+    }
+
+    /// Starts a thread on these cores. It takes no signals, since they are meant for the host
+    /// program's threads.
+    pub(crate) fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+        let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: each set is filled before it is read. The new thread inherits the mask.
+        unsafe {
+            libc::sigfillset(blocked.as_mut_ptr());
+            // A fault must still reach the host's crash handler.
+            for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+                libc::sigdelset(blocked.as_mut_ptr(), fault);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), previous.as_mut_ptr());
+        }
+        let cores = self.0;
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+            // If the process has lost these cores since, the inherited mask will do.
+            let _ = rustix::thread::sched_setaffinity(None, &cores);
+            body();
+        });
+        // SAFETY: `previous` was filled above.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), std::ptr::null_mut()) };
+        thread.map_err(|cause| Error::system(format_args!("start the thread {name}"), cause))
+    }
 }
 
 /// Pins the calling thread.
 pub(crate) fn pin_to(core: usize) -> Result<()> {
-    if core < libc::CPU_SETSIZE as usize && core_affinity::set_for_current(CoreId { id: core }) {
-        return Ok(());
+    if core < CpuSet::MAX_CPU {
+        let mut only = CpuSet::new();
+        only.set(core);
+        if rustix::thread::sched_setaffinity(None, &only).is_ok() {
+            return Ok(());
+        }
     }
-    let allowed = allowed_cores();
+    let allowed = CpuMask::current().cores();
     Err(Error::new(
         ErrorKind::InvalidArgument,
         format!("cannot run on core {core}: this process may use cores {allowed:?}"),
@@ -39,22 +78,4 @@ pub(crate) fn prefer_node(address: *mut u8, len: usize, node: u32) {
     let Some(mask) = 1u64.checked_shl(node) else { return };
     // SAFETY: the call reads one word of mask and changes no memory's contents.
     unsafe { libc::syscall(libc::SYS_mbind, address, len, MPOL_PREFERRED, &raw const mask, 65usize, 0usize) };
-}
-
-/// Starts a thread that takes no signals, since they are meant for the host program's threads.
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. The new thread inherits the mask.
-    unsafe {
-        libc::sigfillset(blocked.as_mut_ptr());
-        // A fault must still reach the host's crash handler.
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-            libc::sigdelset(blocked.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), previous.as_mut_ptr());
-    }
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-    // SAFETY: `previous` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), std::ptr::null_mut()) };
-    thread.map_err(|cause| Error::system(format_args!("start the thread {name}"), cause))
 }

@@ -184,9 +184,9 @@ impl AsFd for Socket {
 
 /// One end of a socket pair, which makes the other end readable. Unlike a shared eventfd, it
 /// gives the peer no way to make us block.
-pub(crate) struct Bell(pub(crate) Fd);
+pub(crate) struct WakeSocket(pub(crate) Fd);
 
-impl Bell {
+impl WakeSocket {
     pub(crate) fn pair() -> Result<(Self, Self)> {
         let mut no_fork = NoFork::enter();
         let (near, far) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
@@ -205,7 +205,7 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for WakeSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

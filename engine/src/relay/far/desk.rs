@@ -17,8 +17,8 @@ use super::rendezvous::{Rendezvous, secret};
 use super::{Card, Far, NixlConfig, Ranges};
 use crate::error::{Error, Result};
 use crate::memory::{Pool, Region, Span};
-use crate::ops::{Endpoint, Mailbox};
-use crate::relay::endpoint::Host;
+use crate::ops::Endpoint;
+use crate::relay::endpoint::LaneContext;
 use crate::relay::layout::{Board, space};
 use crate::relay::mail::{Letter, Mail};
 use crate::relay::packet::Profile;
@@ -26,6 +26,7 @@ use crate::sys::cuda::{Context, Residence};
 use crate::sys::nixl::{Agent, has_gpu_direct};
 use crate::sys::poll::Waker;
 use crate::sys::{cpu, duration_ns};
+use crate::threads::Mailbox;
 
 const MIN_PEER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long closing waits for a worker to say goodbye for it.
@@ -63,7 +64,7 @@ impl FarDesk {
     pub(in crate::relay) unsafe fn open(
         premises: Premises<'_>,
         config: &NixlConfig,
-        host: &Host,
+        host: &LaneContext,
     ) -> Result<(Self, Box<Far>)> {
         let Premises { endpoint, profile, board_fds, pool, device_pool, max_peers, listener } = premises;
         if config.peer_timeout < MIN_PEER_TIMEOUT {
@@ -72,9 +73,9 @@ impl FarDesk {
                 config.peer_timeout
             )));
         }
-        let (gpu, peer_timeout_ns) = (host.home.gpu, duration_ns(Some(config.peer_timeout)));
+        let (gpu, peer_timeout_ns) = (host.locality.gpu, duration_ns(Some(config.peer_timeout)));
         let gpu_direct = gpu.is_some() && config.gpu_direct.unwrap_or_else(has_gpu_direct);
-        let (staging, _) = Pool::in_host(STAGING_BYTES, 1, host.home, false)?;
+        let (staging, _) = Pool::in_host(STAGING_BYTES, 1, host.locality, false)?;
         let agent = Agent::new(&agent_name(profile.incarnation), config.backend.trim(), &config.all_parameters(), gpu)?;
         let card = Card {
             profile,
@@ -120,7 +121,7 @@ impl FarDesk {
             peer_timeout_ns,
             max_peers,
         })?;
-        let keeper = Some(cpu::spawn("spinlane-nixl", move || keeper.run())?);
+        let keeper = Some(cpu::CpuMask::current().spawn("spinlane-nixl", move || keeper.run())?);
         let (gpu, lane) = (gpu.filter(|_| gpu_direct), host.letters.clone());
         Ok((Self { endpoint, fabric, jobs, keeper, ranges, board, pool_address: pool.address, gpu, lane, shut }, far))
     }

@@ -12,10 +12,10 @@ use super::ranges::MAX_RANGES;
 use super::wire::{Field, Reader, Record};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Region, Span};
-use crate::ops::Mailbox;
 use crate::relay::link::Link;
 use crate::relay::mail::Purpose;
 use crate::sys::nixl::Agent;
+use crate::threads::Mailbox;
 
 pub(super) struct Fabric {
     /// None once the endpoint has closed.

@@ -7,8 +7,8 @@ use spinlane_ring::returns::Verdict;
 use super::wire::{Field, Reader};
 use super::{Card, Ranges, Record};
 use crate::fuzzing::Target;
+use crate::kv::BlockCursor;
 use crate::memory::Span;
-use crate::memory::kv::Side;
 use crate::relay::fuzzing::{PARCEL, PROFILE};
 
 pub(in crate::relay) const METADATA: Target = Target { name: "metadata", samples: cards, parse: parse_card };
@@ -69,7 +69,7 @@ fn parse_records(bytes: &[u8]) -> bool {
         record.encode(&mut again);
         assert_eq!(Record::decode(&mut Reader(&again)), Some(record));
         if let Record::Pages { rows, pitch, strips, ids } = record {
-            let (mut pages, mut strips) = (Side::default(), Reader(strips));
+            let (mut pages, mut strips) = (BlockCursor::default(), Reader(strips));
             let ids = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id));
             if pages.describe(std::iter::from_fn(|| strips.take()), ids, (rows, pitch)).is_some() {
                 assert!(pages.extents().all(|span| span.address.checked_add(span.len).is_some()));

@@ -10,7 +10,7 @@ use super::fabric::{Fabric, Pulse, Wires, agent_name};
 use super::rendezvous::{self, Rendezvous};
 use super::wire::{HEADER_BYTES, Record, unnumbered};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::{Endpoint, Mailbox};
+use crate::ops::Endpoint;
 use crate::relay::address::Address;
 use crate::relay::layout::{Board, LinkSegment, Rings};
 use crate::relay::link::{Link, PerPool, Remote};
@@ -18,6 +18,7 @@ use crate::relay::mail::{Dial, Letter, Mail, Purpose, Request};
 use crate::sys::poll::{Interest, Poller, Waker};
 use crate::sys::socket::Socket;
 use crate::sys::{NEVER, cpu, now_ns, random};
+use crate::threads::Mailbox;
 
 pub(super) const HEARTBEAT_NS: u64 = 200_000_000;
 /// A new connection advances only while both agents are polled, so for a while this thread polls often.
@@ -228,7 +229,7 @@ impl Keeper {
             Ok(card) => jobs.post(Job::Fetched(purpose, Arc::new(card))),
             Err(error) => jobs.post(Job::Failed(purpose, error)),
         };
-        cpu::spawn("spinlane-dial", fetch).map(drop)
+        cpu::CpuMask::current().spawn("spinlane-dial", fetch).map(drop)
     }
 
     fn call(&mut self, purpose: Purpose, card: &Card) -> Result<()> {

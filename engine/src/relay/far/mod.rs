@@ -42,8 +42,8 @@ use super::link::Link;
 use super::port::Port;
 use super::transfer::Cx;
 use crate::error::{Error, ErrorKind};
-use crate::memory::kv::Side;
-use crate::ops::Mailbox;
+use crate::kv::BlockCursor;
+use crate::threads::Mailbox;
 use fabric::{Fabric, Wires};
 pub(crate) use ranges::Ranges;
 
@@ -80,7 +80,7 @@ pub(super) struct FarLink {
     /// Writes frames as the peer would.
     frames_in: Producer<Frame>,
     /// Where the pages of the current round of a pull lie, and their size.
-    pages: Side,
+    pages: BlockCursor,
     pages_bytes: usize,
     /// A header, and the records that are still to be sent.
     outbox: Vec<u8>,
@@ -117,7 +117,7 @@ impl Port {
         self.far.as_mut().expect("the endpoint has NIXL")
     }
 
-    /// Runs `work`, unless another thread has the agent or waits for it.
+    /// RangeCursor `work`, unless another thread has the agent or waits for it.
     fn with_wires(&mut self, work: impl FnOnce(&mut Self, &mut Wires)) {
         let fabric = self.far().fabric.clone();
         if let Some(wires) = fabric.try_lock().as_deref_mut().and_then(Option::as_mut) {

@@ -5,8 +5,8 @@ use spinlane_ring::returns::Verdict;
 
 use super::wire::Record;
 use crate::error::ErrorKind;
+use crate::kv::BlockCursor;
 use crate::memory::Span;
-use crate::memory::kv::Side;
 use crate::ops::{Flags, Path, Sink};
 use crate::relay::inbound::Finding;
 use crate::relay::layout::space;
@@ -22,7 +22,7 @@ impl Port {
     /// Has the copy of a get's descriptor filled in: from its ticket if that says where the
     /// parcel lies whole, or else by the owner.
     pub(in crate::relay) fn follow_ticket(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) {
-        let (id, whole) = (cx.transfer(op).parcel, cx.ops.annex(op).whole_at);
+        let (id, whole) = (cx.transfer(op).parcel, cx.lane.ops.annex(op).whole_at);
         let link = &mut self.links[index];
         let (board, Some(far)) = (&link.remote.board, link.far.as_deref_mut()) else { return };
         if usize::from(id.slot) >= board.slots {
@@ -58,7 +58,7 @@ impl Port {
         placement: Placement,
         len: usize,
     ) -> Result<(Span, Path), Finding> {
-        let (transfer, flags) = (&cx.transfers[usize::from(op)], cx.ops.flags(op));
+        let (transfer, flags) = (&cx.transfers[usize::from(op)], cx.lane.ops.flags(op));
         let (is_pull, buffer, insisted) = (transfer.role == Role::Pull, transfer.buffer, transfer.insisted);
         if transfer.sink == Sink::Borrow || flags.has(Flags::ORDERED) || placement.space > space::DEVICE_PAGES {
             return Err(Finding::Unsuitable { len, reason: ErrorKind::PathUnavailable });
@@ -80,7 +80,7 @@ impl Port {
         // A read cannot be stopped, so one that a blocking call makes could outlast its time-out.
         let is_direct = insisted.map_or(!flags.has(Flags::BLOCKING), |path| path == Path::Nixl)
             && match is_pull {
-                true => cx.ops.with_plan(op, |_, plan| self.goes_direct(&plan.destination, insisted)),
+                true => cx.lane.with_plan(op, |_, plan| self.goes_direct(&plan.destination, insisted)),
                 false => self.far().ranges.covers(Span { len, ..buffer }),
             };
         self.far().reads.plan(op, is_direct, is_pages);
@@ -95,14 +95,14 @@ impl Port {
         insisted: Option<Path>,
     ) -> Result<Path, ErrorKind> {
         match insisted {
-            _ if cx.ops.with_plan(serve, |_, plan| self.goes_direct(&plan.source, insisted)) => Ok(Path::InPlace),
+            _ if cx.lane.with_plan(serve, |_, plan| self.goes_direct(&plan.source, insisted)) => Ok(Path::InPlace),
             None | Some(Path::NixlStaged) => Ok(Path::HostSlot),
             Some(_) => Err(ErrorKind::PathUnavailable),
         }
     }
 
     /// Whether NIXL should read or write these blocks where they lie.
-    fn goes_direct(&self, blocks: &Side, insisted: Option<Path>) -> bool {
+    fn goes_direct(&self, blocks: &BlockCursor, insisted: Option<Path>) -> bool {
         insisted.map_or(blocks.mean_piece_bytes() >= MIN_DIRECT_PIECE_BYTES, |path| path == Path::Nixl)
             && self.far.as_ref().is_some_and(|far| blocks.extents().all(|extent| far.ranges.covers(extent)))
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::Ranges;
 use super::fabric::Wires;
 use crate::error::ErrorKind;
-use crate::memory::kv::{Runs, next_run};
+use crate::kv::{RangeCursor, next_run};
 use crate::memory::{Pool, Span};
 use crate::relay::limits::PASS_BYTES;
 use crate::relay::port::Port;
@@ -123,8 +123,8 @@ impl Reads {
 
 /// Lists the next runs between two cursors, each within one registration at either end.
 fn list_runs(
-    (from, remote, from_gpu): (&mut dyn Runs, &Ranges, bool),
-    (to, local, to_gpu): (&mut dyn Runs, &Ranges, bool),
+    (from, remote, from_gpu): (&mut dyn RangeCursor, &Ranges, bool),
+    (to, local, to_gpu): (&mut dyn RangeCursor, &Ranges, bool),
     mut max_bytes: usize,
     runs: &mut Vec<[usize; 3]>,
 ) -> Option<()> {
@@ -194,12 +194,12 @@ impl Port {
             (written - fetched).min(window.len - offset).min(if is_direct { MAX_READ_BYTES } else { STAGE_BYTES });
         let stage = reads.free_stages.last().copied().filter(|_| !is_direct);
         let mut source = Span { address: window.address.wrapping_add(offset), len: max_bytes, ..window };
-        let from: &mut dyn Runs = if is_pages { &mut peer.pages } else { &mut source };
+        let from: &mut dyn RangeCursor = if is_pages { &mut peer.pages } else { &mut source };
         let (from, to_gpu) = ((from, &peer.card.ranges, window.on_gpu), is_direct && buffer.on_gpu);
-        let list = |to: &mut dyn Runs| list_runs(from, (to, &far.ranges, to_gpu), max_bytes, &mut reads.runs);
+        let list = |to: &mut dyn RangeCursor| list_runs(from, (to, &far.ranges, to_gpu), max_bytes, &mut reads.runs);
         match stage {
             Some(mut stage) => list(&mut stage),
-            None if transfer.role == Role::Pull => cx.ops.with_plan(op, |_, plan| list(&mut plan.destination)),
+            None if transfer.role == Role::Pull => cx.lane.with_plan(op, |_, plan| list(&mut plan.destination)),
             None => list(&mut Span { address: buffer.address + fetched, ..buffer }),
         }
         .ok_or(ErrorKind::Protocol)?;
@@ -222,7 +222,7 @@ impl Port {
         }
         match stage {
             Some(_) => drop(reads.free_stages.pop()),
-            None => cx.ops.begin_foreign_copy(op),
+            None => cx.lane.ops.begin_copy(op),
         }
         let (stage, progress) = (stage.map(|stage| Span { len, ..stage }), fetched + len);
         reads.flights.push(Flight { link: index, op: Some(op), request: Some(request), run, stage, progress });
@@ -267,7 +267,7 @@ impl Port {
                 let landed = match stage {
                     Some(stage) => status.and_then(|_| self.empty_stage(cx, op, stage, progress)),
                     None => {
-                        cx.ops.end_foreign_copy(op);
+                        cx.lane.ops.end_copy(op);
                         (cx.transfer(op).queued, cx.worked) = (progress, true);
                         status.map(|_| self.on_drained(cx, op, progress))
                     }
@@ -306,7 +306,7 @@ impl Port {
     pub(super) fn drop_flights(&mut self, cx: &mut Cx<'_>) {
         for flight in std::mem::take(&mut self.far().reads.flights) {
             if let (Some(op), None) = (flight.op, flight.stage) {
-                cx.ops.end_foreign_copy(op);
+                cx.lane.ops.end_copy(op);
                 self.end_inbound(cx, op, Err(ErrorKind::Closed));
             }
         }

@@ -25,9 +25,9 @@ use super::fabric::{Fabric, Wires};
 use super::keeper::Job;
 use super::wire::{Field, Reader};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::Mailbox;
 use crate::relay::address::Address;
 use crate::sys::{cpu, random};
+use crate::threads::Mailbox;
 
 const MAGIC: [u8; 4] = *b"SPLR";
 const VERSION: u16 = 1;
@@ -100,7 +100,7 @@ impl Rendezvous {
                 }
             };
             // Without a thread the socket closes, and the caller tries again.
-            drop(cpu::spawn("spinlane-visit", attend));
+            drop(cpu::CpuMask::current().spawn("spinlane-visit", attend));
         }
         has_accepted
     }

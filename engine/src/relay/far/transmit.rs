@@ -166,7 +166,7 @@ impl Port {
 
     fn write_pages(&mut self, cx: &mut Cx<'_>, index: u16, serve: u16) {
         let mut strips = std::mem::take(&mut self.far().inbox);
-        cx.ops.with_plan(serve, |_, plan| {
+        cx.lane.with_plan(serve, |_, plan| {
             plan.source.strips().for_each(|strip| strip.put(&mut strips));
             let ((rows, pitch), ids) = (plan.source.rows(), zerocopy::IntoBytes::as_bytes(&plan.source.ids[..]));
             self.links[index].far().send(&Record::Pages { rows, pitch, strips: &strips, ids });

@@ -6,10 +6,10 @@ use spinlane_ring::parcel::ParcelId;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::error::ErrorKind;
-use crate::memory::kv::{Rows, Terms};
+use crate::kv::{PullTerms, Rows};
 
 /// A key travels in its operation's annex.
-pub(crate) const MAX_KEY_BYTES: usize = crate::ops::ANNEX_BYTES;
+pub(crate) use crate::ops::limits::MAX_KEY_BYTES;
 /// What one round of a pull covers at most.
 pub(super) const MAX_ROUND_BLOCKS: usize = 4096;
 const MAX_STRETCHES: usize = 474;
@@ -61,16 +61,16 @@ impl Question {
         self.key.get(..self.key_len as usize)
     }
 
-    pub(super) fn set_terms(&mut self, terms: &Terms) {
+    pub(super) fn set_terms(&mut self, terms: &PullTerms) {
         (self.fingerprint, self.shape_hash, self.group) = (terms.fingerprint, terms.shape_hash, terms.group);
         (self.layers, self.blocks_needed) = ([terms.layers.start, terms.layers.end], terms.blocks_needed as u64);
         let rows = terms.rows.unwrap_or_default();
         self.rows = [rows.count, rows.row_bytes, rows.offset, rows.pitch].map(|number| number as u64);
     }
 
-    pub(super) fn terms(&self) -> Terms {
+    pub(super) fn terms(&self) -> PullTerms {
         let [count, row_bytes, offset, pitch] = self.rows.map(|number| number as usize);
-        Terms {
+        PullTerms {
             fingerprint: self.fingerprint,
             shape_hash: self.shape_hash,
             group: self.group,

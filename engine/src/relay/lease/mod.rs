@@ -12,7 +12,6 @@ mod owner;
 mod reader;
 
 pub(super) use board::LeaseBoard;
-pub(crate) use message::MAX_KEY_BYTES;
 
 use owner::{LinkOwner, Offers};
 use reader::{Ask, LinkReader};
@@ -61,6 +60,6 @@ impl Port {
 
 /// The key of an operation that has not completed.
 fn key_of<'a>(cx: &'a mut Cx<'_>, op: u16) -> &'a [u8] {
-    let annex = cx.ops.annex(op);
+    let annex = cx.lane.ops.annex(op);
     &annex.bytes[..annex.address_len]
 }

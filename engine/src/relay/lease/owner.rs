@@ -92,7 +92,7 @@ impl Port {
         let entry = self.offers().by_key.entry(key_hash).or_default();
         if entry.is_some() {
             self.retire(cx, op);
-            return cx.ops.finish(op, Err(ErrorKind::KeyInUse));
+            return cx.lane.ops.finish(op, Err(ErrorKind::KeyInUse));
         }
         *entry = Some(op);
         let record = self.record(op);
@@ -117,7 +117,7 @@ impl Port {
         }
     }
 
-    /// Runs an `offer_layers` whose gate is open. Its parcel names the offer, and its length is the layers.
+    /// RangeCursor an `offer_layers` whose gate is open. Its parcel names the offer, and its length is the layers.
     pub(in crate::relay) fn ready_layers(&mut self, cx: &mut Cx<'_>, op: u16) {
         let (target, layers) = (cx.transfer(op).parcel, cx.transfer(op).buffer.len as u32);
         let offer = cx.transfer(target.slot);
@@ -128,7 +128,7 @@ impl Port {
             self.announce_change(target.slot);
         }
         self.retire(cx, op);
-        cx.ops.finish(op, if is_open { Ok(()) } else { Err(ErrorKind::Stale) });
+        cx.lane.ops.finish(op, if is_open { Ok(()) } else { Err(ErrorKind::Stale) });
     }
 
     pub(in crate::relay) fn end_offer(&mut self, cx: &mut Cx<'_>, op: u16, status: Result<(), ErrorKind>) {
@@ -151,7 +151,7 @@ impl Port {
             }
         }
         cx.transfer(op).status = Some(status);
-        cx.ops.outcome(op).status = status;
+        cx.lane.ops.outcome(op).status = status;
         self.settle_offer(cx, op);
     }
 
@@ -159,9 +159,9 @@ impl Port {
     fn settle_offer(&mut self, cx: &mut Cx<'_>, op: u16) {
         if self.record(op).serves == 0 {
             self.retire(cx, op);
-            cx.ops.advance(op, Steps::ALL);
-        } else if cx.ops.outcome(op).status.is_err() {
-            cx.ops.advance(op, Steps::COMPLETED);
+            cx.lane.ops.advance(op, Steps::ALL);
+        } else if cx.lane.ops.outcome(op).status.is_err() {
+            cx.lane.ops.advance(op, Steps::COMPLETED);
         }
     }
 
@@ -249,7 +249,7 @@ impl Port {
         }
         match question.verb {
             verb::PULL => return Ok(Answer { generation, ..self.consider_pull(cx, index, question, offer, serve)? }),
-            verb::RENEW => cx.ops.postpone_deadline(offer, question.duration_ns),
+            verb::RENEW => cx.lane.ops.postpone_deadline(offer, question.duration_ns),
             verb::RELEASE => self.count_release(cx, offer, peer),
             _ => return Err(ErrorKind::Protocol),
         }
@@ -265,10 +265,10 @@ impl Port {
         serve: u16,
     ) -> Result<Answer, ErrorKind> {
         let Record { key_hash, layers_ready, .. } = *self.record(offer);
-        let ready = if cx.ops.is_gated(offer) { 0 } else { layers_ready };
+        let ready = if cx.lane.ops.is_gated(offer) { 0 } else { layers_ready };
         let (terms, layers) = (question.terms(), question.round_layers[0]..question.round_layers[1].min(ready));
-        cx.ops.begin_internal(serve);
-        let len = cx.ops.with_plan(offer, |ops, offered| {
+        cx.lane.begin_internal(serve);
+        let len = cx.lane.with_plan(offer, |ops, offered| {
             let (cache, ids) = offered.accept(&terms)?;
             if cache.first_layer(terms.group, layers.clone()).is_none() {
                 return Ok(None);
@@ -278,7 +278,7 @@ impl Port {
                 for positions in question.positions().ok_or(ErrorKind::Protocol)? {
                     plan.source.ids.extend_from_slice(ids.get(positions).ok_or(ErrorKind::Protocol)?);
                 }
-                plan.aim_at_offer(cache, &terms, layers.clone()).map(Some)
+                plan.select_offered(cache, &terms, layers.clone()).map(Some)
             })
         })?;
         let len = match len {
@@ -350,7 +350,7 @@ impl Port {
         if cx.transfer(offer).status.is_some() {
             self.settle_offer(cx, offer);
         } else if status.is_ok() {
-            cx.ops.outcome(offer).len += len;
+            cx.lane.ops.outcome(offer).len += len;
         }
     }
 }

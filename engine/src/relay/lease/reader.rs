@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use super::key_of;
 use super::message::{Answer, Question, reply, verb};
 use crate::error::ErrorKind;
-use crate::ops::{List, Path};
+use crate::ops::{OpQueue, Path};
 use crate::relay::inbound::Finding;
 use crate::relay::limits::PASS_BYTES;
 use crate::relay::port::Port;
@@ -43,7 +43,7 @@ enum Turn {
 #[derive(Default)]
 pub(super) struct LinkReader {
     /// In the order of their arrival.
-    asks: List,
+    asks: OpQueue,
     turn: Turn,
     asked: u64,
     changes_seen: u64,
@@ -52,7 +52,7 @@ pub(super) struct LinkReader {
 }
 
 impl super::LinkLeases {
-    pub(in crate::relay) fn asks(&mut self) -> &mut List {
+    pub(in crate::relay) fn asks(&mut self) -> &mut OpQueue {
         &mut self.reader.asks
     }
 }
@@ -112,20 +112,20 @@ impl Port {
             if self.may_ask(cx, index, op) {
                 return self.ask(cx, index, op);
             }
-            next = cx.ops.chains.after(op);
+            next = cx.lane.ops.queues.after(op);
         }
     }
 
     fn may_ask(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) -> bool {
         let (asks, link) = (&self.leases.asks, &self.links[index]);
         let ask = &asks[usize::from(op)];
-        if cx.ops.is_gated(op)
+        if cx.lane.ops.is_gated(op)
             || ask.waits_for.is_some_and(|(counter, count)| link.rings.their_leases().count(counter) == count)
         {
             return false;
         }
         // A release comes after all that was asked under its key before.
-        let earlier = std::iter::successors(link.leases.reader.asks.front(), |&other| cx.ops.chains.after(other));
+        let earlier = std::iter::successors(link.leases.reader.asks.front(), |&other| cx.lane.ops.queues.after(other));
         cx.transfers[usize::from(op)].role != Role::EndLease
             || earlier.take_while(|&other| other != op).all(|other| asks[usize::from(other)].key_hash != ask.key_hash)
     }
@@ -142,7 +142,7 @@ impl Port {
         (question.generation, question.duration_ns, ask.waits_for) = (ask.generation, ask.duration_ns, None);
         if role == Role::Pull {
             (question.path, question.reader_is_on_gpu) = (path.map_or(0, Path::code), on_gpu.into());
-            cx.ops.with_plan(op, |_, plan| {
+            cx.lane.with_plan(op, |_, plan| {
                 question.set_terms(&plan.terms);
                 question.round_layers = [ask.layer, ask.layers_end.unwrap_or(plan.terms.layers.end)];
                 ask.block_count = question.set_positions(&plan.source.ids[ask.first_block..]);
@@ -171,7 +171,7 @@ impl Port {
                 Ok(()) => return,
                 Err(reason) => Err(reason),
             },
-            reply::DONE if !is_pull || cx.ops.outcome(op).len == 0 => Ok(()),
+            reply::DONE if !is_pull || cx.lane.ops.outcome(op).len == 0 => Ok(()),
             reply::FAILED => Err(ErrorKind::from_code(answer.error as i32).unwrap_or(ErrorKind::Protocol)),
             _ => Err(ErrorKind::Protocol),
         };
@@ -205,7 +205,7 @@ impl Port {
             if other == op || is_alike {
                 ask.waits_for = Some((answer.counter as u8, answer.count));
             }
-            next = cx.ops.chains.after(other);
+            next = cx.lane.ops.queues.after(other);
         }
         self.rescan_asks(index);
     }
@@ -213,9 +213,9 @@ impl Port {
     fn start_round(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, answer: &Answer) -> Result<(), ErrorKind> {
         let ask = self.ask_of(op);
         let (layers, blocks) = (ask.layer..answer.layers_end, ask.first_block..ask.first_block + ask.block_count);
-        let len = cx.ops.with_plan(op, |_, plan| {
+        let len = cx.lane.with_plan(op, |_, plan| {
             let is_in_range = ask.layers_end.map_or(layers.end <= plan.terms.layers.end, |end| end == layers.end);
-            if is_in_range { plan.aim_pull(layers, blocks) } else { 0 }
+            if is_in_range { plan.select_round(layers, blocks) } else { 0 }
         });
         (ask.generation, ask.layers_end) = (answer.generation, Some(answer.layers_end));
         cx.transfer(op).buffer.len = len;
@@ -233,7 +233,7 @@ impl Port {
     pub(in crate::relay) fn start_next_round(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) -> bool {
         let ask = self.ask_of(op);
         ask.first_block += ask.block_count;
-        if ask.first_block == cx.ops.with_plan(op, |_, plan| plan.source.ids.len()) {
+        if ask.first_block == cx.lane.ops.plan(op).source.ids.len() {
             let Some(layer) = ask.layers_end.take().and_then(|end| next_layer(cx, op, end)) else { return false };
             (ask.layer, ask.first_block) = (layer, 0);
         }
@@ -266,7 +266,7 @@ impl Port {
 
 /// The first layer from `start` on that a pull wants.
 fn next_layer(cx: &mut Cx<'_>, op: u16, start: u32) -> Option<u32> {
-    cx.ops.with_plan(op, |_, plan| {
+    cx.lane.with_plan(op, |_, plan| {
         plan.cache.as_ref()?.first_layer(plan.terms.group, start.max(plan.terms.layers.start)..plan.terms.layers.end)
     })
 }

@@ -10,7 +10,8 @@ use super::link::{Due, Link};
 use super::stage::{Part, Passage, Plan, Stage};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
-use crate::ops::{Flags, Ops, Steps};
+use crate::ops::{Delivery, Flags, Steps};
+use crate::resources::Resources;
 use crate::rpc::pipe::{Reading, peer_gone};
 use crate::rpc::wire::Header;
 use crate::sys::now_ns;
@@ -114,8 +115,14 @@ impl Connection {
         unsafe { &*std::ptr::from_ref(self.stage.plan(slot)) }
     }
 
-    pub(super) fn attach(&mut self, ops: &mut Ops, link: Box<Link>, granted_inflight: u32, key: u64) -> Result<()> {
-        link.descriptors().try_for_each(|(fd, interest)| ops.poller.add(fd, key, interest))?;
+    pub(super) fn attach(
+        &mut self,
+        lane: &mut Resources,
+        link: Box<Link>,
+        granted_inflight: u32,
+        key: u64,
+    ) -> Result<()> {
+        link.descriptors().try_for_each(|(fd, interest)| lane.poller.add(fd, key, interest))?;
         (self.link, self.granted_inflight, self.server_is_gone) = (Some(link), granted_inflight as usize, false);
         self.stage.set_last_error(None);
         self.stage.granted_inflight.store(granted_inflight, Ordering::Relaxed);
@@ -124,9 +131,9 @@ impl Connection {
 
     /// Ends the connection, and only then tells each call.
     #[cold]
-    pub(super) fn break_off(&mut self, ops: &mut Ops, cause: Error) {
+    pub(super) fn break_off(&mut self, lane: &mut Resources, cause: Error) {
         if let Some(link) = self.link.take() {
-            link.descriptors().for_each(|(fd, _)| ops.poller.remove(fd));
+            link.descriptors().for_each(|(fd, _)| lane.poller.remove(fd));
         }
         let reason = cause.kind();
         self.refusal = if reason == ErrorKind::PeerGone { reason } else { ErrorKind::Closed };
@@ -137,24 +144,24 @@ impl Connection {
         self.next_id += self.queued.len() as u64;
         let reason = if matches!(reason, ErrorKind::TimedOut | ErrorKind::Cancelled) { self.refusal } else { reason };
         while let Some(slot) = self.sent.pop_front().or_else(|| self.queued.pop_front()) {
-            self.end(ops, slot, Err(reason));
+            self.end(lane, slot, Err(reason));
         }
     }
 
     /// # Safety
     /// The slot has this operation's plan, whose memory stays valid until it is reported free.
     #[inline(always)]
-    pub(super) unsafe fn start(&mut self, ops: &mut Ops, op: u16, slot: u8) {
+    pub(super) unsafe fn start(&mut self, lane: &mut Resources, op: u16, slot: u8) {
         (self.call(slot).op, self.call(slot).phase) = (op, Phase::Gated);
         self.queued.push_back(slot);
-        let (plan, outcome) = (self.plan(slot), ops.outcome(op));
+        let (plan, outcome) = (self.plan(slot), lane.ops.outcome(op));
         (outcome.path, outcome.tag) = (Some(plan.path), plan.header.generation.get());
-        if !ops.is_gated(op) {
-            self.gather(ops, slot);
+        if !lane.ops.is_gated(op) {
+            self.gather(lane, slot);
         }
         // The response cannot have come yet, so looking for it would only cost a system call.
         if let Err(error) = self.send() {
-            self.fail(ops, error);
+            self.fail(lane, error);
         }
     }
 
@@ -165,18 +172,18 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn gather(&mut self, ops: &mut Ops, slot: u8) {
+    fn gather(&mut self, lane: &mut Resources, slot: u8) {
         let op = self.call(slot).op;
         // SAFETY: `start` vouched for the source, and the slot stays ours while the GPU copies.
-        let copy = |part: &Part| unsafe { ops.copy(op, self.stage.place_of(slot, part), part.source, 0) };
+        let copy = |part: &Part| unsafe { lane.copy(op, self.stage.place_of(slot, part), part.source, 0) };
         let mut status = self.copied_parts(slot, true).try_for_each(copy);
-        if ops.flags(op).has(Flags::ORDERED) {
-            status = status.and_then(|()| ops.hold_callers_stream(op));
+        if lane.ops.flags(op).has(Flags::ORDERED) {
+            status = status.and_then(|()| lane.order_callers_stream(op));
         }
         match status {
-            Ok(()) if ops.is_copying(op) => self.call(slot).phase = Phase::Gathering,
+            Ok(()) if lane.ops.is_copying(op) => self.call(slot).phase = Phase::Gathering,
             Ok(()) => self.finish_gathering(slot),
-            Err(reason) => self.withdraw(ops, slot, reason),
+            Err(reason) => self.withdraw(lane, slot, reason),
         }
     }
 
@@ -189,78 +196,78 @@ impl Connection {
     }
 
     /// The caller's stream has reached a call's gate, or one of its copies has finished.
-    pub(super) fn on_mark(&mut self, ops: &mut Ops, slot: u8, status: Result<(), ErrorKind>) {
+    pub(super) fn on_signal(&mut self, lane: &mut Resources, slot: u8, status: Result<(), ErrorKind>) {
         let Progress { op, phase, .. } = *self.call(slot);
         match (phase, status) {
-            (Phase::Gated | Phase::Gathering, Err(reason)) => self.withdraw(ops, slot, reason),
-            (Phase::Gated, _) => self.gather(ops, slot),
-            (Phase::Gathering, _) if !ops.is_copying(op) => self.finish_gathering(slot),
-            (Phase::Ending, _) if status.is_err() || !ops.is_copying(op) => self.end(ops, slot, status),
+            (Phase::Gated | Phase::Gathering, Err(reason)) => self.withdraw(lane, slot, reason),
+            (Phase::Gated, _) => self.gather(lane, slot),
+            (Phase::Gathering, _) if !lane.ops.is_copying(op) => self.finish_gathering(slot),
+            (Phase::Ending, _) if status.is_err() || !lane.ops.is_copying(op) => self.end(lane, slot, status),
             _ => {}
         }
     }
 
     /// Gives a call up. One whose reply is already being copied to the GPU is left to finish.
-    pub(super) fn abort(&mut self, ops: &mut Ops, slot: u8, reason: ErrorKind) {
+    pub(super) fn abort(&mut self, lane: &mut Resources, slot: u8, reason: ErrorKind) {
         let Progress { op, phase, .. } = *self.call(slot);
         match phase {
             Phase::Free | Phase::Abandoned | Phase::Ending => {}
             _ if reason == ErrorKind::TimedOut && !self.plan(slot).abandons && self.is_connected() => {
-                ops.outcome(op).status = Err(reason);
-                self.break_off(ops, Error::fixed(reason, "a call's time-out passed, which broke the connection"));
+                lane.ops.outcome(op).status = Err(reason);
+                self.break_off(lane, Error::fixed(reason, "a call's time-out passed, which broke the connection"));
             }
             Phase::Sent => {
                 self.call(slot).phase = Phase::Abandoned;
-                ops.outcome(op).status = Err(reason);
-                ops.advance(op, Steps::COMPLETED.with(Steps::BUFFER_FREE, self.plan(slot).is_detached));
+                lane.ops.outcome(op).status = Err(reason);
+                lane.ops.advance(op, Steps::COMPLETED.with(Steps::BUFFER_FREE, self.plan(slot).is_detached));
             }
-            Phase::Gated | Phase::Gathering | Phase::Ready => self.withdraw(ops, slot, reason),
+            Phase::Gated | Phase::Gathering | Phase::Ready => self.withdraw(lane, slot, reason),
         }
     }
 
     /// Ends a call of which the server has seen nothing.
-    fn withdraw(&mut self, ops: &mut Ops, slot: u8, reason: ErrorKind) {
+    fn withdraw(&mut self, lane: &mut Resources, slot: u8, reason: ErrorKind) {
         self.queued.retain(|&queued| queued != slot);
         self.note_unsent();
-        self.end(ops, slot, Err(reason));
+        self.end(lane, slot, Err(reason));
     }
 
     /// Retires a call that is in neither queue, as soon as the GPU is done with it. Its first failure stands.
     #[inline(always)]
-    fn end(&mut self, ops: &mut Ops, slot: u8, status: Result<(), ErrorKind>) {
+    fn end(&mut self, lane: &mut Resources, slot: u8, status: Result<(), ErrorKind>) {
         let op = self.call(slot).op;
-        let status = ops.outcome(op).status.and(status);
-        if !ops.is_copying(op) {
+        let status = lane.ops.outcome(op).status.and(status);
+        if !lane.ops.is_copying(op) {
             self.call(slot).phase = Phase::Free;
-            return ops.finish(op, status);
+            return lane.ops.finish(op, status);
         }
         self.call(slot).phase = Phase::Ending;
-        ops.outcome(op).status = status;
+        lane.ops.outcome(op).status = status;
         if status.is_err() {
-            ops.advance(op, Steps::COMPLETED);
+            lane.ops.advance(op, Steps::COMPLETED);
         }
     }
 
     /// Takes one bounded turn, and says whether anything happened.
     #[inline(always)]
-    pub(super) fn drive(&mut self, ops: &mut Ops) -> bool {
+    pub(super) fn drive(&mut self, lane: &mut Resources) -> bool {
         // Replies first: those that came before the server left count, though sending would fail.
-        let moved = self.receive(ops).and_then(|received| Ok(self.send()? | received));
+        let moved = self.receive(lane).and_then(|received| Ok(self.send()? | received));
         match moved {
             Ok(true) => self.probe_at_ns = None,
-            Ok(false) if self.server_is_gone => self.fail(ops, peer_gone()),
+            Ok(false) if self.server_is_gone => self.fail(lane, peer_gone()),
             Ok(false) => return self.wait(),
-            Err(error) => self.fail(ops, error),
+            Err(error) => self.fail(lane, error),
         }
         true
     }
 
     #[cold]
-    fn fail(&mut self, ops: &mut Ops, error: Error) {
+    fn fail(&mut self, lane: &mut Resources, error: Error) {
         // A failed send must not cost the replies that have arrived.
-        while error.kind() == ErrorKind::PeerGone && self.receive(ops) == Ok(true) {}
+        while error.kind() == ErrorKind::PeerGone && self.receive(lane) == Ok(true) {}
         let cause = self.link.as_ref().map_or(error.clone(), |link| link.blame(error));
-        self.break_off(ops, cause);
+        self.break_off(lane, cause);
     }
 
     #[inline(always)]
@@ -314,7 +321,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn receive(&mut self, ops: &mut Ops) -> Result<bool> {
+    fn receive(&mut self, lane: &mut Resources) -> Result<bool> {
         let oldest = self.sent.front().map(|&slot| (slot, self.plan(slot)));
         let Some(link) = &mut self.link else { return Ok(false) };
         if (oldest.is_none() && !self.must_look) || (self.sent.len() == 1 && link.is_sending()) {
@@ -328,22 +335,22 @@ impl Connection {
         if let (Reading::Whole, Some((slot, _))) = (reading, oldest) {
             let response = *link.response();
             self.sent.pop_front();
-            self.deliver(ops, slot, &response);
+            self.deliver(lane, slot, &response);
         }
         Ok(reading != Reading::Idle)
     }
 
     #[inline(always)]
-    fn deliver(&mut self, ops: &mut Ops, slot: u8, response: &Header) {
+    fn deliver(&mut self, lane: &mut Resources, slot: u8, response: &Header) {
         let Progress { op, phase, .. } = *self.call(slot);
         if phase == Phase::Abandoned {
-            return self.end(ops, slot, Ok(()));
+            return self.end(lane, slot, Ok(()));
         }
         let (plan, mut left) = (self.plan(slot), response.len.get() as usize);
-        let outcome = ops.outcome(op);
-        (outcome.reply_status, outcome.len) = (Some(response.status.get()), left);
-        outcome.address = response.server_ns.get() as usize;
-        ops.count_bytes(op, plan.header.len.get() as usize + left);
+        let outcome = lane.ops.outcome(op);
+        outcome.delivery = Delivery::Reply { status: response.status.get(), server_ns: response.server_ns.get() };
+        outcome.len = left;
+        lane.ops.count_bytes(op, plan.header.len.get() as usize + left);
         let mut status = if response.status < 0 { Err(ErrorKind::Remote) } else { Ok(()) };
         for range in &plan.ranges {
             let from = Span { address: range.landing, len: left.min(range.target.len), on_gpu: false };
@@ -352,12 +359,12 @@ impl Connection {
             unsafe {
                 match range.is_staged() && from.len > 0 {
                     false => {}
-                    true if range.target.on_gpu => status = status.and_then(|()| ops.copy(op, range.target, from, 0)),
+                    true if range.target.on_gpu => status = status.and_then(|()| lane.copy(op, range.target, from, 0)),
                     true => (range.target.address as *mut u8).copy_from_nonoverlapping(from.address as _, from.len),
                 }
             }
         }
-        self.end(ops, slot, status);
+        self.end(lane, slot, status);
     }
 
     /// One of the link's descriptors is ready.

@@ -4,6 +4,7 @@ mod call;
 mod config;
 mod connection;
 mod desk;
+mod desks;
 mod dial;
 mod link;
 mod service;
@@ -13,4 +14,5 @@ pub use call::{Call, Reply};
 pub use config::{Client, ClientConfig, ClientInfo};
 
 pub(crate) use desk::{Desk, Manner, Occupant};
+pub(crate) use desks::Desks;
 pub(crate) use service::{Clients, Letter};

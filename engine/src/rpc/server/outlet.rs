@@ -39,7 +39,7 @@ impl Outlet {
         })
     }
 
-    /// Takes back the room of finished chains, and says whether there was one.
+    /// Takes back the room of finished queues, and says whether there was one.
     #[inline]
     pub(super) fn reclaim(&self) -> Result<bool> {
         let mut has_reclaimed = false;

@@ -1,0 +1,150 @@
+//! The calls that open endpoints and connect them.
+
+use std::time::Duration;
+
+use crate::api::lane::LaneState;
+use crate::api::submit::Draft;
+use crate::api::{Event, Lane, Operation, Options};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Span;
+use crate::ops::{Action, Endpoint, Path, Peer};
+use crate::relay::limits::MAX_ENDPOINTS;
+use crate::relay::{Address, Desk, EndpointConfig, EndpointInfo};
+use crate::sys::duration_ns;
+
+pub(in crate::api) enum DeskEntry {
+    Vacant,
+    Open(Box<Desk>),
+    /// The core still has the endpoint, for a loan or a GPU copy.
+    Closing,
+}
+
+/// Endpoints and peers.
+impl Lane {
+    /// Allocates an endpoint's pools and starts to listen. This is set-up, and takes milliseconds.
+    pub fn open(&mut self, config: &EndpointConfig) -> Result<Endpoint> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        let vacancy = |state: &LaneState| state.desks.iter().position(|entry| matches!(entry, DeskEntry::Vacant));
+        if vacancy(state).is_none() && state.desks.len() < MAX_ENDPOINTS {
+            state.desks.push(DeskEntry::Vacant);
+        }
+        // The place of a closed endpoint comes back with a notice, which nobody may have read.
+        if state.desks.iter().any(|entry| matches!(entry, DeskEntry::Closing)) {
+            state.wait_until(100_000_000, |state| vacancy(state).is_some())?;
+        }
+        let Some(port) = vacancy(state) else {
+            return Err(Error::limit(ErrorKind::Full, "a lane's limit of endpoints", MAX_ENDPOINTS + 1, MAX_ENDPOINTS));
+        };
+        let has_nixl = state.desks.iter().any(|entry| matches!(entry, DeskEntry::Open(desk) if desk.has_nixl()));
+        let desk = Desk::open(port as u8, config, &state.core.context, has_nixl)?;
+        let endpoint = desk.handle;
+        state.desks[port] = DeskEntry::Open(Box::new(desk));
+        state.driver.deliver_mail();
+        Ok(endpoint)
+    }
+
+    /// Fails the endpoint's operations with `Closed` and drops its peers. Its address is free when
+    /// this returns, and its memory once its reservations and loans have ended.
+    pub fn close(&mut self, endpoint: Endpoint) -> Result<()> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        state.desk(endpoint)?;
+        if let DeskEntry::Open(desk) =
+            std::mem::replace(&mut state.desks[usize::from(endpoint.port())], DeskEntry::Closing)
+        {
+            desk.close(&state.core.context, || state.driver.deliver_mail());
+        }
+        Ok(())
+    }
+
+    /// An endpoint's address, settings and levels. A worker's levels may be a moment old.
+    pub fn endpoint_info(&self, endpoint: Endpoint) -> Result<EndpointInfo> {
+        self.0.check_alive()?;
+        match self.0.desks.get(usize::from(endpoint.port())) {
+            Some(DeskEntry::Open(desk)) if desk.handle == endpoint => Ok(desk.info()),
+            _ => Err(not_open()),
+        }
+    }
+
+    /// Connects to the endpoint at `address`, waiting until something listens there or the
+    /// time-out passes. The completion has the `peer`.
+    pub fn connect(&mut self, token: u64, endpoint: Endpoint, address: &str, options: &Options) -> Result<Operation> {
+        let draft = self.0.draft_connect(endpoint, address, options)?;
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// [`connect`](Self::connect), returning the peer.
+    pub fn connect_blocking(&mut self, endpoint: Endpoint, address: &str, options: &Options) -> Result<Peer> {
+        let connected = self.0.run(options, |state, options| state.draft_connect(endpoint, address, options));
+        connected.and_then(|completion| completion.peer.ok_or(ErrorKind::PeerGone.into())).map_err(|error| match error
+            .kind()
+        {
+            kind @ ErrorKind::TimedOut => {
+                let cause = if error == kind.into() { String::new() } else { format!(": {error}") };
+                Error::new(kind, format!("nothing answered at {} in time{cause}", address.trim()))
+            }
+            _ => error,
+        })
+    }
+
+    /// Takes the endpoint's next [`Event::PeerJoined`] out of the queue, and returns its peer.
+    pub fn accept_blocking(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Result<Peer> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        state.desk(endpoint)?;
+        let joined = |event: &Event| match *event {
+            Event::PeerJoined { endpoint: at, peer } if at == endpoint => Some(peer),
+            _ => None,
+        };
+        let find = |state: &LaneState| state.backlog.iter().position(|event| joined(event).is_some());
+        if find(state).is_none() {
+            state.wait_until(duration_ns(timeout), |state| state.backlog.back().and_then(joined).is_some())?;
+        }
+        let event = find(state).and_then(|position| state.backlog.remove(position));
+        event.as_ref().and_then(joined).ok_or_else(|| Error::fixed(ErrorKind::TimedOut, "no peer connected in time"))
+    }
+
+    /// Ends a connection and takes back all that the peer holds, which frees the credit of a peer
+    /// that is stuck. Its reads in progress fail. A peer that has left already is ignored.
+    pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        if let Some(DeskEntry::Open(desk)) = state.desks.get(usize::from(peer.port())) {
+            desk.disconnect(peer, &state.core.context);
+        }
+        state.driver.deliver_mail();
+        Ok(())
+    }
+}
+
+impl LaneState {
+    #[inline(always)]
+    pub(super) fn desk(&mut self, endpoint: Endpoint) -> Result<&mut Desk> {
+        self.desk_at(endpoint.port()).filter(|desk| desk.handle == endpoint).ok_or_else(not_open)
+    }
+
+    #[inline(always)]
+    pub(super) fn desk_at(&mut self, port: u8) -> Option<&mut Desk> {
+        match self.desks.get_mut(usize::from(port))? {
+            DeskEntry::Open(desk) => Some(desk),
+            _ => None,
+        }
+    }
+
+    pub(super) fn draft_connect(&mut self, endpoint: Endpoint, address: &str, options: &Options) -> Result<Draft> {
+        let draft = self.draft(Action::Connect(endpoint), Span::default(), options)?;
+        let (desk, address) = (self.desk(endpoint)?, address.parse::<Address>()?);
+        if address.is_on_network() {
+            desk.far()?;
+        } else if options.path == Some(Path::Nixl) {
+            return Err(Error::new(ErrorKind::PathUnavailable, format!("NIXL cannot reach {address}")));
+        }
+        self.attach_bytes(&draft, address.as_str().as_bytes());
+        Ok(draft)
+    }
+}
+
+pub(super) fn not_open() -> Error {
+    Error::fixed(ErrorKind::Closed, "the endpoint has been closed, or belongs to another lane")
+}

@@ -1,0 +1,209 @@
+//! The calls of the relay's lease form.
+
+use std::time::Duration;
+
+use crate::api::lane::LaneState;
+use crate::api::submit::Draft;
+use crate::api::{Completion, Lane, Operation, Options};
+use crate::error::{Error, ErrorKind, Result};
+use crate::kv::{Blocks, KvCache, MemoryKind};
+use crate::memory::Span;
+use crate::ops::limits::MAX_KEY_BYTES;
+use crate::ops::{Action, Endpoint, Peer};
+use crate::sys::duration_ns;
+
+/// Blocks of a cache, for readers to [`pull`](Lane::pull).
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Offer<'a> {
+    cache: &'a KvCache,
+    ids: Ids<'a>,
+    readers: u32,
+    layers_ready: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Ids<'a> {
+    FirstGroup(&'a [u32]),
+    ByGroup(&'a [&'a [u32]]),
+}
+
+impl<'a> Offer<'a> {
+    /// These blocks of group 0, with every layer ready, for one reader.
+    pub fn new(cache: &'a KvCache, block_ids: &'a [u32]) -> Self {
+        Self { cache, ids: Ids::FirstGroup(block_ids), readers: 1, layers_ready: u32::MAX }
+    }
+
+    /// The same with a list of blocks for each group, from group 0 on.
+    pub fn by_group(cache: &'a KvCache, block_ids: &'a [&'a [u32]]) -> Self {
+        Self { ids: Ids::ByGroup(block_ids), ..Self::new(cache, &[]) }
+    }
+
+    /// How many peers must release it before it completes.
+    pub fn readers(self, readers: u32) -> Self {
+        Self { readers, ..self }
+    }
+
+    /// Only the layers below this one may be read, until [`offer_layers`](Lane::offer_layers) says more.
+    pub fn layers_ready(self, layers_ready: u32) -> Self {
+        Self { layers_ready, ..self }
+    }
+}
+
+/// Leases: blocks of a KV cache, under a key of at most 192 bytes that both sides know.
+impl Lane {
+    /// Lets the endpoint's peers pull blocks. This lane gathers them, so it must be polled.
+    ///
+    /// The offer completes when its readers have released it, with the bytes that they pulled as
+    /// its `len`; until then the blocks' ready layers must not change. Its time-out is the length
+    /// of the lease. A reader that dies counts as a release, and the offer then ends with `PeerGone`.
+    pub fn offer(
+        &mut self,
+        token: u64,
+        endpoint: Endpoint,
+        key: &[u8],
+        offer: &Offer<'_>,
+        options: &Options,
+    ) -> Result<Operation> {
+        let Offer { cache, ids, readers, layers_ready } = *offer;
+        if readers == 0 {
+            return Err(Error::fixed(ErrorKind::InvalidArgument, "an offer needs one reader at least"));
+        }
+        self.0.check_alive()?;
+        self.0.desk(endpoint)?;
+        let span = self.0.check_lease(key, cache, options)?;
+        let draft = self.0.draft_planned(options, |plan, _| {
+            match ids {
+                Ids::FirstGroup(ids) => plan.offer(cache, &[ids]),
+                Ids::ByGroup(groups) => plan.offer(cache, groups),
+            }?;
+            Ok((Action::Offer { endpoint, readers, layers_ready }, span))
+        })?;
+        self.0.attach_bytes(&draft, key);
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// Makes an offer's layers below `layers_ready` readable, [`after`](Options::after) the kernels
+    /// that write them. It fails with `Stale` if the offer has ended.
+    pub fn offer_layers(
+        &mut self,
+        token: u64,
+        offer: Operation,
+        layers_ready: u32,
+        options: &Options,
+    ) -> Result<Operation> {
+        let action = Action::OfferLayers { offer: offer.op(), generation: offer.generation(), layers_ready };
+        let draft = self.0.draft(action, Span::default(), options)?;
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// Copies blocks of the peer's offer into `cache`. The source ids of `blocks` are positions in
+    /// the offer's list. It waits for the offer, and takes each layer as soon as it is ready.
+    ///
+    /// It fails with `Stale` if the offer has expired, with `Mismatch` if the caches differ in
+    /// fingerprint or shape, and with `InvalidArgument` if a position is past the offer's end.
+    pub fn pull(
+        &mut self,
+        token: u64,
+        peer: Peer,
+        key: &[u8],
+        cache: &KvCache,
+        blocks: &Blocks<'_>,
+        options: &Options,
+    ) -> Result<Operation> {
+        let draft = self.0.draft_pull(peer, key, cache, blocks, options)?;
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// [`pull`](Self::pull), waiting for its completion.
+    pub fn pull_blocking(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        cache: &KvCache,
+        blocks: &Blocks<'_>,
+        options: &Options,
+    ) -> Result<Completion> {
+        self.0.run(options, |state, options| state.draft_pull(peer, key, cache, blocks, options))
+    }
+
+    /// Keeps the peer's offer from expiring for `duration` from now.
+    pub fn renew(
+        &mut self,
+        token: u64,
+        peer: Peer,
+        key: &[u8],
+        duration: Duration,
+        options: &Options,
+    ) -> Result<Operation> {
+        let draft = self.0.draft_ask(renewal(peer, duration), key, options)?;
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// [`renew`](Self::renew), waiting for its completion.
+    pub fn renew_blocking(&mut self, peer: Peer, key: &[u8], duration: Duration, options: &Options) -> Result<()> {
+        self.0.run(options, |state, options| state.draft_ask(renewal(peer, duration), key, options)).map(drop)
+    }
+
+    /// Tells the peer that this reader is done with an offer, whether or not it has read any of
+    /// it. It waits for the offer, and for the pulls under the same key that were made before.
+    pub fn release_lease(&mut self, token: u64, peer: Peer, key: &[u8], options: &Options) -> Result<Operation> {
+        let draft = self.0.draft_ask(Action::EndLease(peer), key, options)?;
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// [`release_lease`](Self::release_lease), waiting for its completion.
+    pub fn release_lease_blocking(&mut self, peer: Peer, key: &[u8], options: &Options) -> Result<()> {
+        self.0.run(options, |state, options| state.draft_ask(Action::EndLease(peer), key, options)).map(drop)
+    }
+}
+
+fn renewal(peer: Peer, duration: Duration) -> Action {
+    Action::Renew { peer, duration_ns: duration_ns(Some(duration)) }
+}
+
+fn check_key(key: &[u8]) -> Result<()> {
+    if key.len() > MAX_KEY_BYTES {
+        return Err(Error::limit(ErrorKind::InvalidArgument, "the limit of a key's length", key.len(), MAX_KEY_BYTES));
+    }
+    Ok(())
+}
+
+impl LaneState {
+    /// Checks what an offer and a pull have in common, and returns an empty span where the cache lies.
+    fn check_lease(&self, key: &[u8], cache: &KvCache, options: &Options) -> Result<Span> {
+        check_key(key)?;
+        cache.check_usable_on(self.slots.device)?;
+        if options.then.is_some() {
+            return Err(Error::fixed(
+                ErrorKind::InvalidArgument,
+                "no stream can wait for a lease; wait for its completion",
+            ));
+        }
+        Ok(Span { on_gpu: cache.memory_kind() == MemoryKind::Gpu, ..Span::default() })
+    }
+
+    fn draft_pull(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        cache: &KvCache,
+        blocks: &Blocks<'_>,
+        options: &Options,
+    ) -> Result<Draft> {
+        let span = self.check_lease(key, cache, options)?;
+        let draft = self.draft_planned(options, |plan, seen| {
+            plan.pull(cache, blocks, seen)?;
+            Ok((Action::Pull(peer), Span { len: plan.bytes, ..span }))
+        })?;
+        self.attach_bytes(&draft, key);
+        Ok(draft)
+    }
+
+    fn draft_ask(&mut self, action: Action, key: &[u8], options: &Options) -> Result<Draft> {
+        check_key(key)?;
+        let draft = self.draft(action, Span::default(), options)?;
+        self.attach_bytes(&draft, key);
+        Ok(draft)
+    }
+}

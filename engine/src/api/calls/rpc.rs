@@ -1,0 +1,216 @@
+//! The calls of an rpc client.
+
+use crate::api::lane::LaneState;
+use crate::api::submit::Draft;
+use crate::api::{Completion, Lane, Operation, Options, Refused};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Buffer, Destination, Span};
+use crate::ops::{Action, Delivery};
+use crate::rpc::{Call, Client, ClientConfig, ClientInfo, Desk, Letter, Manner};
+use crate::sys::{NEVER, now_ns};
+
+/// Clients of [`rpc`](crate::rpc) servers.
+impl Lane {
+    /// Makes a client that is not connected yet. This is set-up: over RDMA, or on a lane with a
+    /// GPU, it pins the memory of every call that may be in flight.
+    pub fn rpc_open(&mut self, config: &ClientConfig) -> Result<Client> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        let (slots, gpu) = (&state.slots, state.core.context.locality.gpu);
+        let desk = state.clients.open(|occupant| slots.is_live(occupant), |index| Desk::new(index, config, gpu))?;
+        let (client, letter) = (desk.handle(), Letter::Open(desk.stage.clone()));
+        state.tell_clients(letter);
+        Ok(client)
+    }
+
+    /// Connects, or connects again: it ends any connection that the client has, and keeps the
+    /// client's registrations, payload areas and count of requests. If nothing listens, it fails at
+    /// once with `Unreachable`. Calls that are made meanwhile wait for it.
+    pub fn rpc_connect(&mut self, token: u64, client: Client, options: &Options) -> Result<Operation> {
+        let draft = self.0.draft_dial(client, options)?;
+        Ok(self.0.submit(token, draft))
+    }
+
+    /// [`rpc_connect`](Self::rpc_connect), waiting for its completion.
+    pub fn rpc_connect_blocking(&mut self, client: Client, options: &Options) -> Result<()> {
+        let connected = self.0.run(options, |state, options| state.draft_dial(client, options));
+        connected.map(drop).map_err(|error| self.0.explain(client, error))
+    }
+
+    /// Ends the client's connection, and fails its operations with `Closed`. Once they have
+    /// completed, no reply can land.
+    pub fn rpc_disconnect(&mut self, client: Client) -> Result<()> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        state.clients.get(client)?;
+        state.tell_clients(Letter::Disconnect { index: client.index(), generation: state.slots.next_generation() - 1 });
+        Ok(())
+    }
+
+    /// Disconnects, ends the client's registrations, and frees it.
+    pub fn rpc_close(&mut self, client: Client) -> Result<()> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        state.clients.close(client)?;
+        state.tell_clients(Letter::Close { index: client.index() });
+        Ok(())
+    }
+
+    /// A client's settings and state.
+    #[inline]
+    pub fn rpc_info(&self, client: Client) -> Result<ClientInfo> {
+        self.0.check_alive()?;
+        Ok(self.0.clients.get(client)?.stage.info())
+    }
+
+    /// Why the client's last connect failed or its connection ended, at more length than a
+    /// completion's status. There is nothing while it is connected.
+    pub fn rpc_last_error(&self, client: Client) -> Result<Option<Error>> {
+        self.0.check_alive()?;
+        Ok(self.0.clients.get(client)?.stage.last_error())
+    }
+
+    /// Lets an RDMA server write replies straight into this host memory; other ranges are staged.
+    /// Streams need no registration, and ignore it. This is set-up, and doing it again is harmless.
+    ///
+    /// # Safety
+    /// The memory stays allocated until it is unregistered, the client is closed or the lane is
+    /// dropped. Meanwhile the server can write any of it at any time, and the caller trusts it to
+    /// write only the ranges of calls in flight.
+    pub unsafe fn rpc_register(&mut self, client: Client, memory: &Buffer) -> Result<()> {
+        self.0.check_alive()?;
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.0.clients.get_mut(client)?.register(memory.span()?) }
+    }
+
+    /// Undoes [`rpc_register`](Self::rpc_register) of the same bytes. It is refused with `NotReady`
+    /// while a call that is in flight or `held` has a range there.
+    pub fn rpc_unregister(&mut self, client: Client, memory: &Buffer) -> Result<()> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        state.clients.get_mut(client)?.unregister(memory.span()?, |occupant| state.slots.is_live(occupant))
+    }
+
+    /// Where to build the next call's request, for [`Call::part_in_place`]. With a `max_inflight`
+    /// of 1 it never moves. It is refused with `Full` while that many calls are in flight.
+    #[inline]
+    pub fn rpc_payload(&mut self, client: Client) -> Result<&mut [u8]> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        let desk = state.clients.get_mut(client)?;
+        Ok(desk.show(desk.next_slot(|occupant| state.slots.is_live(occupant))?))
+    }
+
+    /// Sends a request, and completes when its reply is in place. The completion has the reply's
+    /// `len`, the generation as its `tag`, and the handler's status in `reply`; a negative one
+    /// fails it with `Remote`. A client's requests leave, and are answered, in order.
+    ///
+    /// A time-out covers sending too. It breaks the connection before the completion, unless the
+    /// call is to be [abandoned](Call::abandon_when_late), as a cancelled call always is. A stream
+    /// can [wait](Options::then) for the GPU parts of a call whose reply goes to host memory.
+    #[inline]
+    pub fn rpc_call(
+        &mut self,
+        token: u64,
+        client: Client,
+        call: &Call<'_>,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        self.0.submit_with(token, buffer, |state, _, span| state.draft_call(client, call, span, false, options))
+    }
+
+    /// [`rpc_call`](Self::rpc_call), waiting for a place among the calls in flight and then for the
+    /// reply. A call that is abandoned returns on time, and its reply never touches `buffer`.
+    #[inline]
+    pub fn rpc_call_blocking<'a>(
+        &mut self,
+        client: Client,
+        call: &Call<'_>,
+        buffer: impl Into<Destination<'a>>,
+        options: &Options,
+    ) -> Result<Completion> {
+        let (state, span) = (&mut *self.0, buffer.into().0?);
+        let mut is_launched = false;
+        let result = state.run(options, |state, options| {
+            let options = state.wait_for_place(client, options)?;
+            state.draft_call(client, call, span, true, &options).inspect(|_| is_launched = true)
+        });
+        result.map_err(|error| match state.slots.awaited.delivery {
+            Delivery::Reply { status, .. } if is_launched && status < 0 => Error::remote(status),
+            _ if is_launched => state.explain(client, error),
+            _ => error,
+        })
+    }
+}
+
+impl LaneState {
+    fn tell_clients(&mut self, letter: Letter) {
+        self.core.client_letters.post(letter);
+        self.driver.deliver_mail();
+    }
+
+    /// Adds what the connection knows to an error that is only a kind.
+    #[cold]
+    fn explain(&self, client: Client, error: Error) -> Error {
+        let Some(desk) = self.clients.get(client).ok().filter(|_| error == error.kind().into()) else { return error };
+        match desk.stage.last_error() {
+            Some(cause) if cause.kind() == error.kind() => cause,
+            _ if error.kind() != ErrorKind::Closed => error,
+            Some(cause) => Error::new(error.kind(), format!("the client is not connected: {cause}")),
+            None => Error::fixed(error.kind(), "the client has not been connected"),
+        }
+    }
+
+    fn draft_dial(&mut self, client: Client, options: &Options) -> Result<Draft> {
+        let options = Options { after: None, then: None, ..*options };
+        let draft = self.draft(Action::Dial { client: client.index() }, Span::default(), &options)?;
+        self.clients.get(client)?;
+        self.clients.note_connect(client, (draft.command.op, self.slots.next_generation()));
+        Ok(draft)
+    }
+
+    #[inline(always)]
+    fn next_place(&self, client: Client) -> Result<u8> {
+        self.clients.get(client)?.next_slot(|occupant| self.slots.is_live(occupant))
+    }
+
+    /// Returns the options with the time that is left.
+    #[inline(always)]
+    fn wait_for_place(&mut self, client: Client, options: &Options) -> Result<Options> {
+        let is_full = |state: &Self| state.next_place(client).is_err_and(|error| error.kind() == ErrorKind::Full);
+        if !is_full(self) {
+            return Ok(*options);
+        }
+        let start_ns = now_ns();
+        if !self.wait_until(options.timeout_ns, |state| !is_full(state))? {
+            return Err(Error::fixed(
+                ErrorKind::TimedOut,
+                "the client stayed at its max_inflight for the whole time-out",
+            ));
+        }
+        let waited_ns = if options.timeout_ns == NEVER { 0 } else { now_ns() - start_ns };
+        Ok(Options { timeout_ns: options.timeout_ns.saturating_sub(waited_ns), ..*options })
+    }
+
+    /// The draft must be launched.
+    #[inline(always)]
+    fn draft_call(
+        &mut self,
+        client: Client,
+        call: &Call<'_>,
+        buffer: Span,
+        is_blocking: bool,
+        options: &Options,
+    ) -> Result<Draft> {
+        self.check_alive()?;
+        let slot = self.next_place(client)?;
+        let manner = Manner { is_blocking, path: options.path, is_ordered: options.then.is_some() };
+        // SAFETY: the slot has just been found free.
+        let on_gpu = unsafe { self.clients.get(client)?.plan(slot, call, buffer, manner) }?;
+        let draft = self.draft(Action::Call { client: client.index(), slot }, Span { on_gpu, ..buffer }, options)?;
+        // SAFETY: `call` is still borrowed, and nothing can refuse the draft any more.
+        unsafe { self.clients.get_mut(client)?.commit(slot, (draft.command.op, self.slots.next_generation())) };
+        Ok(draft)
+    }
+}

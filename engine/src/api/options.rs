@@ -1,0 +1,213 @@
+//! How to make a lane, and how to run one operation.
+
+use std::time::Duration;
+
+use crate::error::{Result, check_range};
+use crate::memory::{Device, TensorInfo};
+use crate::ops::Path;
+use crate::ops::limits::MAX_OPERATIONS;
+use crate::sys::cuda::Stream;
+use crate::sys::{NEVER, duration_ns};
+use crate::threads::Idle;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum DrivenBy {
+    Caller,
+    WorkerOnNextCore,
+    Worker { core: Option<usize> },
+}
+
+/// How to make a lane.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LaneConfig {
+    pub(super) driven_by: DrivenBy,
+    pub(super) idle: Idle,
+    pub(super) device: Device,
+    pub(super) max_operations: usize,
+    pub(super) copy_concurrency: usize,
+    pub(super) copy_batch_pieces: usize,
+}
+
+impl Default for LaneConfig {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl LaneConfig {
+    /// A lane for host memory that the caller drives: it has the lowest latency, and advances
+    /// only inside calls.
+    pub fn new() -> Self {
+        Self {
+            driven_by: DrivenBy::Caller,
+            idle: Idle::default(),
+            device: Device::Cpu,
+            max_operations: 2048,
+            copy_concurrency: 32,
+            copy_batch_pieces: 4096,
+        }
+    }
+
+    /// Has a pinned thread drive the lane, so that it advances while the caller does other work.
+    /// Workers take the cores of the CPU mask that the engine was made under, from the last down.
+    pub fn worker(self) -> Self {
+        Self { driven_by: DrivenBy::WorkerOnNextCore, ..self }
+    }
+
+    /// Has a thread that is not pinned drive the lane. It suits processes that share a CPU mask,
+    /// whose pinned workers would all take the same core.
+    pub fn worker_unpinned(self) -> Self {
+        Self { driven_by: DrivenBy::Worker { core: None }, ..self }
+    }
+
+    /// Has a thread that is pinned to this core drive the lane.
+    pub fn worker_on(self, core: usize) -> Self {
+        Self { driven_by: DrivenBy::Worker { core: Some(core) }, ..self }
+    }
+
+    /// What the lane's threads do while they wait.
+    pub fn idle(self, idle: Idle) -> Self {
+        Self { idle, ..self }
+    }
+
+    /// The GPU whose memory and streams the lane works with, besides host memory.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// How many operations, reservations and loans there may be at once: 2,048 unless set, and at
+    /// most 32,768.
+    pub fn max_operations(self, max_operations: usize) -> Self {
+        Self { max_operations, ..self }
+    }
+
+    /// Sizes the pinned pool of descriptors: for this many scattered copies on the GPU at once (32
+    /// unless set, at most 1,024), in batches of this many pieces (4,096 unless set, from 16 to
+    /// 65,536). Further copies wait their turn, and larger ones are split.
+    pub fn block_copies(self, concurrency: usize, batch_pieces: usize) -> Self {
+        Self { copy_concurrency: concurrency, copy_batch_pieces: batch_pieces, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        check_range("max_operations", self.max_operations, 1..=MAX_OPERATIONS)?;
+        check_range("the concurrency of block copies", self.copy_concurrency, 1..=1024)?;
+        check_range("the batch size of block copies", self.copy_batch_pieces, 16..=1 << 16)
+    }
+}
+
+/// How to run one operation.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) timeout_ns: u64,
+    pub(super) after: Option<Stream>,
+    pub(super) then: Option<Stream>,
+    pub(super) path: Option<Path>,
+    pub(super) is_background: bool,
+    pub(super) releases_early: bool,
+    pub(super) max_sms: Option<u32>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Options {
+    /// No time-out, no streams, and any path.
+    pub const fn new() -> Self {
+        Self {
+            timeout_ns: NEVER,
+            after: None,
+            then: None,
+            path: None,
+            is_background: false,
+            releases_early: false,
+            max_sms: None,
+        }
+    }
+
+    /// Fails the operation with `TimedOut` if it has not completed in this time. With zero, it
+    /// gets one chance.
+    ///
+    /// A read finishes if its message has wholly arrived. One that times out while the sender is
+    /// still writing fails both sides, and the message is not delivered.
+    #[inline]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout_ns: duration_ns(Some(timeout)), ..self }
+    }
+
+    /// Touches the buffer only after the work that is on this stream now.
+    #[inline]
+    pub fn after(self, stream: Stream) -> Self {
+        Self { after: Some(stream), ..self }
+    }
+
+    /// Makes later work on this stream wait until the operation is done with its GPU buffer.
+    ///
+    /// The whole copy is queued before the call returns. If it cannot be, because a send lacks
+    /// credit, a message has not wholly arrived or an earlier receive from that peer is in flight,
+    /// the call is refused with `NotReady`. A blocking call needs no such option: it returns when
+    /// the copy has finished.
+    #[inline]
+    pub fn then(self, stream: Stream) -> Self {
+        Self { then: Some(stream), ..self }
+    }
+
+    /// Takes this path or fails with `PathUnavailable`. A reader that fails so leaves the message.
+    #[inline]
+    pub fn path(self, path: Path) -> Self {
+        Self { path: Some(path), ..self }
+    }
+
+    /// Lets every other block copy overtake this one, as an offload should.
+    #[inline]
+    pub fn background(self) -> Self {
+        Self { is_background: true, ..self }
+    }
+
+    /// Has a put give its source back as soon as that is copied, in an
+    /// [`Event::Released`](crate::Event::Released) that comes before the completion. If both
+    /// happen at once, there is only the completion.
+    #[inline]
+    pub fn release_early(self) -> Self {
+        Self { releases_early: true, ..self }
+    }
+
+    /// The most SMs that a block copy's kernel may use. Unless set, that is what fills the link.
+    #[inline]
+    pub fn max_sms(self, max_sms: u32) -> Self {
+        Self { max_sms: Some(max_sms), ..self }
+    }
+}
+
+/// What travels with a channel's message. It converts from a bare tag.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Label {
+    pub(super) tag: u64,
+    pub(super) tensor: Option<TensorInfo>,
+}
+
+impl Label {
+    /// A number for the receiver. It plays no part in matching.
+    #[inline]
+    pub fn new(tag: u64) -> Self {
+        Self { tag, tensor: None }
+    }
+
+    /// The message's dtype and shape, which must agree with its length.
+    #[inline]
+    pub fn tensor(self, tensor: TensorInfo) -> Self {
+        Self { tensor: Some(tensor), ..self }
+    }
+}
+
+impl From<u64> for Label {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::new(tag)
+    }
+}

@@ -1,0 +1,255 @@
+//! The caller's side of the operation table: tokens, owned buffers, and which slots are free.
+
+use super::{Completion, Event, Operation};
+use crate::error::{Error, ErrorKind};
+use crate::kv::Plans;
+use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
+use crate::ops::{Delivery, Endpoint, Notice, Outcome, Sink, Steps};
+use crate::rpc::Reply;
+use crate::runtime::CoreHandles;
+
+/// What a successful completion brings besides its status.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Grant {
+    #[default]
+    Nothing,
+    Reservation(Endpoint),
+    Loan,
+}
+
+impl Grant {
+    #[inline(always)]
+    pub(super) fn of_read(sink: Sink) -> Self {
+        if sink == Sink::Borrow { Self::Loan } else { Self::Nothing }
+    }
+}
+
+/// Who hears of an operation's end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Waiter {
+    /// The lane's queue.
+    #[default]
+    Queue,
+    /// A call that has not returned yet, which looks at the slot itself.
+    Call,
+    /// `flush`.
+    Flush,
+    Nobody,
+}
+
+#[derive(Default)]
+pub(super) struct CallerSlot {
+    pub(super) token: u64,
+    pub(super) generation: u64,
+    pub(super) buffer: Option<Buffer>,
+    pub(super) grant: Grant,
+    pub(super) waiter: Waiter,
+    /// The steps that have been dealt with.
+    pub(super) steps: Steps,
+    pub(super) is_cancelled: bool,
+    pub(super) has_plan: bool,
+    /// The queue hears of its free buffer even before its completion.
+    pub(super) releases_early: bool,
+}
+
+pub(super) struct Slots {
+    slots: Box<[CallerSlot]>,
+    /// The last one freed is the next one taken, while its memory is in the cache.
+    free: Vec<u16>,
+    last_generation: u64,
+    pub(super) plans: Plans,
+    /// The lane's GPU.
+    pub(super) device: Device,
+    /// What is known so far of the operation whose waiter is a call.
+    pub(super) awaited: Outcome,
+    /// The puts whose waiter is `flush`, and the first of them that has failed.
+    pub(super) unflushed: usize,
+    pub(super) flush_status: Result<(), ErrorKind>,
+}
+
+impl Slots {
+    pub(super) fn new(count: usize, device: Device) -> Self {
+        Self {
+            slots: (0..count).map(|_| CallerSlot { steps: Steps::ALL, ..CallerSlot::default() }).collect(),
+            free: (0..count as u16).rev().collect(),
+            last_generation: 0,
+            plans: Plans::default(),
+            device,
+            awaited: Outcome::new(0),
+            unflushed: 0,
+            flush_status: Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&mut self, op: u16) -> &mut CallerSlot {
+        &mut self.slots[usize::from(op)]
+    }
+
+    /// The slot that the next operation gets.
+    #[inline(always)]
+    pub(super) fn next_free(&self) -> Result<u16, Error> {
+        let count = self.slots.len();
+        self.free
+            .last()
+            .copied()
+            .ok_or_else(|| Error::limit(ErrorKind::Full, "the lane's max_operations", count + 1, count))
+    }
+
+    #[inline(always)]
+    pub(super) fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    /// The generation that the next operation gets.
+    #[inline(always)]
+    pub(super) fn next_generation(&self) -> u64 {
+        self.last_generation + 1
+    }
+
+    /// Starts an operation in the next free slot, or in one that a loan has kept.
+    #[inline(always)]
+    pub(super) fn occupy(&mut self, op: u16, token: u64, grant: Grant, waiter: Waiter) -> u64 {
+        self.free.pop_if(|free| *free == op);
+        self.last_generation += 1;
+        let slot = &mut self.slots[usize::from(op)];
+        (slot.token, slot.generation, slot.grant, slot.waiter) = (token, self.last_generation, grant, waiter);
+        (slot.steps, slot.is_cancelled) = (Steps::default(), false);
+        if waiter == Waiter::Call {
+            self.awaited = Outcome::new(op);
+        }
+        self.last_generation
+    }
+
+    /// The slot of an operation that has not been seen to complete.
+    pub(super) fn in_flight(&mut self, operation: Operation) -> Option<&mut CallerSlot> {
+        self.slots.get_mut(usize::from(operation.op())).filter(|slot| {
+            Operation::new(operation.op(), slot.generation) == operation && !slot.steps.has(Steps::COMPLETED)
+        })
+    }
+
+    /// The outcome of the usual operation: it ends in one step, and brings back only its buffer.
+    #[inline(always)]
+    pub(super) fn as_plain<'a>(&self, notice: &'a Notice) -> Option<&'a Outcome> {
+        let Notice::Op(outcome) = notice else { return None };
+        let slot = &self.slots[usize::from(outcome.op)];
+        let is_plain = outcome.steps.has(Steps::ALL)
+            && !outcome.has_tensor
+            && outcome.status.is_ok()
+            && matches!(outcome.delivery, Delivery::Nothing)
+            && !slot.has_plan
+            && !slot.steps.has(Steps::COMPLETED)
+            && (slot.waiter, slot.grant) == (Waiter::Queue, Grant::Nothing);
+        is_plain.then_some(outcome)
+    }
+
+    /// `on_outcome` for a plain outcome. With no branches the completion is built where the caller
+    /// wants it. Moving it there stalls until earlier stores to core memory have finished.
+    #[inline(always)]
+    pub(super) fn end_plainly(&mut self, outcome: &Outcome) -> Completion {
+        self.free.push(outcome.op);
+        let slot = &mut self.slots[usize::from(outcome.op)];
+        slot.steps = outcome.steps;
+        let Outcome { status, len, path, peer, tag, .. } = *outcome;
+        let (token, buffer) = (slot.token, slot.buffer.take());
+        Completion {
+            token,
+            status,
+            len,
+            path,
+            held: false,
+            peer,
+            tag,
+            tensor: None,
+            buffer,
+            loan: None,
+            reply: None,
+            cause: None,
+        }
+    }
+
+    /// Whether the operation of this slot and generation has not been seen to retire.
+    #[inline(always)]
+    pub(super) fn is_live(&self, (op, generation): (u16, u64)) -> bool {
+        let slot = &self.slots[usize::from(op)];
+        slot.generation == generation && !slot.steps.has(Steps::RETIRED)
+    }
+
+    /// Deals with an operation's new steps, and returns what the queue should hear of them.
+    #[inline(always)]
+    pub(super) fn on_outcome(&mut self, outcome: &Outcome, core: &CoreHandles) -> Option<Event> {
+        let slot = &mut self.slots[usize::from(outcome.op)];
+        if slot.waiter == Waiter::Call {
+            self.awaited = *outcome;
+            return None;
+        }
+        let before = std::mem::replace(&mut slot.steps, outcome.steps);
+        let completes = outcome.steps.has(Steps::COMPLETED) && !before.has(Steps::COMPLETED);
+        let releases = outcome.steps.has(Steps::BUFFER_FREE) && !before.has(Steps::BUFFER_FREE);
+        if outcome.steps.has(Steps::RETIRED) {
+            self.free.push(outcome.op);
+            if std::mem::take(&mut slot.has_plan) {
+                // SAFETY: the operation has retired, so its plan is ours.
+                self.plans.give_back(unsafe { core.arguments.plan(outcome.op) }.take());
+            }
+        }
+        match slot.waiter {
+            Waiter::Queue if completes => Some(Event::Completed(self.completion(outcome, core))),
+            Waiter::Queue if releases && (slot.releases_early || before.has(Steps::COMPLETED)) => {
+                Some(Event::Released { token: slot.token, buffer: slot.buffer.take() })
+            }
+            Waiter::Flush if completes => {
+                self.unflushed -= 1;
+                self.flush_status = self.flush_status.and(outcome.status);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    /// Hands the awaited operation, with what is known of it, to another waiter.
+    pub(super) fn pass_on(&mut self, waiter: Waiter, core: &CoreHandles) -> Option<Event> {
+        let outcome = self.awaited;
+        self.slot(outcome.op).waiter = waiter;
+        self.unflushed += usize::from(waiter == Waiter::Flush);
+        self.on_outcome(&outcome, core)
+    }
+
+    #[inline(always)]
+    pub(super) fn completion(&mut self, outcome: &Outcome, core: &CoreHandles) -> Completion {
+        let slot = &mut self.slots[usize::from(outcome.op)];
+        let held = !outcome.steps.has(Steps::BUFFER_FREE);
+        let mut completion = Completion {
+            token: slot.token,
+            status: outcome.status,
+            len: outcome.len,
+            path: outcome.path,
+            held,
+            peer: outcome.peer,
+            tag: outcome.tag,
+            // SAFETY: the operation has completed, so its annex is ours.
+            tensor: if outcome.has_tensor { unsafe { core.arguments.get(outcome.op) }.tensor } else { None },
+            buffer: if held { None } else { slot.buffer.take() },
+            loan: None,
+            reply: None,
+            cause: None,
+        };
+        if let Delivery::Reply { status, server_ns } = outcome.delivery {
+            completion.reply = Some(Reply { status, server_ns });
+        }
+        if let Err(reason) = outcome.status {
+            // SAFETY: as above.
+            let recorded = outcome.has_cause.then(|| unsafe { core.arguments.get(outcome.op) }.error.take()).flatten();
+            completion.cause = recorded.filter(|cause| cause.kind() == reason);
+        } else if let Delivery::Memory { address, on_gpu } = outcome.delivery {
+            let hold = Hold::new(&core.shared, outcome.op);
+            let device = if on_gpu { self.device } else { Device::Cpu };
+            let span = Span { address, len: outcome.len, on_gpu };
+            match slot.grant {
+                Grant::Loan => completion.loan = Some(Loan { span, device, hold }),
+                _ => completion.buffer = Some(Buffer::new(span.address, span.len, device, Owner::Pool(hold))),
+            }
+        }
+        completion
+    }
+}

@@ -1,0 +1,253 @@
+//! Has the GPU move scattered pieces: by the gather kernel, or by its copy engines.
+
+use std::sync::OnceLock;
+
+use spinlane_ring::segment::{Access, HUGE_PAGE_BYTES};
+
+use super::method::Method;
+use crate::error::{Error, Result};
+use crate::kv::{Plan, RangeCursor, max_runs, next_run};
+use crate::memory::{SharedMemory, Span, check_fits_in_memory, create_segment};
+use crate::sys::cuda::{Context, CopyList, Kernel, MAX_GPUS, Stream};
+
+const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
+/// These two mirror copy.cu.
+const THREADS: u32 = 1024;
+const INLINE_WORDS: usize = 496;
+const LIST_WORDS: usize = 3;
+const STRIP_WORDS: usize = 5;
+
+/// What a warp has in flight at once.
+const CHUNK_BYTES: usize = 4096;
+/// Fewer items than this are not worth another SM.
+const MIN_ITEMS_PER_SM: usize = 8;
+
+/// Copies that wait for a caller's stream cannot take these, so a slow stream stops no others.
+const UNORDERED_ARRAYS: usize = 2;
+
+/// Staging buffers between plain host memory and the GPU.
+const STAGING_BUFFERS: usize = 8;
+const STAGING_BYTES: usize = 512 << 10;
+
+/// Mirrors `Header` in copy.cu.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct KernelHeader {
+    items: u32,
+    chunks_per_piece: u32,
+    chunk_bytes: u32,
+    strips: u32,
+    row_bytes: u32,
+    from_pitch: u32,
+    to_pitch: u32,
+}
+
+/// Descriptors in an array of the pool, which must be launched.
+#[must_use]
+pub(crate) struct Batch {
+    pub(super) array: u32,
+    pub(crate) pieces: usize,
+    pub(crate) bytes: usize,
+    longest: usize,
+    words: usize,
+    header: KernelHeader,
+}
+
+/// How far the launches of a copy by block ids have come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tile {
+    strip: usize,
+    block: usize,
+}
+
+struct Kernels {
+    inline: Kernel,
+    pinned: Kernel,
+    sms: u32,
+}
+
+impl Kernels {
+    /// Loading waits for every running kernel, so it is done once, with the first lane.
+    fn of(context: &'static Context) -> Result<&'static Self> {
+        static LOADED: [OnceLock<Kernels>; MAX_GPUS] = [const { OnceLock::new() }; MAX_GPUS];
+        let loaded = &LOADED[context.ordinal as usize];
+        if let Some(kernels) = loaded.get() {
+            return Ok(kernels);
+        }
+        let [inline, pinned] =
+            Kernel::load(context, PTX, [c"spinlane_copy_inline", c"spinlane_copy"]).map_err(|error| {
+                Error::new(
+                    error.kind(),
+                    format!("{error}; spinlane needs a GPU of sm_70 or later and driver 525 or later"),
+                )
+            })?;
+        let sms = context.multiprocessors()?;
+        Ok(loaded.get_or_init(|| Self { inline, pinned, sms }))
+    }
+}
+
+pub(crate) struct GatherLauncher {
+    context: &'static Context,
+    kernels: &'static Kernels,
+    /// The staging buffers, then the descriptor arrays.
+    memory: SharedMemory,
+    array_words: usize,
+    /// How many arrays the copies that a stream waits for may have.
+    pub(crate) ordered_arrays: usize,
+    /// An array comes back when the event behind its launch has fired.
+    pub(super) free_arrays: Vec<u32>,
+    pub(crate) free_staging: Vec<Span>,
+    pub(crate) batch_pieces: usize,
+    list: CopyList,
+}
+
+impl GatherLauncher {
+    pub(crate) fn new(context: &'static Context, ordered_arrays: usize, batch_pieces: usize) -> Result<Self> {
+        let arrays = ordered_arrays + UNORDERED_ARRAYS;
+        let array_words = (batch_pieces * LIST_WORDS).max(INLINE_WORDS).next_multiple_of(16);
+        let len = (STAGING_BUFFERS * STAGING_BYTES + arrays * array_words * 8).next_multiple_of(HUGE_PAGE_BYTES);
+        check_fits_in_memory(len)?;
+        let (segment, _) = create_segment("spinlane-descriptor-pool", len, Access::Read)?;
+        segment
+            .populate()
+            .map_err(|cause| Error::system(format_args!("allocate {len} bytes of descriptors"), cause))?;
+        let memory = SharedMemory::host(segment, Access::ReadWrite, Some(context))?;
+        let staging = |index| memory.span().part(index * STAGING_BYTES, STAGING_BYTES);
+        Ok(Self {
+            context,
+            kernels: Kernels::of(context)?,
+            free_staging: (0..STAGING_BUFFERS).filter_map(staging).collect(),
+            memory,
+            array_words,
+            ordered_arrays,
+            free_arrays: (0..arrays as u32).rev().collect(),
+            batch_pieces,
+            list: CopyList::with_capacity(batch_pieces),
+        })
+    }
+
+    pub(crate) fn free_ordered_arrays(&self) -> usize {
+        self.free_arrays.len().saturating_sub(UNORDERED_ARRAYS)
+    }
+
+    fn array_address(&self, array: u32) -> usize {
+        self.memory.span().address + STAGING_BUFFERS * STAGING_BYTES + array as usize * self.array_words * 8
+    }
+
+    /// The array is not in flight.
+    fn words(&mut self, array: u32) -> &mut [usize] {
+        // SAFETY: the array lies in our memory, and the GPU reads it only between launch and return.
+        unsafe { std::slice::from_raw_parts_mut(self.array_address(array) as *mut usize, self.array_words) }
+    }
+
+    /// Describes the next ranges of two cursors, which have some left. None if the pool is empty.
+    #[inline]
+    pub(crate) fn list(
+        &mut self,
+        from: &mut impl RangeCursor,
+        to: &mut impl RangeCursor,
+        max_pieces: usize,
+        max_bytes: usize,
+    ) -> Option<Batch> {
+        let array = self.free_arrays.pop()?;
+        let max_pieces = max_pieces.min(self.batch_pieces);
+        let (mut pieces, mut bytes, mut longest) = (0, 0, 0);
+        for entry in self.words(array).as_chunks_mut::<LIST_WORDS>().0.iter_mut().take(max_pieces) {
+            let Some(run @ [.., len]) = next_run(from, to, max_bytes - bytes) else { break };
+            *entry = run;
+            (pieces, bytes, longest) = (pieces + 1, bytes + len, longest.max(len));
+        }
+        Some(Batch { array, pieces, bytes, longest, words: pieces * LIST_WORDS, header: KernelHeader::default() })
+    }
+
+    /// The most strips that one launch by block ids takes, beside its blocks.
+    fn strips_per_launch(&self) -> usize {
+        (self.array_words - self.batch_pieces) / STRIP_WORDS
+    }
+
+    /// How many arrays a copy needs at most, when nothing limits the bytes of a launch.
+    pub(crate) fn arrays_needed(&self, plan: &Plan, method: Method) -> usize {
+        match method {
+            Method::Kernel(_) if plan.has_ids => {
+                plan.source.strips.len().div_ceil(self.strips_per_launch())
+                    * plan.source.ids.len().div_ceil(self.batch_pieces)
+            }
+            _ => max_runs(plan.runs, plan.source.strips.len() * plan.source.ids.len()).div_ceil(self.batch_pieces),
+        }
+    }
+
+    /// Describes the next tile of a copy by its strips and block ids, which takes a fraction of
+    /// the words and of the time that a list would. None if the pool is empty.
+    pub(crate) fn tile(&mut self, plan: &Plan, tile: &mut Tile, max_bytes: usize) -> Option<Batch> {
+        let array = self.free_arrays.pop()?;
+        let (from, to) = (&plan.source, &plan.destination);
+        let strips = tile.strip..from.strips.len().min(tile.strip + self.strips_per_launch());
+        let max_blocks = self.batch_pieces;
+        let (strip_words, id_words) = self.words(array).split_at_mut(strips.len() * STRIP_WORDS);
+        let (mut block_bytes, mut longest) = (0, 0);
+        for (entry, strip) in strip_words.as_chunks_mut::<STRIP_WORDS>().0.iter_mut().zip(strips.clone()) {
+            let (source, destination) = (from.strips[strip], to.strips[strip]);
+            let len = source.len * from.rows;
+            *entry = [source.base, destination.base, source.stride, destination.stride, len];
+            (block_bytes, longest) = (block_bytes + len, longest.max(len));
+        }
+        let blocks = tile.block..from.ids.len().min(tile.block + (max_bytes / block_bytes).clamp(1, max_blocks));
+        for (word, (&source, &destination)) in
+            id_words.iter_mut().zip(from.ids[blocks.clone()].iter().zip(&to.ids[blocks.clone()]))
+        {
+            *word = (destination as usize) << 32 | source as usize;
+        }
+        *tile = if blocks.end < from.ids.len() {
+            Tile { block: blocks.end, ..*tile }
+        } else {
+            Tile { strip: strips.end, block: 0 }
+        };
+        let header = KernelHeader {
+            strips: strips.len() as u32,
+            row_bytes: if from.rows > 1 { from.strips[strips.start].len as u32 } else { 0 },
+            from_pitch: from.pitch as u32,
+            to_pitch: to.pitch as u32,
+            ..KernelHeader::default()
+        };
+        let (pieces, words) = (strips.len() * blocks.len(), strips.len() * STRIP_WORDS + blocks.len());
+        Some(Batch { array, pieces, bytes: block_bytes * blocks.len(), longest, words, header })
+    }
+
+    /// # Safety
+    /// The GPU can reach all that the batch describes until the stream has run it. Only a kernel
+    /// is given a tile.
+    pub(super) unsafe fn launch(&mut self, stream: Stream, batch: &Batch, method: Method) -> Result<()> {
+        let address = self.array_address(batch.array);
+        let Method::Kernel(max_sms) = method else {
+            // SAFETY: `list` wrote these entries, and the caller vouches for the ranges.
+            return unsafe {
+                let runs = std::slice::from_raw_parts(address as *const [usize; LIST_WORDS], batch.pieces);
+                self.context.copy_all(stream, runs, &mut self.list)
+            };
+        };
+        // Every piece has as many items as the longest. Where lengths differ a lot, larger chunks
+        // keep the empty items from outnumbering the real ones.
+        let items = |chunk_bytes: usize| batch.pieces * batch.longest.div_ceil(chunk_bytes);
+        let mut chunk_bytes = CHUNK_BYTES;
+        while chunk_bytes < 1 << 30
+            && items(chunk_bytes) > (4 * (batch.bytes / chunk_bytes + batch.pieces) + (1 << 16)).min(1 << 31)
+        {
+            chunk_bytes *= 2;
+        }
+        let header = KernelHeader {
+            items: items(chunk_bytes) as u32,
+            chunks_per_piece: batch.longest.div_ceil(chunk_bytes) as u32,
+            chunk_bytes: chunk_bytes as u32,
+            ..batch.header
+        };
+        let blocks = header.items.div_ceil(MIN_ITEMS_PER_SM as u32).min(max_sms).min(self.kernels.sms);
+        let threads = (header.items.div_ceil(blocks).min(THREADS) * 32).min(THREADS);
+        let (kernel, descriptors) = match batch.words <= INLINE_WORDS {
+            true => (&self.kernels.inline, address as *const _),
+            false => (&self.kernels.pinned, (&raw const address).cast()),
+        };
+        // SAFETY: these are the kernel's two parameters, and an array has room for the inline one.
+        // The caller vouches for the ranges.
+        unsafe { kernel.launch(stream, blocks, threads, &mut [(&raw const header).cast(), descriptors]) }
+    }
+}

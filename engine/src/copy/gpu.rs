@@ -1,0 +1,225 @@
+//! Copies that the GPU makes, and the polled events that say when they have finished.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::gather::{Batch, GatherLauncher};
+use super::method::{Direction, Method};
+use crate::error::Result;
+use crate::memory::Span;
+use crate::sys::cuda::{Context, Event, OwnedStream, Stream};
+
+const WARM_EVENTS: usize = 128;
+const WARM_STREAMS: usize = 8;
+const SIDE_STREAMS: usize = 8;
+
+/// What a fired event means to the operation that waits for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GpuSignal {
+    /// The caller's stream has reached the point where the operation may start.
+    Gate { op: u16 },
+    /// A copy has finished, and the operation has come this far.
+    Copied { op: u16, progress: usize },
+}
+
+impl GpuSignal {
+    pub(crate) fn op(self) -> u16 {
+        let (Self::Gate { op } | Self::Copied { op, .. }) = self;
+        op
+    }
+}
+
+/// Each class has streams of its own, so that it never queues behind another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StreamClass {
+    Messages,
+    Urgent,
+    Background,
+}
+
+struct PendingEvent {
+    event: Arc<Event>,
+    signal: GpuSignal,
+    /// The descriptors that the GPU reads until then.
+    array: Option<u32>,
+}
+
+/// The unfired events of one stream. They fire in order, so only the first is polled, and a slow
+/// stream holds up no other.
+struct StreamEvents {
+    stream: Stream,
+    pending: VecDeque<PendingEvent>,
+}
+
+impl StreamEvents {
+    fn new() -> Self {
+        Self { stream: Stream::NULL, pending: VecDeque::with_capacity(WARM_EVENTS) }
+    }
+}
+
+pub(crate) struct GpuQueue {
+    context: &'static Context,
+    pub(crate) launcher: GatherLauncher,
+    /// By class, then direction.
+    streams: Vec<OwnedStream>,
+    /// For copies that are queued behind a caller's stream, which may be slow.
+    side_streams: Vec<(Option<Stream>, OwnedStream)>,
+    next_side_stream: usize,
+    spare_events: Vec<Arc<Event>>,
+    watched: Vec<StreamEvents>,
+    pending: usize,
+}
+
+impl GpuQueue {
+    pub(crate) fn new(context: &'static Context, launcher: GatherLauncher) -> Result<Self> {
+        let classes = [StreamClass::Messages, StreamClass::Urgent, StreamClass::Background];
+        let is_urgent = classes.into_iter().flat_map(|class| [class != StreamClass::Background; 3]);
+        let stream = || OwnedStream::new(context, true);
+        Ok(Self {
+            context,
+            launcher,
+            streams: is_urgent.map(|is_urgent| OwnedStream::new(context, is_urgent)).collect::<Result<_>>()?,
+            side_streams: (0..SIDE_STREAMS).map(|_| Ok((None, stream()?))).collect::<Result<_>>()?,
+            next_side_stream: 0,
+            spare_events: (0..WARM_EVENTS).map(|_| Event::new(context).map(Arc::new)).collect::<Result<_>>()?,
+            watched: (0..WARM_STREAMS).map(|_| StreamEvents::new()).collect(),
+            pending: 0,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.pending > 0
+    }
+
+    /// The stream for copies that wait for nothing.
+    pub(crate) fn stream_for(&self, class: StreamClass, direction: Direction) -> Stream {
+        self.streams[3 * class as usize + direction as usize].get()
+    }
+
+    /// A stream of ours whose next work waits for `event`, which was recorded on `after`.
+    pub(crate) fn stream_behind(&mut self, after: Stream, event: &Event) -> Result<Stream> {
+        let index = self.side_streams.iter().position(|(follows, _)| *follows == Some(after)).unwrap_or_else(|| {
+            // A stream that still waits for another of the caller's is the last resort.
+            let is_idle = |index: &usize| self.watched_index(self.side_streams[*index].1.get()).is_none();
+            let oldest = self.next_side_stream;
+            (oldest..SIDE_STREAMS).chain(0..oldest).find(is_idle).unwrap_or(oldest)
+        });
+        self.next_side_stream = (index + 1) % SIDE_STREAMS;
+        let (follows, stream) = &mut self.side_streams[index];
+        *follows = Some(after);
+        event.hold(stream.get())?;
+        Ok(stream.get())
+    }
+
+    /// Queues a copy of `from.len` bytes. On an error, nothing of it is in flight.
+    ///
+    /// # Safety
+    /// Both spans stay valid until `signal` comes back.
+    pub(crate) unsafe fn copy(&mut self, stream: Stream, to: Span, from: Span, signal: GpuSignal) -> Result<()> {
+        // SAFETY: the caller vouches for the spans.
+        self.queue(stream, signal, None, |gpu_queue| unsafe {
+            gpu_queue.context.copy(stream, to.address, from.address, from.len)
+        })
+    }
+
+    /// The same for scattered pieces.
+    ///
+    /// # Safety
+    /// The GPU can reach all that the batch describes until `signal` comes back.
+    pub(crate) unsafe fn launch(
+        &mut self,
+        stream: Stream,
+        batch: Batch,
+        method: Method,
+        signal: GpuSignal,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the pieces.
+        self.queue(stream, signal, Some(batch.array), |gpu_queue| unsafe {
+            gpu_queue.launcher.launch(stream, &batch, method)
+        })
+        .inspect_err(|_| self.discard(batch))
+    }
+
+    /// Takes back a batch that is not in flight.
+    pub(crate) fn discard(&mut self, batch: Batch) {
+        self.launcher.free_arrays.push(batch.array);
+    }
+
+    #[inline]
+    fn queue(
+        &mut self,
+        stream: Stream,
+        signal: GpuSignal,
+        array: Option<u32>,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let event = match self.spare_events.pop() {
+            Some(event) => event,
+            None => Arc::new(Event::new(self.context)?),
+        };
+        if let Err(error) = work(self).and_then(|()| event.record(stream)) {
+            // With no event, waiting is the only way to know that what was queued is over.
+            drop(self.context.synchronize(stream));
+            self.spare_events.push(event);
+            return Err(error);
+        }
+        self.enqueue_event(stream, PendingEvent { event, signal, array });
+        Ok(())
+    }
+
+    /// Makes `waiter` wait for the copies queued on `stream` so far.
+    pub(crate) fn hold(&self, waiter: Stream, stream: Stream) -> Result<()> {
+        match self.watched_index(stream).and_then(|events| self.watched[events].pending.back()) {
+            Some(last) if waiter != stream => last.event.hold(waiter),
+            _ => Ok(()),
+        }
+    }
+
+    /// Brings `signal` back once `event`, which was recorded on `stream`, has fired.
+    pub(crate) fn watch(&mut self, stream: Stream, event: Arc<Event>, signal: GpuSignal) {
+        self.enqueue_event(stream, PendingEvent { event, signal, array: None });
+    }
+
+    fn enqueue_event(&mut self, stream: Stream, pending: PendingEvent) {
+        let vacant = || self.watched.iter().position(|events| events.pending.is_empty());
+        let index = self.watched_index(stream).or_else(vacant).unwrap_or_else(|| {
+            self.watched.push(StreamEvents::new());
+            self.watched.len() - 1
+        });
+        self.watched[index].stream = stream;
+        self.watched[index].pending.push_back(pending);
+        self.pending += 1;
+    }
+
+    fn watched_index(&self, stream: Stream) -> Option<usize> {
+        self.watched.iter().position(|events| events.stream == stream && !events.pending.is_empty())
+    }
+
+    /// The next signal whose event has fired or failed. `cursor` starts at 0 for each round.
+    pub(crate) fn next_fired(&mut self, cursor: &mut usize) -> Option<(GpuSignal, Result<()>)> {
+        while let Some(events) = self.watched.get_mut(*cursor) {
+            let fired = events.pending.front().map_or(Ok(false), |first| first.event.has_fired());
+            if fired == Ok(false) {
+                *cursor += 1;
+                continue;
+            }
+            let PendingEvent { event, signal, array } = events.pending.pop_front()?;
+            self.launcher.free_arrays.extend(array);
+            self.pending -= 1;
+            if matches!(signal, GpuSignal::Copied { .. }) {
+                self.spare_events.push(event);
+            }
+            return Some((signal, fired.map(drop)));
+        }
+        None
+    }
+
+    /// Whether a copy, rather than only a gate, is still in flight.
+    pub(crate) fn is_copying(&self) -> bool {
+        self.watched
+            .iter()
+            .flat_map(|events| &events.pending)
+            .any(|pending| matches!(pending.signal, GpuSignal::Copied { .. }))
+    }
+}

@@ -1,0 +1,12 @@
+//! Moving bytes: by the CPU, by the GPU's copy engines, and by the gather kernel. Nothing here knows
+//! which service a copy is for.
+
+mod cpu;
+mod gather;
+mod gpu;
+mod method;
+
+pub(crate) use cpu::copy_by_cpu;
+pub(crate) use gather::{Batch, GatherLauncher, Tile};
+pub(crate) use gpu::{GpuQueue, GpuSignal, StreamClass};
+pub(crate) use method::{Direction, Method, Route, choose_method, suits_engines_in_background};

@@ -1,0 +1,15 @@
+//! KV caches: their layouts, what a copy selects of them, and cursors over the selected pieces.
+
+mod cache;
+mod cursor;
+mod layout;
+mod plan;
+mod selection;
+
+pub use cache::{KvCache, MemoryKind};
+pub use layout::{KvLayout, KvRegion, KvShape, LayerOrder};
+pub use selection::{Blocks, Pieces, Slice};
+
+pub(crate) use cursor::{BlockCursor, RangeCursor, max_runs, next_run};
+pub(crate) use plan::{Plan, Plans, PullTerms};
+pub(crate) use selection::{BlockSet, Rows};

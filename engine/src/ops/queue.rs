@@ -1,0 +1,70 @@
+//! Queues of operations that never allocate, and that an operation leaves in O(1) from anywhere.
+
+pub(crate) const NO_OP: u16 = u16::MAX;
+
+/// The two ends of one queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OpQueue {
+    head: u16,
+    tail: u16,
+}
+
+impl Default for OpQueue {
+    fn default() -> Self {
+        Self { head: NO_OP, tail: NO_OP }
+    }
+}
+
+impl OpQueue {
+    #[inline(always)]
+    pub(crate) fn front(self) -> Option<u16> {
+        (self.head != NO_OP).then_some(self.head)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(self) -> bool {
+        self.head == NO_OP
+    }
+}
+
+/// Each operation's neighbours in the one queue that it may be in.
+pub(crate) struct QueueLinks(Box<[Neighbours]>);
+
+#[derive(Clone, Copy)]
+struct Neighbours {
+    previous: u16,
+    next: u16,
+}
+
+impl QueueLinks {
+    pub(super) fn new(count: usize) -> Self {
+        Self(vec![Neighbours { previous: NO_OP, next: NO_OP }; count].into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_back(&mut self, queue: &mut OpQueue, op: u16) {
+        self.0[usize::from(op)] = Neighbours { previous: queue.tail, next: NO_OP };
+        match std::mem::replace(&mut queue.tail, op) {
+            NO_OP => queue.head = op,
+            previous => self.0[usize::from(previous)].next = op,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, queue: &mut OpQueue, op: u16) {
+        let Neighbours { previous, next } = self.0[usize::from(op)];
+        match previous {
+            NO_OP => queue.head = next,
+            _ => self.0[usize::from(previous)].next = next,
+        }
+        match next {
+            NO_OP => queue.tail = previous,
+            _ => self.0[usize::from(next)].previous = previous,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn after(&self, op: u16) -> Option<u16> {
+        Some(self.0[usize::from(op)].next).filter(|&next| next != NO_OP)
+    }
+}

@@ -1,0 +1,59 @@
+//! What a lane's core lends to each of its services in turn.
+
+mod gpu;
+
+use crate::copy::GpuQueue;
+use crate::error::Result;
+use crate::kv::Plan;
+use crate::ops::{Command, Counters, Ops};
+use crate::sys::cpu::CpuMask;
+use crate::sys::cuda::Stream;
+use crate::sys::poll::Poller;
+use crate::threads::Reaper;
+
+pub(crate) struct Resources {
+    pub(crate) ops: Ops,
+    /// What the lane sleeps on.
+    pub(crate) poller: Poller,
+    pub(crate) reaper: Reaper,
+    /// For the threads that a service starts.
+    pub(crate) cores: CpuMask,
+    gpu: Option<GpuQueue>,
+    /// By operation, on a lane with a GPU: the stream that all its copies go on, once it has one.
+    streams: Box<[Option<Stream>]>,
+}
+
+impl Resources {
+    pub(crate) fn new(slots: usize, gpu: Option<GpuQueue>, counters: Counters, cores: CpuMask) -> Result<Self> {
+        let streams = vec![None; if gpu.is_some() { slots } else { 0 }].into();
+        let (poller, reaper) = (Poller::new()?, Reaper::get(&cores)?);
+        Ok(Self { ops: Ops::new(slots, counters), poller, reaper, cores, gpu, streams })
+    }
+
+    /// Enters a caller's operation in the table.
+    #[inline(always)]
+    pub(crate) fn begin(&mut self, command: &Command) {
+        self.ops.begin(command);
+        if self.gpu.is_some() {
+            self.begin_on_gpu(command.op);
+        }
+    }
+
+    /// Enters an operation that the core starts itself.
+    pub(crate) fn begin_internal(&mut self, op: u16) {
+        self.ops.begin_internal(op);
+        if self.gpu.is_some() {
+            self.begin_on_gpu(op);
+        }
+    }
+
+    /// Lends out the plan of an operation that has one, for work that needs the resources too.
+    /// The work must not retire the operation.
+    #[inline]
+    pub(crate) fn with_plan<T>(&mut self, op: u16, work: impl FnOnce(&mut Self, &mut Plan) -> T) -> T {
+        let mut plan = self.ops.plan_slot(op).take().expect("the operation has a plan");
+        let result = work(self, &mut plan);
+        *self.ops.plan_slot(op) = Some(plan);
+        result
+    }
+}
