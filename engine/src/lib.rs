@@ -45,6 +45,7 @@ pub mod fuzzing;
 mod kv;
 mod memory;
 pub mod metrics;
+mod net;
 mod ops;
 mod relay;
 mod resources;

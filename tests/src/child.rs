@@ -10,12 +10,18 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getppid, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getppid, getrlimit, kill_process,
+    set_parent_process_death_signal, setrlimit,
+};
 
 use crate::{Line, Message, arm_watchdog};
 
 /// Set in a child, to its parent's process id.
 const PARENT_VARIABLE: &str = "SPINLANE_TEST_PARENT";
+
+/// What the kernel calls a user who has no mapping in a user namespace.
+pub const OVERFLOW_USER: u32 = 65_534;
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
@@ -124,6 +130,26 @@ pub fn become_user(user_id: u32) {
     // Changing the user clears both of these, and the second opens /proc/self.
     die_with_parent();
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::Dumpable).expect("become dumpable");
+}
+
+/// Makes a child of root, which must have one thread, run as `user_id` in a user namespace of its own.
+/// It is [`OVERFLOW_USER`] there, and so is every other user, since none is mapped.
+pub fn become_nobody_in_a_namespace(user_id: u32) {
+    become_user(user_id);
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWUSER) }, 0, "cannot make a user namespace");
+    std::fs::write("/proc/self/uid_map", format!("{OVERFLOW_USER} {user_id} 1")).expect("map the user");
+}
+
+/// Runs `body` in a child while it can make no new descriptor.
+pub fn without_descriptors<T>(body: impl FnOnce() -> T) -> T {
+    assert!(is_child(), "only a child may lower its limit");
+    let generous = getrlimit(Resource::Nofile);
+    // The limit bounds a descriptor's number, and also how many one `poll` takes. Those below 3 are in use.
+    setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..generous }).expect("lower the limit");
+    let result = body();
+    setrlimit(Resource::Nofile, generous).expect("raise the limit");
+    result
 }
 
 pub(crate) fn is_child() -> bool {

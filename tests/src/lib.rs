@@ -24,7 +24,7 @@ mod watchdog;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-pub use child::{Child, become_user, isolated};
+pub use child::{Child, OVERFLOW_USER, become_nobody_in_a_namespace, become_user, isolated, without_descriptors};
 pub use heap::WatchedHeap;
 pub use line::{Line, Message};
 pub use node::{Driver, Node, POOL_BYTES, PeerBody, QUOTA_BYTES, lent, received, small_endpoint};

@@ -1,7 +1,6 @@
 //! The socket that a connection starts on: TCP, or a Unix socket for shared memory.
 
 use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
@@ -11,11 +10,12 @@ use zerocopy::IntoBytes;
 use super::handshake::{GREETING_BYTES, Greeting};
 use super::pipe::peer_gone;
 use super::wire::{Kind, violation};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::net;
 use crate::sys::{socket, tcp};
 
 pub(super) enum Socket {
-    Tcp(tcp::Stream),
+    Tcp(tcp::TcpStream),
     Unix(socket::Socket),
 }
 
@@ -43,10 +43,9 @@ impl Socket {
         match self {
             _ if missing == 0 => {}
             Self::Tcp(stream) => {
-                let mut part = [MaybeUninit::new(0); GREETING_BYTES];
+                let mut part = [0; GREETING_BYTES];
                 let len = stream.receive(&mut part[..missing]).map_err(|_| peer_gone())?;
-                // SAFETY: every byte was initialised.
-                bytes.extend(part[..len].iter().map(|byte| unsafe { byte.assume_init() }));
+                bytes.extend(&part[..len]);
             }
             Self::Unix(socket) => {
                 let mut packet = [0; GREETING_BYTES + 1];
@@ -65,13 +64,7 @@ impl Socket {
     /// Anyone may take an abstract socket's name or connect to it, so both sides check this.
     pub(super) fn check_user(&self, allowed_users: &[u32]) -> Result<()> {
         let Self::Unix(socket) = self else { return Ok(()) };
-        let user = socket.peer_user().map_err(|cause| Error::system("learn the peer's user", cause))?;
-        let own = rustix::process::geteuid().as_raw();
-        if user == own || allowed_users.contains(&user) {
-            return Ok(());
-        }
-        let text = format!("user {own} has not allowed user {user}; list it with allow_user");
-        Err(Error::new(ErrorKind::PermissionDenied, text))
+        net::check_peer_user(socket, allowed_users, |_| "list it with allow_user".into())
     }
 }
 

@@ -1,10 +1,11 @@
 //! Where a server listens, and by which backend.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
+use crate::net::HostPort;
 use crate::sys::socket::Location;
 use crate::sys::verbs::Selection;
 
@@ -63,6 +64,12 @@ pub(super) struct Url {
 }
 
 impl Url {
+    /// For TCP and RDMA.
+    pub(super) fn host_port(&self) -> HostPort<'_> {
+        HostPort { host: &self.place, port: self.port }
+    }
+
+    /// For shared memory.
     pub(super) fn location(&self) -> Location {
         match &self.place {
             path if path.starts_with('/') => Location::File(path.into()),
@@ -81,7 +88,7 @@ impl Url {
         let (place, options) = rest.split_once('?').unwrap_or((rest, ""));
         let (place, port) = match backend {
             Backend::SharedMemory => (socket_name(place)?, 0),
-            _ => host_and_port(place.trim_end_matches('/'))?,
+            _ => HostPort::parse(place.trim_end_matches('/')).map(|HostPort { host, port }| (host, port))?,
         };
         let gid = Selection::default();
         let mut url =
@@ -120,16 +127,6 @@ fn socket_name(place: &str) -> Result<&str, String> {
     }
 }
 
-fn host_and_port(place: &str) -> Result<(&str, u16), String> {
-    let (host, port) = place.rsplit_once(':').ok_or("it has no port")?;
-    let port = port.parse().map_err(|_| format!("its port is {port:?}, which is not a number up to 65535"))?;
-    match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-        Some(address) if address.parse::<Ipv6Addr>().is_ok() => Ok((address, port)),
-        None if !host.is_empty() && !host.contains([':', '/', ' ']) => Ok((host, port)),
-        _ => Err("its host is not a name, an IPv4 address, or an IPv6 address in brackets".into()),
-    }
-}
-
 /// Every unit is a power of 1,024.
 fn parse_bytes(text: &str) -> Option<usize> {
     let digits = text.trim_end_matches(|character: char| !character.is_ascii_digit());
@@ -153,11 +150,9 @@ impl FromStr for Url {
 
 impl fmt::Display for Url {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { backend, place, port, .. } = self;
-        match backend {
-            Backend::SharedMemory => write!(out, "{backend}://{place}"),
-            _ if place.contains(':') => write!(out, "{backend}://[{place}]:{port}"),
-            _ => write!(out, "{backend}://{place}:{port}"),
+        match self.backend {
+            backend @ Backend::SharedMemory => write!(out, "{backend}://{}", self.place),
+            backend => write!(out, "{backend}://{}", self.host_port()),
         }
     }
 }

@@ -19,7 +19,12 @@ fn time_left(deadline_ns: u64) -> Option<rustix::time::Timespec> {
 /// Sleeps until `fd` is readable, the deadline passes or a signal comes.
 pub(crate) fn wait_readable(fd: BorrowedFd<'_>, deadline_ns: u64) {
     // Every caller looks again at what it waits for, so an early return is harmless.
-    let _ = rustix::event::poll(&mut [PollFd::from_borrowed_fd(fd, PollFlags::IN)], time_left(deadline_ns).as_ref());
+    wait_for(fd, PollFlags::IN, deadline_ns);
+}
+
+/// Sleeps until `fd` has one of `events` or an error, and says whether it has. A signal ends the sleep early.
+pub(crate) fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, deadline_ns: u64) -> bool {
+    rustix::event::poll(&mut [PollFd::from_borrowed_fd(fd, events)], time_left(deadline_ns).as_ref()) == Ok(1)
 }
 
 /// A set of descriptors, itself readable when one of them is ready.

@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,7 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use rustix::process::{Pid, test_kill_process};
 use spinlane_ring::fork::{Fd, Lineage, NoFork};
 
 /// The most descriptors that ride on one packet.
@@ -33,6 +34,10 @@ impl Location {
             Self::File(path) => SocketAddrUnix::new(path),
         }
     }
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
 fn new_socket(kind: SocketType) -> Result<Fd> {
@@ -126,17 +131,45 @@ impl Socket {
         Ok(Self(fd))
     }
 
+    /// The peer's effective user, as our user namespace names it. `net::check_peer_user` judges it.
     pub(crate) fn peer_user(&self) -> Result<u32> {
-        // Through libc, because a peer in another PID namespace has the id 0, which rustix's
-        // type cannot hold.
-        let mut credentials = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
-        let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-        let fd = std::os::fd::AsRawFd::as_raw_fd(&self.0);
-        // SAFETY: the kernel writes at most `len` bytes to `credentials`.
-        let status = unsafe {
-            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut credentials).cast(), &mut len)
-        };
-        if status == 0 { Ok(credentials.uid) } else { Err(Errno::NOTCONN) }
+        self.peer_credentials().map(|credentials| credentials.uid)
+    }
+
+    /// Through libc, because a peer in another PID namespace has the id 0, which rustix's type cannot hold.
+    fn peer_credentials(&self) -> Result<libc::ucred> {
+        // SAFETY: the option's value is a `ucred`.
+        unsafe { self.option(libc::SO_PEERCRED, libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }) }
+    }
+
+    /// Succeeds if we would be allowed to send the peer a signal. None is sent.
+    pub(crate) fn test_signal_peer(&self) -> Result<()> {
+        let pidfd = Fd::create(|| {
+            // SAFETY: the option's value is a new descriptor, which is ours.
+            unsafe { self.option(libc::SO_PEERPIDFD, -1).map(|raw| OwnedFd::from_raw_fd(raw)) }
+        });
+        match pidfd {
+            Ok(pidfd) => {
+                let no_info = std::ptr::null::<libc::siginfo_t>();
+                // SAFETY: the call reads no memory, and the signal 0 is only a test.
+                let status = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), 0, no_info, 0) };
+                if status == 0 { Ok(()) } else { Err(last_errno()) }
+            }
+            // Before Linux 6.5 there is only the process's id, which another may get once the peer has gone.
+            Err(Errno::NOPROTOOPT) => {
+                test_kill_process(Pid::from_raw(self.peer_credentials()?.pid).ok_or(Errno::SRCH)?)
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+
+    /// # Safety
+    /// The socket option `name` has a value of type `T`.
+    unsafe fn option<T>(&self, name: libc::c_int, mut value: T) -> Result<T> {
+        let (fd, mut len) = (self.0.as_raw_fd(), size_of::<T>() as libc::socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes to `value`.
+        let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut len) };
+        if status == 0 { Ok(value) } else { Err(last_errno()) }
     }
 
     pub(crate) fn send(&self, packet: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {

@@ -1,8 +1,8 @@
-//! Non-blocking TCP sockets.
+//! Non-blocking TCP sockets. Services make them through `net`.
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -10,17 +10,9 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType, sockopt};
 use spinlane_ring::fork::Fd;
 
-use crate::error::{Error, ErrorKind};
-
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// A host that has vanished is noticed after four of these: one of silence, and three probes.
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(5);
-
-/// The addresses of a host. For a name, this waits for DNS.
-pub(crate) fn resolve(host: &str, port: u16) -> crate::error::Result<Vec<SocketAddr>> {
-    let found = (host, port).to_socket_addrs().map(Vec::from_iter);
-    found.map_err(|cause| Error::new(ErrorKind::Unreachable, format!("cannot resolve {host}: {cause}")))
-}
 
 fn socket_for(address: SocketAddr, kind: SocketType) -> Result<Fd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -38,36 +30,45 @@ pub(crate) fn route_to(remote: SocketAddr) -> Result<IpAddr> {
     Ok(local_address(&fd)?.ip())
 }
 
-pub(crate) struct Listener(Fd);
+pub(crate) struct TcpListener {
+    fd: Fd,
+    address: SocketAddr,
+}
 
-impl Listener {
+impl TcpListener {
     pub(crate) fn bind(address: SocketAddr) -> Result<Self> {
         let fd = socket_for(address, SocketType::STREAM)?;
         // The connections of a killed server must not block its restart.
         sockopt::set_socket_reuseaddr(&fd, true)?;
         net::bind(&fd, &address)?;
         net::listen(&fd, 4096)?;
-        Ok(Self(fd))
+        Ok(Self { address: local_address(&fd)?, fd })
     }
 
-    pub(crate) fn address(&self) -> Result<SocketAddr> {
-        local_address(&self.0)
+    /// Where it listens, with the port that it got.
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
     }
 
-    pub(crate) fn accept(&self) -> Result<Stream> {
-        Stream::new(Fd::create(|| net::accept_with(&self.0, FLAGS))?)
+    /// A listener at `[::]` takes IPv4 connections too, unless the host's settings say otherwise.
+    pub(crate) fn accepts_ipv4(&self) -> bool {
+        self.address.is_ipv4() || sockopt::ipv6_v6only(&self.fd) == Ok(false)
+    }
+
+    pub(crate) fn accept(&self) -> Result<TcpStream> {
+        TcpStream::new(Fd::create(|| net::accept_with(&self.fd, FLAGS))?)
     }
 }
 
-impl AsFd for Listener {
+impl AsFd for TcpListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
-pub(crate) struct Stream(Fd);
+pub(crate) struct TcpStream(Fd);
 
-impl Stream {
+impl TcpStream {
     fn new(fd: Fd) -> Result<Self> {
         sockopt::set_tcp_nodelay(&fd, true)?;
         // Some sandboxes lack these, and then only deadlines notice a host that has vanished.
@@ -78,8 +79,8 @@ impl Stream {
         Ok(Self(fd))
     }
 
-    /// Starts to connect. Once the socket is writable, [`verdict`](Self::verdict) says how it went.
-    pub(crate) fn connect(remote: SocketAddr, local: Option<IpAddr>) -> Result<Self> {
+    /// Starts to connect. Once the socket is writable, `finish_connecting` says how it went.
+    pub(crate) fn start_connecting(remote: SocketAddr, local: Option<IpAddr>) -> Result<Self> {
         let stream = Self::new(socket_for(remote, SocketType::STREAM)?)?;
         if let Some(local) = local {
             net::bind(&stream.0, &SocketAddr::new(local, 0))?;
@@ -90,7 +91,7 @@ impl Stream {
         }
     }
 
-    pub(crate) fn verdict(&self) -> Result<()> {
+    pub(crate) fn finish_connecting(&self) -> Result<()> {
         sockopt::socket_error(&self.0)?
     }
 
@@ -110,18 +111,29 @@ impl Stream {
 
     /// Receives what has arrived, which may be nothing. The end of the stream is `CONNRESET`.
     #[inline]
-    pub(crate) fn receive(&self, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
+    pub(crate) fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
         debug_assert!(!buffer.is_empty());
-        match net::recv(&self.0, buffer, RecvFlags::empty()) {
-            Ok((_, 0)) => Err(Errno::CONNRESET),
-            Ok((_, len)) => Ok(len),
-            Err(Errno::AGAIN) => Ok(0),
-            Err(cause) => Err(cause),
-        }
+        received(net::recv(&self.0, buffer, RecvFlags::empty()).map(|(_, len)| len))
+    }
+
+    /// [`receive`](Self::receive), into memory that need not be initialised.
+    #[inline]
+    pub(crate) fn receive_uninit(&self, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
+        debug_assert!(!buffer.is_empty());
+        received(net::recv(&self.0, buffer, RecvFlags::empty()).map(|(_, len)| len))
     }
 }
 
-impl AsFd for Stream {
+#[inline(always)]
+fn received(result: Result<usize>) -> Result<usize> {
+    match result {
+        Ok(0) => Err(Errno::CONNRESET),
+        Err(Errno::AGAIN) => Ok(0),
+        other => other,
+    }
+}
+
+impl AsFd for TcpStream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -6,6 +6,8 @@
 //! | `refusals` | Limits, and handshakes that fail |
 //! | `deadlines` | No late reply lands, and abandoned calls give their room back |
 //! | `deaths` | A killed, stopped or forked peer harms only its own traffic |
+//! | `shortages` | Running out of descriptors fails only what needed one, and nothing leaks |
+//! | `other_users` | Who may connect through shared memory. These need root |
 //! | `over_tcp`, `over_verbs`, `over_memory` | ofl's bytes, and malformed ones, with a peer that shares no code with ours |
 //! | `steady_state` | No allocation per call |
 //! | `gpu` | Parts and ranges in GPU memory |
@@ -48,9 +50,11 @@ mod deaths;
 mod fixtures;
 mod frames;
 mod gpu;
+mod other_users;
 mod over_memory;
 mod over_tcp;
 #[cfg(feature = "rdma")]
 mod over_verbs;
 mod refusals;
+mod shortages;
 mod steady_state;

@@ -3,23 +3,25 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use super::link::Link;
 use super::stage::Stage;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net;
 use crate::rpc::Backend;
 use crate::rpc::handshake::Greeting;
 use crate::rpc::pipe::{Pipe, ShmPipe, TcpPipe};
 use crate::rpc::socket::{Incoming, Socket};
 use crate::rpc::wire::{Kind, violation};
 use crate::sys::verbs::{Identity, QueuePair};
-use crate::sys::{socket, tcp};
+use crate::sys::{NEVER, now_ns, poll, socket, tcp};
 
 /// How soon an attempt notices that it has been given up.
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+const CHECK_PERIOD_NS: u64 = 10_000_000;
 
 /// One attempt. The lane keeps the time, and clears `is_wanted` when it has run out.
 pub(super) struct Attempt<'a> {
@@ -66,7 +68,7 @@ impl Attempt<'_> {
     fn shake_hands(&self, socket: &Socket, hello: &Greeting, incoming: &mut Incoming) -> Result<Greeting> {
         socket.greet(hello, &[])?;
         loop {
-            self.wait_for(socket.as_fd(), PollFlags::IN)?;
+            self.wait_readable(socket.as_fd())?;
             if let Some(ack) = socket.hear(incoming, Kind::HelloAck)? {
                 return Ok(ack);
             }
@@ -78,8 +80,8 @@ impl Attempt<'_> {
         if self.is_wanted.load(Ordering::Relaxed) { Ok(()) } else { Err(ErrorKind::Cancelled.into()) }
     }
 
-    fn wait_for(&self, fd: BorrowedFd<'_>, events: PollFlags) -> Result<()> {
-        while rustix::event::poll(&mut [PollFd::from_borrowed_fd(fd, events)], Some(&NAP)) != Ok(1) {
+    fn wait_readable(&self, fd: BorrowedFd<'_>) -> Result<()> {
+        while !poll::wait_for(fd, PollFlags::IN, now_ns() + CHECK_PERIOD_NS) {
             self.check_wanted()?;
         }
         self.check_wanted()
@@ -89,30 +91,17 @@ impl Attempt<'_> {
         loop {
             match socket::Socket::connect(&self.stage.url.location()) {
                 // Its backlog is full.
-                Err(Errno::AGAIN) => drop(rustix::thread::nanosleep(&NAP)),
+                Err(Errno::AGAIN) => std::thread::sleep(Duration::from_nanos(CHECK_PERIOD_NS)),
                 connected => return connected.map_err(|cause| self.cannot_connect(cause)),
             }
             self.check_wanted()?;
         }
     }
 
-    /// Tries each address of the host in turn.
-    fn connect_tcp(&self) -> Result<tcp::Stream> {
+    fn connect_tcp(&self) -> Result<tcp::TcpStream> {
         let url = &self.stage.url;
-        let mut failure = Errno::AFNOSUPPORT;
-        let mut remotes = tcp::resolve(&url.place, url.port)?;
-        remotes.retain(|remote| url.bind.is_none_or(|local| local.is_ipv4() == remote.is_ipv4()));
-        for remote in remotes {
-            failure = match tcp::Stream::connect(remote, url.bind) {
-                Err(cause) => cause,
-                Ok(stream) => {
-                    self.wait_for(stream.as_fd(), PollFlags::OUT)?;
-                    let Err(cause) = stream.verdict() else { return Ok(stream) };
-                    cause
-                }
-            };
-        }
-        Err(self.cannot_connect(failure))
+        net::dial(&url.host_port().resolve()?, url.bind, NEVER, || self.check_wanted().is_ok())
+            .map_err(|cause| self.cannot_connect(cause))
     }
 
     fn cannot_connect(&self, cause: Errno) -> Error {
@@ -134,8 +123,5 @@ impl Attempt<'_> {
 }
 
 fn host_name() -> String {
-    let mut name = [0u8; 256];
-    // SAFETY: the call writes at most 255 bytes. If it fails, the name stays empty.
-    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
-    std::ffi::CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into()
+    rustix::system::uname().nodename().to_string_lossy().into()
 }

@@ -1,6 +1,5 @@
 //! One connection's way of sending a planned call and receiving its response.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::stage::{Passage, Plan, Stage};
@@ -22,7 +21,7 @@ pub(super) enum Link {
 pub(super) struct RdmaLink {
     queue_pair: QueuePair,
     /// It stays silent, and becomes readable when the server has gone.
-    socket: tcp::Stream,
+    socket: tcp::TcpStream,
     /// How many more sends the queue has room for.
     credits: u32,
     response: Header,
@@ -54,7 +53,7 @@ impl Link {
         Ok(queue_pair)
     }
 
-    pub(super) fn over_rdma(queue_pair: QueuePair, socket: tcp::Stream, inflight: u32) -> Self {
+    pub(super) fn over_rdma(queue_pair: QueuePair, socket: tcp::TcpStream, inflight: u32) -> Self {
         let response = zerocopy::FromZeros::new_zeroed();
         Self::Rdma(RdmaLink { queue_pair, socket, credits: send_depth(inflight), response })
     }
@@ -202,7 +201,7 @@ impl Link {
             Self::Stream { pipe, .. } => pipe.clear(),
             Self::Rdma(link) => {
                 link.queue_pair.clear();
-                link.socket.receive(&mut [MaybeUninit::uninit()]) == Ok(0)
+                link.socket.receive(&mut [0]) == Ok(0)
             }
         }
     }

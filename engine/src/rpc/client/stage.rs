@@ -175,6 +175,6 @@ fn local_address(url: &Url) -> Result<IpAddr> {
     if let Some(given) = url.bind {
         return Ok(given);
     }
-    let route = tcp::resolve(&url.place, url.port)?.into_iter().find_map(|remote| tcp::route_to(remote).ok());
+    let route = url.host_port().resolve()?.into_iter().find_map(|remote| tcp::route_to(remote).ok());
     route.ok_or_else(|| Error::invalid(format!("there is no route to {url}; give the local address as ?bind=IP")))
 }

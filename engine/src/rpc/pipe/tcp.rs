@@ -10,13 +10,13 @@ use rustix::io::Errno;
 use super::peer_gone;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rpc::runs::{MAX_RUNS, Run, Runs};
-use crate::sys::tcp::Stream;
+use crate::sys::tcp::TcpStream;
 
 /// A run that is at least this long is received where it belongs.
 const BUFFER_BYTES: usize = 16 << 10;
 
 pub(crate) struct TcpPipe {
-    pub(crate) socket: Stream,
+    pub(crate) socket: TcpStream,
     buffer: Box<[MaybeUninit<u8>]>,
     unread: Range<usize>,
 }
@@ -33,7 +33,7 @@ fn failed(cause: Errno) -> Error {
 }
 
 impl TcpPipe {
-    pub(crate) fn new(socket: Stream) -> Self {
+    pub(crate) fn new(socket: TcpStream) -> Self {
         Self { socket, buffer: Box::new_uninit_slice(BUFFER_BYTES), unread: 0..0 }
     }
 
@@ -58,9 +58,12 @@ impl TcpPipe {
         if self.unread.is_empty() {
             if wanted && into.len >= BUFFER_BYTES {
                 // SAFETY: the caller vouches for the run.
-                return self.socket.receive(unsafe { std::slice::from_raw_parts_mut(to, into.len) }).map_err(failed);
+                return self
+                    .socket
+                    .receive_uninit(unsafe { std::slice::from_raw_parts_mut(to, into.len) })
+                    .map_err(failed);
             }
-            self.unread = 0..self.socket.receive(&mut self.buffer).map_err(failed)?;
+            self.unread = 0..self.socket.receive_uninit(&mut self.buffer).map_err(failed)?;
         }
         let len = into.len.min(self.unread.len());
         if wanted {

@@ -4,14 +4,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
-use rustix::io::Errno;
-
 use super::admission::admit;
 use super::census::Census;
 use super::door::{Door, Offer};
 use super::session::Session;
 use super::table::Table;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net;
 use crate::rpc::Backend;
 use crate::rpc::socket::{Incoming, Socket};
 use crate::rpc::wire::Kind;
@@ -25,6 +24,7 @@ const SEAT_TIMEOUT_NS: u64 = 100_000_000;
 const TICK_NS: u64 = 10_000_000;
 /// Past this many unfinished handshakes, the oldest is dropped.
 const MAX_CALLERS: usize = 256;
+const ACCEPTS_PER_TURN: usize = 64;
 /// The poller's key for all but connections, whose keys are their numbers.
 const ANYTHING: u64 = 0;
 
@@ -39,12 +39,10 @@ struct Caller {
 
 pub(crate) struct Acceptor {
     offer: Offer,
-    doors: Vec<Door>,
+    doors: Vec<net::Acceptor<Door>>,
     poller: Poller,
     callers: VecDeque<Caller>,
     watched: HashMap<u64, Weak<Table>>,
-    /// A door may have more callers, which no event will announce.
-    must_retry: bool,
     pub(crate) census: Arc<Census>,
     /// Ends a `wait`.
     pub(crate) waker: Arc<Waker>,
@@ -55,14 +53,15 @@ impl Acceptor {
     pub(crate) fn new(offer: &Offer) -> Result<(Self, Vec<String>)> {
         let ((doors, urls), poller, waker) = (offer.open_doors()?, Poller::new()?, Arc::new(Waker::new()?));
         poller.add(&*waker, ANYTHING, Interest::IN)?;
-        doors.iter().try_for_each(|door| poller.add(door, ANYTHING, Interest::IN | Interest::ET))?;
+        let doors = doors.into_iter().map(|door| net::Acceptor::new(door, ANYTHING)).collect();
         let (callers, watched, census) = Default::default();
-        Ok((Self { offer: offer.clone(), doors, poller, callers, watched, must_retry: false, census, waker }, urls))
+        Ok((Self { offer: offer.clone(), doors, poller, callers, watched, census, waker }, urls))
     }
 
     /// Sleeps until something has happened.
     pub(crate) fn wait(&mut self) {
-        let deadline_ns = if self.callers.is_empty() && !self.must_retry { NEVER } else { now_ns() + TICK_NS };
+        let tick_ns = if self.callers.is_empty() { NEVER } else { now_ns() + TICK_NS };
+        let deadline_ns = self.doors.iter_mut().map(|door| door.watch(&self.poller)).fold(tick_ns, u64::min);
         for key in self.poller.ready(deadline_ns) {
             self.watched.remove(&key).as_ref().and_then(Weak::upgrade).inspect(|table| table.mark_gone());
         }
@@ -85,16 +84,11 @@ impl Acceptor {
     }
 
     fn accept(&mut self) {
-        self.must_retry = false;
-        for (index, door) in self.doors.iter().enumerate() {
-            let mut accepted = 0;
-            self.must_retry |= loop {
-                let socket = match door.accept() {
-                    Ok(socket) => socket,
-                    Err(cause) => break cause != Errno::AGAIN,
-                };
+        for (index, door) in self.doors.iter_mut().enumerate() {
+            let (before, deadline_ns) = (self.callers.len(), now_ns() + HANDSHAKE_TIMEOUT_NS);
+            for socket in std::iter::from_fn(|| door.accept(&self.poller)).take(ACCEPTS_PER_TURN) {
                 if self.poller.add(&socket, ANYTHING, Interest::IN | Interest::ET).is_ok() {
-                    let (incoming, deadline_ns) = (Incoming::default(), now_ns() + HANDSHAKE_TIMEOUT_NS);
+                    let incoming = Incoming::default();
                     self.callers.push_back(Caller {
                         socket,
                         door: index,
@@ -103,15 +97,12 @@ impl Acceptor {
                         seatless_since_ns: None,
                     });
                 }
-                if self.callers.len() > MAX_CALLERS {
-                    self.callers.pop_front();
-                }
-                accepted += 1;
-                // The rest of a crowd waits in the kernel, rather than pushing out those just accepted.
-                if accepted == MAX_CALLERS / 4 {
-                    break true;
-                }
-            };
+            }
+            // The rest of a crowd waits in the kernel, rather than pushing out those just accepted.
+            if self.callers.len() == before + ACCEPTS_PER_TURN && self.callers.len() > MAX_CALLERS / 2 {
+                door.pause(&self.poller);
+            }
+            self.callers.drain(..self.callers.len().saturating_sub(MAX_CALLERS));
         }
     }
 
@@ -132,8 +123,8 @@ impl Acceptor {
             }
         } else if let Some(hello) = hello {
             self.poller.remove(&caller.socket);
-            let session =
-                admit(&self.offer, &self.doors[caller.door], &self.census, caller.socket, &hello).map_err(counted)?;
+            let session = admit(&self.offer, self.doors[caller.door].listener(), &self.census, caller.socket, &hello)
+                .map_err(counted)?;
             return self.watch(&session).map(|()| Some(session));
         } else if now_ns > caller.deadline_ns {
             return Err(counted(Error::fixed(ErrorKind::TimedOut, "it sent no whole hello in 10 s")));

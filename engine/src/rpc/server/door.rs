@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::error::{Error, ErrorKind, Result, check_range};
+use crate::error::{Result, check_range};
+use crate::net::{self, Accept};
 use crate::rpc::Backend;
 use crate::rpc::handshake::{Limits, check_service};
 use crate::rpc::socket::Socket;
@@ -27,7 +28,7 @@ pub(crate) struct Offer {
 }
 
 enum Listener {
-    Tcp(tcp::Listener),
+    Tcp(tcp::TcpListener),
     Unix(socket::Listener),
 }
 
@@ -36,7 +37,6 @@ pub(super) struct Door {
     listener: Listener,
     /// As they were given, so with any port 0.
     terms: Vec<(Url, Limits)>,
-    bound: Option<SocketAddr>,
 }
 
 impl Offer {
@@ -60,11 +60,11 @@ impl Offer {
                 }
             };
             let door = &mut doors[index];
-            let specific = door.bound.map(|bound| bound.ip()).filter(|local| !local.is_unspecified());
+            let specific = door.bound().map(|bound| bound.ip()).filter(|local| !local.is_unspecified());
             if let Some(local) = specific.filter(|_| url.backend == Backend::Rdma && self.requires_rdma) {
                 Domain::open(&url.gid, local)?;
             }
-            urls.push(Url { port: door.bound.map_or(0, |bound| bound.port()), ..url.clone() }.to_string());
+            urls.push(Url { port: door.bound().map_or(0, |bound| bound.port()), ..url.clone() }.to_string());
             door.terms.push((url, limits));
         }
         Ok((doors, urls))
@@ -73,41 +73,33 @@ impl Offer {
 
 impl Door {
     fn open(url: &Url, open_to_all: bool) -> Result<Self> {
-        let cannot_listen = |cause: std::io::Error| match cause.raw_os_error() {
-            Some(libc::EADDRINUSE) => {
-                Error::new(ErrorKind::AddressInUse, format!("something listens at {url} already"))
-            }
-            Some(libc::EADDRNOTAVAIL) => {
-                Error::invalid(format!("cannot listen at {url}: it is not an address of this host"))
-            }
-            _ => Error::system(format_args!("listen at {url}"), cause),
+        let listener = match url.backend {
+            Backend::SharedMemory => socket::Listener::bind(&url.location(), open_to_all).map(Listener::Unix),
+            _ => net::listen(&url.host_port().resolve()?).map(Listener::Tcp).map_err(Into::into),
         };
-        if url.backend == Backend::SharedMemory {
-            let listener = socket::Listener::bind(&url.location(), open_to_all).map_err(cannot_listen)?;
-            return Ok(Self { listener: Listener::Unix(listener), terms: Vec::new(), bound: None });
-        }
-        let mut bound = Err(rustix::io::Errno::ADDRNOTAVAIL);
-        for address in tcp::resolve(&url.place, url.port)? {
-            if matches!(bound, Err(rustix::io::Errno::ADDRNOTAVAIL | rustix::io::Errno::AFNOSUPPORT)) {
-                bound = tcp::Listener::bind(address).and_then(|listener| Ok((listener.address()?, listener)));
-            }
-        }
-        let (address, listener) = bound.map_err(|cause| cannot_listen(cause.into()))?;
-        Ok(Self { listener: Listener::Tcp(listener), terms: Vec::new(), bound: Some(address) })
+        Ok(Self { listener: listener.map_err(|cause| net::cannot_listen(url, cause))?, terms: Vec::new() })
+    }
+
+    fn bound(&self) -> Option<SocketAddr> {
+        if let Listener::Tcp(listener) = &self.listener { Some(listener.address()) } else { None }
     }
 
     fn can_share_with(&self, url: &Url) -> bool {
         let is_twin = |(other, _): &(Url, _)| {
             other.backend != url.backend && (&other.place, other.port) == (&url.place, url.port)
         };
-        self.bound.is_some() && url.backend != Backend::SharedMemory && self.terms.iter().all(is_twin)
+        self.bound().is_some() && url.backend != Backend::SharedMemory && self.terms.iter().all(is_twin)
     }
 
     pub(super) fn terms_for(&self, backend: Option<Backend>) -> Option<&(Url, Limits)> {
         self.terms.iter().find(|(url, _)| Some(url.backend) == backend)
     }
+}
 
-    pub(super) fn accept(&self) -> rustix::io::Result<Socket> {
+impl Accept for Door {
+    type Connection = Socket;
+
+    fn accept(&self) -> rustix::io::Result<Socket> {
         match &self.listener {
             Listener::Tcp(listener) => listener.accept().map(Socket::Tcp),
             Listener::Unix(listener) => listener.accept().map(Socket::Unix),

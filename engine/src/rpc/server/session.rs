@@ -25,7 +25,7 @@ pub(super) enum Transport {
     },
     /// The queue pair is the table's. `posted` counts the answers that it has been given.
     Rdma {
-        socket: tcp::Stream,
+        socket: tcp::TcpStream,
         posted: u64,
     },
 }

@@ -1,0 +1,27 @@
+//! What every service needs of sockets, written once.
+//!
+//! | To | Use |
+//! |---|---|
+//! | read and resolve `HOST:PORT` | [`HostPort`] |
+//! | listen on TCP, and tell peers where | [`listen`], [`cannot_listen`], [`reachable_ip`] |
+//! | accept from a TCP or Unix listener | [`Acceptor`] |
+//! | connect over TCP | [`dial`] |
+//! | decide whether the process at a Unix socket may have our memory | [`check_peer_user`] |
+//!
+//! Every socket here is non-blocking, and a forked child loses it.
+
+mod accept;
+mod address;
+mod dial;
+mod listen;
+mod peer;
+#[allow(dead_code, reason = "the relay is about to use it")]
+mod reachable;
+
+pub(crate) use accept::{Accept, Acceptor};
+pub(crate) use address::HostPort;
+pub(crate) use dial::dial;
+pub(crate) use listen::{cannot_listen, listen};
+pub(crate) use peer::check_peer_user;
+#[allow(unused_imports, reason = "the relay is about to use it")]
+pub(crate) use reachable::reachable_ip;
