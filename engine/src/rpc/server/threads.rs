@@ -43,7 +43,7 @@ pub struct Server {
     /// Empty for a thread per connection.
     cores: Vec<usize>,
     /// For the threads that are not pinned.
-    mask: CpuMask,
+    mask: Box<CpuMask>,
     idle: Idle,
     urls: Vec<String>,
     census: Arc<Census>,
@@ -73,7 +73,7 @@ impl Server {
             waker: acceptor.waker.clone(),
             life: Mutex::new(Life::Listening(Box::new(acceptor))),
             cores,
-            mask,
+            mask: Box::new(mask),
             idle: config.idle,
             urls,
             must_stop: Arc::default(),
@@ -110,7 +110,7 @@ impl Server {
             workers: Vec::new(),
             departures: Arc::new(Mailbox::new(self.waker.clone())),
             make_handler,
-            mask: self.mask,
+            mask: *self.mask,
             idle: self.idle,
             is_pinned: !self.cores.is_empty(),
             census: self.census.clone(),
