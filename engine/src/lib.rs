@@ -65,6 +65,14 @@ pub use sys::cuda::{GpuInfo, Stream, gpus};
 pub use sys::nixl::nixl_library;
 pub use threads::Idle;
 
+/// What this project's C and Python bindings and its command share. It is no part of the stable API.
+#[doc(hidden)]
+pub mod bindings {
+    pub use spinlane_ring::fork::{Fd, Lineage, NoFork};
+
+    pub use crate::threads::{flush_warnings, forward_warnings, printable};
+}
+
 /// Runs the Rust programs of the README and of the manual's first page.
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/start.md"))]

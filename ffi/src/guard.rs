@@ -7,8 +7,8 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use spinlane::bindings::Lineage;
 use spinlane::{Error, ErrorKind, Refused};
-use spinlane_ring::fork::Lineage;
 
 use crate::argument::null_error;
 use crate::status::{SPL_OK, spl_status};
