@@ -51,7 +51,7 @@ fn stamp_reply(request: &[u8], reply: &mut [u8]) {
 /// The clients in the first process, and their server in the second.
 enum Native {
     Calling { lane: Box<Lane>, client: Client },
-    Serving { _server: Server },
+    Serving { _server: Box<Server> },
 }
 
 impl Native {
@@ -71,7 +71,7 @@ impl Native {
                 request.answer(0, len);
             })?;
             pair.line.swap::<_, ()>(&server.urls()[0])?;
-            return Ok(Self::Serving { _server: server });
+            return Ok(Self::Serving { _server: Box::new(server) });
         }
         let config = ClientConfig::new(pair.line.recv::<String>()?, SERVICE).max_reply_bytes(16 << 20).max_inflight(1);
         let mut lane = pair.engine.lane(&LaneConfig::new().idle(Idle::Spin))?;
