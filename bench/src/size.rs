@@ -1,24 +1,12 @@
 //! Sizes in bytes, as people write them.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
-/// Reads a size such as `64`, `4k`, `64M`, `64 MB` or `64MiB`, in any case. Every unit is a power
-/// of 1,024.
+/// Reads a size such as `64`, `4k`, `64 MB`, `1.5g` or `2Gi`, in any case. Every unit is a power of 1,024.
 pub fn parse_size(text: &str) -> Result<usize> {
-    let lower = text.trim().to_ascii_lowercase();
-    let (digits, unit) = lower.split_at(lower.find(|c: char| !c.is_ascii_digit()).unwrap_or(lower.len()));
-    let is_named = |name: &&str| {
-        let name = name.to_ascii_lowercase();
-        [&name[..1], &name.replace('i', ""), &name].contains(&unit.trim_start())
-    };
-    let power = if unit.is_empty() { Some(0) } else { UNITS.iter().position(is_named) };
-    let power = power
-        .filter(|_| !digits.is_empty())
-        .with_context(|| format!("{text:?} is not a size; write a whole number such as 64, 4k or 64MiB"))?;
-    let bytes = digits.parse().ok().and_then(|count: usize| count.checked_mul(1 << (10 * power)));
-    bytes.with_context(|| format!("the size {text:?} is too large"))
+    Ok(spinlane::bindings::parse_size(text)?)
 }
 
 /// Writes a size in the largest unit that divides it, so that it reads back exactly.
@@ -50,7 +38,7 @@ mod tests {
 
     #[test]
     fn names_what_is_wrong() {
-        for text in ["", "k", "-1", "1.5M", "4x", "4ib", "4kk", "４"] {
+        for text in ["", "k", "-1", "1,5M", "4x", "4ib", "4kk", "４"] {
             assert!(parse_size(text).unwrap_err().to_string().contains("is not a size"), "{text}");
         }
         for text in ["99999999999999999999", "99999999999T"] {

@@ -70,6 +70,7 @@ pub use threads::Idle;
 pub mod bindings {
     pub use spinlane_ring::fork::{Fd, Lineage, NoFork};
 
+    pub use crate::memory::parse_size;
     pub use crate::threads::{flush_warnings, forward_warnings, printable};
 }
 

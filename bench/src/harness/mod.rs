@@ -60,7 +60,7 @@ pub struct Common {
     #[arg(long, value_name = "N,N,...", value_delimiter = ',')]
     cores: Vec<usize>,
     /// How long to measure each figure, at most 60
-    #[arg(long = "seconds", value_name = "SECONDS", default_value = "0.3", value_parser = parse_seconds)]
+    #[arg(long = "seconds", value_name = "SECONDS", default_value = "0.3", value_parser = parse_case_time)]
     pub time: Duration,
 }
 
@@ -76,7 +76,7 @@ impl Common {
     }
 }
 
-fn parse_seconds(text: &str) -> Result<Duration> {
-    let seconds = text.trim().parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
-    seconds.map(Duration::from_secs_f64).with_context(|| format!("write a number above 0 and up to {MAX_SECONDS}"))
+fn parse_case_time(text: &str) -> Result<Duration> {
+    let time = crate::parse_seconds(text).ok().filter(|time| !time.is_zero() && time.as_secs_f64() <= MAX_SECONDS);
+    time.with_context(|| format!("write a time above 0 and up to {MAX_SECONDS} s, such as 0.3 or 500ms"))
 }

@@ -2,19 +2,23 @@
 
 mod buffer;
 mod device;
+mod dtype;
 mod hold;
 mod loan;
 mod pool;
 mod region;
 mod scratch;
 mod shared;
+mod size;
 pub(crate) mod tensor;
 
 pub use buffer::{Buffer, Destination, Source};
 pub use device::Device;
+pub use dtype::DType;
 pub use loan::Loan;
 pub use scratch::ScratchPool;
-pub use tensor::{DType, TensorInfo};
+pub use size::parse_size;
+pub use tensor::TensorInfo;
 
 pub(crate) use buffer::{Owner, checked_part, copy_now};
 pub(crate) use device::Span;

@@ -4,32 +4,8 @@ use std::fmt;
 
 use arrayvec::ArrayVec;
 
+use super::DType;
 use crate::error::{Error, ErrorKind, Result};
-
-/// An element type, as DLPack numbers it: any type that DLPack has, or gains, can be named.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct DType {
-    /// A `DLDataTypeCode`.
-    pub code: u8,
-    /// The width of one element.
-    pub bits: u8,
-}
-
-macro_rules! dtypes {
-    ($($name:ident = $code:literal, $bits:literal;)*) => {
-        impl DType {
-            $(#[doc = concat!("DLPack code ", $code, ", ", $bits, " bits.")]
-            pub const $name: Self = Self { code: $code, bits: $bits };)*
-        }
-    };
-}
-
-dtypes! {
-    I8 = 0, 8; I16 = 0, 16; I32 = 0, 32; I64 = 0, 64;
-    U8 = 1, 8; U16 = 1, 16; U32 = 1, 32; U64 = 1, 64;
-    F16 = 2, 16; F32 = 2, 32; F64 = 2, 64; BF16 = 4, 16;
-    BOOL = 6, 8; F8_E4M3FN = 10, 8; F8_E5M2 = 12, 8;
-}
 
 /// The size of the packed form: code, bits, rank, then each extent as a LEB128 number.
 pub(crate) const PACKED_BYTES: usize = 48;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
+use crate::memory::parse_size;
 use crate::net::HostPort;
 use crate::sys::socket::Location;
 use crate::sys::verbs::Selection;
@@ -102,7 +103,7 @@ impl Url {
 
     fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         let not = |what: &str| format!("{name} is {value:?}, which is not {what}");
-        let size = || parse_bytes(value).map(Some).ok_or_else(|| not("a size such as 65536 or 16MiB"));
+        let size = || parse_size(value).map(Some).map_err(|_| not("a size such as 65536, 1.5M or 16MiB"));
         let small = || value.parse().map(Some).map_err(|_| not("a number up to 255"));
         match name {
             "bind" => self.bind = Some(value.trim_matches(['[', ']']).parse().map_err(|_| not("an IP address"))?),
@@ -125,19 +126,6 @@ fn socket_name(place: &str) -> Result<&str, String> {
         len if len > limit => Err(format!("its name has {len} bytes, and the limit is {limit}")),
         _ => Ok(place),
     }
-}
-
-/// Every unit is a power of 1,024.
-fn parse_bytes(text: &str) -> Option<usize> {
-    let digits = text.trim_end_matches(|character: char| !character.is_ascii_digit());
-    let shift = match text[digits.len()..].trim().to_ascii_lowercase().as_str() {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        _ => return None,
-    };
-    digits.parse::<usize>().ok()?.checked_mul(1 << shift)
 }
 
 impl FromStr for Url {
@@ -169,6 +157,7 @@ mod tests {
                 .unwrap();
         assert_eq!((url.to_string().as_str(), url.bind), ("o1rdma://192.0.2.1:18620", Some([192, 0, 2, 2].into())));
         assert_eq!((url.request_bytes, url.reply_bytes), (Some(16 << 20), Some(64 << 10)));
+        assert_eq!("o1tcp://host:1?max_req=1.5Mi".parse::<Url>().unwrap().request_bytes, Some(3 << 19));
         assert_eq!(url.gid, Selection { device: Some("mlx5_1".into()), port: Some(2), index: Some(3) });
         for text in ["o1tcp://[::1]:0", "o1tcp://drafter.example:9", "o1shm://rows", "o1shm:///run/my app/rows"] {
             assert_eq!(format!("{text}?gid=-1&dev=").parse::<Url>().unwrap().to_string(), text);
@@ -184,7 +173,7 @@ mod tests {
             ("o1tcp://::1:5", "in brackets"),
             ("o1tcp://:5", "its host"),
             ("o1tcp://host:1?bind=host", "an IP address"),
-            ("o1tcp://host:1?max_req=1.5M", "a size"),
+            ("o1tcp://host:1?max_req=1,5M", "a size"),
             ("o1tcp://host:1?max_req=99999999999G", "a size"),
             ("o1tcp://host:1?maxreq=1", "none of the options"),
             ("o1shm://", "no name"),

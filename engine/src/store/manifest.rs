@@ -35,7 +35,7 @@ const MAX_ENCODED_BYTES: usize = MAX_REQUEST_BYTES - 1024;
 pub struct Tensor {
     /// No other tensor has it.
     pub name: String,
-    /// As safetensors names it, such as `BF16`.
+    /// As safetensors names it, such as `BF16`: see [`DType::short_name`].
     pub dtype: String,
     /// The extents, outermost first.
     pub shape: Vec<u64>,
@@ -51,7 +51,7 @@ impl Tensor {
     /// Its dtype as DLPack numbers it, with its shape. None for a dtype that is not known here,
     /// or a shape that [`TensorInfo`] cannot hold.
     pub fn info(&self) -> Option<TensorInfo> {
-        TensorInfo::new(dtype_named(&self.dtype)?, &self.shape).ok()
+        TensorInfo::new(DType::from_short_name(&self.dtype)?, &self.shape).ok()
     }
 
     /// Whoever makes a view from the dtype and shape must stay inside the tensor.
@@ -61,42 +61,13 @@ impl Tensor {
         if self.name == MANIFEST_KEY {
             return Err(Error::invalid("its name is the manifest's key"));
         }
-        let Some(dtype) = dtype_named(&self.dtype) else { return Ok(()) };
+        let Some(dtype) = DType::from_short_name(&self.dtype) else { return Ok(()) };
         let bits = self.shape.iter().fold(u128::from(dtype.bits), |bits, &extent| bits.saturating_mul(extent.into()));
         if bits.div_ceil(8) == self.len as u128 {
             return Ok(());
         }
         Err(Error::invalid(format!("{} bytes do not make {} of shape {:?}", self.len, self.dtype, self.shape)))
     }
-}
-
-fn dtype_named(name: &str) -> Option<DType> {
-    let numbered = |code, bits| DType { code, bits };
-    Some(match name {
-        "BOOL" => DType::BOOL,
-        "I8" => DType::I8,
-        "I16" => DType::I16,
-        "I32" => DType::I32,
-        "I64" => DType::I64,
-        "U8" => DType::U8,
-        "U16" => DType::U16,
-        "U32" => DType::U32,
-        "U64" => DType::U64,
-        "F16" => DType::F16,
-        "F32" => DType::F32,
-        "F64" => DType::F64,
-        "BF16" => DType::BF16,
-        "C64" => numbered(5, 64),
-        "F8_E4M3" => DType::F8_E4M3FN,
-        "F8_E4M3FNUZ" => numbered(11, 8),
-        "F8_E5M2" => DType::F8_E5M2,
-        "F8_E5M2FNUZ" => numbered(13, 8),
-        "F8_E8M0" => numbered(14, 8),
-        "F6_E2M3" => numbered(15, 6),
-        "F6_E3M2" => numbered(16, 6),
-        "F4" => numbered(17, 4),
-        _ => return None,
-    })
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

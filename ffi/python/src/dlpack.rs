@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use spinlane::{DType, Device};
 
+use crate::dtype::{packing, shape_of};
 use crate::errors::{Failure, Result};
 use crate::tensor::{Tensor, Use};
 
@@ -103,7 +104,7 @@ pub(crate) fn import(producer: &Bound<'_, PyAny>, stream: Option<usize>) -> Resu
         };
         Ok(Imported {
             address: tensor.data as usize + tensor.byte_offset as usize,
-            dtype: (tensor.lanes == 1).then_some(DType { code: tensor.code, bits: tensor.bits }),
+            dtype: Some(DType { code: tensor.code, bits: tensor.bits }).filter(|&dtype| packing(dtype) == tensor.lanes),
             item_bytes: item_bits / 8,
             shape: numbers(tensor.shape).iter().map(|&extent| extent as u64).collect(),
             strides: numbers(tensor.strides).iter().map(|&stride| stride as isize * (item_bits / 8) as isize).collect(),
@@ -148,7 +149,7 @@ unsafe extern "C" fn delete_if_unused(capsule: *mut ffi::PyObject) {
 }
 
 pub(crate) fn export<'py>(py: Python<'py>, tensor: &Tensor, is_versioned: bool) -> Result<Bound<'py, PyAny>> {
-    let (memory, shape, dtype) = (tensor.memory.begin_use()?, tensor.info.shape(), tensor.info.dtype());
+    let (memory, shape, dtype) = (tensor.memory.begin_use()?, shape_of(&tensor.info), tensor.info.dtype());
     let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().map(|&extent| extent.max(1)).product::<u64>());
     let dimensions: Vec<i64> = shape.iter().copied().chain(strides).map(|number| number as i64).collect();
     let fields = Fields {
@@ -157,7 +158,7 @@ pub(crate) fn export<'py>(py: Python<'py>, tensor: &Tensor, is_versioned: bool) 
         rank: shape.len() as i32,
         code: dtype.code,
         bits: dtype.bits,
-        lanes: 1,
+        lanes: packing(dtype),
         shape: dimensions.as_ptr(),
         strides: dimensions[shape.len()..].as_ptr(),
         byte_offset: 0,

@@ -1,43 +1,18 @@
-//! What the frameworks and safetensors call each element type.
+//! Element types and shapes as Python's frameworks give them. The names are in the engine's table.
+//!
+//! One element of a framework is at least a byte, so torch packs two 4-bit numbers into one, along
+//! the last dimension. The engine counts the numbers. [`describe`] and [`shape_of`] convert.
 
-use spinlane::DType;
+use spinlane::{DType, TensorInfo};
 
 use crate::errors::{Failure, Result};
-
-/// The name in torch and numpy, the name in safetensors, DLPack's code, and the bits.
-const TYPES: &[(&str, &str, u8, u8)] = &[
-    ("bool", "BOOL", 6, 8),
-    ("int8", "I8", 0, 8),
-    ("int16", "I16", 0, 16),
-    ("int32", "I32", 0, 32),
-    ("int64", "I64", 0, 64),
-    ("uint8", "U8", 1, 8),
-    ("uint16", "U16", 1, 16),
-    ("uint32", "U32", 1, 32),
-    ("uint64", "U64", 1, 64),
-    ("float16", "F16", 2, 16),
-    ("float32", "F32", 2, 32),
-    ("float64", "F64", 2, 64),
-    ("bfloat16", "BF16", 4, 16),
-    ("complex32", "C32", 5, 32),
-    ("complex64", "C64", 5, 64),
-    ("complex128", "C128", 5, 128),
-    ("float8_e4m3fn", "F8_E4M3", 10, 8),
-    ("float8_e4m3fnuz", "F8_E4M3FNUZ", 11, 8),
-    ("float8_e5m2", "F8_E5M2", 12, 8),
-    ("float8_e5m2fnuz", "F8_E5M2FNUZ", 13, 8),
-    ("float8_e8m0fnu", "F8_E8M0", 14, 8),
-];
-
-fn row_of(dtype: DType) -> Option<&'static (&'static str, &'static str, u8, u8)> {
-    TYPES.iter().find(|row| (row.2, row.3) == (dtype.code, dtype.bits))
-}
 
 /// Takes `float32`, `torch.float32` and `F32` alike.
 pub(crate) fn named(name: &str) -> Option<DType> {
     let name = name.trim().trim_start_matches("torch.");
-    let row = TYPES.iter().find(|row| row.0.eq_ignore_ascii_case(name) || row.1.eq_ignore_ascii_case(name))?;
-    Some(DType { code: row.2, bits: row.3 })
+    // To numpy's users `f4` means 4 bytes, and not safetensors' 4 bits.
+    let by_short_name = || DType::from_short_name(&name.to_ascii_uppercase()).filter(|dtype| dtype.bits >= 8);
+    DType::from_name(&name.to_ascii_lowercase()).or_else(by_short_name)
 }
 
 pub(crate) fn parse(name: &str) -> Result<DType> {
@@ -45,11 +20,38 @@ pub(crate) fn parse(name: &str) -> Result<DType> {
 }
 
 pub(crate) fn name_of(dtype: DType) -> Option<&'static str> {
-    row_of(dtype).map(|row| row.0)
+    dtype.name()
 }
 
-pub(crate) fn safetensors_name_of(dtype: DType) -> Option<&'static str> {
-    row_of(dtype).map(|row| row.1)
+/// How many numbers make one element of a framework. DLPack calls this the lanes.
+pub(crate) fn packing(dtype: DType) -> u16 {
+    if dtype.bits == 4 && dtype.name().is_some() { 2 } else { 1 }
+}
+
+/// Describes a framework's tensor of this shape.
+pub(crate) fn describe(dtype: DType, shape: &[u64]) -> Result<TensorInfo> {
+    Ok(match packing(dtype) {
+        1 => TensorInfo::new(dtype, shape),
+        packing => {
+            let (last, outer) = shape.split_last().unwrap_or((&1, &[]));
+            TensorInfo::new(dtype, &[outer, &[last.saturating_mul(packing.into())]].concat())
+        }
+    }?)
+}
+
+/// Whether a framework has the dtype, and whole elements of it in each row.
+pub(crate) fn is_viewable(info: &TensorInfo) -> bool {
+    let packing = u64::from(packing(info.dtype()));
+    info.dtype().name().is_some() && (packing == 1 || info.shape().last().is_some_and(|last| last % packing == 0))
+}
+
+/// The shape that a framework gives the tensor.
+pub(crate) fn shape_of(info: &TensorInfo) -> Vec<u64> {
+    let mut shape = info.shape().to_vec();
+    if let Some(last) = shape.last_mut().filter(|_| is_viewable(info)) {
+        *last /= u64::from(packing(info.dtype()));
+    }
+    shape
 }
 
 /// For a format of the `struct` module, in this machine's byte order.

@@ -165,7 +165,7 @@ impl Completion {
 
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        self.outcome().info.map(|info| PyTuple::new(py, info.shape().iter())).transpose()
+        self.outcome().info.map(|info| PyTuple::new(py, dtype::shape_of(&info))).transpose()
     }
 
     #[getter]

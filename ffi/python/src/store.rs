@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use spinlane::store::{Client, ClientConfig, Lock, Manifest, Server, ServerConfig, StoreConfig};
+use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Server, ServerConfig, StoreConfig};
 use spinlane::{Buffer, Device, Engine, ErrorKind, LaneConfig, Options, Stream, TensorInfo};
 use spinlane_ring::fork::Lineage;
 
@@ -48,6 +49,24 @@ fn finish_gpu_work(py: Python<'_>, device: Device, framework: Framework) -> Resu
     let stream = unsafe { Stream::from_raw(framework.current_stream(py, ordinal)? as *mut _) };
     let config = LaneConfig::new().device(device).max_operations(1).block_copies(1, 16);
     py.detach(|| Ok(Engine::new()?.lane(&config)?.fence_blocking(stream, &Options::new())?))
+}
+
+fn unknown_dtype(name: &str, tensor: &Bound<'_, PyAny>) -> Failure {
+    let dtype = tensor.getattr("dtype").map_or("its dtype".into(), |dtype| dtype.to_string());
+    Failure::invalid(format_args!("{name:?} has an unknown dtype: the store has no name for {dtype}; view it as uint8"))
+}
+
+/// A tensor that no framework can view is given as bytes, with a warning.
+fn info_or_warn(py: Python<'_>, tensor: &store::Tensor) -> Result<TensorInfo> {
+    // A writer in Rust may have used a framework's name.
+    let stored = tensor.info().or_else(|| dtype::describe(dtype::named(&tensor.dtype)?, &tensor.shape).ok());
+    let given = info_or_bytes(stored, tensor.len)?;
+    if Some(given) != stored {
+        let store::Tensor { name, dtype, shape, .. } = tensor;
+        let text = format!("{name:?} is {dtype:?} of shape {shape:?}, which Python cannot view; it is given as uint8");
+        py.import("warnings")?.call_method1("warn", (text, py.get_type::<PyRuntimeWarning>()))?;
+    }
+    Ok(given)
 }
 
 #[pyclass(frozen, subclass, module = "spinlane._native")]
@@ -138,9 +157,8 @@ impl Store {
                 Failure::Engine(kind, text) => Failure::new(kind, format_args!("{name:?}: {text}")),
                 other => other,
             })?;
-            let info = view.info()?.and_then(|info| Some((dtype::safetensors_name_of(info.dtype())?, info.shape())));
-            let (dtype, shape) =
-                info.ok_or_else(|| Failure::invalid(format_args!("{name:?} has an unknown dtype; view it as uint8")))?;
+            let info = view.info()?.and_then(|info| Some((info.dtype().short_name()?, info.shape())));
+            let (dtype, shape) = info.ok_or_else(|| unknown_dtype(&name, &tensor))?;
             manifest.push(&name, dtype, &shape, view.len)?;
             if views.iter().all(|other| (other.device, other.framework) != (view.device, view.framework)) {
                 finish_gpu_work(py, view.device, view.framework)?;
@@ -163,8 +181,7 @@ impl Store {
         let addresses: Vec<_> = (0..described.len()).map(|index| weights.as_ptr(index) as usize).collect();
         let (memory, tensors, is_read_only) = (self.memory(weights), PyDict::new(py), lock != Some(Lock::Write));
         for (tensor, address) in described.into_iter().zip(addresses) {
-            let info = dtype::named(&tensor.dtype).and_then(|dtype| TensorInfo::new(dtype, &tensor.shape).ok());
-            let info = info_or_bytes(info, tensor.len)?;
+            let info = info_or_warn(py, &tensor)?;
             tensors.set_item(tensor.name, Tensor { memory: memory.clone(), address, device, info, is_read_only })?;
         }
         Ok(tensors)

@@ -98,7 +98,7 @@ pub(crate) struct Tensor {
 
 /// `info` if Python knows its dtype, and otherwise plain bytes.
 pub(crate) fn info_or_bytes(info: Option<TensorInfo>, len: usize) -> Result<TensorInfo> {
-    match info.filter(|info| dtype::name_of(info.dtype()).is_some() && info.size_bytes() == len as u64) {
+    match info.filter(|info| dtype::is_viewable(info) && info.size_bytes() == len as u64) {
         Some(info) => Ok(info),
         None => Ok(TensorInfo::new(DType::U8, &[len as u64])?),
     }
@@ -106,7 +106,7 @@ pub(crate) fn info_or_bytes(info: Option<TensorInfo>, len: usize) -> Result<Tens
 
 fn parse_info(shape: &Bound<'_, PyAny>, dtype: &str) -> Result<TensorInfo> {
     let shape = shape.extract::<u64>().map(|extent| vec![extent]).or_else(|_| shape.extract::<Vec<u64>>())?;
-    Ok(TensorInfo::new(dtype::parse(dtype)?, &shape)?)
+    dtype::describe(dtype::parse(dtype)?, &shape)
 }
 
 impl Tensor {
@@ -156,7 +156,7 @@ impl Tensor {
 
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.info.shape().iter())
+        PyTuple::new(py, dtype::shape_of(&self.info))
     }
 
     #[getter(device)]
@@ -176,7 +176,7 @@ impl Tensor {
     #[pyo3(signature = (shape, dtype = "uint8", *, offset = 0))]
     fn view(&self, shape: &Bound<'_, PyAny>, dtype: &str, offset: usize) -> Result<Self> {
         let info = parse_info(shape, dtype)?;
-        let (len, item_bytes) = (info.size_bytes() as usize, usize::from(info.dtype().bits / 8));
+        let (len, item_bytes) = (info.size_bytes() as usize, usize::from(info.dtype().bits.div_ceil(8)));
         if offset.saturating_add(len) > self.len() {
             return Err(Failure::invalid(format_args!("{len} bytes from {offset} on are not within {}", self.len())));
         }
@@ -226,6 +226,11 @@ impl Tensor {
     }
 
     fn __repr__(&self) -> String {
-        format!("<spinlane.Tensor {} {:?} on {}>", self.dtype().unwrap_or("?"), self.info.shape(), self.device)
+        format!(
+            "<spinlane.Tensor {} {:?} on {}>",
+            self.dtype().unwrap_or("?"),
+            dtype::shape_of(&self.info),
+            self.device
+        )
     }
 }

@@ -98,7 +98,7 @@ impl View {
             is_read_only: tensor.is_read_only,
             is_contiguous: true,
             dtype: Some(tensor.info.dtype()),
-            shape: tensor.info.shape().to_vec(),
+            shape: dtype::shape_of(&tensor.info),
             strides: Vec::new(),
         })
     }
@@ -207,7 +207,7 @@ impl View {
 
     /// Its dtype and shape, if a label can hold them.
     pub(crate) fn info(&self) -> Result<Option<TensorInfo>> {
-        Ok(self.dtype.map(|dtype| TensorInfo::new(dtype, &self.shape)).transpose()?)
+        self.dtype.map(|dtype| dtype::describe(dtype, &self.shape)).transpose()
     }
 
     /// The stride, length and count of the pieces along its first dimension.

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use spinlane::DType;
 
 /// The format's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -134,23 +135,11 @@ pub fn file_start<'a>(
 fn locate(name: &str, entry: &RawValue, data_start: u64) -> Result<Tensor> {
     let Entry { dtype, shape, data_offsets: (start, end) } = serde_json::from_str(entry.get())?;
     let bytes = end.checked_sub(start).context("its offsets run backwards")?;
-    if let Some(bits) = element_bits(&dtype) {
-        let needed_bits = shape.iter().fold(bits, |bits, &extent| bits.saturating_mul(extent.into()));
+    // The size of a dtype that is not known here goes unchecked.
+    if let Some(DType { bits, .. }) = DType::from_short_name(&dtype) {
+        let needed_bits = shape.iter().fold(u128::from(bits), |bits, &extent| bits.saturating_mul(extent.into()));
         ensure!(needed_bits.div_ceil(8) == bytes.into(), "{bytes} bytes do not make {dtype} of shape {shape:?}");
     }
     let end = data_start.checked_add(end).ok_or_else(|| anyhow!("it ends beyond any file, at {end}"))?;
     Ok(Tensor { name: name.into(), dtype, shape, start: data_start + start, end })
-}
-
-/// Nothing for a dtype that is not known here, whose size then goes unchecked.
-fn element_bits(dtype: &str) -> Option<u128> {
-    Some(match dtype {
-        "F4" => 4,
-        "F6_E2M3" | "F6_E3M2" => 6,
-        "BOOL" | "U8" | "I8" | "F8_E5M2" | "F8_E4M3" | "F8_E8M0" => 8,
-        "U16" | "I16" | "F16" | "BF16" => 16,
-        "U32" | "I32" | "F32" => 32,
-        "U64" | "I64" | "F64" | "C64" => 64,
-        _ => return None,
-    })
 }

@@ -28,7 +28,7 @@ pub struct Serve {
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = parse_seconds, allow_hyphen_values = true)]
     retry_interval: Duration,
     /// How long to keep trying; inf is for ever
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_limit, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds, allow_hyphen_values = true)]
     retry_timeout: Duration,
     /// Keep the committed layout until the next commit, so that a writer's crash loses nothing
     #[arg(long)]
@@ -62,12 +62,5 @@ fn describe(event: &Event) -> String {
         "allocations_cleared" => format!("cleared {}", terminal::count(event.allocation_count, "allocation")),
         "allocation_oom" => "an allocation found no memory".into(),
         other => other.into(),
-    }
-}
-
-fn parse_limit(text: &str) -> Result<Duration, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "none" | "never" | "unlimited" => Ok(Duration::MAX),
-        _ => parse_seconds(text),
     }
 }
