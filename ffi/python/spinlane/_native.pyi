@@ -12,7 +12,7 @@ __all__ = [
     "Endpoint",
     "KvCache",
     "Lane",
-    "Listener",
+    "LoopWaiter",
     "Operation",
     "Peer",
     "RpcClient",
@@ -390,10 +390,10 @@ def serve_store(
     """Runs the store's daemon until a signal's handler raises, as Ctrl-C's does."""
 
 @final
-class Listener:
+class LoopWaiter:
     """Private: an event loop's place among those who wait on a lane."""
 
     def __new__(cls, operation: Operation[Any]) -> Self: ...
     def fileno(self) -> int: ...
     def listen(self, operation: Operation[Any], key: int) -> bool: ...
-    def look(self, waiting: int) -> tuple[list[int], float | None]: ...
+    def poll(self, waiting: int) -> tuple[list[int], float | None]: ...

@@ -9,10 +9,10 @@ use spinlane::{Blocks, Device, KvLayout, KvRegion, MemoryKind, Slice};
 
 use crate::errors::{Failure, Result};
 use crate::frameworks::Framework;
-use crate::hub::Hub;
 use crate::lane::with;
 use crate::options::Settings;
-use crate::view::{Keep, Purpose, View};
+use crate::shared_lane::SharedLane;
+use crate::view::{KeepAlive, Purpose, View};
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct KvCache {
@@ -20,12 +20,12 @@ pub(crate) struct KvCache {
     device: Device,
     framework: Framework,
     /// Never locked: Python objects must be `Sync`.
-    _tensors: Mutex<Vec<Keep>>,
+    _tensors: Mutex<Vec<KeepAlive>>,
 }
 
 impl KvCache {
     pub(crate) fn register(
-        hub: &Hub,
+        shared: &SharedLane,
         layers: &Bound<'_, PyAny>,
         groups: Option<Vec<u32>>,
         fingerprint: u64,
@@ -42,7 +42,7 @@ impl KvCache {
         let (mut regions, mut views) = (Vec::new(), Vec::<View>::new());
         for (layer, (tensors, group)) in (0..).zip(layers.iter().zip(groups)) {
             for tensor in one_or_many(tensors)? {
-                let view = Settings::default().view(&tensor, Purpose::Blocks, hub.device)?;
+                let view = Settings::default().view(&tensor, Purpose::Blocks, shared.device)?;
                 if views.first().is_some_and(|first| first.device != view.device) {
                     return Err(Failure::invalid("a cache's tensors must all be on one device"));
                 }
@@ -56,14 +56,14 @@ impl KvCache {
             views.first().ok_or_else(|| Failure::invalid("a cache needs a tensor"))?;
         let layout = KvLayout::new(device, regions)?.fingerprint(fingerprint);
         // SAFETY: the cache keeps its tensors, and each operation keeps the cache.
-        let handle = hub.set_up(py, |ledger| Ok(unsafe { ledger.lane()?.register(&layout) }?))?;
+        let handle = shared.with_ops_detached(py, |ops| Ok(unsafe { ops.lane()?.register(&layout) }?))?;
         Ok(Self { handle, device, framework, _tensors: Mutex::new(views.into_iter().map(|view| view.keep).collect()) })
     }
 
     /// Makes the cache part of an operation.
-    pub(crate) fn lend(this: &Bound<'_, Self>, hub: &Hub, settings: &mut Settings) -> Result<Keep> {
-        settings.follow(this.py(), hub.device, this.get().device, this.get().framework)?;
-        Ok(Keep::Object(this.clone().into_any().unbind()))
+    pub(crate) fn lend(this: &Bound<'_, Self>, shared: &SharedLane, settings: &mut Settings) -> Result<KeepAlive> {
+        settings.follow(this.py(), shared.device, this.get().device, this.get().framework)?;
+        Ok(KeepAlive::Object(this.clone().into_any().unbind()))
     }
 }
 

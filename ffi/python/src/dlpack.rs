@@ -9,7 +9,7 @@ use spinlane::{DType, Device};
 
 use crate::dtype::{packing, shape_of};
 use crate::errors::{Failure, Result};
-use crate::tensor::{Tensor, Use};
+use crate::tensor::{MemoryUse, Tensor};
 
 const PLAIN: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";
@@ -130,7 +130,7 @@ unsafe fn content<T>(capsule: *mut ffi::PyObject, name: &CStr) -> Option<*mut T>
 struct Export<T> {
     managed: T,
     _dimensions: Vec<i64>,
-    _memory: Use,
+    _memory: MemoryUse,
 }
 
 /// Consumers call it on any thread, with or without the GIL.
@@ -163,7 +163,7 @@ pub(crate) fn export<'py>(py: Python<'py>, tensor: &Tensor, is_versioned: bool) 
         strides: dimensions[shape.len()..].as_ptr(),
         byte_offset: 0,
     };
-    fn boxed<T>(managed: T, _dimensions: Vec<i64>, _memory: Use) -> *mut c_void {
+    fn boxed<T>(managed: T, _dimensions: Vec<i64>, _memory: MemoryUse) -> *mut c_void {
         Box::into_raw(Box::new(Export { managed, _dimensions, _memory })).cast()
     }
     let (context, flags) = (std::ptr::null_mut(), if tensor.is_read_only { READ_ONLY } else { 0 });

@@ -11,14 +11,14 @@ use spinlane::{Device, EndpointConfig, Engine, Idle, LaneConfig, NixlConfig, Str
 use crate::blocks::KvCache;
 use crate::errors::{Failure, Result};
 use crate::frameworks::Framework;
-use crate::hub::Hub;
-use crate::ledger::Treatment;
 use crate::operation::Operation;
 use crate::options::{Settings, to_duration};
+use crate::pending::OnCompletion;
 use crate::relay::Endpoint;
 use crate::rpc_client::RpcClient;
+use crate::shared_lane::SharedLane;
 use crate::tensor::Tensor;
-use crate::view::Keep;
+use crate::view::KeepAlive;
 
 /// Applies a setting if it was given.
 pub(crate) fn with<C, T>(config: C, value: Option<T>, set: impl FnOnce(C, T) -> C) -> C {
@@ -34,7 +34,7 @@ pub(crate) fn metrics(py: Python<'_>) -> Result<String> {
 }
 
 #[pyclass(frozen, module = "spinlane")]
-pub(crate) struct Lane(Arc<Hub>);
+pub(crate) struct Lane(Arc<SharedLane>);
 
 fn nixl_config(nixl: &Bound<'_, PyAny>) -> Result<NixlConfig> {
     let token = nixl.getattr("token")?;
@@ -73,7 +73,7 @@ impl Lane {
         let config = config.idle(spin.map_or(Idle::Spin, Idle::SpinThenPark));
         let config = with(if worker { config.worker_unpinned() } else { config }, core, LaneConfig::worker_on);
         let lane = py.detach(|| Engine::new()?.lane(&config))?;
-        Ok(Self(Arc::new(Hub::new(lane, device, spin.unwrap_or(Duration::MAX)))))
+        Ok(Self(Arc::new(SharedLane::new(lane, device, spin.unwrap_or(Duration::MAX)))))
     }
 
     #[getter]
@@ -106,8 +106,8 @@ impl Lane {
         config = with(config, peer_quota_percent, EndpointConfig::peer_quota_percent);
         config = with(config, max_peers, EndpointConfig::max_peers);
         config = with(config, nixl.map(nixl_config).transpose()?, EndpointConfig::nixl);
-        let handle = self.0.set_up(py, |ledger| Ok(ledger.lane()?.open(&config)?))?;
-        Ok(Endpoint { hub: self.0.clone(), handle })
+        let handle = self.0.with_ops_detached(py, |ops| Ok(ops.lane()?.open(&config)?))?;
+        Ok(Endpoint { shared: self.0.clone(), handle })
     }
 
     #[pyo3(signature = (layers, *, groups = None, fingerprint = 0))]
@@ -132,12 +132,12 @@ impl Lane {
     ) -> Result<Operation> {
         let selection = crate::blocks::Selection::new(source_ids, destination_ids, group, layers, slice)?;
         let mut settings = Settings::parse(options)?;
-        let keep = Keep::Many(vec![
+        let keep = KeepAlive::Many(vec![
             KvCache::lend(source, &self.0, &mut settings)?,
             KvCache::lend(destination, &self.0, &mut settings)?,
         ]);
         let (from, to) = (&source.get().handle, &destination.get().handle);
-        Operation::start(source.py(), &self.0, keep, Treatment::default(), |lane, token| {
+        Operation::start(source.py(), &self.0, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.copy_blocks(token, from, to, &selection.blocks(), &settings.options())?)
         })
     }
@@ -157,8 +157,8 @@ impl Lane {
         let mut settings = Settings::parse(options)?;
         settings.follow(py, self.0.device, tensor.device, Framework::Unknown)?;
         // An operation that has ended may not have let go of the tensor yet.
-        self.0.enter(py, |ledger| ledger.drain())?;
-        Operation::start(py, &self.0, Keep::Nothing, Treatment::default(), |lane, token| {
+        self.0.with_ops(py, |ops| ops.drain())?;
+        Operation::start(py, &self.0, KeepAlive::Nothing, OnCompletion::default(), |lane, token| {
             tensor.memory.end_loan(|loan| lane.release(token, loan, &settings.options()))
         })
     }
@@ -181,13 +181,13 @@ impl Lane {
         config = with(config, max_request_bytes, ClientConfig::max_request_bytes);
         config = with(config, max_reply_bytes, ClientConfig::max_reply_bytes);
         config = with(config, max_inflight, ClientConfig::max_inflight);
-        let handle = self.0.set_up(py, |ledger| Ok(ledger.lane()?.rpc_open(&config)?))?;
-        Ok(RpcClient { hub: self.0.clone(), handle })
+        let handle = self.0.with_ops_detached(py, |ops| Ok(ops.lane()?.rpc_open(&config)?))?;
+        Ok(RpcClient { shared: self.0.clone(), handle })
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
         let spinlane::LaneStats { submitted, succeeded, failed, bytes, parks, .. } =
-            self.0.enter(py, |ledger| Ok(ledger.lane()?.stats()))?;
+            self.0.with_ops(py, |ops| Ok(ops.lane()?.stats()))?;
         let counts = [
             ("submitted", submitted),
             ("succeeded", succeeded),
@@ -199,15 +199,15 @@ impl Lane {
     }
 
     fn metrics(&self, py: Python<'_>) -> Result<String> {
-        Ok(spinlane::metrics::prometheus(&[self.0.enter(py, |ledger| Ok(ledger.lane()?.metrics()?))?]))
+        Ok(spinlane::metrics::prometheus(&[self.0.with_ops(py, |ops| Ok(ops.lane()?.metrics()?))?]))
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {
         if self.0.is_inherited() {
             return Ok(());
         }
-        self.0.set_up(py, |ledger| {
-            ledger.close();
+        self.0.with_ops_detached(py, |ops| {
+            ops.close();
             Ok(())
         })
     }

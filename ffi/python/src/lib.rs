@@ -1,24 +1,24 @@
 //! `spinlane._native`. The stub beside the package documents it.
 
 mod acceptors;
-mod bell;
 mod blocks;
+mod buffer_protocol;
 mod dlpack;
 mod dtype;
 mod errors;
-mod exported;
 mod frameworks;
-mod hub;
 mod lane;
-mod ledger;
 mod operation;
 mod options;
+mod pending;
 mod relay;
 mod rpc_client;
 mod rpc_server;
+mod shared_lane;
 mod store;
 mod tensor;
 mod view;
+mod waker;
 
 use pyo3::prelude::*;
 
@@ -28,7 +28,7 @@ mod _native {
     use crate::{
         blocks::KvCache,
         lane::{Lane, metrics},
-        operation::{Completion, Listener, Operation},
+        operation::{Completion, LoopWaiter, Operation},
         relay::{Endpoint, Peer},
         rpc_client::RpcClient,
         rpc_server::{RpcRequest, RpcServer},

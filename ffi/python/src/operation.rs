@@ -8,81 +8,85 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use spinlane::{ErrorKind, Lane, Ticket};
 
-use crate::bell::Bell;
 use crate::dtype;
 use crate::errors::{Failure, Result, exception};
-use crate::hub::Hub;
-use crate::ledger::{Goal, Outcome, Progress, Treatment};
+use crate::pending::{Goal, OnCompletion, Outcome, Progress};
 use crate::relay::Peer;
+use crate::shared_lane::SharedLane;
 use crate::tensor::Tensor;
-use crate::view::Keep;
+use crate::view::KeepAlive;
+use crate::waker::Sleeper;
 
 /// What waiting gives.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Product {
+pub(crate) enum ResultKind {
     Completion,
     Peer,
     /// Nothing, as soon as the tensors are free.
-    Freedom,
+    Released,
 }
 
 #[pyclass(frozen, generic, module = "spinlane")]
 pub(crate) struct Operation {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) shared: Arc<SharedLane>,
     pub(crate) token: usize,
     pub(crate) progress: Arc<Progress>,
-    pub(crate) product: Product,
+    pub(crate) result_kind: ResultKind,
     pub(crate) ticket: Option<Box<Ticket>>,
 }
 
 impl Operation {
-    pub(crate) fn new(hub: &Arc<Hub>, (token, progress): (usize, Arc<Progress>), product: Product) -> Self {
-        Self { hub: hub.clone(), token, progress, product, ticket: None }
+    pub(crate) fn new(
+        shared: &Arc<SharedLane>,
+        (token, progress): (usize, Arc<Progress>),
+        result_kind: ResultKind,
+    ) -> Self {
+        Self { shared: shared.clone(), token, progress, result_kind, ticket: None }
     }
 
     /// Starts what `submit` makes of a token. `keep` lasts until nothing touches its memory.
     pub(crate) fn start(
         py: Python<'_>,
-        hub: &Arc<Hub>,
-        keep: Keep,
-        treatment: Treatment,
+        shared: &Arc<SharedLane>,
+        keep: KeepAlive,
+        on_completion: OnCompletion,
         submit: impl FnOnce(&mut Lane, u64) -> Result<spinlane::Operation>,
     ) -> Result<Self> {
         let started =
-            hub.enter(py, |ledger| ledger.start(keep, treatment, |lane, token| submit(lane, token).map(Some)))?;
-        Ok(Self::new(hub, started, Product::Completion))
+            shared.with_ops(py, |ops| ops.start(keep, on_completion, |lane, token| submit(lane, token).map(Some)))?;
+        Ok(Self::new(shared, started, ResultKind::Completion))
     }
 
-    /// The same for one that has no tensors and needs no treatment.
+    /// The same for one that has no tensors and needs nothing done on completion.
     pub(crate) fn plain(
         py: Python<'_>,
-        hub: &Arc<Hub>,
+        shared: &Arc<SharedLane>,
         submit: impl FnOnce(&mut Lane, u64) -> spinlane::Result<spinlane::Operation>,
     ) -> Result<Self> {
-        Self::start(py, hub, Keep::Nothing, Treatment::default(), |lane, token| Ok(submit(lane, token)?))
+        Self::start(py, shared, KeepAlive::Nothing, OnCompletion::default(), |lane, token| Ok(submit(lane, token)?))
     }
 
     fn goal(&self) -> Goal {
-        if self.product == Product::Freedom { Goal::Free } else { Goal::Completed }
+        if self.result_kind == ResultKind::Released { Goal::Released } else { Goal::Completed }
     }
 }
 
 #[pymethods]
 impl Operation {
     fn wait(&self, py: Python<'_>) -> Result<Py<PyAny>> {
-        if let Err(failure) = self.hub.wait(py, self.token, &self.progress, self.goal()) {
+        if let Err(failure) = self.shared.wait(py, self.token, &self.progress, self.goal()) {
             // An interrupted receive must not take the next message.
             let _ = self.cancel(py);
             return Err(failure);
         }
-        let Some(outcome) = self.progress.outcome.get().filter(|_| self.product != Product::Freedom) else {
+        let Some(outcome) = self.progress.outcome.get().filter(|_| self.result_kind != ResultKind::Released) else {
             return Ok(py.None());
         };
-        let completion = || Completion { hub: self.hub.clone(), progress: self.progress.clone() }.into_py_any(py);
+        let completion = || Completion { shared: self.shared.clone(), progress: self.progress.clone() }.into_py_any(py);
         match (&outcome.failure, outcome.peer) {
             (Some((kind, text)), _) => Err(exception(py, *kind, text, Some(completion()?)).into()),
-            (None, Some(handle)) if self.product == Product::Peer => {
-                Ok(Peer { hub: self.hub.clone(), handle }.into_py_any(py)?)
+            (None, Some(handle)) if self.result_kind == ResultKind::Peer => {
+                Ok(Peer { shared: self.shared.clone(), handle }.into_py_any(py)?)
             }
             _ => Ok(completion()?),
         }
@@ -90,17 +94,17 @@ impl Operation {
 
     fn done(&self, py: Python<'_>) -> Result<bool> {
         if !self.progress.has_reached(self.goal()) {
-            self.hub.enter(py, |ledger| ledger.drain())?;
+            self.shared.with_ops(py, |ops| ops.drain())?;
         }
         Ok(self.progress.has_reached(self.goal()))
     }
 
     fn cancel(&self, py: Python<'_>) -> Result<()> {
-        self.hub.enter(py, |ledger| ledger.cancel(self.token, &self.progress))
+        self.shared.with_ops(py, |ops| ops.cancel(self.token, &self.progress))
     }
 
     fn released(&self) -> Self {
-        Self::new(&self.hub, (self.token, self.progress.clone()), Product::Freedom)
+        Self::new(&self.shared, (self.token, self.progress.clone()), ResultKind::Released)
     }
 
     #[getter(ticket)]
@@ -115,18 +119,18 @@ impl Operation {
 
     /// Spins for some microseconds, which is less than a trip through the event loop takes.
     fn _ends_soon(&self, py: Python<'_>) -> Result<bool> {
-        self.hub.take_turn(py, &self.progress, self.goal())
+        self.shared.take_turn(py, &self.progress, self.goal())
     }
 
     /// No other lane has it while this one, or a listener of it, lives.
     fn _lane_key(&self) -> usize {
-        Arc::as_ptr(&self.hub) as usize
+        Arc::as_ptr(&self.shared) as usize
     }
 }
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct Completion {
-    hub: Arc<Hub>,
+    shared: Arc<SharedLane>,
     progress: Arc<Progress>,
 }
 
@@ -150,7 +154,7 @@ impl Completion {
 
     #[getter]
     fn peer(&self) -> Option<Peer> {
-        self.outcome().peer.map(|handle| Peer { hub: self.hub.clone(), handle })
+        self.outcome().peer.map(|handle| Peer { shared: self.shared.clone(), handle })
     }
 
     #[getter]
@@ -186,36 +190,39 @@ impl Completion {
 
 /// One event loop's place among those who wait on a lane.
 #[pyclass(frozen, module = "spinlane._native")]
-pub(crate) struct Listener {
+pub(crate) struct LoopWaiter {
     /// Weak, since an idle loop must not keep a lane open.
-    hub: Weak<Hub>,
-    bell: Arc<Bell>,
+    shared: Weak<SharedLane>,
+    sleeper: Arc<Sleeper>,
 }
 
 #[pymethods]
-impl Listener {
+impl LoopWaiter {
     #[new]
     fn new(py: Python<'_>, operation: &Operation) -> Result<Self> {
-        Ok(Self { hub: Arc::downgrade(&operation.hub), bell: operation.hub.enter(py, |ledger| ledger.new_bell())? })
+        Ok(Self {
+            shared: Arc::downgrade(&operation.shared),
+            sleeper: operation.shared.with_ops(py, |ops| ops.new_sleeper())?,
+        })
     }
 
     fn fileno(&self) -> i32 {
-        self.bell.as_fd().as_raw_fd()
+        self.sleeper.as_fd().as_raw_fd()
     }
 
     fn listen(&self, py: Python<'_>, operation: &Operation, key: u64) -> Result<bool> {
-        let listener = (self.bell.clone(), operation.goal(), Some(key));
-        operation.hub.enter(py, |ledger| Ok(ledger.listen(operation.token, &operation.progress, listener)))
+        let listener = (self.sleeper.clone(), operation.goal(), Some(key));
+        operation.shared.with_ops(py, |ops| Ok(ops.listen(operation.token, &operation.progress, listener)))
     }
 
     /// Returns the keys that have finished, of `waiting`, and for how long to sleep.
-    fn look(&self, py: Python<'_>, waiting: usize) -> Result<(Vec<u64>, Option<f64>)> {
-        self.hub.upgrade().ok_or(ErrorKind::Closed)?.enter(py, |ledger| {
-            ledger.wake_up(&self.bell);
-            ledger.catch_up(|| self.bell.has_news())?;
-            let finished = self.bell.take_finished();
-            // If the lane cannot be armed, leaving rings the bell, and the loop comes straight back.
-            let limit = if finished.len() < waiting { ledger.lie_down(&self.bell) } else { None };
+    fn poll(&self, py: Python<'_>, waiting: usize) -> Result<(Vec<u64>, Option<f64>)> {
+        self.shared.upgrade().ok_or(ErrorKind::Closed)?.with_ops(py, |ops| {
+            ops.unregister_sleeper(&self.sleeper);
+            ops.drain_while_busy(|| self.sleeper.has_finished())?;
+            let finished = self.sleeper.take_finished();
+            // If the lane cannot be armed, unlocking wakes the sleeper, and the loop comes straight back.
+            let limit = if finished.len() < waiting { ops.register_sleeper(&self.sleeper) } else { None };
             Ok((finished, limit.map(|limit| limit.as_secs_f64())))
         })
     }

@@ -10,21 +10,21 @@ use spinlane::{Buffer, Device, ErrorKind, Label, Lane, Offer, Sender, Ticket};
 use crate::blocks::{KvCache, Selection, block_ids};
 use crate::errors::{Failure, Result};
 use crate::frameworks::Framework;
-use crate::hub::Hub;
-use crate::ledger::Treatment;
-use crate::operation::{Operation, Product};
+use crate::operation::{Operation, ResultKind};
 use crate::options::{Settings, to_duration};
-use crate::view::{Keep, Purpose};
+use crate::pending::OnCompletion;
+use crate::shared_lane::SharedLane;
+use crate::view::{KeepAlive, Purpose};
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct Endpoint {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) shared: Arc<SharedLane>,
     pub(crate) handle: spinlane::Endpoint,
 }
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct Peer {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) shared: Arc<SharedLane>,
     pub(crate) handle: spinlane::Peer,
 }
 
@@ -38,69 +38,76 @@ fn key_of(key: &Bound<'_, PyAny>) -> Result<Vec<u8>> {
 
 /// The caller's tensor, or else `len` new bytes.
 pub(crate) fn destination(
-    hub: &Hub,
+    shared: &SharedLane,
     out: Option<&Bound<'_, PyAny>>,
     len: usize,
     settings: &mut Settings,
-) -> Result<(Buffer, Keep, Treatment)> {
+) -> Result<(Buffer, KeepAlive, OnCompletion)> {
     let Some(out) = out else {
         return Ok((
             Buffer::zeroed(Device::Cpu, len)?,
-            Keep::Nothing,
-            Treatment { owns_buffer: true, ..Treatment::default() },
+            KeepAlive::Nothing,
+            OnCompletion { owns_buffer: true, ..OnCompletion::default() },
         ));
     };
-    let view = settings.view(out, Purpose::Write, hub.device)?;
-    // SAFETY: the ledger has `keep` until the buffer is free.
-    Ok((unsafe { view.buffer() }, view.keep, Treatment::default()))
+    let view = settings.view(out, Purpose::Write, shared.device)?;
+    // SAFETY: the table of pending operations has `keep` until the buffer is free.
+    Ok((unsafe { view.buffer() }, view.keep, OnCompletion::default()))
 }
 
 fn recv(
     py: Python<'_>,
-    hub: &Arc<Hub>,
+    shared: &Arc<SharedLane>,
     from: Sender,
     out: Option<&Bound<'_, PyAny>>,
     options: Option<&Bound<'_, PyDict>>,
 ) -> Result<Operation> {
     let mut settings = Settings::parse(options)?;
-    let (buffer, keep, mut treatment) = destination(hub, out, 0, &mut settings)?;
+    let (buffer, keep, mut on_completion) = destination(shared, out, 0, &mut settings)?;
     let (options, deadline) = (settings.options(), || Instant::now().checked_add(settings.timeout?));
-    treatment.retry = out.is_none().then(|| (from, options, deadline()));
-    read(py, hub, from, keep, treatment, |lane, token| Ok(lane.recv(token, from, buffer, &options)?))
+    on_completion.retry = out.is_none().then(|| (from, options, deadline()));
+    read(py, shared, from, keep, on_completion, |lane, token| Ok(lane.recv(token, from, buffer, &options)?))
 }
 
 /// Starts what takes a channel's next message.
 fn read(
     py: Python<'_>,
-    hub: &Arc<Hub>,
+    shared: &Arc<SharedLane>,
     from: Sender,
-    keep: Keep,
-    treatment: Treatment,
+    keep: KeepAlive,
+    on_completion: OnCompletion,
     submit: impl FnOnce(&mut Lane, u64) -> Result<spinlane::Operation>,
 ) -> Result<Operation> {
-    let started = hub.enter(py, |ledger| {
-        let turn = ledger.check_turn(from, treatment.retry.is_some());
-        ledger.start(keep, treatment, |lane, token| turn.and_then(|()| submit(lane, token)).map(Some))
+    let started = shared.with_ops(py, |ops| {
+        let checked = ops.refuse_overtaking(from, on_completion.retry.is_some());
+        ops.start(keep, on_completion, |lane, token| checked.and_then(|()| submit(lane, token)).map(Some))
     })?;
-    Ok(Operation::new(hub, started, Product::Completion))
+    Ok(Operation::new(shared, started, ResultKind::Completion))
 }
 
-fn borrow(py: Python<'_>, hub: &Arc<Hub>, from: Sender, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
+fn borrow(
+    py: Python<'_>,
+    shared: &Arc<SharedLane>,
+    from: Sender,
+    options: Option<&Bound<'_, PyDict>>,
+) -> Result<Operation> {
     let options = Settings::parse(options)?.options();
-    read(py, hub, from, Keep::Nothing, Treatment::default(), |lane, token| Ok(lane.borrow(token, from, &options)?))
+    read(py, shared, from, KeepAlive::Nothing, OnCompletion::default(), |lane, token| {
+        Ok(lane.borrow(token, from, &options)?)
+    })
 }
 
 #[pymethods]
 impl Endpoint {
     #[getter]
     fn address(&self, py: Python<'_>) -> Result<String> {
-        self.hub.enter(py, |ledger| Ok(ledger.lane()?.endpoint_info(self.handle)?.address))
+        self.shared.with_ops(py, |ops| Ok(ops.lane()?.endpoint_info(self.handle)?.address))
     }
 
     fn info<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
-        let info = self.hub.enter(py, |ledger| {
-            ledger.drain()?;
-            Ok(ledger.lane()?.endpoint_info(self.handle)?)
+        let info = self.shared.with_ops(py, |ops| {
+            ops.drain()?;
+            Ok(ops.lane()?.endpoint_info(self.handle)?)
         })?;
         let fields = PyDict::new(py);
         macro_rules! copy {
@@ -111,7 +118,7 @@ impl Endpoint {
     }
 
     fn metadata(&self, py: Python<'_>) -> Result<Vec<u8>> {
-        self.hub.set_up(py, |ledger| Ok(ledger.lane()?.metadata(self.handle)?))
+        self.shared.with_ops_detached(py, |ops| Ok(ops.lane()?.metadata(self.handle)?))
     }
 
     #[pyo3(signature = (target, **options))]
@@ -119,29 +126,38 @@ impl Endpoint {
         let (options, bytes) = (Settings::parse(options)?.options(), key_of(target)?);
         let address = std::str::from_utf8(&bytes).ok().filter(|_| target.is_instance_of::<PyString>());
         let context = Some(format!("cannot connect to {}", address.map_or("the metadata's endpoint", str::trim)));
-        let treatment = Treatment { context, ..Treatment::default() };
-        let operation =
-            Operation::start(target.py(), &self.hub, Keep::Nothing, treatment, |lane, token| match address {
+        let on_completion = OnCompletion { context, ..OnCompletion::default() };
+        let operation = Operation::start(
+            target.py(),
+            &self.shared,
+            KeepAlive::Nothing,
+            on_completion,
+            |lane, token| match address {
                 Some(address) => Ok(lane.connect(token, self.handle, address, &options)?),
                 None => Ok(lane.connect_by_metadata(token, self.handle, &bytes, &options)?),
-            })?;
-        Ok(Operation { product: Product::Peer, ..operation })
+            },
+        )?;
+        Ok(Operation { result_kind: ResultKind::Peer, ..operation })
     }
 
     #[pyo3(signature = (*, timeout = None))]
     fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Operation> {
         let timeout = to_duration("timeout", timeout)?;
-        Ok(Operation::new(&self.hub, self.hub.enter(py, |ledger| ledger.accept(self.handle, timeout))?, Product::Peer))
+        Ok(Operation::new(
+            &self.shared,
+            self.shared.with_ops(py, |ops| ops.accept(self.handle, timeout))?,
+            ResultKind::Peer,
+        ))
     }
 
     fn register_memory(&self, tensor: &Bound<'_, PyAny>) -> Result<()> {
-        let view = Settings::default().view(tensor, Purpose::Write, self.hub.device)?;
+        let view = Settings::default().view(tensor, Purpose::Write, self.shared.device)?;
         let (address, len, device, keep) = (view.address, view.len, view.device, view.keep);
-        self.hub.set_up(tensor.py(), |ledger| {
+        self.shared.with_ops_detached(tensor.py(), |ops| {
             // Before the call, since one that fails may have registered a part.
-            ledger.registered.push((self.handle, keep));
-            // SAFETY: the ledger keeps the tensor until the endpoint has closed.
-            Ok(unsafe { ledger.lane()?.register_memory(self.handle, address as *mut u8, len, device) }?)
+            ops.registered.push((self.handle, keep));
+            // SAFETY: the table of pending operations keeps the tensor until the endpoint has closed.
+            Ok(unsafe { ops.lane()?.register_memory(self.handle, address as *mut u8, len, device) }?)
         })
     }
 
@@ -152,27 +168,28 @@ impl Endpoint {
         out: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> Result<Operation> {
-        recv(py, &self.hub, self.handle.into(), out, options)
+        recv(py, &self.shared, self.handle.into(), out, options)
     }
 
     #[pyo3(signature = (ticket = None, **options))]
     fn borrow(&self, py: Python<'_>, ticket: Option<&[u8]>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        let Some(ticket) = ticket else { return borrow(py, &self.hub, self.handle.into(), options) };
+        let Some(ticket) = ticket else { return borrow(py, &self.shared, self.handle.into(), options) };
         let (ticket, options) = (Ticket::from_bytes(ticket)?, Settings::parse(options)?.options());
-        Operation::plain(py, &self.hub, |lane, token| lane.borrow_ticket(token, self.handle, &ticket, &options))
+        Operation::plain(py, &self.shared, |lane, token| lane.borrow_ticket(token, self.handle, &ticket, &options))
     }
 
     #[pyo3(signature = (tensor, **options))]
     fn put(&self, tensor: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let mut settings = Settings::parse(options)?;
-        let view = settings.view(tensor, Purpose::Read, self.hub.device)?;
-        // SAFETY: the ledger has `keep` until the buffer is free.
+        let view = settings.view(tensor, Purpose::Read, self.shared.device)?;
+        // SAFETY: the table of pending operations has `keep` until the buffer is free.
         let (buffer, mut ticket) = (unsafe { view.buffer() }, None);
-        let operation = Operation::start(tensor.py(), &self.hub, view.keep, Treatment::default(), |lane, token| {
-            let (operation, issued) = lane.put(token, self.handle, buffer, &settings.options().release_early())?;
-            ticket = Some(Box::new(issued));
-            Ok(operation)
-        })?;
+        let operation =
+            Operation::start(tensor.py(), &self.shared, view.keep, OnCompletion::default(), |lane, token| {
+                let (operation, issued) = lane.put(token, self.handle, buffer, &settings.options().release_early())?;
+                ticket = Some(Box::new(issued));
+                Ok(operation)
+            })?;
         Ok(Operation { ticket, ..operation })
     }
 
@@ -185,8 +202,8 @@ impl Endpoint {
         options: Option<&Bound<'_, PyDict>>,
     ) -> Result<Operation> {
         let (ticket, mut settings) = (Ticket::from_bytes(ticket)?, Settings::parse(options)?);
-        let (buffer, keep, treatment) = destination(&self.hub, out, ticket.message_len(), &mut settings)?;
-        Operation::start(py, &self.hub, keep, treatment, |lane, token| {
+        let (buffer, keep, on_completion) = destination(&self.shared, out, ticket.message_len(), &mut settings)?;
+        Operation::start(py, &self.shared, keep, on_completion, |lane, token| {
             Ok(lane.get(token, self.handle, &ticket, buffer, &settings.options())?)
         })
     }
@@ -194,7 +211,7 @@ impl Endpoint {
     #[pyo3(signature = (ticket, **options))]
     fn decline(&self, py: Python<'_>, ticket: &[u8], options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let (ticket, options) = (Ticket::from_bytes(ticket)?, Settings::parse(options)?.options());
-        Operation::plain(py, &self.hub, |lane, token| lane.decline(token, self.handle, &ticket, &options))
+        Operation::plain(py, &self.shared, |lane, token| lane.decline(token, self.handle, &ticket, &options))
     }
 
     #[pyo3(signature = (key, cache, *ids, readers = 1, layers_ready = None, **options))]
@@ -210,11 +227,11 @@ impl Endpoint {
         let (key, mut settings) = (key_of(key)?, Settings::parse(options)?);
         let groups = ids.iter().map(block_ids).collect::<Result<Vec<_>>>()?;
         let groups: Vec<&[u32]> = groups.iter().map(Vec::as_slice).collect();
-        let keep = KvCache::lend(cache, &self.hub, &mut settings)?;
+        let keep = KvCache::lend(cache, &self.shared, &mut settings)?;
         let offer = Offer::by_group(&cache.get().handle, &groups)
             .readers(readers)
             .layers_ready(layers_ready.unwrap_or(u32::MAX));
-        Operation::start(cache.py(), &self.hub, keep, Treatment::default(), |lane, token| {
+        Operation::start(cache.py(), &self.shared, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.offer(token, self.handle, &key, &offer, &settings.options())?)
         })
     }
@@ -227,21 +244,21 @@ impl Endpoint {
         layers_ready: u32,
         options: Option<&Bound<'_, PyDict>>,
     ) -> Result<Operation> {
-        if !Arc::ptr_eq(&offer.hub, &self.hub) {
+        if !Arc::ptr_eq(&offer.shared, &self.shared) {
             return Err(Failure::invalid("the offer belongs to another lane"));
         }
         let mut settings = Settings::parse(options)?;
-        settings.follow(py, self.hub.device, self.hub.device, Framework::Unknown)?;
+        settings.follow(py, self.shared.device, self.shared.device, Framework::Unknown)?;
         let offer = self
-            .hub
-            .enter(py, |ledger| Ok(ledger.operation(offer.token, &offer.progress).ok_or(ErrorKind::Stale)?))?;
-        Operation::plain(py, &self.hub, |lane, token| {
+            .shared
+            .with_ops(py, |ops| Ok(ops.operation(offer.token, &offer.progress).ok_or(ErrorKind::Stale)?))?;
+        Operation::plain(py, &self.shared, |lane, token| {
             lane.offer_layers(token, offer, layers_ready, &settings.options())
         })
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {
-        self.hub.set_up(py, |ledger| ledger.close_endpoint(self.handle))
+        self.shared.with_ops_detached(py, |ops| ops.close_endpoint(self.handle))
     }
 }
 
@@ -250,11 +267,11 @@ impl Peer {
     #[pyo3(signature = (tensor, tag = 0, **options))]
     fn send(&self, tensor: &Bound<'_, PyAny>, tag: u64, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let mut settings = Settings::parse(options)?;
-        let view = settings.view(tensor, Purpose::Describe, self.hub.device)?;
+        let view = settings.view(tensor, Purpose::Describe, self.shared.device)?;
         let label = crate::lane::with(Label::new(tag), view.info()?, Label::tensor);
-        // SAFETY: the ledger has `keep` until the buffer is free.
+        // SAFETY: the table of pending operations has `keep` until the buffer is free.
         let buffer = unsafe { view.buffer() };
-        Operation::start(tensor.py(), &self.hub, view.keep, Treatment::default(), |lane, token| {
+        Operation::start(tensor.py(), &self.shared, view.keep, OnCompletion::default(), |lane, token| {
             Ok(lane.send(token, self.handle, buffer, label, &settings.options())?)
         })
     }
@@ -266,19 +283,19 @@ impl Peer {
         out: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
     ) -> Result<Operation> {
-        recv(py, &self.hub, self.handle.into(), out, options)
+        recv(py, &self.shared, self.handle.into(), out, options)
     }
 
     #[pyo3(signature = (**options))]
     fn borrow(&self, py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        borrow(py, &self.hub, self.handle.into(), options)
+        borrow(py, &self.shared, self.handle.into(), options)
     }
 
     #[pyo3(signature = (**options))]
     fn skip(&self, py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let options = Settings::parse(options)?.options();
         let from = self.handle.into();
-        read(py, &self.hub, from, Keep::Nothing, Treatment::default(), |lane, token| {
+        read(py, &self.shared, from, KeepAlive::Nothing, OnCompletion::default(), |lane, token| {
             Ok(lane.skip(token, from, &options)?)
         })
     }
@@ -298,8 +315,8 @@ impl Peer {
     ) -> Result<Operation> {
         let (key, mut settings) = (key_of(key)?, Settings::parse(options)?);
         let selection = Selection::new(positions, ids, group, layers, slice)?;
-        let (keep, handle) = (KvCache::lend(cache, &self.hub, &mut settings)?, &cache.get().handle);
-        Operation::start(cache.py(), &self.hub, keep, Treatment::default(), |lane, token| {
+        let (keep, handle) = (KvCache::lend(cache, &self.shared, &mut settings)?, &cache.get().handle);
+        Operation::start(cache.py(), &self.shared, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.pull(token, self.handle, &key, handle, &selection.blocks(), &settings.options())?)
         })
     }
@@ -308,17 +325,19 @@ impl Peer {
     fn renew(&self, key: &Bound<'_, PyAny>, seconds: f64, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let (bytes, options) = (key_of(key)?, Settings::parse(options)?.options());
         let duration = to_duration("seconds", Some(seconds))?.unwrap_or(Duration::MAX);
-        Operation::plain(key.py(), &self.hub, |lane, token| lane.renew(token, self.handle, &bytes, duration, &options))
+        Operation::plain(key.py(), &self.shared, |lane, token| {
+            lane.renew(token, self.handle, &bytes, duration, &options)
+        })
     }
 
     #[pyo3(signature = (key, **options))]
     fn release_lease(&self, key: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let (bytes, options) = (key_of(key)?, Settings::parse(options)?.options());
-        Operation::plain(key.py(), &self.hub, |lane, token| lane.release_lease(token, self.handle, &bytes, &options))
+        Operation::plain(key.py(), &self.shared, |lane, token| lane.release_lease(token, self.handle, &bytes, &options))
     }
 
     fn disconnect(&self, py: Python<'_>) -> Result<()> {
-        self.hub.enter(py, |ledger| Ok(ledger.lane()?.disconnect(self.handle)?))
+        self.shared.with_ops(py, |ops| Ok(ops.lane()?.disconnect(self.handle)?))
     }
 
     fn __eq__(&self, other: &Self) -> bool {

@@ -8,16 +8,16 @@ use spinlane::rpc::{Call, Client};
 
 use crate::blocks::one_or_many;
 use crate::errors::Result;
-use crate::hub::Hub;
-use crate::ledger::Treatment;
 use crate::operation::Operation;
 use crate::options::Settings;
+use crate::pending::OnCompletion;
 use crate::relay::destination;
-use crate::view::{Keep, Purpose};
+use crate::shared_lane::SharedLane;
+use crate::view::{KeepAlive, Purpose};
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct RpcClient {
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) shared: Arc<SharedLane>,
     pub(crate) handle: Client,
 }
 
@@ -26,8 +26,8 @@ impl RpcClient {
     #[pyo3(signature = (**options))]
     fn connect(&self, py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let options = Settings::parse(options)?.options();
-        let treatment = Treatment { client: Some(self.handle), ..Treatment::default() };
-        Operation::start(py, &self.hub, Keep::Nothing, treatment, |lane, token| {
+        let on_completion = OnCompletion { client: Some(self.handle), ..OnCompletion::default() };
+        Operation::start(py, &self.shared, KeepAlive::Nothing, on_completion, |lane, token| {
             Ok(lane.rpc_connect(token, self.handle, &options)?)
         })
     }
@@ -51,8 +51,8 @@ impl RpcClient {
         let parts = one_or_many(request)?.into_iter().map(|part| (part, Purpose::Read));
         let ranges = out.map(one_or_many).transpose()?.into_iter().flatten().map(|range| (range, Purpose::Write));
         for (tensor, purpose) in parts.chain(ranges) {
-            let view = settings.view(&tensor, purpose, self.hub.device)?;
-            // SAFETY: the ledger has `keep` until the call is no longer held.
+            let view = settings.view(&tensor, purpose, self.shared.device)?;
+            // SAFETY: the table of pending operations has `keep` until the call is no longer held.
             unsafe {
                 if purpose == Purpose::Read {
                     call.part_lent(&view.buffer())
@@ -64,21 +64,22 @@ impl RpcClient {
         }
         let room = match out {
             Some(_) => 0,
-            None => self.hub.enter(py, |ledger| Ok(ledger.lane()?.rpc_info(self.handle)?.max_reply_bytes))?,
+            None => self.shared.with_ops(py, |ops| Ok(ops.lane()?.rpc_info(self.handle)?.max_reply_bytes))?,
         };
-        let (buffer, ..) = destination(&self.hub, None, room, &mut settings)?;
-        let treatment = Treatment { owns_buffer: out.is_none(), client: Some(self.handle), ..Treatment::default() };
-        Operation::start(py, &self.hub, Keep::Many(keeps), treatment, |lane, token| {
+        let (buffer, ..) = destination(&self.shared, None, room, &mut settings)?;
+        let on_completion =
+            OnCompletion { owns_buffer: out.is_none(), client: Some(self.handle), ..OnCompletion::default() };
+        Operation::start(py, &self.shared, KeepAlive::Many(keeps), on_completion, |lane, token| {
             Ok(lane.rpc_call(token, self.handle, &call, buffer, &settings.options())?)
         })
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {
-        self.hub.set_up(py, |ledger| {
-            if let Some(lane) = ledger.lane().ok().filter(|lane| lane.rpc_info(self.handle).is_ok()) {
+        self.shared.with_ops_detached(py, |ops| {
+            if let Some(lane) = ops.lane().ok().filter(|lane| lane.rpc_info(self.handle).is_ok()) {
                 lane.rpc_close(self.handle)?;
             }
-            ledger.drain()
+            ops.drain()
         })
     }
 }

@@ -11,25 +11,25 @@ use spinlane::rpc::{Request, Server, ServerConfig};
 use spinlane::{Device, Engine, ErrorKind};
 use spinlane_ring::fork::Lineage;
 
-use crate::bell::{Chime, SIGNAL_INTERVAL, sleep_on};
 use crate::blocks::one_or_many;
 use crate::errors::{Failure, Result, check_process};
 use crate::lane::with;
 use crate::options::to_duration;
 use crate::view::{Purpose, View};
+use crate::waker::{SIGNAL_INTERVAL, Waker, sleep_on};
 
-/// The chime is readable exactly while there are requests, or the server is closed.
+/// The waker is readable exactly while there are requests, or the server is closed.
 struct Queue {
     /// None once the server is closed. Each connection's calls in flight bound its length.
     requests: Mutex<Option<VecDeque<Request>>>,
-    chime: Chime,
+    waker: Waker,
 }
 
 impl Queue {
     fn push(&self, request: Request) {
         if let Some(requests) = &mut *self.requests.lock().unwrap_or_else(PoisonError::into_inner) {
             requests.push_back(request);
-            self.chime.ring();
+            self.waker.wake();
         }
     }
 
@@ -37,7 +37,7 @@ impl Queue {
         let mut guard = self.requests.lock()?;
         let requests = guard.as_mut().ok_or_else(|| Failure::new(ErrorKind::Closed, "the server has been closed"))?;
         if requests.len() == 1 {
-            self.chime.clear();
+            self.waker.clear();
         }
         Ok(requests.pop_front())
     }
@@ -75,7 +75,7 @@ impl RpcServer {
         config = with(config, max_inflight, ServerConfig::max_inflight);
         config = with(config, max_connections, ServerConfig::max_connections);
         config = with(config.thread_per_connection(), cores, ServerConfig::workers_on);
-        let queue = Arc::new(Queue { requests: Mutex::new(Some(VecDeque::new())), chime: Chime::new()? });
+        let queue = Arc::new(Queue { requests: Mutex::new(Some(VecDeque::new())), waker: Waker::new()? });
         let (server, theirs) = (py.detach(|| Engine::new()?.rpc_server(&config))?, queue.clone());
         server.start(move |request| theirs.push(request))?;
         Ok(Self { server, queue, lineage: Lineage::current() })
@@ -87,7 +87,7 @@ impl RpcServer {
     }
 
     fn fileno(&self) -> i32 {
-        self.queue.chime.as_fd().as_raw_fd()
+        self.queue.waker.as_fd().as_raw_fd()
     }
 
     #[pyo3(signature = (*, timeout = None))]
@@ -102,7 +102,7 @@ impl RpcServer {
             if left.is_zero() {
                 return Ok(None);
             }
-            py.detach(|| sleep_on(&self.queue.chime, left.min(SIGNAL_INTERVAL)));
+            py.detach(|| sleep_on(&self.queue.waker, left.min(SIGNAL_INTERVAL)));
             py.check_signals()?;
         }
     }
@@ -114,7 +114,7 @@ impl RpcServer {
         py.detach(|| {
             self.server.stop();
             *self.queue.requests.lock()? = None;
-            self.queue.chime.ring();
+            self.queue.waker.wake();
             Ok(())
         })
     }

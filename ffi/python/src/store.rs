@@ -14,7 +14,6 @@ use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Server, Server
 use spinlane::{Buffer, Device, Engine, ErrorKind, LaneConfig, Options, Stream, TensorInfo};
 use spinlane_ring::fork::Lineage;
 
-use crate::bell::{Chime, SIGNAL_INTERVAL, sleep_on};
 use crate::dtype;
 use crate::errors::{Failure, Result, check_process};
 use crate::frameworks::Framework;
@@ -22,6 +21,7 @@ use crate::lane::with;
 use crate::options::to_duration;
 use crate::tensor::{Memory, Owner, Tensor, info_or_bytes};
 use crate::view::{Purpose, View};
+use crate::waker::{SIGNAL_INTERVAL, Waker, sleep_on};
 
 thread_local! {
     /// What a signal's handler raised while the client waited.
@@ -230,18 +230,18 @@ pub(crate) fn serve_store(
     let config = allow_users
         .into_iter()
         .fold(ServerConfig::new().store(store).keep_last_commit(keep_last_commit), ServerConfig::allow_user);
-    let (stop, stopped) = (Chime::new()?, Chime::new()?);
+    let (stop, stopped) = (Waker::new()?, Waker::new()?);
     interruptibly(py, || {
         std::thread::scope(|scope| {
             let daemon = scope.spawn(|| {
                 let served = Server::bind(path, &config).and_then(|server| server.run(&stop, |_| {}));
-                stopped.ring();
+                stopped.wake();
                 served
             });
             while !daemon.is_finished() && !has_signal() {
                 sleep_on(&stopped, SIGNAL_INTERVAL);
             }
-            stop.ring();
+            stop.wake();
             Ok(daemon.join().map_err(|_| ErrorKind::Poisoned)??)
         })
     })

@@ -28,7 +28,7 @@ pub(crate) struct Memory {
 }
 
 /// Keeps memory valid: a loan cannot be released while one lives.
-pub(crate) struct Use {
+pub(crate) struct MemoryUse {
     memory: Arc<Memory>,
     _counted: Arc<()>,
 }
@@ -38,14 +38,14 @@ impl Memory {
         Arc::new(Self { owner: Mutex::new(Some(owner)), uses: Arc::default(), lineage: Lineage::current() })
     }
 
-    pub(crate) fn begin_use(self: &Arc<Self>) -> Result<Use> {
+    pub(crate) fn begin_use(self: &Arc<Self>) -> Result<MemoryUse> {
         check_process(self.lineage)?;
         match &*self.owner.lock()? {
             None => Err(Failure::new(ErrorKind::Closed, "the tensor has been released")),
             Some(Owner::Store { is_asleep, .. }) if is_asleep.load(Ordering::Relaxed) => {
                 Err(Failure::new(ErrorKind::Closed, "the tensor's store is asleep; wake it first"))
             }
-            Some(_) => Ok(Use { memory: self.clone(), _counted: self.uses.clone() }),
+            Some(_) => Ok(MemoryUse { memory: self.clone(), _counted: self.uses.clone() }),
         }
     }
 
@@ -72,7 +72,7 @@ impl Memory {
     }
 }
 
-impl Use {
+impl MemoryUse {
     /// A buffer that can go in place, if the memory is shareable.
     pub(crate) fn alias(&self, address: usize, len: usize) -> Option<Buffer> {
         let owner = self.memory.owner.lock().ok()?;
@@ -85,7 +85,7 @@ impl Use {
 
 /// Keeps a tensor's memory for a `memoryview`.
 #[pyclass(frozen, module = "spinlane._native")]
-struct Pin(#[expect(dead_code, reason = "it is only held")] Use);
+struct MemoryviewOwner(#[expect(dead_code, reason = "it is only held")] MemoryUse);
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct Tensor {
@@ -193,7 +193,7 @@ impl Tensor {
         // The stable ABI of Python 3.10 cannot export a buffer, and ctypes can.
         let bytes =
             py.import("ctypes")?.getattr("c_ubyte")?.mul(self.len())?.call_method1("from_address", (self.address,))?;
-        bytes.setattr("pin", Pin(self.memory.begin_use()?))?;
+        bytes.setattr("pin", MemoryviewOwner(self.memory.begin_use()?))?;
         let view = pyo3::types::PyMemoryView::from(&bytes)?.call_method1("cast", ("B",))?;
         Ok(if self.is_read_only { view.call_method0("toreadonly")? } else { view })
     }

@@ -6,22 +6,22 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use spinlane::{Buffer, DType, Device, TensorInfo};
 
+use crate::buffer_protocol::BufferExport;
 use crate::errors::{Failure, Result};
-use crate::exported::Exported;
 use crate::frameworks::{Framework, is_torch_tensor, torch_dtype};
-use crate::tensor::{Tensor, Use};
+use crate::tensor::{MemoryUse, Tensor};
 use crate::{dlpack, dtype};
 
-/// What must outlive an operation. Dropping it may run any Python code, so no lock may be held then.
+/// Whatever keeps an operation's memory valid. Dropping it may run any Python code, so no lock may be held then.
 #[derive(Default)]
 #[expect(dead_code, reason = "the fields are only held")]
-pub(crate) enum Keep {
+pub(crate) enum KeepAlive {
     #[default]
     Nothing,
     Object(Py<PyAny>),
-    Exported(Exported),
-    Own(Use),
-    Many(Vec<Keep>),
+    BufferExport(BufferExport),
+    Own(MemoryUse),
+    Many(Vec<KeepAlive>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(crate) struct View {
     pub(crate) len: usize,
     pub(crate) device: Device,
     pub(crate) framework: Framework,
-    pub(crate) keep: Keep,
+    pub(crate) keep: KeepAlive,
     is_read_only: bool,
     is_contiguous: bool,
     /// None if it has no name in DLPack.
@@ -94,7 +94,7 @@ impl View {
             len: tensor.len(),
             device: tensor.device,
             framework: Framework::Unknown,
-            keep: Keep::Own(tensor.memory.begin_use()?),
+            keep: KeepAlive::Own(tensor.memory.begin_use()?),
             is_read_only: tensor.is_read_only,
             is_contiguous: true,
             dtype: Some(tensor.info.dtype()),
@@ -130,7 +130,7 @@ impl View {
             device,
             framework: Framework::Torch,
             // Not the tensor, whose storage can be swapped, as `Module.to` does.
-            keep: Keep::Object(tensor.call_method0(intern!(py, "untyped_storage"))?.unbind()),
+            keep: KeepAlive::Object(tensor.call_method0(intern!(py, "untyped_storage"))?.unbind()),
             is_read_only: false,
             is_contiguous: tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?,
             dtype: None,
@@ -151,11 +151,11 @@ impl View {
     }
 
     fn of_exporter(object: &Bound<'_, PyAny>, purpose: Purpose) -> Result<Option<Self>> {
-        if !Exported::is_offered_by(object) {
+        if !BufferExport::is_offered_by(object) {
             return Ok(None);
         }
         // numpy has no format for added dtypes such as bfloat16, and GPU arrays refuse altogether.
-        let Ok(exported) = Exported::new(object, true).or_else(|_| Exported::new(object, false)) else {
+        let Ok(exported) = BufferExport::new(object, true).or_else(|_| BufferExport::new(object, false)) else {
             return Ok(None);
         };
         let mut dtype = dtype::of_format(exported.format(), exported.item_bytes());
@@ -178,7 +178,7 @@ impl View {
             dtype,
             shape: exported.shape().iter().filter(|_| has_shape).map(|&extent| extent as u64).collect(),
             strides: if purpose == Purpose::Blocks { exported.strides().to_vec() } else { Vec::new() },
-            keep: Keep::Exported(exported),
+            keep: KeepAlive::BufferExport(exported),
         }))
     }
 
@@ -196,7 +196,7 @@ impl View {
             len: shape.iter().product::<u64>() as usize * item_bytes,
             device,
             framework,
-            keep: Keep::Object(capsule),
+            keep: KeepAlive::Object(capsule),
             is_read_only,
             is_contiguous: is_contiguous(&shape, &strides, item_bytes),
             dtype,
@@ -229,7 +229,7 @@ impl View {
     /// # Safety
     /// `keep` outlives the buffer's use.
     pub(crate) unsafe fn buffer(&self) -> Buffer {
-        let shareable = if let Keep::Own(own) = &self.keep { own.alias(self.address, self.len) } else { None };
+        let shareable = if let KeepAlive::Own(own) = &self.keep { own.alias(self.address, self.len) } else { None };
         // SAFETY: the caller keeps the memory. Not touching it meanwhile is the user's part.
         shareable.unwrap_or_else(|| unsafe { Buffer::from_raw(self.address as *mut u8, self.len, self.device) })
     }

@@ -11,18 +11,18 @@ use spinlane::rpc::{Client, Reply};
 use spinlane::{Buffer, Completion, Device, Endpoint, ErrorKind, Event, Lane, Options, Path, Peer, Sender, TensorInfo};
 
 use crate::acceptors::Acceptors;
-use crate::bell::Bell;
 use crate::errors::{Failure, Result};
 use crate::tensor::{Tensor, info_or_bytes};
-use crate::view::Keep;
+use crate::view::KeepAlive;
+use crate::waker::Sleeper;
 
-const MAX_CATCHING_UP: Duration = Duration::from_micros(500);
+const MAX_BUSY_DRAIN: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Goal {
     Completed,
     /// Nothing touches its tensors any more.
-    Free,
+    Released,
 }
 
 #[derive(Default)]
@@ -41,26 +41,26 @@ pub(crate) struct Outcome {
 #[derive(Default)]
 pub(crate) struct Progress {
     pub(crate) outcome: OnceLock<Outcome>,
-    is_free: AtomicBool,
+    is_released: AtomicBool,
 }
 
 impl Progress {
     pub(crate) fn has_reached(&self, goal: Goal) -> bool {
         // Acquire: the writes to its tensors have been made.
-        if goal == Goal::Free { self.is_free.load(Ordering::Acquire) } else { self.outcome.get().is_some() }
+        if goal == Goal::Released { self.is_released.load(Ordering::Acquire) } else { self.outcome.get().is_some() }
     }
 }
 
-/// What a completion needs beyond the usual.
+/// What to do with an operation's completion, besides recording it.
 #[derive(Default)]
-pub(crate) struct Treatment {
+pub(crate) struct OnCompletion {
     /// Its buffer is ours, and becomes the result's tensor.
     pub(crate) owns_buffer: bool,
     /// A receive with no room yet, to be made again with these options once the length is known.
     pub(crate) retry: Option<(Sender, Options, Option<Instant>)>,
     /// What its errors begin with.
     pub(crate) context: Option<String>,
-    /// Knows more about its errors.
+    /// The rpc client whose last error may explain a failure.
     pub(crate) client: Option<Client>,
 }
 
@@ -68,12 +68,12 @@ struct Pending {
     progress: Arc<Progress>,
     /// None for an accept.
     operation: Option<spinlane::Operation>,
-    keep: Keep,
-    treatment: Treatment,
-    listeners: Vec<(Arc<Bell>, Goal, Option<u64>)>,
+    keep: KeepAlive,
+    on_completion: OnCompletion,
+    listeners: Vec<(Arc<Sleeper>, Goal, Option<u64>)>,
 }
 
-pub(crate) struct Ledger {
+pub(crate) struct PendingOps {
     /// First, so that it has stopped before any tensor is let go.
     lane: Option<Lane>,
     pending: Slab<Pending>,
@@ -81,18 +81,18 @@ pub(crate) struct Ledger {
     /// The senders of the receives that may be made again, by token.
     sizing: Vec<(Sender, usize)>,
     /// Memory that endpoints have registered.
-    pub(crate) registered: Vec<(Endpoint, Keep)>,
-    /// Those who rely on the lane's descriptor now.
-    sleepers: Vec<Arc<Bell>>,
-    bells: Vec<Weak<Bell>>,
-    /// For whoever next has the GIL and not the lock.
-    pub(crate) garbage: Vec<Keep>,
+    pub(crate) registered: Vec<(Endpoint, KeepAlive)>,
+    /// The waiters that are asleep, and so rely on the lane's descriptor being armed.
+    asleep: Vec<Arc<Sleeper>>,
+    sleepers: Vec<Weak<Sleeper>>,
+    /// Python objects to drop, which only a thread with the GIL and without the lock may do.
+    pub(crate) garbage: Vec<KeepAlive>,
 }
 
-impl Ledger {
+impl PendingOps {
     pub(crate) fn new(lane: Lane) -> Self {
-        let (pending, acceptors, sizing, registered, sleepers, bells, garbage) = Default::default();
-        Self { lane: Some(lane), pending, acceptors, sizing, registered, sleepers, bells, garbage }
+        let (pending, acceptors, sizing, registered, asleep, sleepers, garbage) = Default::default();
+        Self { lane: Some(lane), pending, acceptors, sizing, registered, asleep, sleepers, garbage }
     }
 
     pub(crate) fn lane(&mut self) -> Result<&mut Lane> {
@@ -102,8 +102,8 @@ impl Ledger {
     /// Records the operation that `submit` starts under the token that it is given.
     pub(crate) fn start(
         &mut self,
-        keep: Keep,
-        treatment: Treatment,
+        keep: KeepAlive,
+        on_completion: OnCompletion,
         submit: impl FnOnce(&mut Lane, u64) -> Result<Option<spinlane::Operation>>,
     ) -> Result<(usize, Arc<Progress>)> {
         // Operations that nobody waits for would otherwise keep their slots and tensors.
@@ -113,8 +113,8 @@ impl Ledger {
             Ok(operation) => {
                 let progress = Arc::<Progress>::default();
                 let listeners = Vec::new();
-                self.sizing.extend(treatment.retry.map(|(from, ..)| (from, token)));
-                self.pending.insert(Pending { progress: progress.clone(), operation, keep, treatment, listeners });
+                self.sizing.extend(on_completion.retry.map(|(from, ..)| (from, token)));
+                self.pending.insert(Pending { progress: progress.clone(), operation, keep, on_completion, listeners });
                 Ok((token, progress))
             }
             Err(failure) => {
@@ -126,8 +126,8 @@ impl Ledger {
 
     /// Refuses a read that could overtake a receive with no room yet. An endpoint's receives have
     /// no order among its peers, so there may be many such.
-    pub(crate) fn check_turn(&mut self, from: Sender, is_sizing: bool) -> Result<()> {
-        let is_behind = |ledger: &Self| ledger.sizing.iter().any(|&(other, _)| other == from);
+    pub(crate) fn refuse_overtaking(&mut self, from: Sender, is_sizing: bool) -> Result<()> {
+        let is_behind = |ops: &Self| ops.sizing.iter().any(|&(other, _)| other == from);
         if is_behind(self) && !(is_sizing && matches!(from, Sender::Any(_))) {
             self.drain()?;
             if is_behind(self) {
@@ -143,10 +143,10 @@ impl Ledger {
     pub(crate) fn accept(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Result<(usize, Arc<Progress>)> {
         self.drain()?;
         let is_open = |lane: &mut Lane, _| Ok(lane.endpoint_info(endpoint).map(|_| None)?);
-        let (token, progress) = self.start(Keep::Nothing, Treatment::default(), is_open)?;
+        let (token, progress) = self.start(KeepAlive::Nothing, OnCompletion::default(), is_open)?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(peer) = self.acceptors.accept(endpoint, token, deadline) {
-            self.settle(token, Some(Outcome { peer: Some(peer), ..Outcome::default() }), true);
+            self.record(token, Some(Outcome { peer: Some(peer), ..Outcome::default() }), true);
         }
         Ok((token, progress))
     }
@@ -162,7 +162,7 @@ impl Ledger {
 
     pub(crate) fn cancel(&mut self, token: usize, progress: &Arc<Progress>) -> Result<()> {
         let Some(pending) = self.find(token, progress) else { return Ok(()) };
-        pending.treatment.retry = None;
+        pending.on_completion.retry = None;
         match pending.operation {
             Some(operation) => self.lane()?.cancel(operation)?,
             None => self.fail_accepts(ErrorKind::Cancelled, |_, other, _| other == token),
@@ -173,7 +173,7 @@ impl Ledger {
     fn fail_accepts(&mut self, reason: ErrorKind, is_wanted: impl Fn(Endpoint, usize, Option<Instant>) -> bool) {
         while let Some(token) = self.acceptors.take(&is_wanted) {
             let failure = Some((reason, format!("no peer connected: {reason}")));
-            self.settle(token, Some(Outcome { failure, ..Outcome::default() }), true);
+            self.record(token, Some(Outcome { failure, ..Outcome::default() }), true);
         }
     }
 
@@ -191,17 +191,17 @@ impl Ledger {
         self.lane = None;
         for token in self.pending.iter().map(|(token, _)| token).collect::<Vec<_>>() {
             let failure = Some((ErrorKind::Closed, "the lane has been closed".into()));
-            self.settle(token, Some(Outcome { failure, ..Outcome::default() }), true);
+            self.record(token, Some(Outcome { failure, ..Outcome::default() }), true);
         }
         self.acceptors = Acceptors::default();
         self.garbage.extend(self.registered.drain(..).map(|(_, keep)| keep));
-        self.ring_every_bell();
+        self.wake_everyone();
     }
 
     /// Lets event loops know that they can stop watching.
-    fn ring_every_bell(&mut self) {
-        self.sleepers.clear();
-        self.bells.drain(..).filter_map(|bell| bell.upgrade()).for_each(|bell| bell.chime.ring());
+    fn wake_everyone(&mut self) {
+        self.asleep.clear();
+        self.sleepers.drain(..).filter_map(|sleeper| sleeper.upgrade()).for_each(|sleeper| sleeper.waker.wake());
     }
 
     /// Takes in every event that is there.
@@ -216,13 +216,13 @@ impl Ledger {
         Ok(())
     }
 
-    /// The same, and then goes on for a while if the lane is in the middle of a copy. A turn of an
-    /// event loop takes about as long as a pass.
-    pub(crate) fn catch_up(&mut self, has_news: impl Fn() -> bool) -> Result<()> {
+    /// Drains, and goes on for a while if the lane is in the middle of a copy. With only one pass in
+    /// each turn of an event loop, a large copy would take twice as long.
+    pub(crate) fn drain_while_busy(&mut self, has_finished: impl Fn() -> bool) -> Result<()> {
         let start = Instant::now();
         self.drain()?;
-        while !has_news()
-            && start.elapsed() < MAX_CATCHING_UP
+        while !has_finished()
+            && start.elapsed() < MAX_BUSY_DRAIN
             && self.lane.as_mut().is_some_and(|lane| lane.prepare_to_sleep() == Ok(false))
         {
             self.drain()?;
@@ -243,10 +243,10 @@ impl Ledger {
     fn on_event(&mut self, event: Event) {
         match event {
             Event::Completed(completion) => self.on_completion(completion),
-            Event::Released { token, .. } => self.settle(token as usize, None, true),
+            Event::Released { token, .. } => self.record(token as usize, None, true),
             Event::PeerJoined { endpoint, peer, .. } => {
                 if let Some(token) = self.acceptors.on_joined(endpoint, peer) {
-                    self.settle(token, Some(Outcome { peer: Some(peer), ..Outcome::default() }), true);
+                    self.record(token, Some(Outcome { peer: Some(peer), ..Outcome::default() }), true);
                 }
             }
             Event::PeerLeft { peer, .. } => self.acceptors.on_left(peer),
@@ -258,87 +258,87 @@ impl Ledger {
         let Completion { token, status, len, path, held, peer, tag, tensor: info, buffer, loan, reply, .. } =
             completion;
         let (Some(pending), Some(lane)) = (self.pending.get_mut(token as usize), &mut self.lane) else { return };
-        let mut failure = status.err().map(|kind| (kind, explain(lane, &pending.treatment, kind, len, reply)));
-        if let (Err(ErrorKind::TooSmall), Some(retry)) = (status, pending.treatment.retry) {
+        let mut failure = status.err().map(|kind| (kind, explain(lane, &pending.on_completion, kind, len, reply)));
+        if let (Err(ErrorKind::TooSmall), Some(retry)) = (status, pending.on_completion.retry) {
             match receive_again(lane, token, len, retry) {
                 Ok(operation) => return pending.operation = Some(operation),
                 Err(error) => failure = Some((error.kind(), error.to_string())),
             }
         }
-        let tensor = match (loan, buffer.filter(|_| pending.treatment.owns_buffer && failure.is_none())) {
+        let tensor = match (loan, buffer.filter(|_| pending.on_completion.owns_buffer && failure.is_none())) {
             (Some(loan), _) => info_or_bytes(info, len).ok().map(|info| Tensor::of_loan(loan, info)),
             (_, Some(buffer)) => info_or_bytes(info, len).ok().map(|info| Tensor::of_buffer(buffer, info)),
             _ => None,
         };
-        self.settle(token as usize, Some(Outcome { failure, len, path, peer, tag, info, tensor, reply }), !held);
+        self.record(token as usize, Some(Outcome { failure, len, path, peer, tag, info, tensor, reply }), !held);
     }
 
-    fn settle(&mut self, token: usize, outcome: Option<Outcome>, is_free: bool) {
+    fn record(&mut self, token: usize, outcome: Option<Outcome>, is_released: bool) {
         let Some(pending) = self.pending.get_mut(token) else { return };
-        if is_free {
+        if is_released {
             self.garbage.push(std::mem::take(&mut pending.keep));
-            pending.progress.is_free.store(true, Ordering::Release);
+            pending.progress.is_released.store(true, Ordering::Release);
         }
         if let Some(outcome) = outcome {
             pending.progress.outcome.get_or_init(|| outcome);
             self.sizing.retain(|&(_, other)| other != token);
         }
         let progress = &pending.progress;
-        for (bell, _, key) in pending.listeners.extract_if(.., |(_, goal, _)| progress.has_reached(*goal)) {
-            key.into_iter().for_each(|key| bell.note(key));
-            self.sleepers.extract_if(.., |sleeper| Arc::ptr_eq(sleeper, &bell)).for_each(|bell| bell.chime.ring());
+        for (sleeper, _, key) in pending.listeners.extract_if(.., |(_, goal, _)| progress.has_reached(*goal)) {
+            key.into_iter().for_each(|key| sleeper.push_finished(key));
+            self.asleep.extract_if(.., |other| Arc::ptr_eq(other, &sleeper)).for_each(|sleeper| sleeper.waker.wake());
         }
-        if progress.has_reached(Goal::Completed) && progress.has_reached(Goal::Free) {
+        if progress.has_reached(Goal::Completed) && progress.has_reached(Goal::Released) {
             self.pending.remove(token);
         }
     }
 
-    pub(crate) fn new_bell(&mut self) -> Result<Arc<Bell>> {
-        let bell = Arc::new(Bell::new(self.lane()?.as_fd())?);
-        self.bells.retain(|bell| bell.strong_count() > 0);
-        self.bells.push(Arc::downgrade(&bell));
-        Ok(bell)
+    pub(crate) fn new_sleeper(&mut self) -> Result<Arc<Sleeper>> {
+        let sleeper = Arc::new(Sleeper::new(self.lane()?.as_fd())?);
+        self.sleepers.retain(|sleeper| sleeper.strong_count() > 0);
+        self.sleepers.push(Arc::downgrade(&sleeper));
+        Ok(sleeper)
     }
 
-    /// Has the bell hear when the operation reaches the goal, and says whether that is yet to come.
+    /// Has the sleeper hear when the operation reaches the goal, and says whether that is yet to come.
     pub(crate) fn listen(
         &mut self,
         token: usize,
         progress: &Arc<Progress>,
-        listener: (Arc<Bell>, Goal, Option<u64>),
+        listener: (Arc<Sleeper>, Goal, Option<u64>),
     ) -> bool {
         let pending = self.find(token, progress).filter(|_| !progress.has_reached(listener.1));
         pending.map(|pending| pending.listeners.push(listener)).is_some()
     }
 
-    /// The bell's owner is looking again.
-    pub(crate) fn wake_up(&mut self, bell: &Arc<Bell>) {
-        self.sleepers.retain(|sleeper| !Arc::ptr_eq(sleeper, bell));
-        bell.chime.clear();
+    /// The sleeper's owner is looking again.
+    pub(crate) fn unregister_sleeper(&mut self, sleeper: &Arc<Sleeper>) {
+        self.asleep.retain(|other| !Arc::ptr_eq(other, sleeper));
+        sleeper.waker.clear();
     }
 
-    /// Counts the bell's owner as asleep, and says for how long it may be. `leave` must follow.
-    pub(crate) fn lie_down(&mut self, bell: &Arc<Bell>) -> Option<Duration> {
-        self.sleepers.push(bell.clone());
+    /// Counts the sleeper's owner as asleep, and says for how long it may be. `rearm_or_wake` must follow.
+    pub(crate) fn register_sleeper(&mut self, sleeper: &Arc<Sleeper>) -> Option<Duration> {
+        self.asleep.push(sleeper.clone());
         self.acceptors.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
-    pub(crate) fn is_asleep(&self, bell: &Arc<Bell>) -> bool {
-        self.sleepers.iter().any(|sleeper| Arc::ptr_eq(sleeper, bell))
+    pub(crate) fn is_asleep(&self, sleeper: &Arc<Sleeper>) -> bool {
+        self.asleep.iter().any(|other| Arc::ptr_eq(other, sleeper))
     }
 
     /// Comes before every unlock. Any use of the lane disarms its descriptor, so whoever leaves
     /// while others sleep must arm it again, or wake them.
-    pub(crate) fn leave(&mut self) {
-        if !self.sleepers.is_empty() && !self.lane.as_mut().is_some_and(|lane| lane.prepare_to_sleep() == Ok(true)) {
-            self.sleepers.drain(..).for_each(|bell| bell.chime.ring());
+    pub(crate) fn rearm_or_wake(&mut self) {
+        if !self.asleep.is_empty() && !self.lane.as_mut().is_some_and(|lane| lane.prepare_to_sleep() == Ok(true)) {
+            self.asleep.drain(..).for_each(|sleeper| sleeper.waker.wake());
         }
     }
 }
 
-impl Drop for Ledger {
+impl Drop for PendingOps {
     fn drop(&mut self) {
-        self.ring_every_bell();
+        self.wake_everyone();
     }
 }
 
@@ -353,8 +353,8 @@ fn receive_again(
     Ok(lane.recv(token, from, Buffer::zeroed(Device::Cpu, len)?, &options)?)
 }
 
-fn explain(lane: &Lane, treatment: &Treatment, kind: ErrorKind, len: usize, reply: Option<Reply>) -> String {
-    let known = treatment.client.and_then(|client| lane.rpc_last_error(client).ok().flatten());
+fn explain(lane: &Lane, on_completion: &OnCompletion, kind: ErrorKind, len: usize, reply: Option<Reply>) -> String {
+    let known = on_completion.client.and_then(|client| lane.rpc_last_error(client).ok().flatten());
     let cause = match (kind, reply, known) {
         (ErrorKind::TooSmall, ..) => format!("{kind}: {len} bytes needed"),
         (ErrorKind::Remote, Some(reply), _) => {
@@ -364,5 +364,5 @@ fn explain(lane: &Lane, treatment: &Treatment, kind: ErrorKind, len: usize, repl
         (ErrorKind::Closed, _, Some(known)) => format!("the client is not connected: {known}"),
         _ => kind.to_string(),
     };
-    treatment.context.as_ref().map_or(cause.clone(), |context| format!("{context}: {cause}"))
+    on_completion.context.as_ref().map_or(cause.clone(), |context| format!("{context}: {cause}"))
 }

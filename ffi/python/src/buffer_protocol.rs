@@ -32,12 +32,12 @@ unsafe extern "C" {
 }
 
 /// While it lives, the exporter keeps the memory where it is. Boxed, since it may point into itself.
-pub(crate) struct Exported(Box<Fields>);
+pub(crate) struct BufferExport(Box<Fields>);
 
 // SAFETY: the fields never change, and the release takes the GIL.
-unsafe impl Send for Exported {}
+unsafe impl Send for BufferExport {}
 
-impl Exported {
+impl BufferExport {
     pub(crate) fn is_offered_by(object: &Bound<'_, PyAny>) -> bool {
         // SAFETY: the object is live, and the GIL is held.
         unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
@@ -96,7 +96,7 @@ impl Exported {
     }
 }
 
-impl Drop for Exported {
+impl Drop for BufferExport {
     fn drop(&mut self) {
         // SAFETY: the view is released once, under the GIL. With no interpreter left it is leaked.
         Python::try_attach(|_| unsafe { PyBuffer_Release(&mut *self.0) });

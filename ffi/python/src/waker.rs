@@ -12,26 +12,26 @@ use crate::errors::Result;
 /// How long a thread sleeps before it looks for signals, which another thread may have been given.
 pub(crate) const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A descriptor that is readable once it has been rung.
-pub(crate) struct Chime(Fd);
+/// A descriptor that is readable from `wake` until `clear`.
+pub(crate) struct Waker(Fd);
 
-impl Chime {
+impl Waker {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self(Fd::create(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?))
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         // It fails only if it is readable already, or in a forked child.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
     pub(crate) fn clear(&self) {
-        // It fails if it had not been rung.
+        // It fails if it was not readable.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
-impl AsFd for Chime {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -42,29 +42,29 @@ pub(crate) fn sleep_on(fd: impl AsFd, time: Duration) {
     let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], time.try_into().ok().as_ref());
 }
 
-/// Readable when the lane's descriptor is, or when another thread has taken this waiter's news.
-/// It has a descriptor of its own so that the lane can close under an event loop.
-pub(crate) struct Bell {
-    both: Fd,
-    pub(crate) chime: Chime,
-    /// The keys of an event loop's operations that have got as far as it wanted.
+/// Readable when the lane's descriptor is, or when another thread has handled an event that this
+/// waiter wants. It has a descriptor of its own, so that the lane can close while a loop watches it.
+pub(crate) struct Sleeper {
+    epoll: Fd,
+    pub(crate) waker: Waker,
+    /// The keys of an event loop's operations that have reached their goal.
     finished: Mutex<Vec<u64>>,
 }
 
-impl Bell {
+impl Sleeper {
     pub(crate) fn new(lane: BorrowedFd<'_>) -> Result<Self> {
-        let (both, chime) = (Fd::create(|| epoll::create(epoll::CreateFlags::CLOEXEC))?, Chime::new()?);
-        for fd in [lane, chime.as_fd()] {
-            epoll::add(&both, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        let (epoll, waker) = (Fd::create(|| epoll::create(epoll::CreateFlags::CLOEXEC))?, Waker::new()?);
+        for fd in [lane, waker.as_fd()] {
+            epoll::add(&epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
-        Ok(Self { both, chime, finished: Mutex::default() })
+        Ok(Self { epoll, waker, finished: Mutex::default() })
     }
 
-    pub(crate) fn note(&self, key: u64) {
+    pub(crate) fn push_finished(&self, key: u64) {
         self.finished.lock().unwrap_or_else(PoisonError::into_inner).push(key);
     }
 
-    pub(crate) fn has_news(&self) -> bool {
+    pub(crate) fn has_finished(&self) -> bool {
         !self.finished.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
     }
 
@@ -73,8 +73,8 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Sleeper {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.both.as_fd()
+        self.epoll.as_fd()
     }
 }
