@@ -10,6 +10,7 @@ pub mod counter;
 pub mod credits;
 pub mod doorbell;
 pub mod fork;
+pub mod mapping;
 pub mod parcel;
 pub mod queue;
 pub mod returns;

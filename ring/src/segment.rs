@@ -2,13 +2,12 @@
 //! does, and cannot be shrunk under a process that has mapped it.
 
 use std::io;
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
-use crate::fork::{Fd, Lineage, NoFork};
+use crate::fork::Fd;
+use crate::mapping::HostMapping;
 
 /// The size of the huge pages that segments ask for.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -28,30 +27,48 @@ pub enum Access {
 /// A mapping of a segment. A forked child does not get it.
 #[derive(Debug)]
 pub struct Segment {
-    map: ManuallyDrop<MmapRaw>,
-    lineage: Lineage,
-    explicit_huge_pages: bool,
+    map: HostMapping,
+}
+
+/// A new segment that has all its memory.
+#[derive(Debug)]
+pub struct Filled {
+    /// The creator's mapping, which is writable.
+    pub segment: Segment,
+    /// What shares it.
+    pub fd: Fd,
+    /// Whether it got huge pages, reserved or transparent.
+    pub has_huge_pages: bool,
 }
 
 impl Segment {
     /// Creates a zeroed, writable segment of `len` bytes, and the descriptor that shares it.
-    /// `name` shows in `/proc/PID/maps`.
+    /// `name` shows in `/proc/PID/maps`. Its pages take memory as they are touched.
     pub fn create(name: &str, len: usize, others: Access) -> io::Result<(Self, Fd)> {
-        if others == Access::Read
-            && len.is_multiple_of(HUGE_PAGE_BYTES)
-            && let Ok(created) = Self::create_with(name, len, others, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
-        {
-            return Ok(created);
-        }
         Self::create_with(name, len, others, MemfdFlags::empty())
+    }
+
+    /// As [`create`](Self::create), for a segment that others only read, and that has all its memory
+    /// from the start: the system's reserved huge pages, if this process can have them.
+    /// `set_policy` sees each mapping that is tried, before any of its pages exists.
+    pub fn create_filled(name: &str, len: usize, set_policy: impl Fn(&Self)) -> io::Result<Filled> {
+        let create = |flags| Self::create_with(name, len, Access::Read, flags).inspect(|made| set_policy(&made.0));
+        // Mapping reserved huge pages succeeds in a cgroup that has no quota for them. Only filling shows that.
+        if len.is_multiple_of(HUGE_PAGE_BYTES)
+            && let Ok((segment, fd)) = create(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
+            && segment.fill_huge_pages(&fd).is_ok()
+        {
+            return Ok(Filled { segment, fd, has_huge_pages: true });
+        }
+        let (segment, fd) = create(MemfdFlags::empty())?;
+        Ok(Filled { has_huge_pages: segment.populate()?, segment, fd })
     }
 
     fn create_with(name: &str, len: usize, others: Access, flags: MemfdFlags) -> io::Result<(Self, Fd)> {
         let fd =
             Fd::create(|| rustix::fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
         rustix::fs::ftruncate(&fd, len as u64)?;
-        let mut segment = Self::map(fd.as_fd(), len, Access::ReadWrite)?;
-        segment.explicit_huge_pages = flags.contains(MemfdFlags::HUGETLB);
+        let segment = Self::map(fd.as_fd(), len, Access::ReadWrite)?;
         let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         seals.set(SealFlags::FUTURE_WRITE, others == Access::Read);
         rustix::fs::fcntl_add_seals(&fd, seals)?;
@@ -83,39 +100,48 @@ impl Segment {
     }
 
     fn map(fd: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
-        let lineage = Lineage::current();
-        let _until_advised = NoFork::enter();
-        let mut options = MmapOptions::new();
-        options.len(len);
-        let map = match access {
-            Access::Read => options.map_raw_read_only(fd.as_raw_fd()),
-            Access::ReadWrite => options.map_raw(fd.as_raw_fd()),
-        }?;
-        map.advise(Advice::DontFork)?;
+        let segment = Self { map: HostMapping::shared(fd, len, access)? };
         if len >= HUGE_PAGE_BYTES {
             // Only a hint: not every kernel has huge pages.
-            let _ = map.advise(Advice::HugePage);
+            let _ = segment.advise(libc::MADV_HUGEPAGE);
         }
-        Ok(Self { map: ManuallyDrop::new(map), lineage, explicit_huge_pages: false })
+        Ok(segment)
+    }
+
+    /// Only for advice that leaves the contents as they are.
+    fn advise(&self, advice: libc::c_int) -> io::Result<()> {
+        // SAFETY: the mapping is ours, and no caller's advice changes its contents.
+        let result = unsafe { libc::madvise(self.as_ptr().cast(), self.len(), advice) };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Creator: backs the whole segment with memory now, so that no page fault lands on a
     /// message. Returns whether that memory is in huge pages.
     pub fn populate(&self) -> io::Result<bool> {
-        match self.map.advise(Advice::PopulateWrite) {
+        match self.advise(libc::MADV_POPULATE_WRITE) {
             // Before Linux 5.14.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.touch_pages(),
             other => other?,
         }
-        // SAFETY: the advice moves the contents of our own mapping and does not change them.
-        let collapse = || unsafe { libc::madvise(self.as_ptr().cast(), self.len(), MADV_COLLAPSE) == 0 };
-        Ok(self.explicit_huge_pages || (self.len() >= HUGE_PAGE_BYTES && collapse()))
+        Ok(self.len() >= HUGE_PAGE_BYTES && self.advise(MADV_COLLAPSE).is_ok())
+    }
+
+    fn fill_huge_pages(&self, fd: &Fd) -> io::Result<()> {
+        match self.advise(libc::MADV_POPULATE_WRITE) {
+            // Before Linux 5.14. Touching a huge page that cannot be had would kill the process.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                rustix::fs::fallocate(fd, FallocateFlags::empty(), 0, self.len() as u64)?;
+                self.touch_pages();
+                Ok(())
+            }
+            other => other,
+        }
     }
 
     /// Joiner: fills this process's page tables now.
     pub fn prefault(&self) {
         // Without it the first reads are slower, and nothing else.
-        let _ = self.map.advise(Advice::PopulateRead);
+        let _ = self.advise(libc::MADV_POPULATE_READ);
     }
 
     fn touch_pages(&self) {
@@ -127,13 +153,14 @@ impl Segment {
 
     /// Locks the segment in memory.
     pub fn lock(&self) -> io::Result<()> {
-        self.map.lock()
+        // SAFETY: the mapping is ours, and locking changes none of its contents.
+        Ok(unsafe { rustix::mm::mlock(self.as_ptr().cast(), self.len()) }?)
     }
 
     /// The first byte, aligned to a page.
     #[inline(always)]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.map.as_mut_ptr()
+        self.map.as_ptr()
     }
 
     /// The mapped length in bytes.
@@ -155,15 +182,5 @@ impl Segment {
         assert!(offset.is_multiple_of(align_of::<T>()) && offset + count * size_of::<T>() <= self.len());
         // SAFETY: in range and aligned; atomics are valid for any bits and any concurrent writer.
         unsafe { std::slice::from_raw_parts(self.as_ptr().add(offset).cast(), count) }
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // In a child these addresses are free, and may hold something else by now.
-        if !self.lineage.is_inherited() {
-            // SAFETY: the map is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.map) };
-        }
     }
 }

@@ -2,12 +2,11 @@
 
 use spinlane_ring::credits::Credits;
 use spinlane_ring::fork::Fd;
-use spinlane_ring::segment::Access;
+use spinlane_ring::segment::{Access, Filled};
 
-use super::shared::create_segment;
+use super::shared::create_filled_segment;
 use super::{SharedMemory, Span};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::cpu;
 use crate::sys::cuda::Context;
 
 pub(crate) struct Pool {
@@ -28,13 +27,8 @@ pub(crate) struct Locality {
 impl Pool {
     /// A pool in host memory, locked if the system allows it and pinned for the GPU if any.
     pub(crate) fn in_host(len: usize, max_credits: usize, locality: Locality, must_lock: bool) -> Result<(Self, Fd)> {
-        check_fits_in_memory(len)?;
-        let (segment, fd) = create_segment("spinlane-pool", len, Access::Read)?;
-        if let Some(node) = locality.numa_node {
-            cpu::prefer_node(segment.as_ptr(), len, node);
-        }
-        let huge_pages =
-            segment.populate().map_err(|cause| Error::system(format_args!("fill a pool of {len} bytes"), cause))?;
+        let Filled { segment, fd, has_huge_pages: huge_pages } =
+            create_filled_segment("spinlane-pool", len, locality.numa_node)?;
         // Pinning for the GPU keeps pages in memory too, and is free of the limit.
         let locked = match segment.lock() {
             Err(cause) if must_lock && locality.gpu.is_none() => return Err(cannot_lock(len, &cause)),

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{Mode, OFlags, SealFlags};
 use spinlane_ring::fork::{Fd, Lineage};
-use spinlane_ring::segment::{Access, HUGE_PAGE_BYTES};
+use spinlane_ring::segment::{Access, Filled, HUGE_PAGE_BYTES};
 
 use super::pool::check_fits_in_memory;
-use super::shared::{create_segment, join_segment};
+use super::shared::{create_filled_segment, join_segment};
 use super::{Device, SharedMemory};
 use crate::error::{Error, Result};
 use crate::sys::cuda::{Context, Uuid, VirtualMemory};
@@ -33,8 +33,7 @@ impl Region {
     pub(super) fn in_host(len: usize, pinned_for: Option<&'static Context>) -> Result<Self> {
         check_fits_in_memory(len)?;
         let size = if len < HUGE_PAGE_BYTES { len.max(1) } else { len.next_multiple_of(HUGE_PAGE_BYTES) };
-        let (segment, fd) = create_segment("spinlane-region", size, Access::Read)?;
-        segment.populate().map_err(|cause| Error::system(format_args!("allocate {len} bytes"), cause))?;
+        let Filled { segment, fd, .. } = create_filled_segment("spinlane-region", size, None)?;
         Ok(Self::new(SharedMemory::host(segment, Access::ReadWrite, pinned_for)?, fd, None))
     }
 

@@ -4,10 +4,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use spinlane_ring::fork::Fd;
-use spinlane_ring::segment::{Access, Segment};
+use spinlane_ring::segment::{Access, Filled, Segment};
 
-use super::Span;
+use super::{Span, check_fits_in_memory};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::cpu;
 use crate::sys::cuda::{Context, HostRegistration, OwnedStream, VirtualMemory};
 
 /// Filling the page tables of more than this would hold up the control thread for too long.
@@ -31,6 +32,15 @@ pub(crate) enum SharedMemory {
 /// Creates a segment, with an error that says what for.
 pub(crate) fn create_segment(name: &str, len: usize, others: Access) -> Result<(Segment, Fd)> {
     Segment::create(name, len, others)
+        .map_err(|cause| Error::system(format_args!("create {len} bytes of shared memory ({name})"), cause))
+}
+
+/// Creates a segment that others may only read, with all its memory, on `numa_node` if the system allows.
+pub(crate) fn create_filled_segment(name: &str, len: usize, numa_node: Option<u32>) -> Result<Filled> {
+    check_fits_in_memory(len)?;
+    let set_policy =
+        |segment: &Segment| numa_node.into_iter().for_each(|node| cpu::prefer_node(segment.as_ptr(), len, node));
+    Segment::create_filled(name, len, set_policy)
         .map_err(|cause| Error::system(format_args!("create {len} bytes of shared memory ({name})"), cause))
 }
 

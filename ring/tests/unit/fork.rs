@@ -1,10 +1,11 @@
 //! What a forked child loses, and what it leaves alone.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use spinlane_ring::fork::{Fd, Lineage};
+use spinlane_ring::mapping::HostMapping;
 use spinlane_ring::segment::{Access, Segment};
 
 /// Whether `check` holds in a forked child.
@@ -43,6 +44,29 @@ fn a_child_loses_our_descriptors_and_mappings_only() {
     assert!(holds_in_child(|| !is_open(number) && !is_mapped(address) && is_open(foreign.as_raw_fd())));
     assert!(holds_in_child(|| lineage.is_inherited() && !Lineage::current().is_inherited()));
     assert!(is_open(number) && is_mapped(address) && !lineage.is_inherited());
+}
+
+#[test]
+fn a_child_gets_no_mapping_whatever_has_been_put_there() {
+    let (segment, fd) = Segment::create("test", 4096, Access::Read).unwrap();
+    let (private, mut reserved) = (HostMapping::private(4096).unwrap(), HostMapping::reserve(4096).unwrap());
+    let addresses = [private.as_ptr(), reserved.as_ptr()];
+    let are_ours_alone =
+        || addresses.map(is_mapped) == [true; 2] && holds_in_child(|| !addresses.into_iter().any(is_mapped));
+    assert!(are_ours_alone());
+
+    reserved.map(fd.as_fd(), Access::Read).unwrap();
+    // SAFETY: both are mapped, and no other thread has them.
+    unsafe {
+        segment.as_ptr().write(7);
+        assert_eq!((reserved.as_ptr().read(), private.as_ptr().read()), (7, 0));
+    }
+    assert!(are_ours_alone());
+    assert!(holds_in_child(|| reserved.unmap().is_err() && !is_mapped(addresses[1])));
+    reserved.unmap().unwrap();
+    assert!(are_ours_alone());
+    // The seal refuses this, and the addresses stay reserved.
+    assert!(reserved.map(fd.as_fd(), Access::ReadWrite).is_err() && are_ours_alone());
 }
 
 #[test]

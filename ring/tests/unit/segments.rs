@@ -2,10 +2,11 @@
 
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
+use std::process::Command;
 
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fstatfs, ftruncate, memfd_create};
 use rustix::io::Errno;
-use spinlane_ring::segment::{Access, Segment};
+use spinlane_ring::segment::{Access, Filled, HUGE_PAGE_BYTES, Segment};
 use spinlane_ring::sync::{AtomicU64, Ordering::Relaxed};
 
 const LEN: usize = 8192;
@@ -64,4 +65,30 @@ fn huge_pages_that_a_peer_could_punch_out_are_refused() {
     };
     ftruncate(&fd, 2 << 20).and_then(|()| fcntl_add_seals(&fd, SealFlags::SHRINK)).unwrap();
     assert_eq!(Segment::join(fd.as_fd(), 2 << 20, Access::Read).unwrap_err().kind(), ErrorKind::InvalidData);
+}
+
+#[test]
+#[ignore = "changes the machine's huge pages and cgroups, so tools/test-rdma runs it in the emulated one"]
+fn huge_pages_without_a_quota_are_not_used() {
+    assert!(std::env::var_os("SOFT_ROCE_IP").is_some(), "run this under tools/with-soft-roce");
+    let shell = |script: &str| assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success());
+    let uses_reserved_pages = |len| {
+        let Filled { segment, fd, .. } = Segment::create_filled("test", len, |_| {}).unwrap();
+        // SAFETY: the whole segment is mapped and writable.
+        unsafe { segment.as_ptr().write_bytes(1, len) };
+        fstatfs(&fd).unwrap().f_bsize as usize == HUGE_PAGE_BYTES
+    };
+    shell(&format!(
+        "echo 4 >/proc/sys/vm/nr_hugepages; cd /sys/fs/cgroup; mount -t cgroup2 none .; cd /sys/fs/cgroup
+         echo +hugetlb >cgroup.subtree_control; mkdir pod
+         echo {HUGE_PAGE_BYTES} >pod/hugetlb.2MB.max; echo {} >pod/cgroup.procs",
+        std::process::id()
+    ));
+    assert!(uses_reserved_pages(HUGE_PAGE_BYTES));
+    assert!(!uses_reserved_pages(2 * HUGE_PAGE_BYTES));
+
+    shell("echo 0 >/sys/fs/cgroup/pod/hugetlb.2MB.max");
+    assert!(!uses_reserved_pages(HUGE_PAGE_BYTES));
+    let (lazy, _) = Segment::create("test", HUGE_PAGE_BYTES, Access::Read).unwrap();
+    last_word(&lazy).store(7, Relaxed);
 }

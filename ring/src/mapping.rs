@@ -1,0 +1,120 @@
+//! Host addresses that a forked child does not get.
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::fork::{Lineage, NoFork};
+use crate::segment::Access;
+
+/// Anonymous pages take memory only once they are touched or pinned.
+const ANONYMOUS: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+/// A range of this process's addresses, and whatever is mapped there.
+///
+/// It hands out only a raw pointer. Whoever uses that pointer must stop before the mapping changes
+/// or drops, and must not use it in a forked child.
+#[derive(Debug)]
+pub struct HostMapping {
+    address: usize,
+    len: usize,
+    lineage: Lineage,
+}
+
+impl HostMapping {
+    /// Zeroed, writable memory of this process alone.
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks a free range.
+        Self::new(len, || unsafe { mm::mmap_anonymous(null_mut(), len, protection(Access::ReadWrite), ANONYMOUS) })
+    }
+
+    /// The first `len` bytes of a file. Touching a part that the file lacks kills the process.
+    pub fn shared(fd: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
+        // SAFETY: the kernel picks a free range.
+        Self::new(len, || unsafe { mm::mmap(null_mut(), len, protection(access), MapFlags::SHARED, fd, 0) })
+    }
+
+    /// Addresses with no memory behind them, for [`map`](Self::map) to fill.
+    pub fn reserve(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks a free range.
+        Self::new(len, || unsafe { mm::mmap_anonymous(null_mut(), len, ProtFlags::empty(), ANONYMOUS) })
+    }
+
+    fn new(len: usize, map: impl FnOnce() -> rustix::io::Result<*mut c_void>) -> io::Result<Self> {
+        let (lineage, _until_advised) = (Lineage::current(), NoFork::enter());
+        let mapping = Self { address: map()? as usize, len, lineage };
+        mapping.keep_from_children().map(|()| mapping)
+    }
+
+    /// Puts the start of a file at these addresses. After an error they are reserved and empty.
+    pub fn map(&mut self, fd: BorrowedFd<'_>, access: Access) -> io::Result<()> {
+        // The kernel would round a mapping of huge pages up, over whatever follows this range.
+        let page_bytes = rustix::fs::fstatfs(fd)?.f_bsize as usize;
+        let (start, len) = (self.start(), self.len);
+        if page_bytes > rustix::param::page_size() && !len.is_multiple_of(page_bytes) {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "the range is not a whole number of huge pages"));
+        }
+        // SAFETY: the range is ours.
+        let map = || unsafe { mm::mmap(start, len, protection(access), MapFlags::SHARED | MapFlags::FIXED, fd, 0) };
+        // A failed call may leave a hole, which the kernel could give to someone else.
+        self.replace(map).inspect_err(|_| drop(self.unmap()))
+    }
+
+    /// Lets go of the memory, and keeps the addresses.
+    pub fn unmap(&mut self) -> io::Result<()> {
+        let (start, len) = (self.start(), self.len);
+        // SAFETY: the range is ours.
+        self.replace(|| unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), ANONYMOUS | MapFlags::FIXED) })
+    }
+
+    fn replace(&mut self, map: impl FnOnce() -> rustix::io::Result<*mut c_void>) -> io::Result<()> {
+        if self.lineage.is_inherited() {
+            return Err(io::Error::other("the addresses belong to the parent of this forked process"));
+        }
+        let _until_advised = NoFork::enter();
+        map()?;
+        self.keep_from_children()
+    }
+
+    fn keep_from_children(&self) -> io::Result<()> {
+        // SAFETY: the advice changes nothing in this process.
+        Ok(unsafe { mm::madvise(self.start(), self.len, Advice::LinuxDontFork) }?)
+    }
+
+    fn start(&self) -> *mut c_void {
+        self.address as *mut c_void
+    }
+
+    /// The first byte, aligned to a page.
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// The length in bytes.
+    #[inline(always)]
+    #[expect(clippy::len_without_is_empty, reason = "the kernel refuses an empty mapping")]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+fn protection(access: Access) -> ProtFlags {
+    match access {
+        Access::Read => ProtFlags::READ,
+        Access::ReadWrite => ProtFlags::READ | ProtFlags::WRITE,
+    }
+}
+
+impl Drop for HostMapping {
+    fn drop(&mut self) {
+        // In a child these addresses are free, and may hold something else by now.
+        if !self.lineage.is_inherited() {
+            // SAFETY: the range is ours, and is not used again.
+            let _ = unsafe { mm::munmap(self.start(), self.len) };
+        }
+    }
+}
