@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 
 use super::route::MAX_ORDERED_COMMANDS;
-use crate::copy::{Direction, GpuSignal, Method, Route, StreamClass, Tile, choose_method, copy_by_cpu};
+use crate::copy::{Direction, GpuSignal, Method, Route, StagingBuffer, StreamClass, Tile, choose_method, copy_by_cpu};
 use crate::error::ErrorKind;
 use crate::kv::Plan;
 use crate::memory::Span;
@@ -54,7 +54,7 @@ struct CopyJob {
     pieces_launched: usize,
     tile: Tile,
     /// Staging buffers in flight, oldest first, each with the bytes that it carries.
-    stages: ArrayVec<(Span, usize), STAGES>,
+    stages: ArrayVec<(StagingBuffer, usize), STAGES>,
     /// Set at a failure. Batches may be in flight for longer.
     failure: Option<ErrorKind>,
 }
@@ -318,8 +318,28 @@ impl CopyJob {
         plan: &mut Plan,
         direction: Direction,
     ) -> Result<Option<Launched>, ErrorKind> {
+        if self.stages.is_full() {
+            return Ok(None);
+        }
+        let Some(buffer) = lane.launcher()?.staging.take() else { return Ok(None) };
+        let launched = self.launch_through(buffer.span(), lane, op, plan, direction);
+        match &launched {
+            Ok(Some(launched)) => self.stages.push((buffer, launched.bytes)),
+            _ => lane.launcher()?.staging.give_back(buffer),
+        }
+        launched
+    }
+
+    /// Launches the next batch through a free staging buffer, which the caller keeps if there was one.
+    fn launch_through(
+        &self,
+        staging: Span,
+        lane: &mut Resources,
+        op: u16,
+        plan: &mut Plan,
+        direction: Direction,
+    ) -> Result<Option<Launched>, ErrorKind> {
         let launcher = lane.launcher()?;
-        let Some(&staging) = launcher.free_staging.last().filter(|_| !self.stages.is_full()) else { return Ok(None) };
         let batch = match direction {
             Direction::ToGpu => launcher.list(&mut { staging }, &mut plan.destination, usize::MAX, staging.len),
             _ => launcher.list(&mut plan.source, &mut { staging }, usize::MAX, staging.len),
@@ -333,22 +353,20 @@ impl CopyJob {
         }
         // SAFETY: the job's memory is valid while it is copying, and it keeps the staging buffer.
         unsafe { lane.launch(op, (self.stream_class(), direction), batch, method, commands) }?;
-        lane.launcher()?.free_staging.pop();
-        self.stages.push((staging, bytes));
         Ok(Some(Launched { bytes, commands }))
     }
 
     /// The oldest batch has run. If it was staged, its buffer is emptied and given back.
     fn finish_stage(&mut self, lane: &mut Resources, op: u16) {
-        let Some((staging, len)) = self.stages.pop_at(0) else { return };
+        let Some((buffer, len)) = self.stages.pop_at(0) else { return };
         if self.failure.is_none() && self.route == Route::Staged(Direction::ToHost) {
             // SAFETY: the GPU has filled the buffer, and the destination is the job's host memory.
             lane.with_plan(op, |_, plan| unsafe {
-                copy_by_cpu(&mut Span { len, ..staging }, &mut plan.destination, usize::MAX)
+                copy_by_cpu(&mut Span { len, ..buffer.span() }, &mut plan.destination, usize::MAX)
             });
         }
         if let Ok(launcher) = lane.launcher() {
-            launcher.free_staging.push(staging);
+            launcher.staging.give_back(buffer);
         }
     }
 }

@@ -4,10 +4,11 @@ use std::sync::OnceLock;
 
 use spinlane_ring::segment::{Access, HUGE_PAGE_BYTES};
 
+use super::StagingPool;
 use super::method::Method;
 use crate::error::{Error, Result};
 use crate::kv::{Plan, RangeCursor, max_runs, next_run};
-use crate::memory::{SharedMemory, Span, check_fits_in_memory, create_segment};
+use crate::memory::{Locality, SharedMemory, create_filled_segment};
 use crate::sys::cuda::{Context, CopyList, Kernel, MAX_GPUS, Stream};
 
 const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
@@ -89,14 +90,14 @@ impl Kernels {
 pub(crate) struct GatherLauncher {
     context: &'static Context,
     kernels: &'static Kernels,
-    /// The staging buffers, then the descriptor arrays.
+    /// The descriptor arrays, one after another.
     memory: SharedMemory,
     array_words: usize,
     /// How many arrays the copies that a stream waits for may have.
     pub(crate) ordered_arrays: usize,
     /// An array comes back when the event behind its launch has fired.
     pub(super) free_arrays: Vec<u32>,
-    pub(crate) free_staging: Vec<Span>,
+    pub(crate) staging: StagingPool,
     pub(crate) batch_pieces: usize,
     list: CopyList,
 }
@@ -105,18 +106,17 @@ impl GatherLauncher {
     pub(crate) fn new(context: &'static Context, ordered_arrays: usize, batch_pieces: usize) -> Result<Self> {
         let arrays = ordered_arrays + UNORDERED_ARRAYS;
         let array_words = (batch_pieces * LIST_WORDS).max(INLINE_WORDS).next_multiple_of(16);
-        let len = (STAGING_BUFFERS * STAGING_BYTES + arrays * array_words * 8).next_multiple_of(HUGE_PAGE_BYTES);
-        check_fits_in_memory(len)?;
-        let (segment, _) = create_segment("spinlane-descriptor-pool", len, Access::Read)?;
-        segment
-            .populate()
-            .map_err(|cause| Error::system(format_args!("allocate {len} bytes of descriptors"), cause))?;
+        let len = (arrays * array_words * 8).next_multiple_of(HUGE_PAGE_BYTES);
+        let segment = create_filled_segment("spinlane-descriptor-pool", len, None)?.segment;
         let memory = SharedMemory::host(segment, Access::ReadWrite, Some(context))?;
-        let staging = |index| memory.span().part(index * STAGING_BYTES, STAGING_BYTES);
         Ok(Self {
             context,
             kernels: Kernels::of(context)?,
-            free_staging: (0..STAGING_BUFFERS).filter_map(staging).collect(),
+            staging: StagingPool::new(
+                STAGING_BUFFERS,
+                STAGING_BYTES,
+                Locality { gpu: Some(context), numa_node: None },
+            )?,
             memory,
             array_words,
             ordered_arrays,
@@ -131,7 +131,7 @@ impl GatherLauncher {
     }
 
     fn array_address(&self, array: u32) -> usize {
-        self.memory.span().address + STAGING_BUFFERS * STAGING_BYTES + array as usize * self.array_words * 8
+        self.memory.span().address + array as usize * self.array_words * 8
     }
 
     /// The array is not in flight.

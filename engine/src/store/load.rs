@@ -12,8 +12,9 @@ use spinlane_ring::segment::Access;
 
 use super::manifest::MANIFEST_KEY;
 use super::{Client, Manifest, Mapping, Tensor, frame};
-use crate::error::{Error, Result};
-use crate::memory::{SharedMemory, create_segment};
+use crate::copy::{StagingBuffer, StagingPool};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Locality;
 use crate::sys::cuda::{Context, OwnedStream};
 
 const TAG: &str = "weights";
@@ -134,13 +135,15 @@ impl<'a, E: From<Error> + Send> Job<'a, E> {
     }
 
     fn fill_gpu<'c>(&self, context: &'static Context, chunks: impl Iterator<Item = &'c Chunk>) -> Result<(), E> {
-        let mut stages = [Stage::new(context)?, Stage::new(context)?];
+        // The pool drops last, once the stages have waited for their copies.
+        let mut pool = StagingPool::new(2, CHUNK_BYTES, Locality { gpu: Some(context), numa_node: None })?;
+        let mut stages = [Stage::new(context, &mut pool)?, Stage::new(context, &mut pool)?];
         for (turn, chunk) in chunks.enumerate() {
             let stage = &mut stages[turn % 2];
             self.gather(chunk, &mut stage.wait()?[..chunk.bytes.len()])?;
             // SAFETY: the chunk stays mapped, and the stage waits for its copy before it is
             // used again or dropped.
-            unsafe { context.copy(stage.stream.get(), chunk.address, stage.memory.span().address, chunk.bytes.len()) }?;
+            unsafe { context.copy(stage.stream.get(), chunk.address, stage.buffer.span().address, chunk.bytes.len()) }?;
         }
         Ok(stages.iter_mut().try_for_each(|stage| stage.wait().map(drop))?)
     }
@@ -169,22 +172,19 @@ impl<'a, E: From<Error> + Send> Job<'a, E> {
 struct Stage {
     context: &'static Context,
     stream: OwnedStream,
-    memory: SharedMemory,
+    buffer: StagingBuffer,
 }
 
 impl Stage {
-    fn new(context: &'static Context) -> Result<Self> {
-        let (segment, _) = create_segment("spinlane-stage", CHUNK_BYTES, Access::Read)?;
-        segment.populate().map_err(|cause| Error::system("allocate a staging buffer", cause))?;
-        let memory = SharedMemory::host(segment, Access::ReadWrite, Some(context))?;
-        Ok(Self { context, stream: OwnedStream::new(context, false)?, memory })
+    fn new(context: &'static Context, pool: &mut StagingPool) -> Result<Self> {
+        Ok(Self { context, stream: OwnedStream::new(context, false)?, buffer: pool.take().ok_or(ErrorKind::Full)? })
     }
 
     /// The buffer, once its last copy has finished.
     fn wait(&mut self) -> Result<&mut [u8]> {
         self.context.synchronize(self.stream.get())?;
-        // SAFETY: the segment is ours alone, and no copy reads it now.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.memory.span().address as *mut u8, CHUNK_BYTES) })
+        // SAFETY: the buffer is ours alone, and no copy reads it now.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.buffer.span().address as *mut u8, CHUNK_BYTES) })
     }
 }
 
