@@ -8,7 +8,7 @@ use spinlane::{Device, EndpointConfig, ErrorKind, Idle, Options};
 use zerocopy::IntoBytes;
 
 use super::parse_seconds;
-use crate::file::Input;
+use crate::file::JoinedFile;
 use crate::placement::Placement;
 use crate::terminal;
 use crate::transfer::protocol::{ACCEPT, COMMIT, DONE, HEADER, OFFER, Terms};
@@ -19,12 +19,12 @@ const MIN_CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
 /// Some other program may listen at the endpoint, and never answer.
 const MIN_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Send a safetensors file to `spinlane recv`, tensor by tensor
+/// Send a safetensors model to `spinlane recv`, tensor by tensor
 #[derive(clap::Args)]
 pub struct Send {
     /// Where the receiver listens: nixl://HOST:PORT, auto://HOST:PORT, shm://NAME or shm:///PATH
     endpoint: String,
-    /// A safetensors file, of any dtypes and size
+    /// A safetensors file of any dtypes and size, or a model's folder or index, which arrives as one file
     file: PathBuf,
     /// How long to keep trying to connect
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, allow_hyphen_values = true)]
@@ -37,7 +37,7 @@ pub struct Send {
 
 impl Send {
     pub fn run(self) -> Result<()> {
-        let input = Input::open(&self.file)?;
+        let input = JoinedFile::open(&self.file)?;
         let mut link = self.connect()?;
         let start = Instant::now();
         let summary = self.transfer(&mut link, &input).inspect_err(|error| link.report_failure(error))?;
@@ -67,7 +67,7 @@ impl Send {
         Ok(Link::new(lane, peer, is_network(address).then_some(endpoint), "receiver"))
     }
 
-    fn transfer(&self, link: &mut Link, input: &Input) -> Result<Summary> {
+    fn transfer(&self, link: &mut Link, input: &JoinedFile) -> Result<Summary> {
         let device = self.placement.device;
         let offer = Terms::new(input.file_bytes(), input.header.len(), max_piece_bytes(device));
         link.expect(Device::Cpu, 0)?;
@@ -87,7 +87,7 @@ impl Send {
 }
 
 /// Returns when the receiver has every piece.
-fn send_tensors(link: &mut Link, input: &Input, device: Device, piece_bytes: usize) -> Result<Paths> {
+fn send_tensors(link: &mut Link, input: &JoinedFile, device: Device, piece_bytes: usize) -> Result<Paths> {
     let mut spare =
         link.buffers(device, input.layout.longest_piece(piece_bytes), input.layout.pieces(piece_bytes).count())?;
     let (mut staging, mut paths, in_flight) = (Staging::default(), Paths::default(), spare.len());

@@ -1,11 +1,11 @@
 //! Reading a safetensors file. It is never mapped, since a mapped file that shrinks kills its reader.
 
 use std::fs::{File, Metadata};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Mode, OFlags};
 
 use super::layout::{Layout, MAX_HEADER_BYTES, PREFIX_BYTES};
@@ -21,11 +21,11 @@ const FOREIGN_STARTS: [(&[u8], &str); 10] = [
     (b"\x1f\x8b", "gzip data; unpack it first"),
     (b"\x28\xb5\x2f\xfd", "zstd data; unpack it first"),
     (b"<", "HTML or XML, such as the page of a failed download"),
-    (b"{", "JSON, such as the index of a sharded model; name one of its .safetensors files"),
+    (b"{", "JSON; the name of a sharded model's index must end in .json"),
 ];
 
 /// An open file whose header has been checked.
-pub struct Input {
+pub(super) struct Input {
     file: File,
     pub path: PathBuf,
     opened: Metadata,
@@ -42,7 +42,8 @@ impl Input {
     fn try_open(path: &Path) -> Result<Self> {
         // Without NONBLOCK, a named pipe would wait here for a writer.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+        let file =
+            File::from(rustix::fs::open(path, flags, Mode::empty()).map_err(|cause| explain_open(path, cause.into()))?);
         let opened = file.metadata()?;
         ensure!(!opened.is_dir(), "it is a folder; name a .safetensors file in it");
         ensure!(opened.is_file(), "it is a pipe or a device, not a regular file");
@@ -50,10 +51,6 @@ impl Input {
         file.read_exact_at(&mut header, PREFIX_BYTES)?;
         let layout = Layout::parse(&header, opened.len()).context("not a whole safetensors file")?;
         Ok(Self { file, path: path.into(), opened, header, layout })
-    }
-
-    pub fn file_bytes(&self) -> u64 {
-        self.opened.len()
     }
 
     /// Fills `bytes` from `offset` on, and fails if the file has changed since it was opened.
@@ -71,6 +68,21 @@ impl Input {
         ensure!(stamp(&now) == stamp(then), "{path} changed while it was read");
         Ok(())
     }
+}
+
+/// A model in Hugging Face's cache is made of links, which a copy or an unfinished download leaves dangling.
+pub(super) fn explain_open(path: &Path, cause: io::Error) -> anyhow::Error {
+    match path.read_link() {
+        Ok(target) if cause.kind() == io::ErrorKind::NotFound => {
+            anyhow!("it is a link to {}, which is missing; download or copy the model again", target.display())
+        }
+        _ => cause.into(),
+    }
+}
+
+/// What a file that begins with `start` seems to be, and what to do about it.
+pub(super) fn foreign_format(start: &[u8]) -> Option<&'static str> {
+    FOREIGN_STARTS.iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, likeness)| *likeness)
 }
 
 fn read_header_len(file: &File, file_bytes: u64) -> Result<usize> {
@@ -91,8 +103,8 @@ fn read_header_len(file: &File, file_bytes: u64) -> Result<usize> {
         return Ok(header_bytes as usize);
     }
     ensure!(file_bytes >= PREFIX_BYTES, "not a safetensors file, or a truncated one: it has only {file_bytes} bytes");
-    match FOREIGN_STARTS.iter().find(|(magic, _)| start.starts_with(magic)) {
-        Some((_, likeness)) => bail!("not a safetensors file: it looks like {likeness}"),
+    match foreign_format(&start) {
+        Some(likeness) => bail!("not a safetensors file: it looks like {likeness}"),
         None => bail!("not a safetensors file: it does not begin with a header of at most {MAX_HEADER_BYTES} bytes"),
     }
 }

@@ -19,13 +19,14 @@ use spinlane::DType;
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The size of the header's length.
 pub(super) const PREFIX_BYTES: u64 = 8;
-const METADATA_KEY: &str = "__metadata__";
+pub(super) const METADATA_KEY: &str = "__metadata__";
 
+/// What the header says of one tensor. Offsets count from the header's end.
 #[derive(Deserialize, Serialize)]
-struct Entry {
-    dtype: String,
-    shape: Vec<u64>,
-    data_offsets: (u64, u64),
+pub(super) struct HeaderEntry {
+    pub dtype: String,
+    pub shape: Vec<u64>,
+    pub data_offsets: (u64, u64),
 }
 
 /// Offsets count from the start of the file.
@@ -109,31 +110,8 @@ fn notes(entry: &RawValue) -> BTreeMap<String, String> {
     values.into_iter().map(|(key, value)| (key, text(value))).collect()
 }
 
-/// The start of a file that holds `tensors` in this order, as the `safetensors` library writes it.
-pub fn file_start<'a>(
-    metadata: &BTreeMap<String, String>,
-    tensors: impl Iterator<Item = &'a spinlane::store::Tensor>,
-) -> Result<Vec<u8>> {
-    let (mut fields, mut end) = (Vec::new(), 0);
-    if !metadata.is_empty() {
-        fields.push(format!("{METADATA_KEY:?}:{}", serde_json::to_string(metadata)?));
-    }
-    for tensor in tensors {
-        ensure!(tensor.name != METADATA_KEY, "safetensors does not allow a tensor named {METADATA_KEY}");
-        let data_offsets = (end, end + tensor.len as u64);
-        let entry = Entry { dtype: tensor.dtype.clone(), shape: tensor.shape.clone(), data_offsets };
-        fields.push(format!("{}:{}", serde_json::to_string(&tensor.name)?, serde_json::to_string(&entry)?));
-        end = data_offsets.1;
-    }
-    let mut header = format!("{{{}}}", fields.join(",")).into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let len = header.len() as u64;
-    ensure!(len <= MAX_HEADER_BYTES, "the header would have {len} bytes, and safetensors allows {MAX_HEADER_BYTES}");
-    Ok([&len.to_le_bytes()[..], &header].concat())
-}
-
 fn locate(name: &str, entry: &RawValue, data_start: u64) -> Result<Tensor> {
-    let Entry { dtype, shape, data_offsets: (start, end) } = serde_json::from_str(entry.get())?;
+    let HeaderEntry { dtype, shape, data_offsets: (start, end) } = serde_json::from_str(entry.get())?;
     let bytes = end.checked_sub(start).context("its offsets run backwards")?;
     // The size of a dtype that is not known here goes unchecked.
     if let Some(DType { bits, .. }) = DType::from_short_name(&dtype) {

@@ -1,131 +1,120 @@
-//! A model on disk: one safetensors file, or a folder of shards.
+//! A model on disk: one safetensors file, or shards.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result, bail};
 use spinlane::store::Manifest;
 
-use super::{Input, MAX_HEADER_BYTES};
-
-const SUFFIX: &str = ".safetensors";
-const INDEX_SUFFIX: &str = ".safetensors.index.json";
-/// In the order in which Hugging Face's loaders look. Other files beside them are variants.
-const USUAL_NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+use super::TensorDescription;
+use super::folder::{ModelFiles, choose_in, has_suffix};
+use super::index::Index;
+use super::input::Input;
+use super::layout::Tensor;
+use crate::terminal;
 
 /// Open shards whose headers have been checked against each other and the index.
+#[derive(Default)]
 pub struct Model {
-    pub manifest: Manifest,
     shards: Vec<Input>,
-    /// The shard and offset of each of the manifest's tensors.
-    sources: Vec<(usize, u64)>,
-}
-
-#[derive(Default, Deserialize)]
-struct Index {
-    /// Each tensor's file.
-    weight_map: BTreeMap<String, PathBuf>,
+    /// Each tensor's shard, and its position in that shard's layout.
+    places: Vec<(usize, usize)>,
+    by_name: HashMap<String, usize>,
+    /// The notes of all shards.
+    pub(super) metadata: BTreeMap<String, String>,
 }
 
 impl Model {
     /// `path` is a file, an index, or a folder that has either.
     pub fn open(path: &Path) -> Result<Self> {
-        let cannot_read = |path: &Path| format!("cannot read {}", path.display());
-        let mut files =
-            if path.is_dir() { choose_in(path).with_context(|| cannot_read(path))? } else { vec![path.into()] };
-        let mut index = Index::default();
-        if let [only] = &files[..]
-            && ends_with(only, ".json")
-        {
-            index = read_index(only).with_context(|| cannot_read(only))?;
-            let names: BTreeSet<_> = index.weight_map.values().collect();
-            files = names.into_iter().map(|name| only.parent().unwrap_or(only).join(name)).collect();
+        if path.is_dir() {
+            let as_folder = || format!("cannot read {} as a folder with one model", path.display());
+            return choose_in(path).and_then(Self::of_files).with_context(as_folder);
         }
-        let mut model = Self { manifest: Manifest::new(), shards: Vec::new(), sources: Vec::new() };
-        for file in &files {
-            model.add(Input::open(file)?).with_context(|| format!("cannot load {}", file.display()))?;
+        match Input::open(path) {
+            Ok(file) => Self::default().with_shard(file, |_| true),
+            Err(_) if has_suffix(path, ".json") => Self::of_index(&Index::read(path)?),
+            Err(error) => Err(error),
         }
-        if let Some((name, file)) = index.weight_map.iter().find(|(name, _)| model.manifest.find(name).is_none()) {
-            bail!("{}: its index puts the tensor {name:?} in {}, which lacks it", cannot_read(path), file.display());
+    }
+
+    fn of_files(files: ModelFiles) -> Result<Self> {
+        match files {
+            ModelFiles::Indexed(index) => Self::of_index(&index),
+            ModelFiles::Whole(files) => {
+                files.iter().try_fold(Self::default(), |model, file| model.with_shard(Input::open(file)?, |_| true))
+            }
+        }
+    }
+
+    /// A file may have tensors that the index takes from another, as when a newer file overlays it.
+    fn of_index(index: &Index) -> Result<Self> {
+        let mut model = Self::default();
+        for file in index.files() {
+            model = model.with_shard(Input::open(file)?, |name| index.file_of.get(name) == Some(file))?;
+        }
+        if let Some((name, file)) = index.file_of.iter().find(|(name, _)| model.find(name).is_none()) {
+            bail!("the index {} puts the tensor {name:?} in {}, which lacks it", index.path.display(), file.display());
+        }
+        let all = model.shards.iter().flat_map(|shard| &shard.layout.tensors);
+        let unlisted: Vec<_> = all.filter(|tensor| !index.file_of.contains_key(&tensor.name)).collect();
+        if let [Tensor { name, .. }, ..] = unlisted[..] {
+            let (count, index) = (terminal::count(unlisted.len(), "tensor"), index.path.display());
+            terminal::warn(format_args!("leaving out {count} that the index {index} does not list, such as {name:?}"));
         }
         Ok(model)
     }
 
-    fn add(&mut self, shard: Input) -> Result<()> {
-        for tensor in &shard.layout.tensors {
-            if let Some(other) = self.manifest.find(&tensor.name) {
-                let other = self.shards[self.sources[other].0].path.display();
-                bail!("its tensor {:?} is in {other} too; name the one file or index to load", tensor.name);
+    fn with_shard(mut self, shard: Input, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
+        for (position, Tensor { name, .. }) in shard.layout.tensors.iter().enumerate() {
+            if !is_wanted(name) {
+                continue;
             }
-            self.manifest.push(&tensor.name, &tensor.dtype, &tensor.shape, (tensor.end - tensor.start) as usize)?;
-            self.sources.push((self.shards.len(), tensor.start));
+            if let Some(other) = self.by_name.insert(name.clone(), self.places.len()) {
+                let (file, other) = (shard.path.display(), self.shards[self.places[other].0].path.display());
+                bail!("the tensor {name:?} of {file} is in {other} too; name the one file or index to load");
+            }
+            self.places.push((self.shards.len(), position));
         }
-        shard.layout.metadata.iter().for_each(|(key, value)| self.manifest.set_metadata(key, value));
+        self.metadata.extend(shard.layout.metadata.clone());
         self.shards.push(shard);
-        Ok(())
+        Ok(self)
     }
 
-    /// Fills `bytes` from `offset` on in the manifest's tensor at `index`.
+    /// The one file, if the model is all of it.
+    pub(super) fn only_file(&self) -> Option<&Input> {
+        self.shards.first().filter(|file| self.shards.len() == 1 && file.layout.tensor_count() == self.places.len())
+    }
+
+    /// In the order of the shards, and of the bytes in each.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = TensorDescription<'_>> {
+        self.places.iter().map(|&(shard, position)| {
+            let Tensor { name, dtype, shape, start, end } = &self.shards[shard].layout.tensors[position];
+            TensorDescription { name, dtype, shape, len: (end - start) as usize }
+        })
+    }
+
+    /// The index of the tensor that has this name.
+    pub(super) fn find(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
+    /// For a store. Its tensors have the indexes that [`read`](Self::read) takes.
+    pub fn manifest(&self) -> spinlane::Result<Manifest> {
+        let mut manifest = Manifest::new();
+        self.metadata.iter().for_each(|(key, value)| manifest.set_metadata(key, value));
+        self.tensors().try_for_each(|tensor| manifest.push(tensor.name, tensor.dtype, tensor.shape, tensor.len))?;
+        Ok(manifest)
+    }
+
+    /// Fills `bytes` from `offset` on in the tensor at `index`.
     pub fn read(&self, index: usize, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (shard, start) = self.sources[index];
-        self.shards[shard].read(start + offset as u64, bytes)
+        let (shard, position) = self.places[index];
+        let shard = &self.shards[shard];
+        shard.read(shard.layout.tensors[position].start + offset as u64, bytes)
     }
 
     pub fn check_unchanged(&self) -> Result<()> {
         self.shards.iter().try_for_each(Input::check_unchanged)
     }
-}
-
-fn ends_with(path: &Path, suffix: &str) -> bool {
-    path.to_string_lossy().to_ascii_lowercase().ends_with(suffix)
-}
-
-/// One index, or the safetensors files that make the model.
-fn choose_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    if let Some(usual) = USUAL_NAMES.iter().map(|name| folder.join(name)).find(|path| path.symlink_metadata().is_ok()) {
-        return Ok(vec![usual]);
-    }
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        // Such as the `._NAME` that macOS leaves beside each file.
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
-            paths.push(entry.path());
-        }
-    }
-    paths.sort();
-    let named = |suffix| paths.iter().filter(|path| ends_with(path, suffix)).cloned().collect::<Vec<_>>();
-    let (indexes, files) = (named(INDEX_SUFFIX), named(SUFFIX));
-    if !indexes.is_empty() {
-        ensure!(indexes.len() == 1, "the folder has {} indexes; name the one to load", indexes.len());
-        return Ok(indexes);
-    }
-    ensure!(!files.is_empty(), "the folder has no {SUFFIX} file");
-    for (series, count) in files.iter().filter_map(|file| series_of(file)) {
-        let found = files.iter().filter(|file| series_of(file).is_some_and(|other| other == (series, count))).count();
-        ensure!(found >= count, "the folder has only {found} of the model's {count} shards");
-    }
-    Ok(files)
-}
-
-/// The `NAME` and `COUNT` of `NAME-00001-of-COUNT.safetensors`.
-fn series_of(file: &Path) -> Option<(&str, usize)> {
-    let (numbered, count) = file.file_stem()?.to_str()?.rsplit_once("-of-")?;
-    Some((numbered.trim_end_matches(|character: char| character.is_ascii_digit()), count.parse().ok()?))
-}
-
-fn read_index(path: &Path) -> Result<Index> {
-    let file = fs::metadata(path)?;
-    ensure!(file.is_file() && file.len() <= MAX_HEADER_BYTES, "an index is a file of at most {MAX_HEADER_BYTES} bytes");
-    let bytes = fs::read(path)?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let index: Index = serde_json::from_slice(json).context("not the index of a sharded model")?;
-    ensure!(!index.weight_map.is_empty(), "the index lists no tensor");
-    for file in index.weight_map.values() {
-        let stays_inside = file.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(stays_inside, "the index names {}, which is outside its folder", file.display());
-    }
-    Ok(index)
 }

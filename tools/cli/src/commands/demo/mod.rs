@@ -11,7 +11,7 @@ use anyhow::Result;
 pub use echo::{ECHO_COMMAND, Echo};
 use meter::{Meter, Row};
 
-use crate::file::Input;
+use crate::file::JoinedFile;
 use crate::placement::{Placement, usable_cores};
 use crate::terminal::{self, count, print, rate, size};
 use crate::unique_name;
@@ -38,7 +38,7 @@ const MAX_DECODE_TIME: Duration = Duration::from_secs(3);
 /// Relay tensors to a second process, check every byte, and print latency and throughput
 #[derive(clap::Args)]
 pub struct Demo {
-    /// A safetensors file [default: traffic shaped like a decode loop]
+    /// A safetensors file, or a model's folder or index [default: traffic shaped like a decode loop]
     file: Option<PathBuf>,
     /// Where the two meet; nixl:// alone means nixl://127.0.0.1:0 [default: a new shm:// name]
     #[arg(long, value_name = "ADDRESS")]
@@ -49,7 +49,7 @@ pub struct Demo {
 
 impl Demo {
     pub fn run(self) -> Result<()> {
-        let input = self.file.as_deref().map(Input::open).transpose()?;
+        let input = self.file.as_deref().map(JoinedFile::open).transpose()?;
         let has_one_core = usable_cores() == 1;
         let address = match self.endpoint.as_deref().map(str::trim) {
             None => format!("shm://{}", unique_name()),
@@ -71,7 +71,7 @@ impl Demo {
     }
 }
 
-fn relay_file(meter: &mut Meter, input: &Input) -> Result<(String, Vec<Row>)> {
+fn relay_file(meter: &mut Meter, input: &JoinedFile) -> Result<(String, Vec<Row>)> {
     let mut rows = SIZE_CLASSES.map(|bytes| Row::new(format!("up to {}", size(bytes as u64))));
     let mut bytes = vec![0; input.layout.longest_piece(MAX_MESSAGE_BYTES)];
     let progress = terminal::progress_bar(input.layout.data_bytes());

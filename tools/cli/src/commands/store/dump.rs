@@ -1,6 +1,5 @@
 //! `spinlane store dump`.
 
-use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -8,7 +7,7 @@ use anyhow::{Result, ensure};
 use spinlane::store::{self, Lock, State, Tensor};
 
 use super::{Target, data_bytes, timed_summary};
-use crate::file::{Output, file_start};
+use crate::file::{FilePlan, Output, TensorDescription};
 use crate::terminal;
 
 const CHUNK_BYTES: usize = 8 << 20;
@@ -36,10 +35,12 @@ impl Dump {
         let weights = client.attach()?;
         let (manifest, start) = (weights.manifest(), Instant::now());
 
-        let tensors = in_aligned_order(manifest.tensors());
-        output.append(&file_start(manifest.metadata(), tensors.iter().map(|(_, tensor)| *tensor))?)?;
+        let plan = FilePlan::new(manifest.metadata(), &manifest.tensors().iter().map(describe).collect::<Vec<_>>())?;
+        output.append(&(plan.header.len() as u64).to_le_bytes())?;
+        output.append(&plan.header)?;
         let (progress, mut chunk) = (terminal::progress_bar(data_bytes(manifest)), vec![0; CHUNK_BYTES]);
-        for (index, tensor) in tensors {
+        for index in plan.order {
+            let tensor = &manifest.tensors()[index];
             terminal::name_work(&progress, &tensor.name);
             for offset in (0..tensor.len).step_by(CHUNK_BYTES) {
                 let bytes = &mut chunk[..CHUNK_BYTES.min(tensor.len - offset)];
@@ -56,14 +57,6 @@ impl Dump {
     }
 }
 
-/// The file has no gaps, so joined shards could leave a tensor misaligned, which readers that map
-/// it refuse. Then the widest dtypes go first.
-fn in_aligned_order(tensors: &[Tensor]) -> Vec<(usize, &Tensor)> {
-    let width = |tensor: &Tensor| tensor.info().map_or(1, |info| usize::from(info.dtype().bits).div_ceil(8));
-    let advance = |at: usize, tensor: &Tensor| at.is_multiple_of(width(tensor)).then_some(at + tensor.len);
-    let mut order: Vec<_> = tensors.iter().enumerate().collect();
-    if tensors.iter().try_fold(0, advance).is_none() {
-        order.sort_by_key(|(_, tensor)| Reverse(width(tensor)));
-    }
-    order
+fn describe(Tensor { name, dtype, shape, len, .. }: &Tensor) -> TensorDescription<'_> {
+    TensorDescription { name, dtype, shape, len: *len }
 }

@@ -24,28 +24,29 @@ impl Load {
         let cannot_load = || format!("cannot load {}", self.file.display());
         // All that can be checked comes before the lock, whose taking may clear the store.
         let model = Model::open(&self.file)?;
+        let manifest = model.manifest().with_context(cannot_load)?;
         let capacity_bytes = store::status(&self.target.socket)?.capacity_bytes.unwrap_or(usize::MAX);
-        model.manifest.check_fits(capacity_bytes).with_context(cannot_load)?;
+        manifest.check_fits(capacity_bytes).with_context(cannot_load)?;
         let mut client = self.target.connect(Lock::Write)?;
         // Whatever is still in use is the last commit, and no wait would free it.
         let kept_bytes = store::status(&self.target.socket)?.used_bytes.unwrap_or(0);
         let beside = || {
             format!("{} beside the {} that --keep-last-commit keeps", cannot_load(), terminal::size(kept_bytes as u64))
         };
-        model.manifest.check_fits(capacity_bytes.saturating_sub(kept_bytes)).with_context(beside)?;
+        manifest.check_fits(capacity_bytes.saturating_sub(kept_bytes)).with_context(beside)?;
 
-        let (start, progress) = (Instant::now(), terminal::progress_bar(data_bytes(&model.manifest)));
+        let (start, progress) = (Instant::now(), terminal::progress_bar(data_bytes(&manifest)));
         let read = |index: usize, offset, bytes: &mut [u8]| {
             if offset == 0 {
-                terminal::name_work(&progress, &model.manifest.tensors()[index].name);
+                terminal::name_work(&progress, &manifest.tensors()[index].name);
             }
             model.read(index, offset, bytes).map(|()| progress.inc(bytes.len() as u64))
         };
-        client.load(&model.manifest, read).with_context(cannot_load)?;
+        client.load(&manifest, read).with_context(cannot_load)?;
         model.check_unchanged()?;
         client.commit().with_context(cannot_load)?;
         drop(progress);
-        let summary = timed_summary(&model.manifest, start.elapsed());
+        let summary = timed_summary(&manifest, start.elapsed());
         terminal::print(format_args!("loaded {} into {}: {summary}", self.file.display(), client.device()?))
     }
 }

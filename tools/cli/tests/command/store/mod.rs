@@ -1,6 +1,7 @@
 //! `spinlane store`.
 
 mod bench;
+mod folders;
 mod models;
 mod serve;
 

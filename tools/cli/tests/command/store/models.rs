@@ -16,13 +16,13 @@ const FIRST: [Tensor<'_>; 2] = [("embedding", "F16", &[100, 3], 600), ("mask", "
 const SECOND: [Tensor<'_>; 1] = [("head", "F64", &[9], 72)];
 
 /// The header of a file, and the bytes after it.
-fn contents(path: &Path) -> (Value, Vec<u8>) {
+pub(super) fn contents(path: &Path) -> (Value, Vec<u8>) {
     let mut bytes = fs::read(path).unwrap();
     let data = bytes.split_off(8 + usize::from_le_bytes(*bytes.first_chunk().unwrap()));
     (serde_json::from_slice(&bytes[8..]).unwrap(), data)
 }
 
-fn bytes_of(path: &Path, name: &str) -> Vec<u8> {
+pub(super) fn bytes_of(path: &Path, name: &str) -> Vec<u8> {
     let (header, data) = contents(path);
     let [start, end] = [0, 1].map(|side| header[name]["data_offsets"][side].as_u64().unwrap() as usize);
     data[start..end].into()
