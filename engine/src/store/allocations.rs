@@ -208,7 +208,9 @@ impl AllocationStore {
 
     fn find(&self, id: &str) -> Result<&(Allocation, Memory)> {
         let found = self.slots.get(id).and_then(|slot| self.by_slot.get(slot));
-        found.ok_or_else(|| Error::invalid(format!("unknown allocation {}", quoted(id))))
+        // Dynamo's tests match "Unknown allocation", with its capital.
+        let cause = "Unknown allocations were freed, or belong to another layout";
+        found.ok_or_else(|| Error::invalid(format!("unknown allocation {}. {cause}", quoted(id))))
     }
 }
 

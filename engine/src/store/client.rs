@@ -5,11 +5,12 @@ use std::fmt;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::Access;
 
+use super::lock::GrantedLock;
 use super::mapping::Place;
 use super::session::{ANSWER_TIMEOUT, Canceller, Session, locate, malformed};
 use super::wire::{self, Site};
@@ -38,7 +39,7 @@ impl ClientConfig {
         Self { lock, ..self }
     }
 
-    /// How long to wait for the lock.
+    /// How long to wait for the lock. A daemon that does not answer at all gets 2 s more.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -86,13 +87,15 @@ impl Client {
     /// Connects to the daemon at `path`, and waits for the lock. Unless the daemon keeps its last
     /// commit, a writer's entry clears the store.
     pub fn connect(path: impl AsRef<Path>, config: &ClientConfig) -> Result<Self> {
-        let path = locate(path.as_ref())?;
+        let (path, start) = (locate(path.as_ref())?, Instant::now());
         if config.lock != Lock::Read {
             // A writer that could not use the memory must find out before it clears the store.
-            let site = Session::open(&path)?.call(&wire::GetRuntimeState {})?.spinlane_site;
+            let mut probe = Session::open(&path, config.timeout, config.must_cancel.clone())?;
+            let site = probe.call(&wire::GetRuntimeState {})?.spinlane_site;
             choose_device(site, config.device)?.context()?;
         }
-        let (session, lock, site) = handshake(&path, config.lock, config.timeout, config.must_cancel.clone())?;
+        let time_left = config.timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+        let (session, lock, site) = handshake(&path, config.lock, time_left, config.must_cancel.clone())?;
         let (tracked, live_count, hash, positions) = Default::default();
         Ok(Self { path, session, lock, site, device: config.device, tracked, live_count, hash, positions })
     }
@@ -254,7 +257,7 @@ impl Client {
     pub fn remap(&mut self, timeout: Option<Duration>) -> Result<()> {
         self.session.check_process()?;
         if self.session.is_open() {
-            return self.map_again(false);
+            return self.map_again_within(timeout, false);
         }
         if self.lock == Lock::Write {
             return Err(Error::fixed(ErrorKind::Stale, "the writer lost its connection, and with it its layout"));
@@ -264,7 +267,14 @@ impl Client {
             return Err(Error::fixed(ErrorKind::Stale, "the store now lies on another device"));
         }
         (self.session, self.positions) = (session, None);
-        self.map_again(true).inspect_err(|_| self.session.close())
+        self.map_again_within(timeout, true).inspect_err(|_| self.session.close())
+    }
+
+    fn map_again_within(&mut self, timeout: Option<Duration>, is_new_session: bool) -> Result<()> {
+        self.session.timeout = timeout;
+        let result = self.map_again(is_new_session);
+        self.session.timeout = None;
+        result
     }
 
     fn map_again(&mut self, is_new_session: bool) -> Result<()> {
@@ -327,17 +337,17 @@ fn handshake(
     timeout: Option<Duration>,
     must_cancel: Option<Canceller>,
 ) -> Result<(Session, Lock, Option<Site>)> {
-    let mut session = Session::open(path)?;
-    session.must_cancel = must_cancel;
+    let mut session = Session::open(path, timeout, must_cancel)?;
     let timeout_ms = timeout.and_then(|timeout| u32::try_from(timeout.as_nanos().div_ceil(1_000_000)).ok());
-    let patience = timeout_ms.map(|ms| Duration::from_millis(ms.into()) + ANSWER_TIMEOUT);
-    let request = wire::Handshake { lock_type, timeout_ms: timeout_ms.map(u64::from) };
-    let (greeting, _) = session.call_within(&request, patience)?;
+    let request = wire::Handshake { lock_type: lock_type.into(), timeout_ms: timeout_ms.map(u64::from) };
+    let (greeting, _) = session.call_within(&request, None)?;
+    session.timeout = None;
     let obstacle = match (greeting.success, greeting.granted_lock_type, lock_type) {
-        (true, Some(granted @ (Lock::Read | Lock::Write)), asked)
-            if granted == asked || asked == Lock::WriteIfEmpty =>
-        {
-            return Ok((session, granted, greeting.spinlane_site));
+        (true, Some(GrantedLock::Read), Lock::Read | Lock::WriteIfEmpty) => {
+            return Ok((session, Lock::Read, greeting.spinlane_site));
+        }
+        (true, Some(GrantedLock::Write), Lock::Write | Lock::WriteIfEmpty) => {
+            return Ok((session, Lock::Write, greeting.spinlane_site));
         }
         (true, ..) => return Err(malformed("it granted a lock that was not asked for")),
         (false, _, Lock::Write) => "readers or another writer hold it",

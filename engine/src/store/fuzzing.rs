@@ -1,8 +1,9 @@
 //! The store's parsers, for [`crate::fuzzing`].
 
 use super::frame::{self, Inbox};
+use super::lock::WantedLock;
 use super::service::Service;
-use super::{AllocationStore, Lock, Manifest, StoreConfig, wire};
+use super::{AllocationStore, Manifest, StoreConfig, wire};
 use crate::fuzzing::Target;
 
 pub(crate) const TARGETS: &[Target] = &[
@@ -12,7 +13,7 @@ pub(crate) const TARGETS: &[Target] = &[
 
 fn requests() -> Vec<Vec<u8>> {
     let frames = [
-        frame::encode(&wire::Handshake { lock_type: Lock::Write, timeout_ms: Some(5) }),
+        frame::encode(&wire::Handshake { lock_type: WantedLock::Write, timeout_ms: Some(5) }),
         frame::encode(&wire::Allocate { size: 300, tag: Some("tag") }),
         frame::encode(&wire::Put { key: "key", allocation_id: "id", offset_bytes: 3, value: b"value" }),
         frame::encode(&wire::Export { allocation_id: "id" }),

@@ -50,7 +50,9 @@ impl Layout {
         check_len("the key", key.len(), MAX_KEY_BYTES)?;
         let (offset, size) = (entry.offset, self.store.get(&entry.allocation_id)?.aligned_size);
         if offset >= size {
-            return Err(Error::invalid(format!("the offset {offset} is outside the allocation's {size} bytes")));
+            // Dynamo's tests match "out of range".
+            let text = format!("the offset {offset} is out of range: it is outside the allocation's {size} bytes");
+            return Err(Error::invalid(text));
         }
         let total = self.metadata_bytes - self.get(key).map_or(0, |old| cost(key, old)) + cost(key, &entry);
         check_len("with this key, the layout's metadata", total, MAX_METADATA_BYTES)?;

@@ -26,6 +26,57 @@ pub enum Lock {
     WriteIfEmpty,
 }
 
+/// What a handshake may ask for: a [`Lock`], or a sealed layout, which only other clients use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum WantedLock {
+    #[serde(rename = "ro")]
+    Read,
+    #[serde(rename = "rw")]
+    Write,
+    #[serde(rename = "rw_or_ro")]
+    WriteIfEmpty,
+    /// `WriteData` if a layout is sealed, and otherwise `Write`.
+    #[serde(rename = "rw_data_or_rw")]
+    WriteDataIfSealed,
+}
+
+impl WantedLock {
+    fn always_writes(self) -> bool {
+        matches!(self, Self::Write | Self::WriteDataIfSealed)
+    }
+}
+
+impl From<Lock> for WantedLock {
+    fn from(lock: Lock) -> Self {
+        match lock {
+            Lock::Read => Self::Read,
+            Lock::Write => Self::Write,
+            Lock::WriteIfEmpty => Self::WriteIfEmpty,
+        }
+    }
+}
+
+/// What a client holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum GrantedLock {
+    #[serde(rename = "ro")]
+    Read,
+    #[serde(rename = "rw")]
+    Write,
+    /// Alone, it writes the memory of a sealed layout. It cannot change the layout.
+    #[serde(rename = "rw_data")]
+    WriteData,
+}
+
+/// What the store holds apart from a writer's draft.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Holding {
+    Nothing,
+    /// Allocations that outlast their writer, and whose contents are not for readers.
+    Sealed,
+    Committed,
+}
+
 /// Who has the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -42,6 +93,9 @@ pub enum State {
     /// Readers.
     #[serde(rename = "RO")]
     Reading,
+    /// Nobody, and a writer has sealed a layout for its successor. Readers wait.
+    #[serde(rename = "LAYOUT_COMMITTED")]
+    Sealed,
 }
 
 /// The protocol's name for the state.
@@ -52,17 +106,19 @@ impl fmt::Display for State {
             Self::Writing => "RW",
             Self::Committed => "COMMITTED",
             Self::Reading => "RO",
+            Self::Sealed => "LAYOUT_COMMITTED",
         })
     }
 }
 
-/// The holders, and the queue. Whether a layout is committed is its owner's to say.
+/// The holders, and the queue. The caller says what the store holds, where that matters.
 #[derive(Default)]
 pub(super) struct Locks {
-    writer: Option<ClientId>,
+    /// With `Write` or `WriteData`.
+    writer: Option<(ClientId, GrantedLock)>,
     readers: HashSet<ClientId>,
     /// By turn, which is the order of asking.
-    queue: BTreeMap<u64, (ClientId, Lock)>,
+    queue: BTreeMap<u64, (ClientId, WantedLock)>,
     /// The turn and deadline of each client in the queue.
     waiting: HashMap<ClientId, (u64, u64)>,
     deadlines: BTreeSet<(u64, ClientId)>,
@@ -70,49 +126,55 @@ pub(super) struct Locks {
 }
 
 impl Locks {
-    pub(super) fn ask(&mut self, client: ClientId, lock: Lock, deadline_ns: u64) {
+    pub(super) fn ask(&mut self, client: ClientId, lock: WantedLock, deadline_ns: u64) {
         self.turns += 1;
         self.queue.insert(self.turns, (client, lock));
         self.waiting.insert(client, (self.turns, deadline_ns));
         self.deadlines.insert((deadline_ns, client));
     }
 
-    /// Who may enter now, and as what. Only readers of an empty store are overtaken, so a waiting
+    /// Who may enter now, and as what. Only readers with nothing to read are overtaken, so a waiting
     /// writer holds back the readers behind it, and nobody starves.
-    pub(super) fn next(&self, is_committed: bool) -> Option<(ClientId, Lock)> {
+    pub(super) fn next(&self, holding: Holding) -> Option<(ClientId, GrantedLock)> {
         if self.writer.is_some() {
             return None;
         }
-        match *self.queue.values().find(|(_, lock)| is_committed || *lock != Lock::Read)? {
-            (client, Lock::Read | Lock::WriteIfEmpty) if is_committed => Some((client, Lock::Read)),
-            (client, _) => self.readers.is_empty().then_some((client, Lock::Write)),
+        let can_enter = |(_, lock): &&(_, WantedLock)| holding == Holding::Committed || *lock != WantedLock::Read;
+        let &(client, wanted) = self.queue.values().find(can_enter)?;
+        match (wanted, holding) {
+            (WantedLock::Read | WantedLock::WriteIfEmpty, Holding::Committed) => Some((client, GrantedLock::Read)),
+            (WantedLock::WriteDataIfSealed, Holding::Sealed) => Some((client, GrantedLock::WriteData)),
+            _ => self.readers.is_empty().then_some((client, GrantedLock::Write)),
         }
     }
 
-    /// Lets in the client that [`next`](Self::next) named.
-    pub(super) fn grant(&mut self, client: ClientId, lock: Lock) {
+    /// Lets in the client that [`next`](Self::next) named, or changes the writer's lock.
+    pub(super) fn grant(&mut self, client: ClientId, lock: GrantedLock) {
         self.leave(client);
-        if lock == Lock::Write {
-            self.writer = Some(client);
-        } else {
+        if lock == GrantedLock::Read {
             self.readers.insert(client);
+        } else {
+            self.writer = Some((client, lock));
         }
     }
 
     /// Forgets a client, and says what it held.
-    pub(super) fn leave(&mut self, client: ClientId) -> Option<Lock> {
+    pub(super) fn leave(&mut self, client: ClientId) -> Option<GrantedLock> {
         let held = self.held_by(client);
         if let Some((turn, deadline_ns)) = self.waiting.remove(&client) {
             self.queue.remove(&turn);
             self.deadlines.remove(&(deadline_ns, client));
         }
-        self.writer.take_if(|writer| *writer == client);
+        self.writer.take_if(|(writer, _)| *writer == client);
         self.readers.remove(&client);
         held
     }
 
-    pub(super) fn held_by(&self, client: ClientId) -> Option<Lock> {
-        if self.writer == Some(client) { Some(Lock::Write) } else { self.readers.get(&client).map(|_| Lock::Read) }
+    pub(super) fn held_by(&self, client: ClientId) -> Option<GrantedLock> {
+        match self.writer {
+            Some((writer, lock)) if writer == client => Some(lock),
+            _ => self.readers.contains(&client).then_some(GrantedLock::Read),
+        }
     }
 
     pub(super) fn deadline_ns(&self) -> u64 {
@@ -123,12 +185,13 @@ impl Locks {
         self.deadlines.first().filter(|(deadline_ns, _)| *deadline_ns <= now_ns).map(|(_, client)| *client)
     }
 
-    pub(super) fn state(&self, is_committed: bool) -> State {
-        match (self.writer, self.readers.len()) {
-            (Some(_), _) => State::Writing,
-            (None, 1..) => State::Reading,
-            (None, 0) if is_committed => State::Committed,
-            (None, 0) => State::Empty,
+    pub(super) fn state(&self, holding: Holding) -> State {
+        match (self.writer, self.readers.len(), holding) {
+            (Some(_), ..) => State::Writing,
+            (None, 1.., _) => State::Reading,
+            (None, 0, Holding::Committed) => State::Committed,
+            (None, 0, Holding::Sealed) => State::Sealed,
+            (None, 0, Holding::Nothing) => State::Empty,
         }
     }
 
@@ -137,56 +200,57 @@ impl Locks {
     }
 
     pub(super) fn waiting_writers(&self) -> usize {
-        self.queue.values().filter(|(_, lock)| *lock == Lock::Write).count()
+        self.queue.values().filter(|(_, lock)| lock.always_writes()).count()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::WantedLock::{Read, Write, WriteDataIfSealed, WriteIfEmpty};
     use super::*;
     use crate::sys::random::mix;
 
-    fn admit(locks: &mut Locks, is_committed: bool) -> Vec<(ClientId, Lock)> {
-        let grant = || locks.next(is_committed).inspect(|&(client, lock)| locks.grant(client, lock));
+    fn admit(locks: &mut Locks, holding: Holding) -> Vec<(ClientId, GrantedLock)> {
+        let grant = || locks.next(holding).inspect(|&(client, lock)| locks.grant(client, lock));
         std::iter::from_fn(grant).collect()
     }
 
     #[test]
     fn clients_enter_in_the_order_of_asking() {
         let mut locks = Locks::default();
-        for (client, lock) in (0..).zip([Lock::Read, Lock::WriteIfEmpty, Lock::WriteIfEmpty, Lock::Write, Lock::Read]) {
+        for (client, lock) in (0..).zip([Read, WriteIfEmpty, WriteIfEmpty, Write, Read]) {
             locks.ask(client, lock, NEVER);
         }
-        assert_eq!(admit(&mut locks, false), [(1, Lock::Write)]);
+        assert_eq!(admit(&mut locks, Holding::Nothing), [(1, GrantedLock::Write)]);
         locks.leave(1);
-        assert_eq!(admit(&mut locks, true), [(0, Lock::Read), (2, Lock::Read)]);
+        assert_eq!(admit(&mut locks, Holding::Committed), [(0, GrantedLock::Read), (2, GrantedLock::Read)]);
         locks.leave(0);
-        assert_eq!(admit(&mut locks, true), []);
+        assert_eq!(admit(&mut locks, Holding::Committed), []);
         locks.leave(2);
-        assert_eq!(admit(&mut locks, true), [(3, Lock::Write)]);
+        assert_eq!(admit(&mut locks, Holding::Committed), [(3, GrantedLock::Write)]);
     }
 
     #[test]
     fn a_writer_is_always_alone_and_nobody_is_left_behind() {
-        let (mut locks, mut is_committed, mut present) = (Locks::default(), false, Vec::new());
+        let (mut locks, mut holding, mut present) = (Locks::default(), Holding::Nothing, Vec::new());
         for step in 0..20_000 {
             let choice = mix(step) as usize;
             if present.len() < choice % 7 {
-                locks.ask(step, [Lock::Read, Lock::Write, Lock::WriteIfEmpty][choice / 7 % 3], step + 50);
+                locks.ask(step, [Read, Write, WriteIfEmpty, WriteDataIfSealed][choice / 7 % 4], step + 50);
                 present.push(step);
             } else if !present.is_empty() {
                 let client = locks.overdue(step).unwrap_or(present[choice / 7 % present.len()]);
                 present.retain(|other| *other != client);
-                if locks.leave(client) == Some(Lock::Write) {
-                    is_committed = (choice / 100).is_multiple_of(2);
+                if locks.leave(client) == Some(GrantedLock::Write) {
+                    holding = [Holding::Nothing, Holding::Sealed, Holding::Committed][choice / 100 % 3];
                 }
             }
-            admit(&mut locks, is_committed);
-            assert!(locks.readers.is_empty() || (is_committed && locks.writer.is_none()));
-            match locks.state(is_committed) {
+            admit(&mut locks, holding);
+            assert!(locks.readers.is_empty() || (holding == Holding::Committed && locks.writer.is_none()));
+            match locks.state(holding) {
                 State::Committed => assert!(locks.queue.is_empty()),
-                State::Empty => assert!(locks.queue.values().all(|(_, lock)| *lock == Lock::Read)),
-                State::Reading => assert!(locks.queue.values().next().is_none_or(|(_, lock)| *lock == Lock::Write)),
+                State::Empty | State::Sealed => assert!(locks.queue.values().all(|(_, lock)| *lock == Read)),
+                State::Reading => assert!(locks.queue.values().next().is_none_or(|(_, lock)| lock.always_writes())),
                 State::Writing => {}
             }
             let holders = locks.reader_count() + usize::from(locks.writer.is_some());

@@ -60,7 +60,7 @@ pub use lock::{Lock, State};
 pub use manifest::{Manifest, Tensor};
 pub use mapping::Mapping;
 pub use server::{Server, ServerConfig};
-pub use status::{Event, Status, history, status};
+pub use status::{Event, Status, history, status, status_within};
 pub use weights::Weights;
 
 /// Refuses an object that came through a fork.

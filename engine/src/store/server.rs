@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketType};
 use spinlane_ring::fork::Lineage;
@@ -19,14 +19,13 @@ use super::service::{Reply, Service};
 use super::session::locate;
 use super::{AllocationStore, Event, StoreConfig};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::poll::{Interest, Poller};
+use crate::net::{Acceptor, check_peer_user};
+use crate::sys::now_ns;
+use crate::sys::poll::{Interest, Poller, wait_for};
 use crate::sys::socket::{Listener, Location, Socket};
-use crate::sys::{NEVER, now_ns};
 
 const STOP_KEY: u64 = 0;
 const LISTENER_KEY: u64 = 1;
-/// Out of descriptors, the listener stays readable, and would be polled without rest.
-const ACCEPT_PAUSE_NS: u64 = 100_000_000;
 
 /// How a daemon behaves.
 #[derive(Clone, Debug, Default)]
@@ -73,13 +72,12 @@ struct Connection {
 
 /// The daemon. Dropping it removes its socket and lets go of every allocation.
 pub struct Server {
-    listener: Listener,
+    acceptor: Acceptor<Listener>,
     poller: Poller,
     service: Service,
     allowed_users: Vec<u32>,
     connections: HashMap<ClientId, Connection>,
     last_client: ClientId,
-    resume_accepting_ns: u64,
     lineage: Lineage,
 }
 
@@ -92,30 +90,29 @@ impl Server {
             Listener::bind_as(SocketType::STREAM, &Location::File(path.clone()), !config.allowed_users.is_empty())
                 .map_err(|cause| cannot_listen(&path, cause))?;
         let service = Service::new(AllocationStore::new(&config.store)?, config.keep_last_commit);
-        let poller = Poller::new()?;
-        poller.add(&listener, LISTENER_KEY, Interest::IN)?;
         Ok(Self {
-            listener,
-            poller,
+            acceptor: Acceptor::new(listener, LISTENER_KEY),
+            poller: Poller::new()?,
             service,
-            allowed_users: [&[rustix::process::geteuid().as_raw()], &config.allowed_users[..]].concat(),
+            allowed_users: config.allowed_users.clone(),
             connections: HashMap::new(),
             last_client: LISTENER_KEY,
-            resume_accepting_ns: NEVER,
             lineage: Lineage::current(),
         })
     }
 
     /// Serves on this thread until `stop` is readable, such as a signalfd, or a socket whose other
-    /// end has closed. `observe` is told of each event that enters the history.
+    /// end has closed. `observe` is told of each event that enters the history. Nobody is served
+    /// meanwhile, so it must not wait, as a write to a full pipe does.
     pub fn run(mut self, stop: impl AsFd, mut observe: impl FnMut(&Event)) -> Result<()> {
         super::check_process(self.lineage)?;
         self.poller.add(&stop, STOP_KEY, Interest::IN)?;
         loop {
-            for key in self.poller.ready(self.service.deadline_ns().min(self.resume_accepting_ns)) {
+            let deadline_ns = self.service.deadline_ns().min(self.acceptor.watch(&self.poller));
+            for key in self.poller.ready(deadline_ns) {
                 match key {
                     STOP_KEY => return Ok(()),
-                    LISTENER_KEY => self.accept()?,
+                    LISTENER_KEY => self.accept(),
                     client => self.drive(client, Connection::take_in),
                 }
             }
@@ -126,10 +123,7 @@ impl Server {
                 });
             }
             self.service.news.drain(..).for_each(|event| observe(&event));
-            if self.resume_accepting_ns != NEVER && self.resume_accepting_ns <= now_ns() {
-                self.resume_accepting_ns = NEVER;
-                self.poller.change(&self.listener, LISTENER_KEY, Interest::IN)?;
-            }
+            self.service.free_replaced();
         }
     }
 
@@ -138,16 +132,8 @@ impl Server {
         self.service.next_due(now_ns(), is_connected)
     }
 
-    fn accept(&mut self) -> Result<()> {
-        let socket = match self.listener.accept() {
-            Ok(socket) => socket,
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return Ok(()),
-            Err(cause) => {
-                tracing::warn!(%cause, "the store cannot accept a connection");
-                self.resume_accepting_ns = now_ns() + ACCEPT_PAUSE_NS;
-                return self.poller.change(&self.listener, LISTENER_KEY, Interest::empty());
-            }
-        };
+    fn accept(&mut self) {
+        let Some(socket) = self.acceptor.accept(&self.poller) else { return };
         self.last_client += 1;
         match self.check_admission(&socket).and_then(|()| self.poller.add(&socket, self.last_client, Interest::IN)) {
             Ok(()) => {
@@ -161,15 +147,11 @@ impl Server {
                 let _ = socket.send(&Reply::refusal(&error).frame, &[]);
             }
         }
-        Ok(())
     }
 
     fn check_admission(&self, socket: &Socket) -> Result<()> {
-        let user = socket.peer_user().map_err(|cause| Error::system("learn the client's user", cause))?;
-        if !self.allowed_users.contains(&user) {
-            let text = format!("the store does not admit user {user}; start it with --allow-user {user}");
-            return Err(Error::new(ErrorKind::PermissionDenied, text));
-        }
+        let cure = |user| format!("the store does not admit user {user} unless it is started with --allow-user {user}");
+        check_peer_user(socket, &self.allowed_users, cure)?;
         match self.connections.len() + 1 {
             ..=MAX_CONNECTIONS => Ok(()),
             count => Err(Error::limit(ErrorKind::Full, "the most connections to a store", count, MAX_CONNECTIONS)),
@@ -248,7 +230,7 @@ impl Connection {
     }
 
     fn has_hung_up(&self) -> bool {
-        rustix::event::poll(&mut [PollFd::new(&self.socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+        wait_for(self.socket.as_fd(), PollFlags::empty(), 0)
     }
 }
 

@@ -8,9 +8,9 @@ use spinlane_ring::fork::Fd;
 
 use super::layout::Layout;
 use super::limits::{EVENTS_KEPT, quoted};
-use super::lock::{ClientId, Locks};
+use super::lock::{ClientId, GrantedLock, Holding, Locks, WantedLock};
 use super::wire::{self, Message};
-use super::{Allocation, AllocationStore, Entry, Event, Lock, State, frame};
+use super::{Allocation, AllocationStore, Entry, Event, State, frame};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::NEVER;
 
@@ -44,13 +44,25 @@ struct Retry {
     next_ns: u64,
 }
 
+/// A layout that its writer has committed or sealed, and that no longer changes.
+struct FinishedLayout {
+    layout: Layout,
+    hash: String,
+    is_sealed: bool,
+}
+
 pub(super) struct Service {
     locks: Locks,
     /// The writer's, and empty while there is none.
     draft: Layout,
-    /// With its hash.
-    committed: Option<(Layout, String)>,
+    finished: Option<FinishedLayout>,
+    /// Layouts whose memory is yet to be freed. That can take seconds, so the client whose request
+    /// replaced them is answered first: one that gave up meanwhile would have cleared the store for nothing.
+    replaced: Vec<Layout>,
     keeps_last_commit: bool,
+    /// Whether any client has asked for a sealed layout or made one. Only then do the states have the
+    /// key `layout_committed`, so that a daemon that never seals answers as it did in the first release.
+    has_met_sealing: bool,
     retry: Option<Retry>,
     history: VecDeque<Event>,
     /// Events that the daemon's owner has not been told of.
@@ -63,18 +75,29 @@ fn parse<'a, M: Message + Deserialize<'a>>(body: &'a [u8]) -> Result<M> {
 
 impl Service {
     pub(super) fn new(store: AllocationStore, keeps_last_commit: bool) -> Self {
-        let (locks, history, news) = Default::default();
-        Self { locks, draft: Layout::new(store), committed: None, keeps_last_commit, retry: None, history, news }
+        let (locks, finished, replaced, has_met_sealing, retry, history, news) = Default::default();
+        Self {
+            locks,
+            draft: Layout::new(store),
+            finished,
+            replaced,
+            keeps_last_commit,
+            has_met_sealing,
+            retry,
+            history,
+            news,
+        }
     }
 
     /// No reply means that one will come from [`next_due`](Self::next_due), and that the client's
     /// next request must wait for it. An error means that the connection must close.
     pub(super) fn request(&mut self, client: ClientId, body: &[u8], now_ns: u64) -> Result<Option<Reply>> {
+        self.free_replaced();
         let kind = frame::type_of(body)?;
         let answer = match self.locks.held_by(client) {
             None => self.serve_newcomer(client, kind, body, now_ns),
-            Some(Lock::Write) => self.serve_writer(client, kind, body, now_ns),
-            Some(_) => self.serve_holder(Lock::Read, kind, body).map(Some),
+            Some(GrantedLock::Write) => self.serve_writer(client, kind, body, now_ns),
+            Some(lock) => self.serve_holder(lock, kind, body).map(Some),
         };
         Ok(answer.unwrap_or_else(|error| Some(Reply::refusal(&error))))
     }
@@ -84,6 +107,7 @@ impl Service {
             wire::Handshake::TYPE => {
                 let wire::Handshake { lock_type, timeout_ms } = parse(body)?;
                 let deadline_ns = timeout_ms.map_or(NEVER, |ms| now_ns.saturating_add(ms.saturating_mul(1_000_000)));
+                self.has_met_sealing |= lock_type == WantedLock::WriteDataIfSealed;
                 self.locks.ask(client, lock_type, deadline_ns);
                 Ok(None)
             }
@@ -119,13 +143,14 @@ impl Service {
                 Reply::new(&wire::Deleted { deleted: self.draft.delete(parse::<wire::Delete>(body)?.key) })
             }
             wire::Commit::TYPE => self.commit(client)?,
-            _ => self.serve_holder(Lock::Write, kind, body)?,
+            wire::CommitLayout::TYPE => self.seal(client),
+            _ => self.serve_holder(GrantedLock::Write, kind, body)?,
         }))
     }
 
-    fn serve_holder(&self, lock: Lock, kind: &str, body: &[u8]) -> Result<Reply> {
-        let (layout, hash) = match &self.committed {
-            Some((layout, hash)) if lock == Lock::Read => (layout, hash.as_str()),
+    fn serve_holder(&self, lock: GrantedLock, kind: &str, body: &[u8]) -> Result<Reply> {
+        let (layout, hash) = match &self.finished {
+            Some(FinishedLayout { layout, hash, .. }) if lock != GrantedLock::Write => (layout, hash.as_str()),
             _ => (&self.draft, ""),
         };
         Ok(match kind {
@@ -160,8 +185,20 @@ impl Service {
             wire::GetAllocationState::TYPE => {
                 Reply::new(&wire::AllocationState { allocation_count: layout.store.len() })
             }
-            wire::Allocate::TYPE | wire::Free::TYPE | wire::Put::TYPE | wire::Delete::TYPE | wire::Commit::TYPE => {
-                return Err(Error::new(ErrorKind::PermissionDenied, format!("only the writer may send {kind}")));
+            wire::Allocate::TYPE
+            | wire::Free::TYPE
+            | wire::Put::TYPE
+            | wire::Delete::TYPE
+            | wire::Commit::TYPE
+            | wire::CommitLayout::TYPE => {
+                // Dynamo's tests match "not allowed for RO session".
+                let text = match lock {
+                    GrantedLock::WriteData => {
+                        format!("{kind} is not allowed for RW_DATA session: the layout is sealed")
+                    }
+                    _ => format!("{kind} is not allowed for RO session: only the writer may send it"),
+                };
+                return Err(Error::new(ErrorKind::PermissionDenied, text));
             }
             wire::Handshake::TYPE | wire::GetRuntimeState::TYPE | wire::GetEventHistory::TYPE => {
                 return Err(Error::invalid(format!("{kind} must be a connection's first message")));
@@ -188,12 +225,39 @@ impl Service {
 
     fn commit(&mut self, client: ClientId) -> Result<Reply> {
         self.draft.store.seal()?;
-        self.clear_committed();
-        let hash = self.draft.hash();
-        self.committed = Some((self.take_draft(), hash.clone()));
+        let hash = self.finish_draft(false);
         self.locks.leave(client);
         self.record("committed", 0);
         Ok(Reply::last(&wire::Committed { success: true, spinlane_layout_hash: Some(hash) }))
+    }
+
+    /// Fixes the set of allocations. They stay writable, and the client stays to write them.
+    fn seal(&mut self, client: ClientId) -> Reply {
+        let (memory_layout_hash, granted_lock_type) = (self.finish_draft(true), GrantedLock::WriteData);
+        self.locks.grant(client, granted_lock_type);
+        self.has_met_sealing = true;
+        Reply::new(&wire::LayoutCommitted { success: true, memory_layout_hash, granted_lock_type })
+    }
+
+    /// Puts the draft in place of the last finished layout, and returns its hash.
+    fn finish_draft(&mut self, is_sealed: bool) -> String {
+        self.clear_finished();
+        let hash = self.draft.hash();
+        self.finished = Some(FinishedLayout { layout: self.take_draft(), hash: hash.clone(), is_sealed });
+        hash
+    }
+
+    fn holding(&self) -> Holding {
+        match self.finished {
+            None => Holding::Nothing,
+            Some(FinishedLayout { is_sealed: true, .. }) => Holding::Sealed,
+            Some(_) => Holding::Committed,
+        }
+    }
+
+    /// The daemon calls this once it has sent the replies that are due.
+    pub(super) fn free_replaced(&mut self) {
+        self.replaced.clear();
     }
 
     /// A reply that a client has been waiting for. One that is no longer `is_connected` is passed
@@ -203,7 +267,7 @@ impl Service {
         now_ns: u64,
         is_connected: impl Fn(ClientId) -> bool,
     ) -> Option<(ClientId, Reply)> {
-        while let Some((client, lock)) = self.locks.next(self.committed.is_some()) {
+        while let Some((client, lock)) = self.locks.next(self.holding()) {
             if is_connected(client) {
                 return Some((client, self.admit(client, lock)));
             }
@@ -223,19 +287,20 @@ impl Service {
         self.retry.as_ref().map_or(NEVER, |retry| retry.next_ns).min(self.locks.deadline_ns())
     }
 
-    fn admit(&mut self, client: ClientId, lock: Lock) -> Reply {
+    fn admit(&mut self, client: ClientId, lock: GrantedLock) -> Reply {
         self.locks.grant(client, lock);
-        if lock == Lock::Write {
-            if !self.keeps_last_commit {
-                self.clear_committed();
-            }
+        let keeps_finished = self.keeps_last_commit && self.holding() == Holding::Committed;
+        if lock == GrantedLock::Write && !keeps_finished {
+            self.clear_finished();
+        }
+        if lock != GrantedLock::Read {
             self.record("rw_connected", 0);
         }
         Reply::new(&self.greeting(Some(lock)))
     }
 
     pub(super) fn leave(&mut self, client: ClientId) {
-        if self.locks.leave(client) == Some(Lock::Write) {
+        if self.locks.leave(client) == Some(GrantedLock::Write) {
             self.retry = None;
             self.record("rw_aborted", 0);
             let cleared = self.take_draft().store.len();
@@ -248,9 +313,10 @@ impl Service {
         std::mem::replace(&mut self.draft, empty)
     }
 
-    fn clear_committed(&mut self) {
-        if let Some((layout, _)) = self.committed.take() {
+    fn clear_finished(&mut self) {
+        if let Some(FinishedLayout { layout, .. }) = self.finished.take() {
             self.record("allocations_cleared", layout.store.len());
+            self.replaced.push(layout);
         }
     }
 
@@ -263,14 +329,13 @@ impl Service {
         self.news.push(event);
     }
 
-    fn greeting(&self, granted_lock_type: Option<Lock>) -> wire::Greeting {
-        let (success, committed) = (granted_lock_type.is_some(), self.committed.is_some());
+    fn greeting(&self, granted_lock_type: Option<GrantedLock>) -> wire::Greeting {
+        let (success, committed) = (granted_lock_type.is_some(), self.holding() == Holding::Committed);
         wire::Greeting { success, committed, granted_lock_type, spinlane_site: Some(self.draft.store.backing.site) }
     }
 
     fn lock_state(&self) -> wire::LockState {
-        let committed = self.committed.is_some();
-        let state = self.locks.state(committed);
+        let (state, committed) = (self.locks.state(self.holding()), self.holding() == Holding::Committed);
         let has_rw_session = state == State::Writing;
         wire::LockState {
             state,
@@ -279,13 +344,22 @@ impl Service {
             waiting_writers: self.locks.waiting_writers(),
             committed,
             is_ready: committed && !has_rw_session,
+            layout_committed: self.has_met_sealing.then_some(self.finished.is_some()),
         }
     }
 
     fn runtime_state(&self) -> wire::RuntimeState {
-        let wire::LockState { state, has_rw_session, ro_session_count, waiting_writers, committed, is_ready } =
-            self.lock_state();
-        let (kept, hash) = self.committed.as_ref().map_or((0, ""), |(layout, hash)| (layout.store.len(), hash));
+        let wire::LockState {
+            state,
+            has_rw_session,
+            ro_session_count,
+            waiting_writers,
+            committed,
+            is_ready,
+            layout_committed,
+        } = self.lock_state();
+        let (kept, hash) =
+            self.finished.as_ref().map_or((0, ""), |finished| (finished.layout.store.len(), &finished.hash));
         let backing = &self.draft.store.backing;
         wire::RuntimeState {
             state,
@@ -294,6 +368,7 @@ impl Service {
             waiting_writers,
             committed,
             is_ready,
+            layout_committed,
             allocation_count: Some(kept + self.draft.store.len()),
             memory_layout_hash: Some(hash.into()),
             spinlane_site: Some(backing.site),

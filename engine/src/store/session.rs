@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{RecvFlags, SocketType};
@@ -15,12 +15,17 @@ use super::frame::{self, Inbox};
 use super::limits::{MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, check_len, quoted};
 use super::wire::{Export, Message, Refusal, Request};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::poll::wait_readable;
+use crate::sys::poll::wait_for;
 use crate::sys::socket::{Location, Socket};
 use crate::sys::{duration_ns, now_ns};
 
 /// How long a daemon may take over what needs no waiting. It may be freeing a model meanwhile.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long after a caller's time-out the daemon's answer may still come. The daemon counts that
+/// time-out itself, and even one of zero must leave it time to say yes.
+const ANSWER_GRACE: Duration = Duration::from_secs(2);
+/// How often a waiting client looks at the clock, and asks whether it is cancelled.
+const CHECK_PERIOD: Duration = Duration::from_millis(200);
 /// What `sockaddr_un` holds, less the zero that other clients end it with.
 const MAX_PATH_BYTES: usize = 107;
 
@@ -49,10 +54,12 @@ pub(super) struct Session {
     inbox: Inbox,
     lineage: Lineage,
     pub(super) must_cancel: Option<Canceller>,
+    /// The caller's, during a call that takes one. It bounds the wait for each answer.
+    pub(super) timeout: Option<Duration>,
 }
 
 impl Session {
-    pub(super) fn open(path: &Path) -> Result<Self> {
+    pub(super) fn open(path: &Path, timeout: Option<Duration>, must_cancel: Option<Canceller>) -> Result<Self> {
         let socket = Socket::connect_as(SocketType::STREAM, &Location::File(path.into())).map_err(|cause| {
             let unreachable = |text| Error::new(ErrorKind::Unreachable, text);
             match cause {
@@ -69,9 +76,9 @@ impl Session {
         })?;
         // Sleeping in `recv` saves the call to `poll`. Every other call says that it does not wait.
         rustix::io::ioctl_fionbio(&socket, false)
-            .and_then(|()| set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_millis(200))))
+            .and_then(|()| set_socket_timeout(&socket, Timeout::Recv, Some(CHECK_PERIOD)))
             .map_err(|cause| Error::system("set up the connection to the store", cause))?;
-        Ok(Self { socket: Ok(socket), inbox: Inbox::default(), lineage: Lineage::current(), must_cancel: None })
+        Ok(Self { socket: Ok(socket), inbox: Inbox::default(), lineage: Lineage::current(), must_cancel, timeout })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -95,14 +102,17 @@ impl Session {
     pub(super) fn call_within<R: Request>(
         &mut self,
         request: &R,
-        timeout: Option<Duration>,
+        max_silence: Option<Duration>,
     ) -> Result<(R::Response, Option<Fd>)> {
         self.check_process()?;
         let socket = self.socket.as_ref().map_err(Error::clone)?;
         let frame = frame::encode(request);
         check_len("the request", frame::body_len(&frame), MAX_REQUEST_BYTES)?;
+        let started_ns = now_ns();
+        let after = |duration| started_ns.saturating_add(duration_ns(duration));
         let patience = Patience {
-            deadline_ns: now_ns().saturating_add(duration_ns(timeout)),
+            times_out_at_ns: after(self.timeout.map(|timeout| timeout.saturating_add(ANSWER_GRACE))),
+            unreachable_at_ns: after(max_silence),
             must_cancel: self.must_cancel.as_ref(),
         };
         match send(socket, &frame, patience).and_then(|()| receive::<R>(socket, &mut self.inbox, patience)) {
@@ -117,7 +127,8 @@ impl Session {
 
 #[derive(Clone, Copy)]
 struct Patience<'a> {
-    deadline_ns: u64,
+    times_out_at_ns: u64,
+    unreachable_at_ns: u64,
     must_cancel: Option<&'a Canceller>,
 }
 
@@ -126,11 +137,22 @@ impl Patience<'_> {
         if self.must_cancel.is_some_and(|must_cancel| must_cancel.0()) {
             return Err(ErrorKind::Cancelled.into());
         }
-        if now_ns() < self.deadline_ns {
-            return Ok(());
-        }
-        Err(Error::fixed(ErrorKind::Unreachable, "the store does not answer; it may be stopped, or another program"))
+        let (kind, text) = match now_ns() {
+            now_ns if now_ns >= self.times_out_at_ns => {
+                (ErrorKind::TimedOut, "timed out: the store does not answer; it may be stopped, or busy")
+            }
+            now_ns if now_ns >= self.unreachable_at_ns => {
+                (ErrorKind::Unreachable, "the store does not answer; it may be stopped, or another program")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::fixed(kind, text))
     }
+}
+
+/// It may end early. The caller's next try shows whatever happened.
+fn wait_briefly(socket: &Socket, events: PollFlags) {
+    wait_for(socket.as_fd(), events, now_ns() + duration_ns(Some(CHECK_PERIOD)));
 }
 
 fn send(socket: &Socket, mut bytes: &[u8], patience: Patience<'_>) -> Result<()> {
@@ -141,9 +163,7 @@ fn send(socket: &Socket, mut bytes: &[u8], patience: Patience<'_>) -> Result<()>
             Err(Errno::PIPE | Errno::CONNRESET) => break,
             Err(Errno::AGAIN | Errno::INTR) => {
                 patience.check()?;
-                let second = Timespec { tv_sec: 1, tv_nsec: 0 };
-                // Sending again shows whatever happened.
-                let _ = rustix::event::poll(&mut [PollFd::new(socket, PollFlags::OUT)], Some(&second));
+                wait_briefly(socket, PollFlags::OUT);
             }
             Err(cause) => return Err(Error::system("send to the store", cause)),
         }
@@ -166,7 +186,7 @@ fn receive<R: Request>(
         }
         let received = if R::TYPE == Export::TYPE {
             // Taking in a descriptor holds off `fork`, so it must not sleep.
-            wait_readable(socket.as_fd(), patience.deadline_ns);
+            wait_briefly(socket, PollFlags::IN);
             socket.receive(inbox.space())
         } else {
             rustix::net::recv(socket, inbox.space(), RecvFlags::empty()).map(|(len, _)| (len, Vec::new()))

@@ -1,6 +1,7 @@
 //! Looking at a daemon without taking its lock.
 
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,9 +20,9 @@ pub struct Status {
     pub readers: usize,
     /// How many clients wait to write.
     pub waiting_writers: usize,
-    /// The writer's allocations and the committed ones.
+    /// The writer's allocations and the committed or sealed ones.
     pub allocation_count: usize,
-    /// The committed layout's hash, if there is one.
+    /// The committed or sealed layout's hash, if there is one.
     pub layout_hash: Option<String>,
     /// Where the memory lies, as the daemon numbers its GPUs.
     pub device: Option<Device>,
@@ -44,14 +45,19 @@ pub struct Event {
 
 /// Asks the daemon at `path` for its state. It never waits for the lock.
 pub fn status(path: impl AsRef<Path>) -> Result<Status> {
-    let told = Session::open(&locate(path.as_ref())?)?.call(&wire::GetRuntimeState {})?;
+    status_within(path, Duration::MAX)
+}
+
+/// As [`status`], but a daemon that is still silent 2 s after `timeout` gives `TimedOut`.
+pub fn status_within(path: impl AsRef<Path>, timeout: Duration) -> Result<Status> {
+    let told = Session::open(&locate(path.as_ref())?, Some(timeout), None)?.call(&wire::GetRuntimeState {})?;
     let site = told.spinlane_site;
     Ok(Status {
         state: told.state,
         readers: told.ro_session_count,
         waiting_writers: told.waiting_writers,
         allocation_count: told.allocation_count.unwrap_or(0),
-        layout_hash: told.memory_layout_hash.filter(|_| told.committed),
+        layout_hash: told.memory_layout_hash.filter(|_| told.committed || told.layout_committed == Some(true)),
         device: site.map(|site| site.gpu_uuid.map_or(Device::Cpu, |_| Device::Cuda(site.ordinal))),
         used_bytes: told.spinlane_used_bytes,
         capacity_bytes: site.map(|site| site.capacity_bytes),
@@ -60,5 +66,5 @@ pub fn status(path: impl AsRef<Path>) -> Result<Status> {
 
 /// Asks the daemon at `path` for its last 256 events, oldest first.
 pub fn history(path: impl AsRef<Path>) -> Result<Vec<Event>> {
-    Ok(Session::open(&locate(path.as_ref())?)?.call(&wire::GetEventHistory {})?.events.unwrap_or_default())
+    Ok(Session::open(&locate(path.as_ref())?, None, None)?.call(&wire::GetEventHistory {})?.events.unwrap_or_default())
 }

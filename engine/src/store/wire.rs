@@ -4,7 +4,8 @@
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
-use super::{Allocation, Event, Lock, State};
+use super::lock::{GrantedLock, WantedLock};
+use super::{Allocation, Event, State};
 
 pub(super) trait Message: Serialize {
     const TYPE: &str;
@@ -41,15 +42,16 @@ macro_rules! calls {
 message!(Refusal = "error_response" { error: String, code: Option<i64>, spinlane_kind: Option<i32> });
 
 calls! {
-    Handshake = "handshake_request" { lock_type: Lock, timeout_ms: Option<u64> }
+    Handshake = "handshake_request" { lock_type: WantedLock, timeout_ms: Option<u64> }
     => Greeting = "handshake_response" {
-        success: bool, committed: bool, granted_lock_type: Option<Lock>, spinlane_site: Option<Site>
+        success: bool, committed: bool, granted_lock_type: Option<GrantedLock>, spinlane_site: Option<Site>
     }
 
     GetRuntimeState = "get_runtime_state_request" {}
     => RuntimeState = "get_runtime_state_response" {
         state: State, has_rw_session: bool, ro_session_count: usize, waiting_writers: usize, committed: bool,
-        is_ready: bool, allocation_count: Option<usize>, memory_layout_hash: Option<String>,
+        is_ready: bool, #[serde(skip_serializing_if = "Option::is_none")] layout_committed: Option<bool>,
+        allocation_count: Option<usize>, memory_layout_hash: Option<String>,
         spinlane_site: Option<Site>, spinlane_used_bytes: Option<usize>
     }
 
@@ -72,6 +74,11 @@ calls! {
 
     Commit = "commit_request" {}
     => Committed = "commit_response" { success: bool, spinlane_layout_hash: Option<String> }
+
+    CommitLayout = "commit_layout_request" {}
+    => LayoutCommitted = "commit_layout_response" {
+        success: bool, memory_layout_hash: String, granted_lock_type: GrantedLock
+    }
 
     GetAllocation<'a> = "get_allocation_request" { allocation_id: &'a str }
     => Described = "get_allocation_response" {
@@ -100,7 +107,7 @@ calls! {
     GetLockState = "get_lock_state_request" {}
     => LockState = "get_lock_state_response" {
         state: State, has_rw_session: bool, ro_session_count: usize, waiting_writers: usize, committed: bool,
-        is_ready: bool
+        is_ready: bool, #[serde(skip_serializing_if = "Option::is_none")] layout_committed: Option<bool>
     }
 
     GetAllocationState = "get_allocation_state_request" {}

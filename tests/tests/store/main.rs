@@ -32,3 +32,5 @@ mod misuse;
 mod models;
 mod protocol;
 mod raw;
+mod sealing;
+mod stopped;

@@ -55,6 +55,17 @@ fn a_bad_request_gets_an_error_and_changes_nothing() {
 }
 
 #[test]
+fn refusals_have_the_words_that_dynamos_tests_match() {
+    let daemon = Daemon::on(Device::Cpu);
+    let mut writer = Raw::holding(&daemon, "rw");
+    let id = writer.allocate(1);
+    writer.is_refused("metadata_put", &put_fields("k", &id, MIB as u64, b""), "out of range");
+    writer.is_refused("get_allocation", &[("allocation_id", "none".into())], "Unknown allocation");
+    writer.commit();
+    Raw::holding(&daemon, "ro").is_refused("allocate", &[("size", 1.into())], "not allowed for RO session");
+}
+
+#[test]
 fn an_undecodable_or_oversize_frame_closes_that_connection_alone() {
     let daemon = Daemon::on(Device::Cpu);
     let idle = daemon.descriptor_count();
@@ -179,4 +190,27 @@ fn other_users_need_to_be_allowed() {
     shared.commit(1, LEN);
     visit(&shared, 1002, "does not admit user 1002");
     visit(&shared, 1001, "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_unmapped_user_is_not_taken_for_the_daemons_own() {
+    let socket = unique_socket();
+    let mut process = Child::spawn(socket.clone(), |parent, socket| {
+        become_nobody_in_a_namespace(61_001);
+        let server = Server::bind(socket, &ServerConfig::new()).unwrap();
+        parent.tell(());
+        server.run(std::io::stdin(), |_| {}).unwrap();
+    });
+    process.hear::<()>();
+    let daemon = Daemon { socket, process };
+    std::fs::set_permissions(&daemon.socket, PermissionsExt::from_mode(0o666)).unwrap();
+    isolated(daemon.socket.clone(), |_, socket| {
+        become_nobody_in_a_namespace(61_002);
+        assert_refused(store::status(socket), ErrorKind::PermissionDenied, "any unmapped user");
+    });
+    isolated(daemon.socket.clone(), |_, socket| {
+        become_nobody_in_a_namespace(61_001);
+        assert_eq!(store::status(socket).unwrap().state, State::Empty);
+    });
 }

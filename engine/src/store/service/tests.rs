@@ -6,7 +6,7 @@ use crate::sys::random::mix;
 
 const SECOND_NS: u64 = 1_000_000_000;
 const CAPACITY_BYTES: usize = 1 << 20;
-const WRITE: wire::Handshake = wire::Handshake { lock_type: Lock::Write, timeout_ms: None };
+const WRITE: wire::Handshake = wire::Handshake { lock_type: WantedLock::Write, timeout_ms: None };
 
 fn body(message: &impl Message) -> Vec<u8> {
     frame::encode(message).split_off(4)
@@ -71,6 +71,17 @@ fn a_writer_that_has_gone_clears_nothing() {
     assert!(service.next_due(0, |_| false).is_none());
     assert_eq!(kinds(&service), ["rw_connected", "committed"]);
     assert_eq!(service.lock_state().waiting_writers, 0);
+}
+
+#[test]
+fn a_writer_is_answered_before_the_old_layout_is_freed_and_then_finds_room() {
+    let (mut service, everything) = (with_writer(), body(&wire::Allocate { size: CAPACITY_BYTES, tag: None }));
+    service.request(1, &everything, 0).unwrap();
+    service.request(1, &body(&wire::Commit {}), 0).unwrap();
+    service.request(2, &body(&WRITE), 0).unwrap();
+    assert_eq!(due(&mut service, 0).unwrap(), wire::Greeting::TYPE);
+    assert_eq!(service.draft.store.backing.used_bytes(), CAPACITY_BYTES);
+    assert_eq!(type_of(&service.request(2, &everything, 0).unwrap().unwrap()), wire::Allocated::TYPE);
 }
 
 #[test]

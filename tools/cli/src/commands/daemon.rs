@@ -1,11 +1,15 @@
 //! What the commands that serve have in common.
 
+mod log;
+
 use std::ffi::CString;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
+
+pub(super) use log::DaemonLog;
 
 /// A descriptor that is readable once SIGTERM or SIGINT has come.
 pub(super) fn stop_signals() -> io::Result<OwnedFd> {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
-use spinlane::store::{self, Lock, State, Tensor};
+use anyhow::{Result, bail};
+use spinlane::store::{Lock, State, Tensor};
 
 use super::{Target, data_bytes, timed_summary};
 use crate::file::{FilePlan, Output, TensorDescription};
@@ -25,12 +25,12 @@ pub struct Dump {
 impl Dump {
     pub fn run(self) -> Result<()> {
         let mut output = Output::create(&self.out)?;
-        let is_empty = store::status(&self.target.socket)?.state == State::Empty;
-        ensure!(
-            !is_empty,
-            "the store at {} is empty; fill it with `spinlane store load`",
-            self.target.socket.display()
-        );
+        let socket = self.target.socket.display();
+        match self.target.status()?.state {
+            State::Empty => bail!("the store at {socket} is empty; fill it with `spinlane store load`"),
+            State::Sealed => bail!("the store at {socket} holds a sealed layout, which only a writer can map"),
+            _ => {}
+        }
         let mut client = self.target.connect(Lock::Read)?;
         let weights = client.attach()?;
         let (manifest, start) = (weights.manifest(), Instant::now());

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use spinlane::store::{self, Lock};
+use spinlane::store::Lock;
 
 use super::{Target, data_bytes, timed_summary};
 use crate::file::Model;
@@ -25,11 +25,11 @@ impl Load {
         // All that can be checked comes before the lock, whose taking may clear the store.
         let model = Model::open(&self.file)?;
         let manifest = model.manifest().with_context(cannot_load)?;
-        let capacity_bytes = store::status(&self.target.socket)?.capacity_bytes.unwrap_or(usize::MAX);
+        let capacity_bytes = self.target.status()?.capacity_bytes.unwrap_or(usize::MAX);
         manifest.check_fits(capacity_bytes).with_context(cannot_load)?;
         let mut client = self.target.connect(Lock::Write)?;
         // Whatever is still in use is the last commit, and no wait would free it.
-        let kept_bytes = store::status(&self.target.socket)?.used_bytes.unwrap_or(0);
+        let kept_bytes = self.target.status()?.used_bytes.unwrap_or(0);
         let beside = || {
             format!("{} beside the {} that --keep-last-commit keeps", cannot_load(), terminal::size(kept_bytes as u64))
         };

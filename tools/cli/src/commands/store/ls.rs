@@ -52,6 +52,7 @@ impl Ls {
             Some(Contents { manifest: Some(manifest), .. }) => print_tensors(&manifest),
             Some(Contents { allocations, keys, .. }) => print_layout(&allocations, &keys),
             None if status.state == State::Empty => Ok(()),
+            None if status.state == State::Sealed => print("contents  a sealed layout, which only a writer can list"),
             None => print("contents  not shown while a writer holds the lock or waits for it"),
         }
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spinlane::ErrorKind;
-use spinlane::store::{Client, ClientConfig, Lock, Manifest};
+use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Status};
 
 use super::parse_seconds;
 use crate::terminal;
@@ -45,12 +45,16 @@ struct Target {
     /// The store's socket
     #[arg(long, value_name = "PATH")]
     socket: PathBuf,
-    /// How long to wait for the store's lock
+    /// How long to wait for the store's lock, or for an answer
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, allow_hyphen_values = true)]
     timeout: Duration,
 }
 
 impl Target {
+    fn status(&self) -> Result<Status> {
+        Ok(store::status_within(&self.socket, self.timeout)?)
+    }
+
     fn connect(&self, lock: Lock) -> Result<Client> {
         match connect(&self.socket, lock, Duration::ZERO) {
             Err(error) if error.kind() == ErrorKind::TimedOut && !self.timeout.is_zero() => {

@@ -1,5 +1,8 @@
 //! The daemon's life and options, and looking at it.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+
 use rustix::process::Signal;
 use spinlane::ErrorKind;
 use spinlane::store::{self, Lock, State};
@@ -20,6 +23,53 @@ fn a_signal_stops_it_cleanly_and_it_has_logged_each_event() {
         assert!(log.starts_with("serving cpu memory at") && log.ends_with("a writer entered\ncommitted\n"), "{log}");
         assert!(site.socket.symlink_metadata().is_err());
         assert_eq!(reader.keys("").unwrap_err().kind(), ErrorKind::PeerGone);
+    }
+}
+
+#[test]
+fn it_serves_and_stops_while_nobody_reads_its_log() {
+    for reads_at_last in [false, true] {
+        let site = Site::new();
+        let (log, mut pipe) = std::io::pipe().unwrap();
+        let pipe_bytes = rustix::pipe::fcntl_setpipe_size(&pipe, 4096).unwrap();
+        pipe.write_all(&vec![b'\n'; pipe_bytes]).unwrap();
+        let daemon = site.command(&["serve"]).stdout(pipe.try_clone().unwrap()).stderr(pipe).start();
+        eventually("the daemon answers", || store::status(&site.socket).is_ok());
+        for _ in 0..400 {
+            // Three events for the standard output, and a warning for the standard error.
+            site.connect(Lock::Write).commit().unwrap();
+            UnixStream::connect(&site.socket).unwrap().write_all(b"not a frame").unwrap();
+        }
+        let mut lines = BufReader::new(&log).lines().map(Result::unwrap);
+        let mut counts_missed_lines =
+            || lines.any(|line| line.contains("the log was too slow") && line.ends_with(" lines"));
+        std::thread::scope(|scope| {
+            // If the test fails, the daemon is killed before the reader is waited for.
+            let daemon = daemon;
+            if reads_at_last {
+                let reader = scope.spawn(&mut counts_missed_lines);
+                eventually("the log counts what it missed", || reader.is_finished());
+                assert!(reader.join().unwrap());
+            }
+            daemon.signal(Signal::TERM);
+            daemon.succeeds();
+        });
+    }
+}
+
+#[test]
+fn load_and_dump_keep_their_time_out_when_the_daemon_is_stopped() {
+    let site = Site::new();
+    let (daemon, model) = (site.serve(&[]), site.file("model"));
+    crate::files::write(&model, &[]);
+    daemon.signal(Signal::STOP);
+    let mut commands = [["load", "--timeout=10ms", "--"], ["dump", "--timeout=10ms", "--out"]].map(|words| {
+        let mut command = site.command(&words[..2]);
+        command.arg(words[2]).arg(&model);
+        command
+    });
+    for running in commands.each_mut().map(Start::start) {
+        running.fails_with("timed out: the store does not answer");
     }
 }
 
@@ -65,6 +115,15 @@ fn the_capacity_and_the_time_out_take_effect() {
     let listing = site.listing();
     assert_eq!([&listing["capacity_bytes"], &listing["used_bytes"]], [1 << 20; 2]);
     assert_eq!(listing["events"][1]["kind"], "allocation_oom");
+}
+
+#[test]
+fn sizes_and_times_are_taken_as_people_type_them() {
+    for (capacity, bytes) in [("1.5m", 3 << 19), ("2Mi", 2 << 20)] {
+        let site = Site::new();
+        let _daemon = site.serve(&["--capacity", capacity, "--retry-interval", "500ms", "--retry-timeout", "2 min"]);
+        assert_eq!(site.listing()["capacity_bytes"], bytes);
+    }
 }
 
 #[test]
