@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use spinlane_ring::fork::Lineage;
 
-use super::backing::{Backing, Memory};
 use super::limits::{MAX_ALLOCATIONS, MAX_TAG_BYTES, check_len, quoted};
+use super::physical::{PhysicalMemory, PhysicalPool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Device;
 use crate::sys::{duration_ns, now_ns, random};
@@ -78,8 +78,8 @@ pub struct Allocation {
 /// mapping and descriptor have gone.
 pub struct AllocationStore {
     config: StoreConfig,
-    pub(super) backing: Arc<Backing>,
-    by_slot: BTreeMap<u64, (Allocation, Memory)>,
+    pub(super) pool: Arc<PhysicalPool>,
+    by_slot: BTreeMap<u64, (Allocation, PhysicalMemory)>,
     slots: HashMap<String, u64>,
     next_slot: u64,
     lineage: Lineage,
@@ -91,17 +91,17 @@ impl AllocationStore {
         if config.retry_interval.is_zero() {
             return Err(Error::invalid("the retry interval must be more than zero"));
         }
-        Ok(Self::over(Arc::new(Backing::new(config.device, config.capacity_bytes)?), config))
+        Ok(Self::over(Arc::new(PhysicalPool::new(config.device, config.capacity_bytes)?), config))
     }
 
     /// An empty store that shares this one's capacity.
     pub(super) fn sibling(&self) -> Self {
-        Self::over(self.backing.clone(), &self.config)
+        Self::over(self.pool.clone(), &self.config)
     }
 
-    fn over(backing: Arc<Backing>, config: &StoreConfig) -> Self {
+    fn over(pool: Arc<PhysicalPool>, config: &StoreConfig) -> Self {
         let (by_slot, slots) = Default::default();
-        Self { config: config.clone(), backing, by_slot, slots, next_slot: 0, lineage: Lineage::current() }
+        Self { config: config.clone(), pool, by_slot, slots, next_slot: 0, lineage: Lineage::current() }
     }
 
     /// Allocates at least `size` bytes. Out of memory, it tries again at the interval, until the
@@ -131,13 +131,13 @@ impl AllocationStore {
         if self.len() == MAX_ALLOCATIONS {
             return Err(Error::limit(ErrorKind::Full, "the most allocations", self.len() + 1, MAX_ALLOCATIONS));
         }
-        let capacity = self.backing.site.capacity_bytes;
+        let capacity = self.pool.store_device.capacity_bytes;
         if size > capacity {
             let text = format!("out of memory: {size} bytes can never fit in the store's capacity of {capacity}");
             return Err(Error::new(ErrorKind::TooLarge, text));
         }
-        let (id, aligned_size) = (new_uuid()?, size.next_multiple_of(self.backing.granularity));
-        let memory = self.backing.allocate(aligned_size)?;
+        let (id, aligned_size) = (new_uuid()?, size.next_multiple_of(self.pool.granularity));
+        let memory = self.pool.allocate(aligned_size)?;
         let allocation = Allocation { id, size, aligned_size, tag: tag.into(), layout_slot: self.next_slot };
         self.slots.insert(allocation.id.clone(), self.next_slot);
         self.by_slot.insert(self.next_slot, (allocation.clone(), memory));
@@ -206,7 +206,7 @@ impl AllocationStore {
         self.by_slot.values().try_for_each(|(_, memory)| memory.seal())
     }
 
-    fn find(&self, id: &str) -> Result<&(Allocation, Memory)> {
+    fn find(&self, id: &str) -> Result<&(Allocation, PhysicalMemory)> {
         let found = self.slots.get(id).and_then(|slot| self.by_slot.get(slot));
         // Dynamo's tests match "Unknown allocation", with its capital.
         let cause = "Unknown allocations were freed, or belong to another layout";

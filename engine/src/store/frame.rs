@@ -47,29 +47,29 @@ pub(super) fn body_len(frame: &[u8]) -> usize {
 /// The `type` of a frame's body. It fails unless the body is one whole map that has one.
 pub(super) fn type_of(body: &[u8]) -> Result<&str> {
     #[derive(Deserialize)]
-    struct Head<'a> {
+    struct TypeField<'a> {
         r#type: &'a str,
     }
     // serde would take an array for a struct too.
     let is_map = matches!(body.first(), Some(0x80..=0x8f | 0xde | 0xdf));
     let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
     decoder.set_max_depth(MAX_DEPTH);
-    match Head::deserialize(&mut decoder) {
+    match TypeField::deserialize(&mut decoder) {
         // The body has ended if no further value begins.
-        Ok(head) if is_map && matches!(bool::deserialize(&mut decoder), Err(InvalidMarkerRead(_))) => Ok(head.r#type),
+        Ok(field) if is_map && matches!(bool::deserialize(&mut decoder), Err(InvalidMarkerRead(_))) => Ok(field.r#type),
         _ => Err(Error::fixed(ErrorKind::Protocol, "a frame is not a msgpack map with a type")),
     }
 }
 
 /// Bytes that have arrived. It grows with them, never with the length that a frame claims.
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct FrameBuffer {
     bytes: Vec<u8>,
     start: usize,
     end: usize,
 }
 
-impl Inbox {
+impl FrameBuffer {
     /// Room for more, which is never empty.
     pub(super) fn space(&mut self) -> &mut [u8] {
         if self.start > 0 {
@@ -115,15 +115,15 @@ mod tests {
         let texts: Vec<_> = [0, 1, 4087, 5000, 3, 20_000].map(|len| "x".repeat(len)).into();
         let stream: Vec<u8> = texts.iter().flat_map(|text| encode(&BTreeMap::from([("type", text)]))).collect();
         for step in [1, 3, 4, 1000, usize::MAX] {
-            let (mut inbox, mut rest, mut seen) = (Inbox::default(), &stream[..], Vec::new());
+            let (mut received, mut rest, mut seen) = (FrameBuffer::default(), &stream[..], Vec::new());
             while !rest.is_empty() {
-                let space = inbox.space();
+                let space = received.space();
                 let len = space.len().min(step).min(rest.len());
                 space[..len].copy_from_slice(rest.split_off(..len).unwrap());
-                inbox.filled(len);
-                while let Some(body) = inbox.first(usize::MAX).unwrap() {
+                received.filled(len);
+                while let Some(body) = received.first(usize::MAX).unwrap() {
                     seen.push(type_of(body).unwrap().to_owned());
-                    inbox.consume(body.len());
+                    received.consume(body.len());
                 }
             }
             assert_eq!(seen, texts);

@@ -1,8 +1,8 @@
 //! The store's parsers, for [`crate::fuzzing`].
 
-use super::frame::{self, Inbox};
+use super::frame::{self, FrameBuffer};
 use super::lock::WantedLock;
-use super::service::Service;
+use super::service::StoreService;
 use super::{AllocationStore, Manifest, StoreConfig, wire};
 use crate::fuzzing::Target;
 
@@ -13,30 +13,35 @@ pub(crate) const TARGETS: &[Target] = &[
 
 fn requests() -> Vec<Vec<u8>> {
     let frames = [
-        frame::encode(&wire::Handshake { lock_type: WantedLock::Write, timeout_ms: Some(5) }),
-        frame::encode(&wire::Allocate { size: 300, tag: Some("tag") }),
-        frame::encode(&wire::Put { key: "key", allocation_id: "id", offset_bytes: 3, value: b"value" }),
-        frame::encode(&wire::Export { allocation_id: "id" }),
-        frame::encode(&wire::ListKeys { prefix: Some("k") }),
-        frame::encode(&wire::Delete { key: "key" }),
-        frame::encode(&wire::Free { allocation_id: "id" }),
-        frame::encode(&wire::Commit {}),
+        frame::encode(&wire::HandshakeRequest { lock_type: WantedLock::Write, timeout_ms: Some(5) }),
+        frame::encode(&wire::AllocateRequest { size: 300, tag: Some("tag") }),
+        frame::encode(&wire::MetadataPutRequest { key: "key", allocation_id: "id", offset_bytes: 3, value: b"value" }),
+        frame::encode(&wire::ExportAllocationRequest { allocation_id: "id" }),
+        frame::encode(&wire::MetadataListRequest { prefix: Some("k") }),
+        frame::encode(&wire::MetadataDeleteRequest { key: "key" }),
+        frame::encode(&wire::FreeAllocationRequest { allocation_id: "id" }),
+        frame::encode(&wire::CommitRequest {}),
     ];
-    vec![frames.concat(), frame::encode(&wire::GetRuntimeState {}), frame::encode(&wire::GetEventHistory {})]
+    vec![
+        frames.concat(),
+        frame::encode(&wire::GetRuntimeStateRequest {}),
+        frame::encode(&wire::GetEventHistoryRequest {}),
+    ]
 }
 
 /// Plays one client's stream to a new service.
 fn serve(bytes: &[u8]) -> bool {
-    let mut service = Service::new(AllocationStore::new(&StoreConfig::new().capacity_bytes(1 << 16)).unwrap(), false);
-    let mut inbox = Inbox::default();
+    let mut service =
+        StoreService::new(AllocationStore::new(&StoreConfig::new().capacity_bytes(1 << 16)).unwrap(), false);
+    let mut received = FrameBuffer::default();
     for chunk in bytes.chunks(61) {
         let mut rest = chunk;
         while !rest.is_empty() {
-            let len = std::io::Read::read(&mut rest, inbox.space()).unwrap();
-            inbox.filled(len);
+            let len = std::io::Read::read(&mut rest, received.space()).unwrap();
+            received.filled(len);
         }
         loop {
-            let Ok(first) = inbox.first(1 << 12) else { return false };
+            let Ok(first) = received.first(1 << 12) else { return false };
             let Some(body) = first else { break };
             let (len, Ok(reply)) = (body.len(), service.request(1, body, 0)) else { return false };
             // A request that waits holds up the client's next one.
@@ -47,7 +52,7 @@ fn serve(bytes: &[u8]) -> bool {
             if reply.is_last {
                 return true;
             }
-            inbox.consume(len);
+            received.consume(len);
         }
     }
     service.leave(1);

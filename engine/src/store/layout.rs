@@ -22,7 +22,8 @@ pub struct Entry {
     pub value: Vec<u8>,
 }
 
-pub(super) struct Layout {
+/// A key always points into an allocation that exists.
+pub(super) struct StoreLayout {
     pub(super) store: AllocationStore,
     entries: BTreeMap<Arc<str>, Entry>,
     /// Each allocation's keys, so that freeing it looks at no others.
@@ -34,7 +35,7 @@ fn cost(key: &str, entry: &Entry) -> usize {
     KEY_OVERHEAD_BYTES + key.len() + entry.value.len()
 }
 
-impl Layout {
+impl StoreLayout {
     pub(super) fn new(store: AllocationStore) -> Self {
         Self { store, entries: BTreeMap::new(), keys_of: HashMap::new(), metadata_bytes: 0 }
     }

@@ -23,7 +23,7 @@ const MAX_THREADS: usize = 12;
 
 /// The value of a tensor's own key.
 #[derive(Serialize)]
-struct Description<'a> {
+struct TensorKeyValue<'a> {
     dtype: &'a str,
     shape: &'a [u64],
     len: usize,
@@ -51,10 +51,10 @@ impl Client {
             mappings.push(self.map(&id)?);
             ids.push(id);
         }
-        Job::new(manifest, &mappings, &read)?.run()?;
+        ModelLoader::new(manifest, &mappings, &read)?.run()?;
         for Tensor { name, dtype, shape, len, allocation, offset } in manifest.tensors() {
             let mut value = Vec::new();
-            frame::pack(&Description { dtype, shape, len: *len }, &mut value);
+            frame::pack(&TensorKeyValue { dtype, shape, len: *len }, &mut value);
             self.put(name, &ids[*allocation], *offset, &value)?;
         }
         Ok(self.put(MANIFEST_KEY, &ids[0], 0, &encoded)?)
@@ -62,32 +62,33 @@ impl Client {
 }
 
 /// A stretch of an allocation, which may hold many small tensors or part of a large one.
-struct Chunk {
+struct LoadChunk {
     allocation: usize,
     bytes: Range<usize>,
     /// Where it is mapped.
     address: usize,
 }
 
-type Reader<'a, E> = dyn Fn(usize, usize, &mut [u8]) -> Result<(), E> + Sync + 'a;
+type ReadTensor<'a, E> = dyn Fn(usize, usize, &mut [u8]) -> Result<(), E> + Sync + 'a;
 
-struct Job<'a, E> {
-    /// Those that have bytes, with their indexes. They are in the order of their places.
+struct ModelLoader<'a, E> {
+    /// The tensors that have bytes, with their indexes. They are in the order of their places.
     tensors: Vec<(usize, &'a Tensor)>,
-    chunks: Vec<Chunk>,
+    chunks: Vec<LoadChunk>,
     next_chunk: AtomicUsize,
     gpu: Option<&'static Context>,
-    read: &'a Reader<'a, E>,
+    read: &'a ReadTensor<'a, E>,
 }
 
-impl<'a, E: From<Error> + Send> Job<'a, E> {
+impl<'a, E: From<Error> + Send> ModelLoader<'a, E> {
     /// `mappings` are writable, and nothing else knows of them.
-    fn new(manifest: &'a Manifest, mappings: &'a [Mapping], read: &'a Reader<'a, E>) -> Result<Self> {
+    fn new(manifest: &'a Manifest, mappings: &'a [Mapping], read: &'a ReadTensor<'a, E>) -> Result<Self> {
         let mut chunks = Vec::new();
         for (allocation, (&size, mapping)) in manifest.sizes.iter().zip(mappings).enumerate() {
             drop(mapping.0.hold(Access::ReadWrite)?);
             let start = crate::memory::checked_part(mapping.0.span, 0, size)?.address;
-            let chunk_at = |at: usize| Chunk { allocation, bytes: at..size.min(at + CHUNK_BYTES), address: start + at };
+            let chunk_at =
+                |at: usize| LoadChunk { allocation, bytes: at..size.min(at + CHUNK_BYTES), address: start + at };
             chunks.extend((0..size).step_by(CHUNK_BYTES).map(chunk_at));
         }
         let tensors = manifest.tensors().iter().enumerate().filter(|(_, tensor)| tensor.len > 0).collect();
@@ -121,7 +122,7 @@ impl<'a, E: From<Error> + Send> Job<'a, E> {
         result.inspect_err(|_| self.next_chunk.store(self.chunks.len(), Ordering::Relaxed))
     }
 
-    fn fill_host<'c>(&self, mut chunks: impl Iterator<Item = &'c Chunk>) -> Result<(), E> {
+    fn fill_host<'c>(&self, mut chunks: impl Iterator<Item = &'c LoadChunk>) -> Result<(), E> {
         chunks.try_for_each(|chunk| {
             let (start, len) = (chunk.address as *mut u8, chunk.bytes.len());
             // SAFETY: the chunk is mapped and writable, and this thread alone has it.
@@ -134,22 +135,24 @@ impl<'a, E: From<Error> + Send> Job<'a, E> {
         })
     }
 
-    fn fill_gpu<'c>(&self, context: &'static Context, chunks: impl Iterator<Item = &'c Chunk>) -> Result<(), E> {
-        // The pool drops last, once the stages have waited for their copies.
+    fn fill_gpu<'c>(&self, context: &'static Context, chunks: impl Iterator<Item = &'c LoadChunk>) -> Result<(), E> {
+        // The pool drops last, once the uploads have waited for their copies.
         let mut pool = StagingPool::new(2, CHUNK_BYTES, Locality { gpu: Some(context), numa_node: None })?;
-        let mut stages = [Stage::new(context, &mut pool)?, Stage::new(context, &mut pool)?];
+        let mut uploads = [GpuUpload::new(context, &mut pool)?, GpuUpload::new(context, &mut pool)?];
         for (turn, chunk) in chunks.enumerate() {
-            let stage = &mut stages[turn % 2];
-            self.gather(chunk, &mut stage.wait()?[..chunk.bytes.len()])?;
-            // SAFETY: the chunk stays mapped, and the stage waits for its copy before it is
+            let upload = &mut uploads[turn % 2];
+            self.gather(chunk, &mut upload.wait()?[..chunk.bytes.len()])?;
+            // SAFETY: the chunk stays mapped, and the upload waits for its copy before it is
             // used again or dropped.
-            unsafe { context.copy(stage.stream.get(), chunk.address, stage.buffer.span().address, chunk.bytes.len()) }?;
+            unsafe {
+                context.copy(upload.stream.get(), chunk.address, upload.buffer.span().address, chunk.bytes.len())
+            }?;
         }
-        Ok(stages.iter_mut().try_for_each(|stage| stage.wait().map(drop))?)
+        Ok(uploads.iter_mut().try_for_each(|upload| upload.wait().map(drop))?)
     }
 
     /// Reads the parts of tensors that lie in the chunk, and zeroes the gaps between them.
-    fn gather(&self, chunk: &Chunk, bytes: &mut [u8]) -> Result<(), E> {
+    fn gather(&self, chunk: &LoadChunk, bytes: &mut [u8]) -> Result<(), E> {
         let Range { start, end } = chunk.bytes;
         let ends_before =
             |(_, tensor): &(_, &Tensor)| (tensor.allocation, tensor.offset + tensor.len) <= (chunk.allocation, start);
@@ -169,13 +172,13 @@ impl<'a, E: From<Error> + Send> Job<'a, E> {
 }
 
 /// A pinned buffer, and the stream that copies out of it.
-struct Stage {
+struct GpuUpload {
     context: &'static Context,
     stream: OwnedStream,
     buffer: StagingBuffer,
 }
 
-impl Stage {
+impl GpuUpload {
     fn new(context: &'static Context, pool: &mut StagingPool) -> Result<Self> {
         Ok(Self { context, stream: OwnedStream::new(context, false)?, buffer: pool.take().ok_or(ErrorKind::Full)? })
     }
@@ -188,7 +191,7 @@ impl Stage {
     }
 }
 
-impl Drop for Stage {
+impl Drop for GpuUpload {
     fn drop(&mut self) {
         // If waiting fails, the context is broken and runs nothing more.
         let _ = self.wait();

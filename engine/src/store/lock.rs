@@ -70,7 +70,7 @@ pub(super) enum GrantedLock {
 
 /// What the store holds apart from a writer's draft.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Holding {
+pub(super) enum StoreContents {
     Nothing,
     /// Allocations that outlast their writer, and whose contents are not for readers.
     Sealed,
@@ -113,11 +113,11 @@ impl fmt::Display for State {
 
 /// The holders, and the queue. The caller says what the store holds, where that matters.
 #[derive(Default)]
-pub(super) struct Locks {
-    /// With `Write` or `WriteData`.
+pub(super) struct LockTable {
+    /// The one client that holds `Write` or `WriteData`.
     writer: Option<(ClientId, GrantedLock)>,
     readers: HashSet<ClientId>,
-    /// By turn, which is the order of asking.
+    /// The clients that wait, by turn, which is the order of asking.
     queue: BTreeMap<u64, (ClientId, WantedLock)>,
     /// The turn and deadline of each client in the queue.
     waiting: HashMap<ClientId, (u64, u64)>,
@@ -125,7 +125,7 @@ pub(super) struct Locks {
     turns: u64,
 }
 
-impl Locks {
+impl LockTable {
     pub(super) fn ask(&mut self, client: ClientId, lock: WantedLock, deadline_ns: u64) {
         self.turns += 1;
         self.queue.insert(self.turns, (client, lock));
@@ -135,15 +135,18 @@ impl Locks {
 
     /// Who may enter now, and as what. Only readers with nothing to read are overtaken, so a waiting
     /// writer holds back the readers behind it, and nobody starves.
-    pub(super) fn next(&self, holding: Holding) -> Option<(ClientId, GrantedLock)> {
+    pub(super) fn next(&self, contents: StoreContents) -> Option<(ClientId, GrantedLock)> {
         if self.writer.is_some() {
             return None;
         }
-        let can_enter = |(_, lock): &&(_, WantedLock)| holding == Holding::Committed || *lock != WantedLock::Read;
+        let can_enter =
+            |(_, lock): &&(_, WantedLock)| contents == StoreContents::Committed || *lock != WantedLock::Read;
         let &(client, wanted) = self.queue.values().find(can_enter)?;
-        match (wanted, holding) {
-            (WantedLock::Read | WantedLock::WriteIfEmpty, Holding::Committed) => Some((client, GrantedLock::Read)),
-            (WantedLock::WriteDataIfSealed, Holding::Sealed) => Some((client, GrantedLock::WriteData)),
+        match (wanted, contents) {
+            (WantedLock::Read | WantedLock::WriteIfEmpty, StoreContents::Committed) => {
+                Some((client, GrantedLock::Read))
+            }
+            (WantedLock::WriteDataIfSealed, StoreContents::Sealed) => Some((client, GrantedLock::WriteData)),
             _ => self.readers.is_empty().then_some((client, GrantedLock::Write)),
         }
     }
@@ -185,13 +188,13 @@ impl Locks {
         self.deadlines.first().filter(|(deadline_ns, _)| *deadline_ns <= now_ns).map(|(_, client)| *client)
     }
 
-    pub(super) fn state(&self, holding: Holding) -> State {
-        match (self.writer, self.readers.len(), holding) {
+    pub(super) fn state(&self, contents: StoreContents) -> State {
+        match (self.writer, self.readers.len(), contents) {
             (Some(_), ..) => State::Writing,
             (None, 1.., _) => State::Reading,
-            (None, 0, Holding::Committed) => State::Committed,
-            (None, 0, Holding::Sealed) => State::Sealed,
-            (None, 0, Holding::Nothing) => State::Empty,
+            (None, 0, StoreContents::Committed) => State::Committed,
+            (None, 0, StoreContents::Sealed) => State::Sealed,
+            (None, 0, StoreContents::Nothing) => State::Empty,
         }
     }
 
@@ -210,29 +213,29 @@ mod tests {
     use super::*;
     use crate::sys::random::mix;
 
-    fn admit(locks: &mut Locks, holding: Holding) -> Vec<(ClientId, GrantedLock)> {
-        let grant = || locks.next(holding).inspect(|&(client, lock)| locks.grant(client, lock));
+    fn admit(locks: &mut LockTable, contents: StoreContents) -> Vec<(ClientId, GrantedLock)> {
+        let grant = || locks.next(contents).inspect(|&(client, lock)| locks.grant(client, lock));
         std::iter::from_fn(grant).collect()
     }
 
     #[test]
     fn clients_enter_in_the_order_of_asking() {
-        let mut locks = Locks::default();
+        let mut locks = LockTable::default();
         for (client, lock) in (0..).zip([Read, WriteIfEmpty, WriteIfEmpty, Write, Read]) {
             locks.ask(client, lock, NEVER);
         }
-        assert_eq!(admit(&mut locks, Holding::Nothing), [(1, GrantedLock::Write)]);
+        assert_eq!(admit(&mut locks, StoreContents::Nothing), [(1, GrantedLock::Write)]);
         locks.leave(1);
-        assert_eq!(admit(&mut locks, Holding::Committed), [(0, GrantedLock::Read), (2, GrantedLock::Read)]);
+        assert_eq!(admit(&mut locks, StoreContents::Committed), [(0, GrantedLock::Read), (2, GrantedLock::Read)]);
         locks.leave(0);
-        assert_eq!(admit(&mut locks, Holding::Committed), []);
+        assert_eq!(admit(&mut locks, StoreContents::Committed), []);
         locks.leave(2);
-        assert_eq!(admit(&mut locks, Holding::Committed), [(3, GrantedLock::Write)]);
+        assert_eq!(admit(&mut locks, StoreContents::Committed), [(3, GrantedLock::Write)]);
     }
 
     #[test]
     fn a_writer_is_always_alone_and_nobody_is_left_behind() {
-        let (mut locks, mut holding, mut present) = (Locks::default(), Holding::Nothing, Vec::new());
+        let (mut locks, mut contents, mut present) = (LockTable::default(), StoreContents::Nothing, Vec::new());
         for step in 0..20_000 {
             let choice = mix(step) as usize;
             if present.len() < choice % 7 {
@@ -242,12 +245,13 @@ mod tests {
                 let client = locks.overdue(step).unwrap_or(present[choice / 7 % present.len()]);
                 present.retain(|other| *other != client);
                 if locks.leave(client) == Some(GrantedLock::Write) {
-                    holding = [Holding::Nothing, Holding::Sealed, Holding::Committed][choice / 100 % 3];
+                    contents =
+                        [StoreContents::Nothing, StoreContents::Sealed, StoreContents::Committed][choice / 100 % 3];
                 }
             }
-            admit(&mut locks, holding);
-            assert!(locks.readers.is_empty() || (holding == Holding::Committed && locks.writer.is_none()));
-            match locks.state(holding) {
+            admit(&mut locks, contents);
+            assert!(locks.readers.is_empty() || (contents == StoreContents::Committed && locks.writer.is_none()));
+            match locks.state(contents) {
                 State::Committed => assert!(locks.queue.is_empty()),
                 State::Empty | State::Sealed => assert!(locks.queue.values().all(|(_, lock)| *lock == Read)),
                 State::Reading => assert!(locks.queue.values().next().is_none_or(|(_, lock)| lock.always_writes())),

@@ -71,7 +71,7 @@ impl Tensor {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Record {
+struct ManifestFields {
     version: u64,
     metadata: BTreeMap<String, String>,
     tensors: Vec<Tensor>,
@@ -80,7 +80,7 @@ struct Record {
 /// A model's tensors, packed into few allocations.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Manifest {
-    record: Record,
+    fields: ManifestFields,
     by_name: HashMap<String, usize>,
     /// The size of each allocation. There is always one, for the keys to point into.
     pub(super) sizes: Vec<usize>,
@@ -88,7 +88,11 @@ pub struct Manifest {
 
 impl Default for Manifest {
     fn default() -> Self {
-        Self { record: Record { version: VERSION, ..Record::default() }, by_name: HashMap::new(), sizes: vec![0] }
+        Self {
+            fields: ManifestFields { version: VERSION, ..ManifestFields::default() },
+            by_name: HashMap::new(),
+            sizes: vec![0],
+        }
     }
 }
 
@@ -126,24 +130,24 @@ impl Manifest {
         }
         self.sizes.resize(tensor.allocation + 1, 0);
         self.sizes[tensor.allocation] = self.sizes[tensor.allocation].max(tensor.offset + tensor.len);
-        self.by_name.insert(tensor.name.clone(), self.record.tensors.len());
-        self.record.tensors.push(tensor);
+        self.by_name.insert(tensor.name.clone(), self.fields.tensors.len());
+        self.fields.tensors.push(tensor);
         Ok(())
     }
 
     /// Records a note on the model, as in a safetensors file's `__metadata__`.
     pub fn set_metadata(&mut self, key: &str, value: &str) {
-        self.record.metadata.insert(key.into(), value.into());
+        self.fields.metadata.insert(key.into(), value.into());
     }
 
     /// The notes on the model.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
-        &self.record.metadata
+        &self.fields.metadata
     }
 
     /// The tensors, in the order in which they were added.
     pub fn tensors(&self) -> &[Tensor] {
-        &self.record.tensors
+        &self.fields.tensors
     }
 
     /// The index of the tensor that has this name.
@@ -163,23 +167,23 @@ impl Manifest {
 
     pub(super) fn encode(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        frame::pack(&self.record, &mut bytes);
+        frame::pack(&self.fields, &mut bytes);
         check_len("the manifest", bytes.len(), MAX_ENCODED_BYTES).map(|()| bytes)
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Head {
+        struct VersionField {
             version: u64,
         }
-        let Head { version } = frame::unpack(bytes).map_err(damaged)?;
+        let VersionField { version } = frame::unpack(bytes).map_err(damaged)?;
         if version != VERSION {
             let text = format!("the store's manifest has version {version}, and this release reads {VERSION}");
             return Err(Error::new(ErrorKind::Incompatible, text));
         }
-        let Record { metadata, tensors, .. } = frame::unpack(bytes).map_err(damaged)?;
+        let ManifestFields { metadata, tensors, .. } = frame::unpack(bytes).map_err(damaged)?;
         let mut manifest = Self::new();
-        manifest.record.metadata = metadata;
+        manifest.fields.metadata = metadata;
         tensors.into_iter().try_for_each(|tensor| manifest.add(tensor)).map_err(damaged)?;
         Ok(manifest)
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Wea
 use spinlane_ring::fork::{Fd, Lineage};
 use spinlane_ring::segment::Access;
 
-use super::addresses::Addresses;
+use super::address_range::AddressRange;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Device, Region, SharedMemory, Span, checked_part, copy_now, reopen_read_only};
 use crate::sys::cuda::Uuid;
@@ -16,48 +16,49 @@ use crate::sys::cuda::Uuid;
 ///
 /// Its addresses are kept until it is dropped, through [`unmap`](super::Client::unmap) and
 /// [`remap`](super::Client::remap). Its memory outlives the client, and the daemon too.
-pub struct Mapping(pub(super) Arc<Place>);
+pub struct Mapping(pub(super) Arc<SharedMapping>);
 
-/// Shared by the mapping and its buffers. The client knows it weakly.
-pub(super) struct Place {
+/// What a [`Mapping`] and the buffers over it share. The client holds a weak reference, to remap it.
+pub(super) struct SharedMapping {
     pub(super) span: Span,
     pub(super) device: Device,
     lineage: Lineage,
-    contents: RwLock<Contents>,
+    state: RwLock<MappingState>,
 }
 
-pub(super) struct Contents {
-    addresses: Addresses,
+pub(super) struct MappingState {
+    addresses: AddressRange,
     /// None while nothing is mapped.
     access: Option<Access>,
     /// What the buffers over it share.
     region: Weak<Region>,
 }
 
-impl Place {
+impl SharedMapping {
     pub(super) fn reserve(device: Device, len: usize) -> Result<Self> {
-        let addresses = Addresses::reserve(device, len)?;
+        let addresses = AddressRange::reserve(device, len)?;
         let span = checked_part(addresses.span(), 0, len)?;
-        let contents = RwLock::new(Contents { addresses, access: None, region: Weak::new() });
-        Ok(Self { span, device, lineage: Lineage::current(), contents })
+        let state = RwLock::new(MappingState { addresses, access: None, region: Weak::new() });
+        Ok(Self { span, device, lineage: Lineage::current(), state })
     }
 
-    /// In a forked child the lock may be held by a thread that is not there.
-    fn change(&self) -> Result<RwLockWriteGuard<'_, Contents>> {
+    /// Locks the state for a change. A forked child is refused, since there the lock may be held by a
+    /// thread that does not exist.
+    fn change(&self) -> Result<RwLockWriteGuard<'_, MappingState>> {
         super::check_process(self.lineage)?;
-        Ok(self.contents.write().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.state.write().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Keeps the memory mapped, if it is and allows `wanted`.
-    pub(super) fn hold(&self, wanted: Access) -> Result<RwLockReadGuard<'_, Contents>> {
+    pub(super) fn hold(&self, wanted: Access) -> Result<RwLockReadGuard<'_, MappingState>> {
         super::check_process(self.lineage)?;
-        let contents = self.contents.read().unwrap_or_else(PoisonError::into_inner);
-        match contents.access {
+        let state = self.state.read().unwrap_or_else(PoisonError::into_inner);
+        match state.access {
             None => Err(Error::fixed(ErrorKind::Closed, "the allocation is unmapped; remap brings it back")),
             Some(Access::Read) if wanted == Access::ReadWrite => {
                 Err(Error::fixed(ErrorKind::PermissionDenied, "a reader's mapping cannot be written"))
             }
-            Some(_) => Ok(contents),
+            Some(_) => Ok(state),
         }
     }
 
@@ -66,13 +67,13 @@ impl Place {
     }
 
     pub(super) fn map(&self, fd: BorrowedFd<'_>, access: Access) -> Result<()> {
-        let mut contents = self.change()?;
-        contents.addresses.map(fd, access)?;
-        contents.access = Some(access);
+        let mut state = self.change()?;
+        state.addresses.map(fd, access)?;
+        state.access = Some(access);
         Ok(())
     }
 
-    /// Only the client makes a first buffer, so for it the answer lasts.
+    /// Only the client makes a first buffer, so the answer holds until the client's next call.
     pub(super) fn check_no_buffers(&self) -> Result<()> {
         if self.change()?.region.strong_count() == 0 {
             return Ok(());
@@ -82,22 +83,23 @@ impl Place {
 
     pub(super) fn unmap(&self) -> Result<()> {
         self.check_no_buffers()?;
-        let mut contents = self.change()?;
-        if contents.access.take().is_some() { contents.addresses.unmap() } else { Ok(()) }
+        let mut state = self.change()?;
+        if state.access.take().is_some() { state.addresses.unmap() } else { Ok(()) }
     }
 
-    /// What lets the relay lend this memory. Only then does it cost a descriptor.
+    /// The region through which the relay lends this memory. It holds a descriptor, so it is made only
+    /// when a buffer needs it.
     pub(super) fn region(
         self: &Arc<Self>,
         gpu: Option<Uuid>,
         export: impl FnOnce() -> Result<Fd>,
     ) -> Result<Arc<Region>> {
-        let contents = self.hold(Access::Read)?;
-        if let Some(region) = contents.region.upgrade() {
+        let state = self.hold(Access::Read)?;
+        if let Some(region) = state.region.upgrade() {
             return Ok(region);
         }
-        let is_unsealed = gpu.is_none() && contents.access == Some(Access::ReadWrite);
-        drop(contents);
+        let is_unsealed = gpu.is_none() && state.access == Some(Access::ReadWrite);
+        drop(state);
         let fd = if is_unsealed { reopen_read_only(&export()?)? } else { export()? };
         let region = Arc::new(Region::new(SharedMemory::Kept { span: self.span, _keeper: self.clone() }, fd, gpu));
         self.change()?.region = Arc::downgrade(&region);

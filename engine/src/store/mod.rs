@@ -32,23 +32,23 @@
 //! # }
 //! ```
 
-mod addresses;
+mod address_range;
 mod allocations;
-mod backing;
 mod client;
+mod connection;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
-mod headroom;
+mod host_limits;
 mod layout;
 mod limits;
 mod load;
 mod lock;
 mod manifest;
 mod mapping;
+mod physical;
 mod server;
 mod service;
-mod session;
 mod status;
 mod weights;
 mod wire;

@@ -12,11 +12,11 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketType};
 use spinlane_ring::fork::Lineage;
 
-use super::frame::Inbox;
+use super::connection::socket_path;
+use super::frame::FrameBuffer;
 use super::limits::{MAX_CONNECTIONS, MAX_REQUEST_BYTES};
 use super::lock::ClientId;
-use super::service::{Reply, Service};
-use super::session::locate;
+use super::service::{ResponseFrame, StoreService};
 use super::{AllocationStore, Event, StoreConfig};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{Acceptor, check_peer_user};
@@ -59,13 +59,13 @@ impl ServerConfig {
     }
 }
 
-struct Connection {
+struct ClientConnection {
     socket: Socket,
-    inbox: Inbox,
-    /// With how much of it has gone. No request is read meanwhile, so a client that does not read
-    /// costs one reply.
-    reply: Option<(Reply, usize)>,
-    /// For the lock, or for memory.
+    received: FrameBuffer,
+    /// The reply that is being sent, and how many of its bytes have gone. No request is read meanwhile,
+    /// so a client that does not read costs one reply.
+    reply: Option<(ResponseFrame, usize)>,
+    /// Whether its request waits for the lock, or for memory.
     is_waiting: bool,
     interest: Interest,
 }
@@ -74,9 +74,9 @@ struct Connection {
 pub struct Server {
     acceptor: Acceptor<Listener>,
     poller: Poller,
-    service: Service,
+    service: StoreService,
     allowed_users: Vec<u32>,
-    connections: HashMap<ClientId, Connection>,
+    connections: HashMap<ClientId, ClientConnection>,
     last_client: ClientId,
     lineage: Lineage,
 }
@@ -84,12 +84,12 @@ pub struct Server {
 impl Server {
     /// Listens at `path`. It replaces a socket that nobody listens on, and nothing else.
     pub fn bind(path: impl AsRef<Path>, config: &ServerConfig) -> Result<Self> {
-        let path = locate(path.as_ref())?;
-        // Before the driver is loaded, which takes a while: early clients then wait in the backlog.
+        let path = socket_path(path.as_ref())?;
+        // Listening comes before the driver is loaded, which takes a while: early clients then wait in the backlog.
         let listener =
             Listener::bind_as(SocketType::STREAM, &Location::File(path.clone()), !config.allowed_users.is_empty())
                 .map_err(|cause| cannot_listen(&path, cause))?;
-        let service = Service::new(AllocationStore::new(&config.store)?, config.keep_last_commit);
+        let service = StoreService::new(AllocationStore::new(&config.store)?, config.keep_last_commit);
         Ok(Self {
             acceptor: Acceptor::new(listener, LISTENER_KEY),
             poller: Poller::new()?,
@@ -113,7 +113,7 @@ impl Server {
                 match key {
                     STOP_KEY => return Ok(()),
                     LISTENER_KEY => self.accept(),
-                    client => self.drive(client, Connection::take_in),
+                    client => self.drive(client, ClientConnection::receive),
                 }
             }
             while let Some((client, reply)) = self.next_due() {
@@ -122,12 +122,12 @@ impl Server {
                     Ok(())
                 });
             }
-            self.service.news.drain(..).for_each(|event| observe(&event));
+            self.service.unreported_events.drain(..).for_each(|event| observe(&event));
             self.service.free_replaced();
         }
     }
 
-    fn next_due(&mut self) -> Option<(ClientId, Reply)> {
+    fn next_due(&mut self) -> Option<(ClientId, ResponseFrame)> {
         let is_connected = |client| self.connections.get(&client).is_some_and(|connection| !connection.has_hung_up());
         self.service.next_due(now_ns(), is_connected)
     }
@@ -137,14 +137,14 @@ impl Server {
         self.last_client += 1;
         match self.check_admission(&socket).and_then(|()| self.poller.add(&socket, self.last_client, Interest::IN)) {
             Ok(()) => {
-                let (inbox, interest) = (Inbox::default(), Interest::IN);
-                let connection = Connection { socket, inbox, reply: None, is_waiting: false, interest };
+                let (received, interest) = (FrameBuffer::default(), Interest::IN);
+                let connection = ClientConnection { socket, received, reply: None, is_waiting: false, interest };
                 self.connections.insert(self.last_client, connection);
             }
             Err(error) => {
                 tracing::warn!(%error, "the store refused a connection");
-                // The reason is a courtesy.
-                let _ = socket.send(&Reply::refusal(&error).frame, &[]);
+                // The connection closes whether or not the client gets the reason.
+                let _ = socket.send(&ResponseFrame::refusal(&error).frame, &[]);
             }
         }
     }
@@ -159,7 +159,7 @@ impl Server {
     }
 
     /// Applies `start` to a connection, takes it as far as it goes, and closes it on any error.
-    fn drive(&mut self, client: ClientId, start: impl FnOnce(&mut Connection) -> Result<()>) {
+    fn drive(&mut self, client: ClientId, start: impl FnOnce(&mut ClientConnection) -> Result<()>) {
         let Some(connection) = self.connections.get_mut(&client) else { return };
         let result = start(connection).and_then(|()| {
             let interest = connection.advance(client, &mut self.service)?;
@@ -179,17 +179,17 @@ impl Server {
     }
 }
 
-impl Connection {
+impl ClientConnection {
     /// Reads once, so that a busy client cannot keep the others waiting.
-    fn take_in(&mut self) -> Result<()> {
+    fn receive(&mut self) -> Result<()> {
         if self.is_waiting {
             // Nothing but a hang-up is watched for, though the event may be from before the wait.
             return if self.has_hung_up() { Err(ErrorKind::PeerGone.into()) } else { Ok(()) };
         }
         if self.reply.is_none() {
             // With no room for descriptors, the kernel closes any that a client sends.
-            match rustix::net::recv(&self.socket, self.inbox.space(), RecvFlags::DONTWAIT) {
-                Ok((len @ 1.., _)) => self.inbox.filled(len),
+            match rustix::net::recv(&self.socket, self.received.space(), RecvFlags::DONTWAIT) {
+                Ok((len @ 1.., _)) => self.received.filled(len),
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 _ => return Err(ErrorKind::PeerGone.into()),
             }
@@ -198,15 +198,15 @@ impl Connection {
     }
 
     /// Answers the requests that have arrived, and says what to wait for next.
-    fn advance(&mut self, client: ClientId, service: &mut Service) -> Result<Interest> {
+    fn advance(&mut self, client: ClientId, service: &mut StoreService) -> Result<Interest> {
         while self.flush()? {
             if self.is_waiting {
                 return Ok(Interest::empty());
             }
-            let Some(body) = self.inbox.first(MAX_REQUEST_BYTES)? else { return Ok(Interest::IN) };
+            let Some(body) = self.received.first(MAX_REQUEST_BYTES)? else { return Ok(Interest::IN) };
             self.reply = service.request(client, body, now_ns())?.map(|reply| (reply, 0));
             self.is_waiting = self.reply.is_none();
-            self.inbox.consume(body.len());
+            self.received.consume(body.len());
         }
         Ok(Interest::OUT)
     }

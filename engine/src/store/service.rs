@@ -6,37 +6,41 @@ use serde::Deserialize;
 use serde_bytes::ByteBuf;
 use spinlane_ring::fork::Fd;
 
-use super::layout::Layout;
+use super::layout::StoreLayout;
 use super::limits::{EVENTS_KEPT, quoted};
-use super::lock::{ClientId, GrantedLock, Holding, Locks, WantedLock};
-use super::wire::{self, Message};
+use super::lock::{ClientId, GrantedLock, LockTable, StoreContents, WantedLock};
+use super::wire::{self, StoreMessage};
 use super::{Allocation, AllocationStore, Entry, Event, State, frame};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::NEVER;
 
-pub(super) struct Reply {
+pub(super) struct ResponseFrame {
     pub(super) frame: Vec<u8>,
     pub(super) fd: Option<Fd>,
     /// The connection closes after it.
     pub(super) is_last: bool,
 }
 
-impl Reply {
-    fn new(message: &impl Message) -> Self {
+impl ResponseFrame {
+    fn new(message: &impl StoreMessage) -> Self {
         Self { frame: frame::encode(message), fd: None, is_last: false }
     }
 
-    fn last(message: &impl Message) -> Self {
+    fn last(message: &impl StoreMessage) -> Self {
         Self { is_last: true, ..Self::new(message) }
     }
 
     pub(super) fn refusal(error: &Error) -> Self {
-        Self::new(&wire::Refusal { error: error.to_string(), code: Some(0), spinlane_kind: Some(error.kind().code()) })
+        Self::new(&wire::ErrorResponse {
+            error: error.to_string(),
+            code: Some(0),
+            spinlane_kind: Some(error.kind().code()),
+        })
     }
 }
 
 /// The writer's allocation, while it waits for memory.
-struct Retry {
+struct WaitingAllocation {
     client: ClientId,
     size: usize,
     tag: String,
@@ -46,151 +50,167 @@ struct Retry {
 
 /// A layout that its writer has committed or sealed, and that no longer changes.
 struct FinishedLayout {
-    layout: Layout,
+    layout: StoreLayout,
     hash: String,
     is_sealed: bool,
 }
 
-pub(super) struct Service {
-    locks: Locks,
-    /// The writer's, and empty while there is none.
-    draft: Layout,
+pub(super) struct StoreService {
+    locks: LockTable,
+    /// The layout that the writer is building. It is empty while there is no writer.
+    draft: StoreLayout,
     finished: Option<FinishedLayout>,
     /// Layouts whose memory is yet to be freed. That can take seconds, so the client whose request
     /// replaced them is answered first: one that gave up meanwhile would have cleared the store for nothing.
-    replaced: Vec<Layout>,
+    replaced: Vec<StoreLayout>,
     keeps_last_commit: bool,
     /// Whether any client has asked for a sealed layout or made one. Only then do the states have the
     /// key `layout_committed`, so that a daemon that never seals answers as it did in the first release.
     has_met_sealing: bool,
-    retry: Option<Retry>,
+    retry: Option<WaitingAllocation>,
     history: VecDeque<Event>,
     /// Events that the daemon's owner has not been told of.
-    pub(super) news: Vec<Event>,
+    pub(super) unreported_events: Vec<Event>,
 }
 
-fn parse<'a, M: Message + Deserialize<'a>>(body: &'a [u8]) -> Result<M> {
+fn parse<'a, M: StoreMessage + Deserialize<'a>>(body: &'a [u8]) -> Result<M> {
     frame::unpack(body).map_err(|cause| Error::invalid(format!("the {} is malformed: {cause}", M::TYPE)))
 }
 
-impl Service {
+impl StoreService {
     pub(super) fn new(store: AllocationStore, keeps_last_commit: bool) -> Self {
-        let (locks, finished, replaced, has_met_sealing, retry, history, news) = Default::default();
+        let (locks, finished, replaced, has_met_sealing, retry, history, unreported_events) = Default::default();
         Self {
             locks,
-            draft: Layout::new(store),
+            draft: StoreLayout::new(store),
             finished,
             replaced,
             keeps_last_commit,
             has_met_sealing,
             retry,
             history,
-            news,
+            unreported_events,
         }
     }
 
     /// No reply means that one will come from [`next_due`](Self::next_due), and that the client's
     /// next request must wait for it. An error means that the connection must close.
-    pub(super) fn request(&mut self, client: ClientId, body: &[u8], now_ns: u64) -> Result<Option<Reply>> {
+    pub(super) fn request(&mut self, client: ClientId, body: &[u8], now_ns: u64) -> Result<Option<ResponseFrame>> {
         self.free_replaced();
         let kind = frame::type_of(body)?;
         let answer = match self.locks.held_by(client) {
-            None => self.serve_newcomer(client, kind, body, now_ns),
+            None => self.serve_without_lock(client, kind, body, now_ns),
             Some(GrantedLock::Write) => self.serve_writer(client, kind, body, now_ns),
-            Some(lock) => self.serve_holder(lock, kind, body).map(Some),
+            Some(lock) => self.serve_query(lock, kind, body).map(Some),
         };
-        Ok(answer.unwrap_or_else(|error| Some(Reply::refusal(&error))))
+        Ok(answer.unwrap_or_else(|error| Some(ResponseFrame::refusal(&error))))
     }
 
-    fn serve_newcomer(&mut self, client: ClientId, kind: &str, body: &[u8], now_ns: u64) -> Result<Option<Reply>> {
+    fn serve_without_lock(
+        &mut self,
+        client: ClientId,
+        kind: &str,
+        body: &[u8],
+        now_ns: u64,
+    ) -> Result<Option<ResponseFrame>> {
         match kind {
-            wire::Handshake::TYPE => {
-                let wire::Handshake { lock_type, timeout_ms } = parse(body)?;
+            wire::HandshakeRequest::TYPE => {
+                let wire::HandshakeRequest { lock_type, timeout_ms } = parse(body)?;
                 let deadline_ns = timeout_ms.map_or(NEVER, |ms| now_ns.saturating_add(ms.saturating_mul(1_000_000)));
                 self.has_met_sealing |= lock_type == WantedLock::WriteDataIfSealed;
                 self.locks.ask(client, lock_type, deadline_ns);
                 Ok(None)
             }
-            wire::GetRuntimeState::TYPE => Ok(Some(Reply::last(&self.runtime_state()))),
-            wire::GetEventHistory::TYPE => {
-                Ok(Some(Reply::last(&wire::EventHistory { events: Some(self.history.clone().into()) })))
-            }
+            wire::GetRuntimeStateRequest::TYPE => Ok(Some(ResponseFrame::last(&self.runtime_state()))),
+            wire::GetEventHistoryRequest::TYPE => Ok(Some(ResponseFrame::last(&wire::GetEventHistoryResponse {
+                events: Some(self.history.clone().into()),
+            }))),
             _ => Err(Error::invalid(format!("{} cannot come before the handshake", quoted(kind)))),
         }
     }
 
-    fn serve_writer(&mut self, client: ClientId, kind: &str, body: &[u8], now_ns: u64) -> Result<Option<Reply>> {
+    fn serve_writer(
+        &mut self,
+        client: ClientId,
+        kind: &str,
+        body: &[u8],
+        now_ns: u64,
+    ) -> Result<Option<ResponseFrame>> {
         Ok(Some(match kind {
-            wire::Allocate::TYPE => {
-                let wire::Allocate { size, tag } = parse(body)?;
+            wire::AllocateRequest::TYPE => {
+                let wire::AllocateRequest { size, tag } = parse(body)?;
                 let tag = tag.unwrap_or("default");
                 let result = self.draft.store.try_allocate(size, tag);
                 if matches!(result.as_ref().map_err(Error::kind), Err(ErrorKind::OutOfMemory | ErrorKind::TooLarge)) {
                     self.record("allocation_oom", 0);
                 }
-                let retry = Retry { client, size, tag: tag.into(), started_ns: now_ns, next_ns: now_ns };
-                return Ok(self.conclude(retry, result, now_ns));
+                let retry = WaitingAllocation { client, size, tag: tag.into(), started_ns: now_ns, next_ns: now_ns };
+                return Ok(self.answer_or_retry(retry, result, now_ns));
             }
-            wire::Free::TYPE => {
-                Reply::new(&wire::Freed { success: self.draft.free(parse::<wire::Free>(body)?.allocation_id) })
-            }
-            wire::Put::TYPE => {
-                let wire::Put { key, allocation_id, offset_bytes: offset, value } = parse(body)?;
+            wire::FreeAllocationRequest::TYPE => ResponseFrame::new(&wire::FreeAllocationResponse {
+                success: self.draft.free(parse::<wire::FreeAllocationRequest>(body)?.allocation_id),
+            }),
+            wire::MetadataPutRequest::TYPE => {
+                let wire::MetadataPutRequest { key, allocation_id, offset_bytes: offset, value } = parse(body)?;
                 self.draft.put(key, Entry { allocation_id: allocation_id.into(), offset, value: value.into() })?;
-                Reply::new(&wire::WasPut { success: true })
+                ResponseFrame::new(&wire::MetadataPutResponse { success: true })
             }
-            wire::Delete::TYPE => {
-                Reply::new(&wire::Deleted { deleted: self.draft.delete(parse::<wire::Delete>(body)?.key) })
-            }
-            wire::Commit::TYPE => self.commit(client)?,
-            wire::CommitLayout::TYPE => self.seal(client),
-            _ => self.serve_holder(GrantedLock::Write, kind, body)?,
+            wire::MetadataDeleteRequest::TYPE => ResponseFrame::new(&wire::MetadataDeleteResponse {
+                deleted: self.draft.delete(parse::<wire::MetadataDeleteRequest>(body)?.key),
+            }),
+            wire::CommitRequest::TYPE => self.commit(client)?,
+            wire::CommitLayoutRequest::TYPE => self.seal(client),
+            _ => self.serve_query(GrantedLock::Write, kind, body)?,
         }))
     }
 
-    fn serve_holder(&self, lock: GrantedLock, kind: &str, body: &[u8]) -> Result<Reply> {
+    fn serve_query(&self, lock: GrantedLock, kind: &str, body: &[u8]) -> Result<ResponseFrame> {
         let (layout, hash) = match &self.finished {
             Some(FinishedLayout { layout, hash, .. }) if lock != GrantedLock::Write => (layout, hash.as_str()),
             _ => (&self.draft, ""),
         };
         Ok(match kind {
-            wire::Get::TYPE => {
-                let entry = layout.get(parse::<wire::Get>(body)?.key);
-                Reply::new(&wire::Got {
+            wire::MetadataGetRequest::TYPE => {
+                let entry = layout.get(parse::<wire::MetadataGetRequest>(body)?.key);
+                ResponseFrame::new(&wire::MetadataGetResponse {
                     found: entry.is_some(),
                     allocation_id: entry.map(|entry| entry.allocation_id.clone()),
                     offset_bytes: entry.map(|entry| entry.offset),
                     value: entry.map(|entry| ByteBuf::from(entry.value.clone())),
                 })
             }
-            wire::ListKeys::TYPE => {
-                let prefix = parse::<wire::ListKeys>(body)?.prefix.unwrap_or("");
-                Reply::new(&wire::Keys { keys: Some(layout.keys(prefix)) })
+            wire::MetadataListRequest::TYPE => {
+                let prefix = parse::<wire::MetadataListRequest>(body)?.prefix.unwrap_or("");
+                ResponseFrame::new(&wire::MetadataListResponse { keys: Some(layout.keys(prefix)) })
             }
-            wire::GetAllocation::TYPE => {
-                let id = parse::<wire::GetAllocation>(body)?.allocation_id;
-                Reply::new(&wire::Described::from(layout.store.get(id)?))
+            wire::GetAllocationRequest::TYPE => {
+                let id = parse::<wire::GetAllocationRequest>(body)?.allocation_id;
+                ResponseFrame::new(&wire::GetAllocationResponse::from(layout.store.get(id)?))
             }
-            wire::Export::TYPE => {
-                let id = parse::<wire::Export>(body)?.allocation_id;
-                let reply = Reply::new(&wire::Exported::from(layout.store.get(id)?));
-                Reply { fd: Some(layout.store.export(id)?.into()), ..reply }
+            wire::ExportAllocationRequest::TYPE => {
+                let id = parse::<wire::ExportAllocationRequest>(body)?.allocation_id;
+                let reply = ResponseFrame::new(&wire::ExportAllocationResponse::from(layout.store.get(id)?));
+                ResponseFrame { fd: Some(layout.store.export(id)?.into()), ..reply }
             }
-            wire::ListAllocations::TYPE => {
-                let tag = parse::<wire::ListAllocations>(body)?.tag;
-                Reply::new(&wire::Listed { allocations: Some(layout.store.list(tag).map(Into::into).collect()) })
+            wire::ListAllocationsRequest::TYPE => {
+                let tag = parse::<wire::ListAllocationsRequest>(body)?.tag;
+                ResponseFrame::new(&wire::ListAllocationsResponse {
+                    allocations: Some(layout.store.list(tag).map(Into::into).collect()),
+                })
             }
-            wire::GetLayoutHash::TYPE => Reply::new(&wire::LayoutHash { memory_layout_hash: hash.into() }),
-            wire::GetLockState::TYPE => Reply::new(&self.lock_state()),
-            wire::GetAllocationState::TYPE => {
-                Reply::new(&wire::AllocationState { allocation_count: layout.store.len() })
+            wire::GetMemoryLayoutHashRequest::TYPE => {
+                ResponseFrame::new(&wire::GetMemoryLayoutHashResponse { memory_layout_hash: hash.into() })
             }
-            wire::Allocate::TYPE
-            | wire::Free::TYPE
-            | wire::Put::TYPE
-            | wire::Delete::TYPE
-            | wire::Commit::TYPE
-            | wire::CommitLayout::TYPE => {
+            wire::GetLockStateRequest::TYPE => ResponseFrame::new(&self.lock_state()),
+            wire::GetAllocationStateRequest::TYPE => {
+                ResponseFrame::new(&wire::GetAllocationStateResponse { allocation_count: layout.store.len() })
+            }
+            wire::AllocateRequest::TYPE
+            | wire::FreeAllocationRequest::TYPE
+            | wire::MetadataPutRequest::TYPE
+            | wire::MetadataDeleteRequest::TYPE
+            | wire::CommitRequest::TYPE
+            | wire::CommitLayoutRequest::TYPE => {
                 // Dynamo's tests match "not allowed for RO session".
                 let text = match lock {
                     GrantedLock::WriteData => {
@@ -200,7 +220,7 @@ impl Service {
                 };
                 return Err(Error::new(ErrorKind::PermissionDenied, text));
             }
-            wire::Handshake::TYPE | wire::GetRuntimeState::TYPE | wire::GetEventHistory::TYPE => {
+            wire::HandshakeRequest::TYPE | wire::GetRuntimeStateRequest::TYPE | wire::GetEventHistoryRequest::TYPE => {
                 return Err(Error::invalid(format!("{kind} must be a connection's first message")));
             }
             _ => return Err(Error::invalid(format!("unknown request {}", quoted(kind)))),
@@ -208,35 +228,40 @@ impl Service {
     }
 
     /// Answers a try at an allocation, unless there is to be another.
-    fn conclude(&mut self, retry: Retry, result: Result<Allocation>, now_ns: u64) -> Option<Reply> {
+    fn answer_or_retry(
+        &mut self,
+        retry: WaitingAllocation,
+        result: Result<Allocation>,
+        now_ns: u64,
+    ) -> Option<ResponseFrame> {
         match result {
             Ok(Allocation { id, size, aligned_size, layout_slot, .. }) => {
-                Some(Reply::new(&wire::Allocated { allocation_id: id, size, aligned_size, layout_slot }))
+                Some(ResponseFrame::new(&wire::AllocateResponse { allocation_id: id, size, aligned_size, layout_slot }))
             }
             Err(error) => match self.draft.store.retry_at(&error, retry.started_ns, now_ns) {
                 Ok(next_ns) => {
-                    self.retry = Some(Retry { next_ns, ..retry });
+                    self.retry = Some(WaitingAllocation { next_ns, ..retry });
                     None
                 }
-                Err(error) => Some(Reply::refusal(&error)),
+                Err(error) => Some(ResponseFrame::refusal(&error)),
             },
         }
     }
 
-    fn commit(&mut self, client: ClientId) -> Result<Reply> {
+    fn commit(&mut self, client: ClientId) -> Result<ResponseFrame> {
         self.draft.store.seal()?;
         let hash = self.finish_draft(false);
         self.locks.leave(client);
         self.record("committed", 0);
-        Ok(Reply::last(&wire::Committed { success: true, spinlane_layout_hash: Some(hash) }))
+        Ok(ResponseFrame::last(&wire::CommitResponse { success: true, spinlane_layout_hash: Some(hash) }))
     }
 
     /// Fixes the set of allocations. They stay writable, and the client stays to write them.
-    fn seal(&mut self, client: ClientId) -> Reply {
+    fn seal(&mut self, client: ClientId) -> ResponseFrame {
         let (memory_layout_hash, granted_lock_type) = (self.finish_draft(true), GrantedLock::WriteData);
         self.locks.grant(client, granted_lock_type);
         self.has_met_sealing = true;
-        Reply::new(&wire::LayoutCommitted { success: true, memory_layout_hash, granted_lock_type })
+        ResponseFrame::new(&wire::CommitLayoutResponse { success: true, memory_layout_hash, granted_lock_type })
     }
 
     /// Puts the draft in place of the last finished layout, and returns its hash.
@@ -247,11 +272,11 @@ impl Service {
         hash
     }
 
-    fn holding(&self) -> Holding {
+    fn contents(&self) -> StoreContents {
         match self.finished {
-            None => Holding::Nothing,
-            Some(FinishedLayout { is_sealed: true, .. }) => Holding::Sealed,
-            Some(_) => Holding::Committed,
+            None => StoreContents::Nothing,
+            Some(FinishedLayout { is_sealed: true, .. }) => StoreContents::Sealed,
+            Some(_) => StoreContents::Committed,
         }
     }
 
@@ -266,8 +291,8 @@ impl Service {
         &mut self,
         now_ns: u64,
         is_connected: impl Fn(ClientId) -> bool,
-    ) -> Option<(ClientId, Reply)> {
-        while let Some((client, lock)) = self.locks.next(self.holding()) {
+    ) -> Option<(ClientId, ResponseFrame)> {
+        while let Some((client, lock)) = self.locks.next(self.contents()) {
             if is_connected(client) {
                 return Some((client, self.admit(client, lock)));
             }
@@ -275,11 +300,11 @@ impl Service {
         }
         if let Some(client) = self.locks.overdue(now_ns) {
             self.locks.leave(client);
-            return Some((client, Reply::last(&self.greeting(None))));
+            return Some((client, ResponseFrame::last(&self.handshake_response(None))));
         }
         let retry = self.retry.take_if(|retry| retry.next_ns <= now_ns)?;
         let result = self.draft.store.try_allocate(retry.size, &retry.tag);
-        Some((retry.client, self.conclude(retry, result, now_ns)?))
+        Some((retry.client, self.answer_or_retry(retry, result, now_ns)?))
     }
 
     /// When [`next_due`](Self::next_due) has something to do, if no client acts before.
@@ -287,16 +312,16 @@ impl Service {
         self.retry.as_ref().map_or(NEVER, |retry| retry.next_ns).min(self.locks.deadline_ns())
     }
 
-    fn admit(&mut self, client: ClientId, lock: GrantedLock) -> Reply {
+    fn admit(&mut self, client: ClientId, lock: GrantedLock) -> ResponseFrame {
         self.locks.grant(client, lock);
-        let keeps_finished = self.keeps_last_commit && self.holding() == Holding::Committed;
+        let keeps_finished = self.keeps_last_commit && self.contents() == StoreContents::Committed;
         if lock == GrantedLock::Write && !keeps_finished {
             self.clear_finished();
         }
         if lock != GrantedLock::Read {
             self.record("rw_connected", 0);
         }
-        Reply::new(&self.greeting(Some(lock)))
+        ResponseFrame::new(&self.handshake_response(Some(lock)))
     }
 
     pub(super) fn leave(&mut self, client: ClientId) {
@@ -308,8 +333,8 @@ impl Service {
         }
     }
 
-    fn take_draft(&mut self) -> Layout {
-        let empty = Layout::new(self.draft.store.sibling());
+    fn take_draft(&mut self) -> StoreLayout {
+        let empty = StoreLayout::new(self.draft.store.sibling());
         std::mem::replace(&mut self.draft, empty)
     }
 
@@ -326,18 +351,23 @@ impl Service {
         }
         let event = Event { kind: kind.into(), allocation_count };
         self.history.push_back(event.clone());
-        self.news.push(event);
+        self.unreported_events.push(event);
     }
 
-    fn greeting(&self, granted_lock_type: Option<GrantedLock>) -> wire::Greeting {
-        let (success, committed) = (granted_lock_type.is_some(), self.holding() == Holding::Committed);
-        wire::Greeting { success, committed, granted_lock_type, spinlane_site: Some(self.draft.store.backing.site) }
+    fn handshake_response(&self, granted_lock_type: Option<GrantedLock>) -> wire::HandshakeResponse {
+        let (success, committed) = (granted_lock_type.is_some(), self.contents() == StoreContents::Committed);
+        wire::HandshakeResponse {
+            success,
+            committed,
+            granted_lock_type,
+            spinlane_site: Some(self.draft.store.pool.store_device),
+        }
     }
 
-    fn lock_state(&self) -> wire::LockState {
-        let (state, committed) = (self.locks.state(self.holding()), self.holding() == Holding::Committed);
+    fn lock_state(&self) -> wire::GetLockStateResponse {
+        let (state, committed) = (self.locks.state(self.contents()), self.contents() == StoreContents::Committed);
         let has_rw_session = state == State::Writing;
-        wire::LockState {
+        wire::GetLockStateResponse {
             state,
             has_rw_session,
             ro_session_count: self.locks.reader_count(),
@@ -348,8 +378,8 @@ impl Service {
         }
     }
 
-    fn runtime_state(&self) -> wire::RuntimeState {
-        let wire::LockState {
+    fn runtime_state(&self) -> wire::GetRuntimeStateResponse {
+        let wire::GetLockStateResponse {
             state,
             has_rw_session,
             ro_session_count,
@@ -360,8 +390,8 @@ impl Service {
         } = self.lock_state();
         let (kept, hash) =
             self.finished.as_ref().map_or((0, ""), |finished| (finished.layout.store.len(), &finished.hash));
-        let backing = &self.draft.store.backing;
-        wire::RuntimeState {
+        let pool = &self.draft.store.pool;
+        wire::GetRuntimeStateResponse {
             state,
             has_rw_session,
             ro_session_count,
@@ -371,8 +401,8 @@ impl Service {
             layout_committed,
             allocation_count: Some(kept + self.draft.store.len()),
             memory_layout_hash: Some(hash.into()),
-            spinlane_site: Some(backing.site),
-            spinlane_used_bytes: Some(backing.used_bytes()),
+            spinlane_site: Some(pool.store_device),
+            spinlane_used_bytes: Some(pool.used_bytes()),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::session::{Session, locate};
+use super::connection::{DaemonConnection, socket_path};
 use super::{State, wire};
 use crate::error::Result;
 use crate::memory::Device;
@@ -50,21 +50,26 @@ pub fn status(path: impl AsRef<Path>) -> Result<Status> {
 
 /// As [`status`], but a daemon that is still silent 2 s after `timeout` gives `TimedOut`.
 pub fn status_within(path: impl AsRef<Path>, timeout: Duration) -> Result<Status> {
-    let told = Session::open(&locate(path.as_ref())?, Some(timeout), None)?.call(&wire::GetRuntimeState {})?;
-    let site = told.spinlane_site;
+    let told = DaemonConnection::open(&socket_path(path.as_ref())?, Some(timeout), None)?
+        .call(&wire::GetRuntimeStateRequest {})?;
+    let store_device = told.spinlane_site;
     Ok(Status {
         state: told.state,
         readers: told.ro_session_count,
         waiting_writers: told.waiting_writers,
         allocation_count: told.allocation_count.unwrap_or(0),
         layout_hash: told.memory_layout_hash.filter(|_| told.committed || told.layout_committed == Some(true)),
-        device: site.map(|site| site.gpu_uuid.map_or(Device::Cpu, |_| Device::Cuda(site.ordinal))),
+        device: store_device
+            .map(|store_device| store_device.gpu_uuid.map_or(Device::Cpu, |_| Device::Cuda(store_device.ordinal))),
         used_bytes: told.spinlane_used_bytes,
-        capacity_bytes: site.map(|site| site.capacity_bytes),
+        capacity_bytes: store_device.map(|store_device| store_device.capacity_bytes),
     })
 }
 
 /// Asks the daemon at `path` for its last 256 events, oldest first.
 pub fn history(path: impl AsRef<Path>) -> Result<Vec<Event>> {
-    Ok(Session::open(&locate(path.as_ref())?, None, None)?.call(&wire::GetEventHistory {})?.events.unwrap_or_default())
+    Ok(DaemonConnection::open(&socket_path(path.as_ref())?, None, None)?
+        .call(&wire::GetEventHistoryRequest {})?
+        .events
+        .unwrap_or_default())
 }

@@ -7,13 +7,14 @@ use serde_bytes::{ByteArray, ByteBuf};
 use super::lock::{GrantedLock, WantedLock};
 use super::{Allocation, Event, State};
 
-pub(super) trait Message: Serialize {
+/// `TYPE` is the value of its key `type`.
+pub(super) trait StoreMessage: Serialize {
     const TYPE: &str;
 }
 
 /// Names what a request is answered with.
-pub(super) trait Request: Message {
-    type Response: Message + for<'a> Deserialize<'a>;
+pub(super) trait StoreRequest: StoreMessage {
+    type Response: StoreMessage + for<'a> Deserialize<'a>;
 }
 
 macro_rules! message {
@@ -22,7 +23,7 @@ macro_rules! message {
         #[serde(tag = "type", rename = $tag)]
         pub(super) struct $name $(<$life>)? { $($(#[$note])* pub(super) $field: $type),* }
 
-        impl $(<$life>)? Message for $name $(<$life>)? {
+        impl $(<$life>)? StoreMessage for $name $(<$life>)? {
             const TYPE: &'static str = $tag;
         }
     };
@@ -33,90 +34,92 @@ macro_rules! calls {
         message!($request $(<$life>)? = $ask $asked);
         message!($response = $answer $told);
 
-        impl $(<$life>)? Request for $request $(<$life>)? {
+        impl $(<$life>)? StoreRequest for $request $(<$life>)? {
             type Response = $response;
         }
     )*};
 }
 
-message!(Refusal = "error_response" { error: String, code: Option<i64>, spinlane_kind: Option<i32> });
+message!(ErrorResponse = "error_response" { error: String, code: Option<i64>, spinlane_kind: Option<i32> });
 
 calls! {
-    Handshake = "handshake_request" { lock_type: WantedLock, timeout_ms: Option<u64> }
-    => Greeting = "handshake_response" {
-        success: bool, committed: bool, granted_lock_type: Option<GrantedLock>, spinlane_site: Option<Site>
+    HandshakeRequest = "handshake_request" { lock_type: WantedLock, timeout_ms: Option<u64> }
+    => HandshakeResponse = "handshake_response" {
+        success: bool, committed: bool, granted_lock_type: Option<GrantedLock>, spinlane_site: Option<StoreDevice>
     }
 
-    GetRuntimeState = "get_runtime_state_request" {}
-    => RuntimeState = "get_runtime_state_response" {
+    GetRuntimeStateRequest = "get_runtime_state_request" {}
+    => GetRuntimeStateResponse = "get_runtime_state_response" {
         state: State, has_rw_session: bool, ro_session_count: usize, waiting_writers: usize, committed: bool,
         is_ready: bool, #[serde(skip_serializing_if = "Option::is_none")] layout_committed: Option<bool>,
         allocation_count: Option<usize>, memory_layout_hash: Option<String>,
-        spinlane_site: Option<Site>, spinlane_used_bytes: Option<usize>
+        spinlane_site: Option<StoreDevice>, spinlane_used_bytes: Option<usize>
     }
 
-    GetEventHistory = "get_event_history_request" {}
-    => EventHistory = "get_event_history_response" { events: Option<Vec<Event>> }
+    GetEventHistoryRequest = "get_event_history_request" {}
+    => GetEventHistoryResponse = "get_event_history_response" { events: Option<Vec<Event>> }
 
-    Allocate<'a> = "allocate_request" { size: usize, tag: Option<&'a str> }
-    => Allocated = "allocate_response" { allocation_id: String, size: usize, aligned_size: usize, layout_slot: u64 }
+    AllocateRequest<'a> = "allocate_request" { size: usize, tag: Option<&'a str> }
+    => AllocateResponse = "allocate_response" {
+        allocation_id: String, size: usize, aligned_size: usize, layout_slot: u64
+    }
 
-    Free<'a> = "free_allocation_request" { allocation_id: &'a str }
-    => Freed = "free_allocation_response" { success: bool }
+    FreeAllocationRequest<'a> = "free_allocation_request" { allocation_id: &'a str }
+    => FreeAllocationResponse = "free_allocation_response" { success: bool }
 
-    Put<'a> = "metadata_put_request" {
+    MetadataPutRequest<'a> = "metadata_put_request" {
         key: &'a str, allocation_id: &'a str, offset_bytes: usize, #[serde(with = "serde_bytes")] value: &'a [u8]
     }
-    => WasPut = "metadata_put_response" { success: bool }
+    => MetadataPutResponse = "metadata_put_response" { success: bool }
 
-    Delete<'a> = "metadata_delete_request" { key: &'a str }
-    => Deleted = "metadata_delete_response" { deleted: bool }
+    MetadataDeleteRequest<'a> = "metadata_delete_request" { key: &'a str }
+    => MetadataDeleteResponse = "metadata_delete_response" { deleted: bool }
 
-    Commit = "commit_request" {}
-    => Committed = "commit_response" { success: bool, spinlane_layout_hash: Option<String> }
+    CommitRequest = "commit_request" {}
+    => CommitResponse = "commit_response" { success: bool, spinlane_layout_hash: Option<String> }
 
-    CommitLayout = "commit_layout_request" {}
-    => LayoutCommitted = "commit_layout_response" {
+    CommitLayoutRequest = "commit_layout_request" {}
+    => CommitLayoutResponse = "commit_layout_response" {
         success: bool, memory_layout_hash: String, granted_lock_type: GrantedLock
     }
 
-    GetAllocation<'a> = "get_allocation_request" { allocation_id: &'a str }
-    => Described = "get_allocation_response" {
+    GetAllocationRequest<'a> = "get_allocation_request" { allocation_id: &'a str }
+    => GetAllocationResponse = "get_allocation_response" {
         allocation_id: String, size: usize, aligned_size: usize, tag: String, layout_slot: u64
     }
 
-    Export<'a> = "export_allocation_request" { allocation_id: &'a str }
-    => Exported = "export_allocation_response" {
+    ExportAllocationRequest<'a> = "export_allocation_request" { allocation_id: &'a str }
+    => ExportAllocationResponse = "export_allocation_response" {
         allocation_id: String, size: usize, aligned_size: usize, tag: String, layout_slot: u64
     }
 
-    ListAllocations<'a> = "list_allocations_request" { tag: Option<&'a str> }
-    => Listed = "list_allocations_response" { allocations: Option<Vec<Described>> }
+    ListAllocationsRequest<'a> = "list_allocations_request" { tag: Option<&'a str> }
+    => ListAllocationsResponse = "list_allocations_response" { allocations: Option<Vec<GetAllocationResponse>> }
 
-    Get<'a> = "metadata_get_request" { key: &'a str }
-    => Got = "metadata_get_response" {
+    MetadataGetRequest<'a> = "metadata_get_request" { key: &'a str }
+    => MetadataGetResponse = "metadata_get_response" {
         found: bool, allocation_id: Option<String>, offset_bytes: Option<usize>, value: Option<ByteBuf>
     }
 
-    ListKeys<'a> = "metadata_list_request" { prefix: Option<&'a str> }
-    => Keys = "metadata_list_response" { keys: Option<Vec<String>> }
+    MetadataListRequest<'a> = "metadata_list_request" { prefix: Option<&'a str> }
+    => MetadataListResponse = "metadata_list_response" { keys: Option<Vec<String>> }
 
-    GetLayoutHash = "get_memory_layout_hash_request" {}
-    => LayoutHash = "get_memory_layout_hash_response" { memory_layout_hash: String }
+    GetMemoryLayoutHashRequest = "get_memory_layout_hash_request" {}
+    => GetMemoryLayoutHashResponse = "get_memory_layout_hash_response" { memory_layout_hash: String }
 
-    GetLockState = "get_lock_state_request" {}
-    => LockState = "get_lock_state_response" {
+    GetLockStateRequest = "get_lock_state_request" {}
+    => GetLockStateResponse = "get_lock_state_response" {
         state: State, has_rw_session: bool, ro_session_count: usize, waiting_writers: usize, committed: bool,
         is_ready: bool, #[serde(skip_serializing_if = "Option::is_none")] layout_committed: Option<bool>
     }
 
-    GetAllocationState = "get_allocation_state_request" {}
-    => AllocationState = "get_allocation_state_response" { allocation_count: usize }
+    GetAllocationStateRequest = "get_allocation_state_request" {}
+    => GetAllocationStateResponse = "get_allocation_state_response" { allocation_count: usize }
 }
 
 /// Where a daemon's memory lies, which the protocol leaves to the client to know.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Site {
+pub(super) struct StoreDevice {
     /// None for host memory.
     pub(super) gpu_uuid: Option<ByteArray<16>>,
     /// The GPU's ordinal in the daemon.
@@ -141,4 +144,4 @@ macro_rules! convert_allocation {
     )*};
 }
 
-convert_allocation!(Described, Exported);
+convert_allocation!(GetAllocationResponse, ExportAllocationResponse);

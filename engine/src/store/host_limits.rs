@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
-pub(super) struct Headroom {
+pub(super) struct HostLimits {
     /// Our cgroup (version 2) and those above it.
     cgroups: Vec<PathBuf>,
 }
 
-impl Headroom {
+impl HostLimits {
     pub(super) fn new() -> Self {
         let membership = read_to_string("/proc/self/cgroup").unwrap_or_default();
         let own = Path::new(CGROUPS).join(membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
@@ -61,10 +61,10 @@ mod tests {
         write("memory.max", "1000\n");
         write("memory.current", "900\n");
         write("memory.stat", "file 800\nshmem 500\ninactive_file 200\nactive_file 100\n");
-        let headroom = Headroom { cgroups: vec![cgroup.clone()] };
-        assert_eq!((headroom.total_bytes(), headroom.available_bytes()), (1000, 400));
+        let limits = HostLimits { cgroups: vec![cgroup.clone()] };
+        assert_eq!((limits.total_bytes(), limits.available_bytes()), (1000, 400));
         write("memory.max", "max\n");
-        assert!((1 << 20..headroom.total_bytes()).contains(&headroom.available_bytes()));
+        assert!((1 << 20..limits.total_bytes()).contains(&limits.available_bytes()));
         std::fs::remove_dir_all(cgroup).unwrap();
     }
 }

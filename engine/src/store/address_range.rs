@@ -6,17 +6,17 @@ use rustix::fs::SealFlags;
 use spinlane_ring::mapping::HostMapping;
 use spinlane_ring::segment::Access;
 
-use super::session::malformed;
+use super::connection::malformed;
 use crate::error::{Error, Result};
 use crate::memory::{Device, Span};
 use crate::sys::cuda::VirtualMemory;
 
-pub(super) enum Addresses {
+pub(super) enum AddressRange {
     Host(HostMapping),
     Gpu(VirtualMemory),
 }
 
-impl Addresses {
+impl AddressRange {
     pub(super) fn reserve(device: Device, len: usize) -> Result<Self> {
         match device.context()? {
             Some(context) => VirtualMemory::reserve(context, len).map(Self::Gpu),

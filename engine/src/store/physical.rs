@@ -9,8 +9,8 @@ use rustix::process::{Resource, getrlimit};
 use serde_bytes::ByteArray;
 use spinlane_ring::fork::Fd;
 
-use super::headroom::Headroom;
-use super::wire::Site;
+use super::host_limits::HostLimits;
+use super::wire::StoreDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Device;
 use crate::sys::cuda::{Physical, PhysicalAllocator, gpus};
@@ -21,43 +21,47 @@ const SPARE_DESCRIPTORS: u64 = 128;
 const FILL_STEP_BYTES: usize = 16 << 20;
 
 /// One device's memory, up to a capacity. The layouts of a daemon share it.
-pub(super) struct Backing {
-    source: Source,
+pub(super) struct PhysicalPool {
+    source: MemorySource,
     pub(super) granularity: usize,
-    pub(super) site: Site,
+    pub(super) store_device: StoreDevice,
     used_bytes: AtomicUsize,
 }
 
-enum Source {
-    Host(Headroom),
+enum MemorySource {
+    Host(HostLimits),
     Gpu(PhysicalAllocator),
 }
 
 /// One allocation's memory, which counts against the capacity until it is dropped.
-pub(super) struct Memory {
-    handle: Handle,
+pub(super) struct PhysicalMemory {
+    handle: MemoryHandle,
     len: usize,
-    backing: Arc<Backing>,
+    pool: Arc<PhysicalPool>,
 }
 
-enum Handle {
+enum MemoryHandle {
     Host(Fd),
     Gpu(Physical),
 }
 
-impl Backing {
+impl PhysicalPool {
     pub(super) fn new(device: Device, capacity_bytes: usize) -> Result<Self> {
-        let (source, granularity, mut site) = match device {
+        let (source, granularity, mut store_device) = match device {
             Device::Cpu => {
-                let headroom = Headroom::new();
-                let site = Site { gpu_uuid: None, ordinal: 0, capacity_bytes: headroom.total_bytes() };
-                (Source::Host(headroom), rustix::param::page_size(), site)
+                let limits = HostLimits::new();
+                let store_device = StoreDevice { gpu_uuid: None, ordinal: 0, capacity_bytes: limits.total_bytes() };
+                (MemorySource::Host(limits), rustix::param::page_size(), store_device)
             }
             Device::Cuda(ordinal) => {
                 let allocator = PhysicalAllocator::new(ordinal)?;
                 let gpu = gpus()?.swap_remove(ordinal as usize);
                 let (gpu_uuid, capacity_bytes) = (Some(ByteArray::new(gpu.uuid)), gpu.memory_bytes as usize);
-                (Source::Gpu(allocator), allocator.granularity()?, Site { gpu_uuid, ordinal, capacity_bytes })
+                (
+                    MemorySource::Gpu(allocator),
+                    allocator.granularity()?,
+                    StoreDevice { gpu_uuid, ordinal, capacity_bytes },
+                )
             }
         };
         if capacity_bytes < granularity {
@@ -65,27 +69,27 @@ impl Backing {
                 "the capacity is {capacity_bytes} bytes, but the smallest allocation on {device} takes {granularity}"
             )));
         }
-        site.capacity_bytes = site.capacity_bytes.min(capacity_bytes) / granularity * granularity;
-        Ok(Self { source, granularity, site, used_bytes: AtomicUsize::new(0) })
+        store_device.capacity_bytes = store_device.capacity_bytes.min(capacity_bytes) / granularity * granularity;
+        Ok(Self { source, granularity, store_device, used_bytes: AtomicUsize::new(0) })
     }
 
     pub(super) fn used_bytes(&self) -> usize {
-        // Relaxed: the layouts that share a backing have one owner.
+        // Relaxed: the layouts that share a pool have one owner.
         self.used_bytes.load(Ordering::Relaxed)
     }
 
     /// `len` is a multiple of the granularity. `OutOfMemory` means that a later try may succeed.
-    pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<Memory> {
-        check_room("the store's free capacity", len, self.site.capacity_bytes - self.used_bytes())?;
+    pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<PhysicalMemory> {
+        check_room("the store's free capacity", len, self.store_device.capacity_bytes - self.used_bytes())?;
         let handle = match &self.source {
-            Source::Gpu(allocator) => Handle::Gpu(allocator.allocate(len)?),
-            Source::Host(headroom) => {
-                check_room("the host's available memory", len, headroom.available_bytes())?;
-                Handle::Host(create_memfd(len)?)
+            MemorySource::Gpu(allocator) => MemoryHandle::Gpu(allocator.allocate(len)?),
+            MemorySource::Host(limits) => {
+                check_room("the host's available memory", len, limits.available_bytes())?;
+                MemoryHandle::Host(create_memfd(len)?)
             }
         };
         self.used_bytes.fetch_add(len, Ordering::Relaxed);
-        Ok(Memory { handle, len, backing: self.clone() })
+        Ok(PhysicalMemory { handle, len, pool: self.clone() })
     }
 }
 
@@ -117,11 +121,11 @@ fn create_memfd(len: usize) -> Result<Fd> {
     Ok(fd)
 }
 
-impl Memory {
+impl PhysicalMemory {
     pub(super) fn export(&self) -> Result<OwnedFd> {
         match &self.handle {
-            Handle::Gpu(physical) => physical.export(),
-            Handle::Host(fd) => {
+            MemoryHandle::Gpu(physical) => physical.export(),
+            MemoryHandle::Host(fd) => {
                 fd.as_fd().try_clone_to_owned().map_err(|cause| Error::system("export host memory", cause))
             }
         }
@@ -130,7 +134,7 @@ impl Memory {
     /// Has the kernel refuse new writable mappings and writes, through every descriptor there is.
     /// CUDA has nothing like it.
     pub(super) fn seal(&self) -> Result<()> {
-        let Handle::Host(fd) = &self.handle else { return Ok(()) };
+        let MemoryHandle::Host(fd) = &self.handle else { return Ok(()) };
         if rustix::fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::FUTURE_WRITE)) {
             return Ok(());
         }
@@ -139,8 +143,8 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for PhysicalMemory {
     fn drop(&mut self) {
-        self.backing.used_bytes.fetch_sub(self.len, Ordering::Relaxed);
+        self.pool.used_bytes.fetch_sub(self.len, Ordering::Relaxed);
     }
 }

@@ -11,9 +11,9 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{RecvFlags, SocketType};
 use spinlane_ring::fork::{Fd, Lineage};
 
-use super::frame::{self, Inbox};
+use super::frame::{self, FrameBuffer};
 use super::limits::{MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, check_len, quoted};
-use super::wire::{Export, Message, Refusal, Request};
+use super::wire::{ErrorResponse, ExportAllocationRequest, StoreMessage, StoreRequest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::poll::wait_for;
 use crate::sys::socket::{Location, Socket};
@@ -30,7 +30,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(200);
 const MAX_PATH_BYTES: usize = 107;
 
 /// Makes a socket's path absolute where that fits, so that it outlasts a change of directory.
-pub(super) fn locate(path: &Path) -> Result<PathBuf> {
+pub(super) fn socket_path(path: &Path) -> Result<PathBuf> {
     let fits = |path: &Path| (1..=MAX_PATH_BYTES).contains(&path.as_os_str().len());
     match std::path::absolute(path) {
         Ok(absolute) if fits(&absolute) => Ok(absolute),
@@ -39,27 +39,28 @@ pub(super) fn locate(path: &Path) -> Result<PathBuf> {
     }
 }
 
+/// The caller's function that says whether to give up a wait.
 #[derive(Clone)]
-pub(super) struct Canceller(pub(super) Arc<dyn Fn() -> bool + Send + Sync>);
+pub(super) struct CancelCheck(pub(super) Arc<dyn Fn() -> bool + Send + Sync>);
 
-impl std::fmt::Debug for Canceller {
+impl std::fmt::Debug for CancelCheck {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str("Canceller")
+        out.write_str("CancelCheck")
     }
 }
 
-pub(super) struct Session {
-    /// Or why there is none any more.
+pub(super) struct DaemonConnection {
+    /// The error says why the connection has closed.
     socket: Result<Socket>,
-    inbox: Inbox,
+    received: FrameBuffer,
     lineage: Lineage,
-    pub(super) must_cancel: Option<Canceller>,
+    pub(super) must_cancel: Option<CancelCheck>,
     /// The caller's, during a call that takes one. It bounds the wait for each answer.
     pub(super) timeout: Option<Duration>,
 }
 
-impl Session {
-    pub(super) fn open(path: &Path, timeout: Option<Duration>, must_cancel: Option<Canceller>) -> Result<Self> {
+impl DaemonConnection {
+    pub(super) fn open(path: &Path, timeout: Option<Duration>, must_cancel: Option<CancelCheck>) -> Result<Self> {
         let socket = Socket::connect_as(SocketType::STREAM, &Location::File(path.into())).map_err(|cause| {
             let unreachable = |text| Error::new(ErrorKind::Unreachable, text);
             match cause {
@@ -74,11 +75,18 @@ impl Session {
                 _ => Error::system(format_args!("connect to {path:?}"), cause),
             }
         })?;
-        // Sleeping in `recv` saves the call to `poll`. Every other call says that it does not wait.
+        // The socket blocks, since sleeping in `recv` saves a call to `poll`. Every other call on it
+        // passes DONTWAIT.
         rustix::io::ioctl_fionbio(&socket, false)
             .and_then(|()| set_socket_timeout(&socket, Timeout::Recv, Some(CHECK_PERIOD)))
             .map_err(|cause| Error::system("set up the connection to the store", cause))?;
-        Ok(Self { socket: Ok(socket), inbox: Inbox::default(), lineage: Lineage::current(), must_cancel, timeout })
+        Ok(Self {
+            socket: Ok(socket),
+            received: FrameBuffer::default(),
+            lineage: Lineage::current(),
+            must_cancel,
+            timeout,
+        })
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -93,13 +101,13 @@ impl Session {
         self.socket = Err(Error::fixed(ErrorKind::Closed, "the client has given up its lock; remap takes a reader's"));
     }
 
-    pub(super) fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+    pub(super) fn call<R: StoreRequest>(&mut self, request: &R) -> Result<R::Response> {
         Ok(self.call_within(request, Some(ANSWER_TIMEOUT))?.0)
     }
 
-    /// A refusal leaves the session open. Any other failure closes it, since a late response
+    /// A refusal leaves the connection open. Any other failure closes it, since a late response
     /// would be taken for the next request's.
-    pub(super) fn call_within<R: Request>(
+    pub(super) fn call_within<R: StoreRequest>(
         &mut self,
         request: &R,
         max_silence: Option<Duration>,
@@ -110,12 +118,12 @@ impl Session {
         check_len("the request", frame::body_len(&frame), MAX_REQUEST_BYTES)?;
         let started_ns = now_ns();
         let after = |duration| started_ns.saturating_add(duration_ns(duration));
-        let patience = Patience {
+        let limits = WaitLimits {
             times_out_at_ns: after(self.timeout.map(|timeout| timeout.saturating_add(ANSWER_GRACE))),
             unreachable_at_ns: after(max_silence),
             must_cancel: self.must_cancel.as_ref(),
         };
-        match send(socket, &frame, patience).and_then(|()| receive::<R>(socket, &mut self.inbox, patience)) {
+        match send(socket, &frame, limits).and_then(|()| receive::<R>(socket, &mut self.received, limits)) {
             Ok(answer) => answer,
             Err(error) => {
                 self.socket = Err(error.clone());
@@ -125,14 +133,15 @@ impl Session {
     }
 }
 
+/// What ends the wait for one answer.
 #[derive(Clone, Copy)]
-struct Patience<'a> {
+struct WaitLimits<'a> {
     times_out_at_ns: u64,
     unreachable_at_ns: u64,
-    must_cancel: Option<&'a Canceller>,
+    must_cancel: Option<&'a CancelCheck>,
 }
 
-impl Patience<'_> {
+impl WaitLimits<'_> {
     fn check(self) -> Result<()> {
         if self.must_cancel.is_some_and(|must_cancel| must_cancel.0()) {
             return Err(ErrorKind::Cancelled.into());
@@ -155,14 +164,14 @@ fn wait_briefly(socket: &Socket, events: PollFlags) {
     wait_for(socket.as_fd(), events, now_ns() + duration_ns(Some(CHECK_PERIOD)));
 }
 
-fn send(socket: &Socket, mut bytes: &[u8], patience: Patience<'_>) -> Result<()> {
+fn send(socket: &Socket, mut bytes: &[u8], limits: WaitLimits<'_>) -> Result<()> {
     while !bytes.is_empty() {
         match socket.send_some(bytes, &[]) {
             Ok(len) => bytes = &bytes[len..],
             // The daemon may have said why it closed.
             Err(Errno::PIPE | Errno::CONNRESET) => break,
             Err(Errno::AGAIN | Errno::INTR) => {
-                patience.check()?;
+                limits.check()?;
                 wait_briefly(socket, PollFlags::OUT);
             }
             Err(cause) => return Err(Error::system("send to the store", cause)),
@@ -172,34 +181,34 @@ fn send(socket: &Socket, mut bytes: &[u8], patience: Patience<'_>) -> Result<()>
 }
 
 /// The inner error is the daemon's refusal.
-fn receive<R: Request>(
+fn receive<R: StoreRequest>(
     socket: &Socket,
-    inbox: &mut Inbox,
-    patience: Patience<'_>,
+    received: &mut FrameBuffer,
+    limits: WaitLimits<'_>,
 ) -> Result<Result<(R::Response, Option<Fd>)>> {
     let mut fd = None;
     loop {
-        if let Some(body) = inbox.first(MAX_RESPONSE_BYTES)? {
+        if let Some(body) = received.first(MAX_RESPONSE_BYTES)? {
             let answer = decode::<R>(body)?;
-            inbox.consume(body.len());
+            received.consume(body.len());
             return Ok(answer.map(|response| (response, fd)));
         }
-        let received = if R::TYPE == Export::TYPE {
+        let result = if R::TYPE == ExportAllocationRequest::TYPE {
             // Taking in a descriptor holds off `fork`, so it must not sleep.
             wait_briefly(socket, PollFlags::IN);
-            socket.receive(inbox.space())
+            socket.receive(received.space())
         } else {
-            rustix::net::recv(socket, inbox.space(), RecvFlags::empty()).map(|(len, _)| (len, Vec::new()))
+            rustix::net::recv(socket, received.space(), RecvFlags::empty()).map(|(len, _)| (len, Vec::new()))
         };
-        match received {
+        match result {
             Ok((0, _)) | Err(Errno::CONNRESET) => {
                 return Err(Error::fixed(ErrorKind::PeerGone, "the store has exited, or closed the connection"));
             }
             Ok((len, fds)) => {
-                inbox.filled(len);
+                received.filled(len);
                 fd = fd.or(fds.into_iter().next());
             }
-            Err(Errno::AGAIN | Errno::INTR) => patience.check()?,
+            Err(Errno::AGAIN | Errno::INTR) => limits.check()?,
             Err(cause) => return Err(Error::system("receive from the store", cause)),
         }
     }
@@ -209,11 +218,11 @@ pub(super) fn malformed(text: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("the store broke the protocol: {text}"))
 }
 
-fn decode<R: Request>(body: &[u8]) -> Result<Result<R::Response>> {
+fn decode<R: StoreRequest>(body: &[u8]) -> Result<Result<R::Response>> {
     match frame::type_of(body)? {
         kind if kind == R::Response::TYPE => frame::unpack(body).map(Ok).map_err(malformed),
-        kind if kind == Refusal::TYPE => {
-            let Refusal { error, spinlane_kind, .. } = frame::unpack(body).map_err(malformed)?;
+        kind if kind == ErrorResponse::TYPE => {
+            let ErrorResponse { error, spinlane_kind, .. } = frame::unpack(body).map_err(malformed)?;
             let kind = spinlane_kind.and_then(ErrorKind::from_code).unwrap_or(ErrorKind::InvalidArgument);
             Ok(Err(Error::new(kind, error.replace(char::is_control, " "))))
         }
