@@ -22,7 +22,14 @@ fn requests() -> Vec<Vec<u8>> {
         frame::encode(&wire::FreeAllocationRequest { allocation_id: "id" }),
         frame::encode(&wire::CommitRequest {}),
     ];
+    let sealing = [
+        frame::encode(&wire::HandshakeRequest { lock_type: WantedLock::WriteDataIfSealed, timeout_ms: None }),
+        frames[1].clone(),
+        frame::encode(&wire::CommitLayoutRequest {}),
+        frames[1].clone(),
+    ];
     vec![
+        sealing.concat(),
         frames.concat(),
         frame::encode(&wire::GetRuntimeStateRequest {}),
         frame::encode(&wire::GetEventHistoryRequest {}),

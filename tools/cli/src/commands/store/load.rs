@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use spinlane::store::Lock;
+use spinlane::store::{self, Lock};
 
 use super::{Target, data_bytes, timed_summary};
 use crate::file::Model;
@@ -29,7 +29,8 @@ impl Load {
         manifest.check_fits(capacity_bytes).with_context(cannot_load)?;
         let mut client = self.target.connect(Lock::Write)?;
         // Whatever is still in use is the last commit, and no wait would free it.
-        let kept_bytes = self.target.status()?.used_bytes.unwrap_or(0);
+        // The daemon may be freeing the old model now, so the time-out for the lock does not apply.
+        let kept_bytes = store::status(&self.target.socket)?.used_bytes.unwrap_or(0);
         let beside = || {
             format!("{} beside the {} that --keep-last-commit keeps", cannot_load(), terminal::size(kept_bytes as u64))
         };
