@@ -71,7 +71,7 @@ pub mod bindings {
     pub use spinlane_ring::fork::{Fd, Lineage, NoFork};
 
     pub use crate::memory::parse_size;
-    pub use crate::threads::{flush_warnings, forward_warnings, printable};
+    pub use crate::threads::{LineLog, flush_warnings, forward_warnings, printable};
 }
 
 /// Runs the Rust programs of the README and of the manual's first page.

@@ -15,6 +15,7 @@ use super::{Client, Manifest, Mapping, Tensor, frame};
 use crate::copy::{StagingBuffer, StagingPool};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Locality;
+use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::{Context, OwnedStream};
 
 const TAG: &str = "weights";
@@ -100,8 +101,7 @@ impl<'a, E: From<Error> + Send> ModelLoader<'a, E> {
         // A thread pays for its pinned buffers only over many chunks.
         let threads = cores.min(MAX_THREADS).min(self.chunks.len().div_ceil(8));
         std::thread::scope(|scope| {
-            let start =
-                |_| std::thread::Builder::new().name("spinlane-load".into()).spawn_scoped(scope, || self.work());
+            let start = |_| CpuMask::current().spawn_scoped(scope, "spinlane-load", || self.work());
             // A thread that cannot start leaves more for the others.
             let helpers: Vec<_> = (1..threads).flat_map(start).collect();
             let own = self.work();

@@ -1,7 +1,7 @@
 //! Threads, cores and NUMA nodes.
 
 use std::mem::MaybeUninit;
-use std::thread::JoinHandle;
+use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
 
 use rustix::thread::CpuSet;
 
@@ -25,26 +25,43 @@ impl CpuMask {
     /// Starts a thread on these cores. It takes no signals, since they are meant for the host
     /// program's threads.
     pub(crate) fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-        let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-        // SAFETY: each set is filled before it is read. The new thread inherits the mask.
-        unsafe {
-            libc::sigfillset(blocked.as_mut_ptr());
-            // A fault must still reach the host's crash handler.
-            for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
-                libc::sigdelset(blocked.as_mut_ptr(), fault);
-            }
-            libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), previous.as_mut_ptr());
-        }
-        let cores = self.0;
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
-            // If the process has lost these cores since, the inherited mask will do.
-            let _ = rustix::thread::sched_setaffinity(None, &cores);
-            body();
-        });
-        // SAFETY: `previous` was filled above.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), std::ptr::null_mut()) };
-        thread.map_err(|cause| Error::system(format_args!("start the thread {name}"), cause))
+        let mask = *self;
+        start_without_signals(name, |builder| builder.spawn(move || mask.run_here(body)))
     }
+
+    /// As [`spawn`](Self::spawn), for a thread that borrows.
+    pub(crate) fn spawn_scoped<'scope, T: Send + 'scope>(
+        &self,
+        scope: &'scope Scope<'scope, '_>,
+        name: &str,
+        body: impl FnOnce() -> T + Send + 'scope,
+    ) -> Result<ScopedJoinHandle<'scope, T>> {
+        let mask = *self;
+        start_without_signals(name, |builder| builder.spawn_scoped(scope, move || mask.run_here(body)))
+    }
+
+    fn run_here<T>(&self, body: impl FnOnce() -> T) -> T {
+        // If the process has lost these cores since, the inherited mask will do.
+        let _ = rustix::thread::sched_setaffinity(None, &self.0);
+        body()
+    }
+}
+
+fn start_without_signals<T>(name: &str, start: impl FnOnce(Builder) -> std::io::Result<T>) -> Result<T> {
+    let (mut blocked, mut previous) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. The new thread inherits the mask.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        // A fault must still reach the host's crash handler.
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+            libc::sigdelset(blocked.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), previous.as_mut_ptr());
+    }
+    let thread = start(Builder::new().name(name.into()));
+    // SAFETY: `previous` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, previous.as_ptr(), std::ptr::null_mut()) };
+    thread.map_err(|cause| Error::system(format_args!("start the thread {name}"), cause))
 }
 
 /// Pins the calling thread.

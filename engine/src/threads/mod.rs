@@ -7,7 +7,7 @@ mod reaper;
 mod warnings;
 
 pub use idle::Idle;
-pub use warnings::{flush_warnings, forward_warnings, printable};
+pub use warnings::{LineLog, flush_warnings, forward_warnings, printable};
 
 pub(crate) use idle::{IdleStep, Idler};
 pub(crate) use mailbox::Mailbox;

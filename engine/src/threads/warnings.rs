@@ -17,7 +17,7 @@ use tracing::{Event, Level, Metadata, span};
 
 use crate::sys::cpu::CpuMask;
 
-/// Warnings that find this many waiting are only counted.
+/// Lines that find this many waiting are only counted.
 const MAX_WAITING_LINES: usize = 256;
 /// A longer line is cut, since a peer may have chosen part of it.
 const MAX_LINE_BYTES: usize = 2048;
@@ -34,6 +34,37 @@ pub fn forward_warnings(receiver: fn(&str)) {
 /// receiver itself, it does not wait.
 pub fn flush_warnings(timeout: Duration) {
     Backlog::of_this_process().flush(timeout);
+}
+
+/// A log for a daemon's own lines. It has a queue and a thread apart from the warnings', since the
+/// two go to different files, of which only one may be stuck. Both last as long as the process.
+pub struct LineLog {
+    backlog: &'static Backlog,
+    receiver: fn(&str),
+    cores: CpuMask,
+}
+
+impl LineLog {
+    /// `receiver` is called with each line, in order. A forked child must not use its parent's log.
+    pub fn new(receiver: fn(&str)) -> Self {
+        Self { backlog: Box::leak(Box::new(Backlog::new())), receiver, cores: CpuMask::current() }
+    }
+
+    /// Queues a line, and never waits for the receiver.
+    pub fn print(&self, line: impl Display) {
+        self.backlog.push(line.to_string(), self.receiver, &self.cores);
+    }
+
+    /// Waits until the receiver has returned from all lines so far, or for `timeout`.
+    pub fn flush(&self, timeout: Duration) {
+        self.backlog.flush(timeout);
+    }
+}
+
+impl fmt::Debug for LineLog {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("LineLog").finish_non_exhaustive()
+    }
 }
 
 /// Spells out whatever in `text` could steer a terminal or forge a line of a log.
@@ -96,7 +127,7 @@ fn line_of(event: &Event<'_>) -> String {
     line
 }
 
-/// The warnings of one process that the receiver has not had yet.
+/// The lines that a receiver has not had yet.
 struct Backlog {
     lineage: Lineage,
     /// Never held while the receiver runs.
@@ -123,7 +154,8 @@ impl Backlog {
         Self { lineage: Lineage::current(), state: Mutex::default(), changed: Condvar::new() }
     }
 
-    /// A forked child starts a backlog of its own, since its parent's has no thread and may be locked.
+    /// The backlog of warnings. A forked child starts its own, since its parent's has no thread and
+    /// may be locked.
     fn of_this_process() -> &'static Self {
         static CURRENT: AtomicPtr<Backlog> = AtomicPtr::new(std::ptr::null_mut());
         loop {
@@ -157,7 +189,7 @@ impl Backlog {
             }
         }
         if state.thread.is_none() {
-            // If no thread can be started now, the next warning tries again.
+            // If no thread can be started now, the next line tries again.
             let thread = cores.spawn("spinlane-warn", move || self.deliver_for_ever(receiver));
             state.thread = thread.ok().map(|thread| thread.thread().id());
         }
@@ -171,7 +203,7 @@ impl Backlog {
             match entry.expect("the wait ends only with an entry") {
                 BacklogEntry::Line(line) => receiver(&line),
                 BacklogEntry::Dropped { count } => {
-                    receiver(&format!("the log was too slow, and missed {count} of the warnings"));
+                    receiver(&format!("the log was too slow, and missed {count} of its lines"));
                 }
             }
             self.lock().delivered += 1;
@@ -220,18 +252,18 @@ mod tests {
             }
             LINES.lock().unwrap().push(line.into());
         }
-        let backlog: &Backlog = Box::leak(Box::new(Backlog::new()));
-        backlog.push("first".into(), receive, &CpuMask::current());
+        let log = LineLog::new(receive);
+        log.print("first");
         STUCK.wait();
         for number in 0..MAX_WAITING_LINES + 40 {
-            backlog.push(number.to_string(), receive, &CpuMask::current());
+            log.print(number);
         }
-        backlog.flush(Duration::from_millis(1));
+        log.flush(Duration::from_millis(1));
         STUCK.wait();
-        backlog.flush(Duration::MAX);
+        log.flush(Duration::MAX);
 
         let kept = (0..MAX_WAITING_LINES).map(|number| number.to_string());
-        let missed = "the log was too slow, and missed 40 of the warnings".into();
+        let missed = "the log was too slow, and missed 40 of its lines".into();
         assert_eq!(
             *LINES.lock().unwrap(),
             ["first".into()].into_iter().chain(kept).chain([missed]).collect::<Vec<_>>()

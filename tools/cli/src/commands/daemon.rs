@@ -1,15 +1,27 @@
 //! What the commands that serve have in common.
 
-mod log;
-
 use std::ffi::CString;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use spinlane::bindings::LineLog;
 
-pub(super) use log::DaemonLog;
+use crate::terminal;
+
+/// How long a daemon that is stopping waits for its last lines to be taken.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Gives `serve` the standard output as a log that never holds it up. That may be a pipe that nobody
+/// reads, or a file on a full disk, and neither is a reason to stop serving.
+pub(super) fn with_log(serve: impl FnOnce(&LineLog) -> Result<()>) -> Result<()> {
+    let log = LineLog::new(|line| drop(terminal::print(line)));
+    let result = serve(&log);
+    log.flush(FLUSH_TIMEOUT);
+    result
+}
 
 /// A descriptor that is readable once SIGTERM or SIGINT has come.
 pub(super) fn stop_signals() -> io::Result<OwnedFd> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use spinlane::Engine;
 use spinlane::rpc::{Request, ServerConfig};
 
-use crate::commands::daemon::{DaemonLog, parse_user, stop_signals};
+use crate::commands::daemon::{parse_user, stop_signals, with_log};
 use crate::terminal::{count, size};
 
 /// Answer every request with its own bytes, until SIGTERM or Ctrl-C
@@ -35,21 +35,22 @@ impl Serve {
         let config = if self.cores.is_empty() { config } else { config.workers_on(self.cores) };
         let server = Engine::new()?.rpc_server(&config)?;
         server.start(echo)?;
-        let log = DaemonLog::start()?;
-        for url in server.urls() {
-            log.print(format_args!("serving {} at {url}", self.service));
-        }
-        stop.read_exact(&mut [0; size_of::<libc::signalfd_siginfo>()]).context("cannot wait for a signal")?;
-        server.stop();
-        let stats = server.stats();
-        log.print(format_args!(
-            "answered {} on {} with {}, and had {}",
-            count(stats.requests as usize, "request"),
-            count(stats.connections as usize, "connection"),
-            size(stats.reply_bytes),
-            count(stats.errors as usize, "error"),
-        ));
-        Ok(())
+        with_log(|log| {
+            for url in server.urls() {
+                log.print(format_args!("serving {} at {url}", self.service));
+            }
+            stop.read_exact(&mut [0; size_of::<libc::signalfd_siginfo>()]).context("cannot wait for a signal")?;
+            server.stop();
+            let stats = server.stats();
+            log.print(format_args!(
+                "answered {} on {} with {}, and had {}",
+                count(stats.requests as usize, "request"),
+                count(stats.connections as usize, "connection"),
+                size(stats.reply_bytes),
+                count(stats.errors as usize, "error"),
+            ));
+            Ok(())
+        })
     }
 }
 

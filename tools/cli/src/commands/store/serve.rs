@@ -9,7 +9,7 @@ use spinlane::store::{Event, Server, ServerConfig, StoreConfig};
 use spinlane_bench::parse_size;
 
 use super::parse_seconds;
-use crate::commands::daemon::{DaemonLog, parse_user, stop_signals};
+use crate::commands::daemon::{parse_user, stop_signals, with_log};
 use crate::terminal;
 
 /// Run the daemon that owns the memory, until SIGTERM or Ctrl-C
@@ -49,9 +49,10 @@ impl Serve {
             .retry_timeout(Some(self.retry_timeout));
         let config = ServerConfig::new().store(store).keep_last_commit(self.keep_last_commit);
         let server = Server::bind(&self.socket, &self.allow_user.into_iter().fold(config, ServerConfig::allow_user))?;
-        let log = DaemonLog::start()?;
-        log.print(format_args!("serving {} memory at {}", self.device, self.socket.display()));
-        Ok(server.run(stop, |event| log.print(describe(event)))?)
+        with_log(|log| {
+            log.print(format_args!("serving {} memory at {}", self.device, self.socket.display()));
+            Ok(server.run(stop, |event| log.print(describe(event)))?)
+        })
     }
 }
 
