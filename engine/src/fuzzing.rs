@@ -16,7 +16,7 @@ pub(crate) struct Target {
 }
 
 fn targets() -> impl Iterator<Item = &'static Target> {
-    [relay::fuzzing::TARGETS, rpc::fuzzing::TARGETS, store::fuzzing::TARGETS].into_iter().flatten()
+    [relay::wire::fuzzing::TARGETS, rpc::fuzzing::TARGETS, store::fuzzing::TARGETS].into_iter().flatten()
 }
 
 /// The parser of this name.

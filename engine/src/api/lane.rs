@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use spinlane_ring::fork::Lineage;
 
-use super::calls::DeskEntry;
+use super::calls::EndpointEntry;
 use super::options::DrivenBy;
 use super::slots::Slots;
 use super::{Engine, Event, LaneConfig, Operation};
 use crate::error::{ErrorKind, Result};
 use crate::metrics::LaneMetrics;
-use crate::ops::{Action, Command, Flags, LaneStats, Notice};
+use crate::ops::{Action, Command, Flags, LaneStats, Notice, reserved};
 use crate::runtime::{Core, CoreHandles, CoreSettings, Driver, Step, Worker};
 use crate::sys::poll::wait_readable;
 use crate::sys::{NEVER, duration_ns};
@@ -43,7 +43,7 @@ pub(super) struct LaneState {
     /// Events that came while a call waited for something else.
     pub(super) backlog: VecDeque<Event>,
     /// By the number in an endpoint's handle.
-    pub(super) desks: Vec<DeskEntry>,
+    pub(super) endpoints: Vec<EndpointEntry>,
     pub(super) clients: crate::rpc::Desks,
     /// A panic has left an operation pointing at memory that it had only borrowed.
     pub(super) is_poisoned: bool,
@@ -69,6 +69,7 @@ impl Lane {
             cores: engine.0.cores,
             control: engine.0.control.relay.clone(),
         };
+        let (slots, backlog) = (Slots::new(max_operations, device)?, reserved(max_operations)?.into());
         let (driver, core) = match driven_by {
             DrivenBy::Caller => {
                 let (core, mut handles) = Core::new(settings)?;
@@ -80,10 +81,10 @@ impl Lane {
         };
         Ok(Self(ManuallyDrop::new(LaneState {
             driver,
-            slots: Slots::new(max_operations, device),
+            slots,
             core,
-            backlog: VecDeque::with_capacity(max_operations),
-            desks: Vec::new(),
+            backlog,
+            endpoints: Vec::new(),
             clients: Default::default(),
             is_poisoned: false,
             idle,
@@ -238,7 +239,7 @@ impl LaneState {
             Notice::PeerLeft(endpoint, peer, reason) => Some(Event::PeerLeft { endpoint, peer, reason }),
             Notice::PeerRefused(endpoint, reason) => Some(Event::PeerRefused { endpoint, reason }),
             Notice::EndpointRetired(endpoint) => {
-                self.desks[usize::from(endpoint.port())] = DeskEntry::Vacant;
+                self.endpoints[usize::from(endpoint.endpoint_index())] = EndpointEntry::Vacant;
                 None
             }
         }
@@ -266,7 +267,7 @@ impl Drop for Lane {
             return;
         }
         // SAFETY: the state is not used again.
-        let LaneState { driver, slots, core, backlog, desks, is_poisoned, _engine, .. } =
+        let LaneState { driver, slots, core, backlog, endpoints, is_poisoned, _engine, .. } =
             unsafe { ManuallyDrop::take(&mut self.0) };
         // The loans in it count as read.
         drop(backlog);
@@ -277,9 +278,9 @@ impl Drop for Lane {
         } else if driver.shut_down() {
             drop(ManuallyDrop::into_inner(slots));
         }
-        for entry in desks {
-            if let DeskEntry::Open(desk) = entry {
-                desk.close(&core.context, || {});
+        for entry in endpoints {
+            if let EndpointEntry::Open(front) = entry {
+                front.close(&core.context, || {});
             }
         }
     }

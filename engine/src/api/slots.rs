@@ -4,7 +4,7 @@ use super::{Completion, Event, Operation};
 use crate::error::{Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
-use crate::ops::{Delivery, Endpoint, Notice, Outcome, Sink, Steps};
+use crate::ops::{Delivery, Endpoint, Notice, Outcome, Sink, Steps, filled};
 use crate::rpc::Reply;
 use crate::runtime::CoreHandles;
 
@@ -68,17 +68,17 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(count: usize, device: Device) -> Self {
-        Self {
-            slots: (0..count).map(|_| CallerSlot { steps: Steps::ALL, ..CallerSlot::default() }).collect(),
-            free: (0..count as u16).rev().collect(),
+    pub(super) fn new(count: usize, device: Device) -> Result<Self, Error> {
+        Ok(Self {
+            slots: filled(count, |_| CallerSlot { steps: Steps::ALL, ..CallerSlot::default() })?,
+            free: filled(count, |index| (count - 1 - index) as u16)?.into(),
             last_generation: 0,
             plans: Plans::default(),
             device,
             awaited: Outcome::new(0),
             unflushed: 0,
             flush_status: Ok(()),
-        }
+        })
     }
 
     #[inline(always)]
@@ -144,7 +144,7 @@ impl Slots {
     }
 
     /// `on_outcome` for a plain outcome. With no branches the completion is built where the caller
-    /// wants it. Moving it there stalls until earlier stores to core memory have finished.
+    /// wants it. Moving it there stalls until earlier stores to shared memory have finished.
     #[inline(always)]
     pub(super) fn end_plainly(&mut self, outcome: &Outcome) -> Completion {
         self.free.push(outcome.op);
@@ -190,7 +190,7 @@ impl Slots {
             self.free.push(outcome.op);
             if std::mem::take(&mut slot.has_plan) {
                 // SAFETY: the operation has retired, so its plan is ours.
-                self.plans.give_back(unsafe { core.arguments.plan(outcome.op) }.take());
+                self.plans.give_back(unsafe { core.argument_table.plan(outcome.op) }.take());
             }
         }
         match slot.waiter {
@@ -227,8 +227,8 @@ impl Slots {
             held,
             peer: outcome.peer,
             tag: outcome.tag,
-            // SAFETY: the operation has completed, so its annex is ours.
-            tensor: if outcome.has_tensor { unsafe { core.arguments.get(outcome.op) }.tensor } else { None },
+            // SAFETY: the operation has completed, so its arguments are ours.
+            tensor: if outcome.has_tensor { unsafe { core.argument_table.get(outcome.op) }.tensor } else { None },
             buffer: if held { None } else { slot.buffer.take() },
             loan: None,
             reply: None,
@@ -239,7 +239,8 @@ impl Slots {
         }
         if let Err(reason) = outcome.status {
             // SAFETY: as above.
-            let recorded = outcome.has_cause.then(|| unsafe { core.arguments.get(outcome.op) }.error.take()).flatten();
+            let recorded =
+                outcome.has_cause.then(|| unsafe { core.argument_table.get(outcome.op) }.cause.take()).flatten();
             completion.cause = recorded.filter(|cause| cause.kind() == reason);
         } else if let Delivery::Memory { address, on_gpu } = outcome.delivery {
             let hold = Hold::new(&core.shared, outcome.op);

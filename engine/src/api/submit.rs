@@ -56,17 +56,9 @@ impl LaneState {
     }
 
     #[inline(always)]
-    pub(super) fn annex(&mut self, draft: &Draft) -> &mut OpArguments {
+    pub(super) fn arguments(&mut self, draft: &Draft) -> &mut OpArguments {
         // SAFETY: the core has no operation in progress in a draft's slot.
-        unsafe { self.core.arguments.get(draft.command.op) }
-    }
-
-    /// Gives a draft its address or its key.
-    #[inline(always)]
-    pub(super) fn attach_bytes(&mut self, draft: &Draft, bytes: &[u8]) {
-        let annex = self.annex(draft);
-        annex.bytes[..bytes.len()].copy_from_slice(bytes);
-        annex.address_len = bytes.len();
+        unsafe { self.core.argument_table.get(draft.command.op) }
     }
 
     /// Drafts an operation from a plan, which `fill` makes. The draft must be launched.
@@ -84,7 +76,7 @@ impl LaneState {
             Ok(Draft { command, .. }) => {
                 self.slots.slot(command.op).has_plan = true;
                 // SAFETY: the slot is free.
-                *unsafe { self.core.arguments.plan(command.op) } = Some(plan);
+                *unsafe { self.core.argument_table.plan(command.op) } = Some(plan);
             }
             Err(_) => self.slots.plans.give_back(Some(plan)),
         }
@@ -108,18 +100,18 @@ impl LaneState {
             };
             refusal.map_or(Ok(()), |text| Err(Error::fixed(ErrorKind::InvalidArgument, text)))?;
             context.check_not_capturing(stream)?;
-            self.annex(draft).then = stream;
+            self.arguments(draft).then = stream;
             draft.flag(Flags::ORDERED);
         }
         if let Some(stream) = options.after {
             context.check_not_capturing(stream)?;
-            let annex = self.annex(draft);
-            let event = match &annex.after_event {
+            let arguments = self.arguments(draft);
+            let event = match &arguments.after_event {
                 Some(event) => event,
-                None => annex.after_event.insert(Arc::new(Event::new(context)?)),
+                None => arguments.after_event.insert(Arc::new(Event::new(context)?)),
             };
             event.record(stream)?;
-            annex.after = stream;
+            arguments.after = stream;
             draft.flag(Flags::GATED);
         }
         Ok(draft.command.flags)

@@ -4,10 +4,10 @@ use arrayvec::ArrayVec;
 
 use super::route::MAX_ORDERED_COMMANDS;
 use crate::copy::{Direction, GpuSignal, Method, Route, StagingBuffer, StreamClass, Tile, choose_method, copy_by_cpu};
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Result};
 use crate::kv::Plan;
 use crate::memory::Span;
-use crate::ops::{Action, Command, Flags, OpQueue, Service, Steps};
+use crate::ops::{Action, Command, Flags, OpQueue, Service, Steps, filled};
 use crate::resources::Resources;
 
 /// How much the CPU copies for one queue in one pass.
@@ -81,9 +81,9 @@ pub(crate) struct BlockCopies {
 }
 
 impl BlockCopies {
-    pub(crate) fn new(max_operations: usize) -> Self {
-        let jobs = std::iter::repeat_with(CopyJob::default).take(max_operations).collect();
-        Self { jobs, queues: Default::default(), waiting_jobs: 0, ordered_commands: 0 }
+    pub(crate) fn new(max_operations: usize) -> Result<Self> {
+        let jobs = filled(max_operations, |_| CopyJob::default())?;
+        Ok(Self { jobs, queues: Default::default(), waiting_jobs: 0, ordered_commands: 0 })
     }
 
     fn job(&mut self, op: u16) -> &mut CopyJob {
@@ -91,7 +91,7 @@ impl BlockCopies {
     }
 
     /// # Safety
-    /// The memory of the plan in the annex stays valid, and is left alone, until it is reported free.
+    /// The memory of the plan in the arguments stays valid, and is left alone, until it is reported free.
     pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         let op = command.op;
         let route = if let Action::Copy(route) = command.action { Some(route) } else { None };

@@ -1,6 +1,15 @@
 //! Copies that the CPU makes.
 
 use crate::kv::{RangeCursor, next_run};
+use crate::memory::ValidSpan;
+
+/// Copies between two ranges of host memory that have the same length.
+#[inline(always)]
+pub(crate) fn copy_span(to: ValidSpan, from: ValidSpan) {
+    assert!(to.len == from.len && !to.on_gpu && !from.on_gpu);
+    // SAFETY: both spans are valid host memory of this length.
+    unsafe { std::ptr::copy(from.address as *const u8, to.address as *mut u8, from.len) };
+}
 
 /// Copies until a cursor ends or the budget is spent, and returns how many bytes that was.
 ///

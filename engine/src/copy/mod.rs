@@ -7,7 +7,7 @@ mod gpu;
 mod method;
 mod staging;
 
-pub(crate) use cpu::copy_by_cpu;
+pub(crate) use cpu::{copy_by_cpu, copy_span};
 pub(crate) use gather::{Batch, GatherLauncher, Tile};
 pub(crate) use gpu::{GpuQueue, GpuSignal, StreamClass};
 pub(crate) use method::{Direction, Method, Route, choose_method, suits_engines_in_background};

@@ -8,7 +8,7 @@ use crate::memory::{Locality, SharedMemory, Span, create_filled_segment};
 /// Buffers of one size, resident from the start, and pinned if there is a GPU.
 /// Whoever starts a copy with one keeps the pool alive until that copy has ended.
 pub(crate) struct StagingPool {
-    _memory: SharedMemory,
+    memory: SharedMemory,
     free: Vec<StagingBuffer>,
 }
 
@@ -26,7 +26,17 @@ impl StagingPool {
         }
         let memory = SharedMemory::host(segment, Access::ReadWrite, locality.gpu)?;
         let buffer_at = |index| memory.span().part(index * buffer_bytes, buffer_bytes).map(StagingBuffer);
-        Ok(Self { free: (0..buffers).filter_map(buffer_at).collect(), _memory: memory })
+        Ok(Self { free: (0..buffers).filter_map(buffer_at).collect(), memory })
+    }
+
+    /// All of the buffers, for registering them.
+    pub(crate) fn span(&self) -> Span {
+        self.memory.span()
+    }
+
+    #[inline]
+    pub(crate) fn has_free(&self) -> bool {
+        !self.free.is_empty()
     }
 
     /// The buffer that was given back last, which is the likeliest to be in the CPU's cache.

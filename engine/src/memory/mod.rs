@@ -1,5 +1,6 @@
 //! Memory: the caller's buffers, pools and shareable regions.
 
+mod atomic;
 mod buffer;
 mod device;
 mod dtype;
@@ -11,6 +12,7 @@ mod scratch;
 mod shared;
 mod size;
 pub(crate) mod tensor;
+mod valid_span;
 
 pub use buffer::{Buffer, Destination, Source};
 pub use device::Device;
@@ -20,6 +22,7 @@ pub use scratch::ScratchPool;
 pub use size::parse_size;
 pub use tensor::TensorInfo;
 
+pub(crate) use atomic::{AtomicLayout, AtomicMemory, load_bytes, store_bytes};
 pub(crate) use buffer::{Owner, checked_part, copy_now};
 pub(crate) use device::Span;
 pub(crate) use hold::{Hold, LaneShared};
@@ -28,3 +31,4 @@ pub(crate) use region::{Region, reopen_read_only};
 pub(crate) use shared::{SharedMemory, create_filled_segment, create_segment, join_segment};
 #[allow(unused_imports)]
 pub(crate) use spinlane_ring::mapping::HostMapping;
+pub(crate) use valid_span::ValidSpan;

@@ -3,72 +3,106 @@
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use spinlane_ring::parcel::ParcelId;
 
-use crate::error::Error;
+use super::limits::{MAX_ADDRESS_BYTES, MAX_INLINE_BYTES, MAX_KEY_BYTES};
+use super::op_map::filled;
+use crate::error::{Error, Result};
 use crate::kv::Plan;
 use crate::memory::{Span, TensorInfo};
 use crate::sys::cuda::{Event, Stream};
 
-/// A field means something only if the operation's command says so.
-#[repr(C, align(64))]
+/// A field means something only if the operation's command or outcome says so.
+#[repr(align(64))]
 pub(crate) struct OpArguments {
-    /// An address or a key on the way in. On the way out, an inline message that must outlive its frame.
-    pub(crate) bytes: [u8; super::limits::MAX_INLINE_BYTES],
-    pub(crate) address_len: usize,
-    pub(crate) parcel: ParcelId,
-    /// The incarnation of a ticket's owner.
-    pub(crate) owner: u64,
-    /// Where a ticket says that its message lies whole. The address is 0 if it does not say.
-    pub(crate) whole_at: Span,
-    /// The region that an in-place message lies in, and its offset there. None is the pool.
-    pub(crate) region: Option<(u64, usize)>,
+    pub(crate) subject: Subject,
+    /// The dtype and shape that go with a message, in either direction.
     pub(crate) tensor: Option<TensorInfo>,
     pub(crate) after: Stream,
     /// Made on first use and kept for the slot's later operations.
     pub(crate) after_event: Option<Arc<Event>>,
     pub(crate) then: Stream,
-    /// Why a connection failed, at more length than a status.
-    pub(crate) error: Option<Error>,
-    /// Whom a connection with an empty address is to.
-    pub(crate) metadata: Vec<u8>,
+    /// Why the operation failed, at more length than a status.
+    pub(crate) cause: Option<Error>,
 }
 
-/// An annex belongs to the caller's side until the command is submitted, and then to the core
-/// until the operation completes. The command and the notice carry it across. A plan stays with
-/// the core for longer, until the operation retires.
+/// What an operation is about.
+pub(crate) enum Subject {
+    None,
+    /// A connect is to this address.
+    Address(ArrayVec<u8, MAX_ADDRESS_BYTES>),
+    /// A connect is to the endpoint that this metadata describes.
+    Metadata(Vec<u8>),
+    Ticket(TicketFacts),
+    /// A lease's key.
+    Key(ArrayVec<u8, MAX_KEY_BYTES>),
+    /// Where a message that goes in place lies.
+    Origin(Origin),
+    /// A message that the core has taken out of its frame, for a loan or for the GPU to read.
+    InlineMessage([u8; MAX_INLINE_BYTES]),
+}
+
+/// What a get's ticket says.
+pub(crate) struct TicketFacts {
+    /// The owner's address, not yet checked.
+    pub(crate) address: ArrayVec<u8, MAX_ADDRESS_BYTES>,
+    /// The owner's incarnation.
+    pub(crate) owner: u64,
+    pub(crate) parcel: ParcelId,
+    /// Where the whole message lies in the owner's registered memory.
+    pub(crate) whole_at: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// A reservation in the endpoint's pool.
+    Pool,
+    Region {
+        id: u64,
+        offset: usize,
+    },
+    /// Memory that is registered with NIXL, and that no peer can map.
+    Registered,
+}
+
+impl OpArguments {
+    /// Empty unless the operation is about a lease.
+    pub(crate) fn key(&self) -> &[u8] {
+        if let Subject::Key(key) = &self.subject { key } else { &[] }
+    }
+
+    /// # Panics
+    /// Unless the operation is about a ticket.
+    #[inline]
+    pub(crate) fn ticket(&self) -> &TicketFacts {
+        let Subject::Ticket(ticket) = &self.subject else { unreachable!("a get has a ticket") };
+        ticket
+    }
+}
+
+/// An operation's arguments belong to the caller's side until the command is submitted, and then to
+/// the core until the operation completes. The command and the notice carry them across. A plan
+/// stays with the core for longer, until the operation retires.
 pub(crate) struct ArgumentTable {
     arguments: Box<[UnsafeCell<OpArguments>]>,
     plans: Box<[UnsafeCell<Option<Box<Plan>>>]>,
 }
 
-// SAFETY: each annex is used by one side at a time.
+// SAFETY: each operation's arguments are used by one side at a time.
 unsafe impl Sync for ArgumentTable {}
 
 impl ArgumentTable {
-    pub(crate) fn new(count: usize) -> Self {
-        let empty = |_| {
-            UnsafeCell::new(OpArguments {
-                bytes: [0; super::limits::MAX_INLINE_BYTES],
-                address_len: 0,
-                parcel: ParcelId::default(),
-                owner: 0,
-                whole_at: Span::default(),
-                region: None,
-                tensor: None,
-                after: Stream::NULL,
-                after_event: None,
-                then: Stream::NULL,
-                error: None,
-                metadata: Vec::new(),
-            })
-        };
-        Self { arguments: (0..count).map(empty).collect(), plans: (0..count).map(|_| UnsafeCell::default()).collect() }
+    pub(crate) fn new(count: usize) -> Result<Self> {
+        let (after, then) = (Stream::NULL, Stream::NULL);
+        let empty =
+            |_| OpArguments { subject: Subject::None, tensor: None, after, after_event: None, then, cause: None };
+        Ok(Self { arguments: filled(count, |op| empty(op).into())?, plans: filled(count, |_| UnsafeCell::default())? })
     }
 
     /// # Safety
-    /// The annex belongs to the caller's side for as long as the reference lives, and the caller
-    /// holds no other reference to it.
+    /// The arguments belong to the caller's side for as long as the reference lives, and the caller
+    /// holds no other reference to them.
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "ownership follows the operation, not the borrow")]
     pub(crate) unsafe fn get(&self, op: u16) -> &mut OpArguments {

@@ -32,13 +32,13 @@ bit_set! {
     /// How to run an operation.
     Flags {
         ON_GPU = 1,
-        /// It starts after the event in its annex.
+        /// It starts after the event in its arguments.
         GATED = 2,
-        /// The stream in its annex waits for it, so it queues its whole copy at once or fails.
+        /// The stream in its arguments waits for it, so it queues its whole copy at once or fails.
         ORDERED = 4,
         /// The caller wants to hear when the source has been copied.
         REPORTS_COPY = 8,
-        /// Its annex has a dtype and shape to send.
+        /// Its arguments have a dtype and shape to send.
         HAS_TENSOR = 16,
         /// It gives way to other copies.
         BACKGROUND = 32,
@@ -72,21 +72,21 @@ pub(crate) enum Sink {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
-    /// To the address in the annex.
+    /// To the address in the arguments.
     Connect(Endpoint),
     Send {
         peer: Peer,
         tag: u64,
     },
     Recv(Sender, Sink),
-    /// As the parcel that the annex names.
+    /// As the parcel that the arguments name.
     Put(Endpoint),
-    /// The ticket in the annex.
+    /// The ticket in the arguments.
     Get(Endpoint, Sink),
     Reserve(Endpoint),
     /// Ends the loan that this slot holds.
     Release,
-    /// The blocks of its plan, under the key in its annex.
+    /// The blocks of its plan, under the key in its arguments.
     Offer {
         endpoint: Endpoint,
         readers: u32,
@@ -97,7 +97,7 @@ pub(crate) enum Action {
         generation: u64,
         layers_ready: u32,
     },
-    /// These three have their key in the annex, and a pull has a plan.
+    /// These three have their key in the arguments, and a pull has a plan.
     Pull(Peer),
     Renew {
         peer: Peer,
@@ -176,7 +176,7 @@ pub(crate) struct Outcome {
     pub(crate) steps: Steps,
     pub(crate) status: Result<(), ErrorKind>,
     pub(crate) path: Option<Path>,
-    /// The annex has the dtype and shape that came with the message.
+    /// The arguments have the dtype and shape that came with the message.
     pub(crate) has_tensor: bool,
     /// Its arguments say why it failed.
     pub(crate) has_cause: bool,

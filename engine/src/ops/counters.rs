@@ -177,8 +177,8 @@ impl Deref for Counters {
 pub(crate) struct Gauges(Arc<Counters>, u8);
 
 impl Gauges {
-    pub(crate) fn new(counters: &Arc<Counters>, port: u8) -> Self {
-        Self(counters.clone(), port)
+    pub(crate) fn new(counters: &Arc<Counters>, endpoint_index: u8) -> Self {
+        Self(counters.clone(), endpoint_index)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The operations' deadlines, as a binary heap from which any entry can be removed.
 
-use super::NO_OP;
+use super::op_map::{filled, reserved};
+use super::queue::NO_OP;
+use crate::error::Result;
 use crate::sys::NEVER;
 
 pub(super) struct Deadlines {
@@ -10,8 +12,8 @@ pub(super) struct Deadlines {
 }
 
 impl Deadlines {
-    pub(super) fn new(max_operations: usize) -> Self {
-        Self { heap: Vec::with_capacity(max_operations), positions: vec![NO_OP; max_operations].into() }
+    pub(super) fn new(max_operations: usize) -> Result<Self> {
+        Ok(Self { heap: reserved(max_operations)?, positions: filled(max_operations, |_| NO_OP)? })
     }
 
     #[inline]

@@ -29,7 +29,7 @@ macro_rules! handle {
             }
 
             #[inline(always)]
-            pub(crate) fn port(self) -> u8 {
+            pub(crate) fn endpoint_index(self) -> u8 {
                 (self.0.get() >> 16) as u8
             }
         }
@@ -47,14 +47,14 @@ handle! {
 }
 
 impl Endpoint {
-    pub(crate) fn new(port: u8) -> Self {
-        Self(unique(u32::from(port) << 16))
+    pub(crate) fn new(endpoint_index: u8) -> Self {
+        Self(unique(u32::from(endpoint_index) << 16))
     }
 }
 
 impl Peer {
-    pub(crate) fn new(port: u8, link: u16) -> Self {
-        Self(unique(u32::from(port) << 16 | u32::from(link)))
+    pub(crate) fn new(endpoint_index: u8, link: u16) -> Self {
+        Self(unique(u32::from(endpoint_index) << 16 | u32::from(link)))
     }
 
     #[inline(always)]

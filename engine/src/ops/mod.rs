@@ -6,14 +6,16 @@ pub(crate) mod counters;
 mod deadlines;
 mod handles;
 pub(crate) mod limits;
+mod op_map;
 mod queue;
 mod table;
 
 pub use counters::LaneStats;
 pub use handles::{Endpoint, Path, Peer, Sender};
 
-pub(crate) use arguments::{ArgumentTable, OpArguments};
+pub(crate) use arguments::{ArgumentTable, OpArguments, Origin, Subject, TicketFacts};
 pub(crate) use command::{Action, Command, Delivery, Flags, Notice, Outcome, Service, Sink, Steps};
 pub(crate) use counters::Counters;
+pub(crate) use op_map::{OpMap, filled, reserved};
 pub(crate) use queue::{NO_OP, OpQueue};
 pub(crate) use table::Ops;

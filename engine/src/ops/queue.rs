@@ -1,6 +1,11 @@
 //! Queues of operations that never allocate, and that an operation leaves in O(1) from anywhere.
 
+use super::op_map::filled;
+use crate::error::Result;
+
 pub(crate) const NO_OP: u16 = u16::MAX;
+/// Stands for both neighbours of an operation that is in no queue.
+const NOT_QUEUED: u16 = u16::MAX - 1;
 
 /// The two ends of one queue.
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +42,8 @@ struct Neighbours {
 }
 
 impl QueueLinks {
-    pub(super) fn new(count: usize) -> Self {
-        Self(vec![Neighbours { previous: NO_OP, next: NO_OP }; count].into())
+    pub(super) fn new(count: usize) -> Result<Self> {
+        filled(count, |_| Neighbours { previous: NOT_QUEUED, next: NOT_QUEUED }).map(Self)
     }
 
     #[inline(always)]
@@ -50,10 +55,13 @@ impl QueueLinks {
         }
     }
 
+    /// The operation is in this queue or in none.
     #[inline(always)]
     pub(crate) fn remove(&mut self, queue: &mut OpQueue, op: u16) {
-        let Neighbours { previous, next } = self.0[usize::from(op)];
+        let unqueued = Neighbours { previous: NOT_QUEUED, next: NOT_QUEUED };
+        let Neighbours { previous, next } = std::mem::replace(&mut self.0[usize::from(op)], unqueued);
         match previous {
+            NOT_QUEUED => return,
             NO_OP => queue.head = next,
             _ => self.0[usize::from(previous)].next = next,
         }
@@ -65,6 +73,6 @@ impl QueueLinks {
 
     #[inline(always)]
     pub(crate) fn after(&self, op: u16) -> Option<u16> {
-        Some(self.0[usize::from(op)].next).filter(|&next| next != NO_OP)
+        Some(self.0[usize::from(op)].next).filter(|&next| next < NOT_QUEUED)
     }
 }

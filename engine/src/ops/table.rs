@@ -3,16 +3,23 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
+
 use super::deadlines::Deadlines;
+use super::limits::{INTERNAL_OPERATIONS, MAX_INLINE_BYTES};
+use super::op_map::{filled, reserved};
 use super::queue::QueueLinks;
-use super::{ArgumentTable, Command, Counters, Flags, Notice, OpArguments, Outcome, Service, Steps};
-use crate::error::{Error, ErrorKind};
+use super::{ArgumentTable, Command, Counters, Flags, Notice, OpArguments, Outcome, Service, Steps, Subject};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kv::Plan;
+use crate::memory::{Span, ValidSpan};
 use crate::sys::{NEVER, now_ns};
 
 struct OpEntry {
     outcome: Outcome,
     service: Service,
+    /// Of a relay operation: its endpoint's place in the lane's table.
+    endpoint_index: u8,
     flags: Flags,
     /// Copies in flight, by the GPU or a NIC.
     copies: u32,
@@ -25,38 +32,46 @@ struct OpEntry {
 
 pub(crate) struct Ops {
     entries: Box<[OpEntry]>,
+    free_internal: ArrayVec<u16, INTERNAL_OPERATIONS>,
     deadlines: Deadlines,
     /// How many timed operations are in progress.
     timed: usize,
     until_sample: u8,
     pub(crate) queues: QueueLinks,
     pub(crate) notices: VecDeque<Notice>,
-    pub(crate) arguments: Arc<ArgumentTable>,
+    pub(crate) argument_table: Arc<ArgumentTable>,
     pub(crate) counters: Arc<Counters>,
 }
 
 impl Ops {
-    pub(crate) fn new(max_operations: usize, counters: Counters) -> Self {
+    /// `slots` counts the internal operations too.
+    pub(crate) fn new(slots: usize, counters: Counters) -> Result<Self> {
         let retired = |op| OpEntry {
             outcome: Outcome { steps: Steps::ALL, ..Outcome::new(op as u16) },
             service: Service::default(),
+            endpoint_index: 0,
             flags: Flags::default(),
             copies: 0,
             retires_at_gate: false,
             weight: 0,
             started_ns: 0,
         };
-        Self {
+        Ok(Self {
             timed: 0,
             until_sample: 0,
-            entries: (0..max_operations).map(retired).collect(),
-            deadlines: Deadlines::new(max_operations),
-            queues: QueueLinks::new(max_operations),
+            entries: filled(slots, retired)?,
+            free_internal: (slots - INTERNAL_OPERATIONS..slots).rev().map(|op| op as u16).collect(),
+            deadlines: Deadlines::new(slots)?,
+            queues: QueueLinks::new(slots)?,
             // An operation makes at most three notices.
-            notices: VecDeque::with_capacity(3 * max_operations),
-            arguments: Arc::new(ArgumentTable::new(max_operations)),
+            notices: reserved(3 * slots)?.into(),
+            argument_table: Arc::new(ArgumentTable::new(slots)?),
             counters: Arc::new(counters),
-        }
+        })
+    }
+
+    pub(crate) fn slots(&self) -> usize {
+        self.entries.len()
     }
 
     #[inline(always)]
@@ -70,16 +85,43 @@ impl Ops {
         let weight = self.counters.count_submission(command.len, &mut self.until_sample);
         self.timed += usize::from(weight > 0);
         let (outcome, started_ns) = (Outcome::new(op), if weight > 0 { now_ns() } else { 0 });
-        self.entries[usize::from(op)] =
-            OpEntry { outcome, service, flags, copies: 0, retires_at_gate: false, weight, started_ns };
+        let entry = &mut self.entries[usize::from(op)];
+        // The release of a loan takes over its slot, and must find its endpoint.
+        let endpoint_index = entry.endpoint_index;
+        *entry =
+            OpEntry { outcome, service, endpoint_index, flags, copies: 0, retires_at_gate: false, weight, started_ns };
     }
 
-    /// Readies a slot past the caller's for work of the core's own, which has a plan and of which
-    /// the caller never hears.
-    pub(crate) fn begin_internal(&mut self, op: u16) {
+    /// Takes a slot past the caller's for work of the core's own, which has a plan and of which the
+    /// caller never hears.
+    pub(crate) fn begin_internal(&mut self) -> Option<u16> {
+        let op = self.free_internal.pop()?;
         self.entries[usize::from(op)].outcome = Outcome::new(op);
-        // SAFETY: the caller's side never uses this slot.
-        unsafe { self.arguments.plan(op) }.get_or_insert_default();
+        self.plan_slot(op).get_or_insert_default();
+        Some(op)
+    }
+
+    pub(crate) fn end_internal(&mut self, op: u16) {
+        self.free_internal.push(op);
+    }
+
+    #[inline(always)]
+    pub(crate) fn endpoint_index(&self, op: u16) -> u8 {
+        self.entry(op).endpoint_index
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_endpoint_index(&mut self, op: u16, endpoint_index: u8) {
+        self.entries[usize::from(op)].endpoint_index = endpoint_index;
+    }
+
+    /// Room for an inline message of `len` bytes, which stays as it is until the operation retires.
+    pub(crate) fn inline_buffer(&mut self, op: u16, len: usize) -> ValidSpan {
+        let subject = &mut self.arguments(op).subject;
+        *subject = Subject::InlineMessage([0; MAX_INLINE_BYTES]);
+        let Subject::InlineMessage(bytes) = subject else { unreachable!("it has just been set") };
+        // SAFETY: only a new operation replaces a slot's subject, and the table outlives every loan.
+        unsafe { ValidSpan::new(Span { address: bytes[..len].as_mut_ptr() as usize, len, on_gpu: false }) }
     }
 
     /// Starts the clock. It comes after the operation's first steps, to keep them quick.
@@ -114,12 +156,12 @@ impl Ops {
     }
 
     /// # Panics
-    /// If the operation has completed, since the annex is then the caller's again.
+    /// If the operation has completed, since the arguments are then the caller's again.
     #[inline]
-    pub(crate) fn annex(&mut self, op: u16) -> &mut OpArguments {
+    pub(crate) fn arguments(&mut self, op: u16) -> &mut OpArguments {
         assert!(!self.is_completed(op));
         // SAFETY: the operation is in progress, and `&mut self` rules out a second reference.
-        unsafe { self.arguments.get(op) }
+        unsafe { self.argument_table.get(op) }
     }
 
     /// The plan's place, for an operation that has not retired.
@@ -127,7 +169,7 @@ impl Ops {
     pub(crate) fn plan_slot(&mut self, op: u16) -> &mut Option<Box<Plan>> {
         assert!(!self.entry(op).outcome.steps.has(Steps::RETIRED));
         // SAFETY: the plan is the core's until then, and `&mut self` rules out a second reference.
-        unsafe { self.arguments.plan(op) }
+        unsafe { self.argument_table.plan(op) }
     }
 
     /// The plan of an operation that has one and has not retired.
@@ -142,7 +184,7 @@ impl Ops {
     pub(crate) fn explain(&mut self, op: u16, cause: Error) -> ErrorKind {
         let kind = cause.kind();
         if !self.is_completed(op) {
-            self.annex(op).error = Some(cause);
+            self.arguments(op).cause = Some(cause);
             self.outcome(op).has_cause = true;
         }
         kind

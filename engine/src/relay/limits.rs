@@ -1,63 +1,63 @@
 //! The relay's limits and tuning, in one place.
 
-/// How many readers one lane gathers blocks for at once. Each takes an operation past the caller's.
-pub(crate) use crate::ops::limits::INTERNAL_OPERATIONS as SERVES;
-/// Operations are numbered in 16 bits.
-pub(crate) use crate::ops::limits::MAX_OPERATIONS;
 /// Endpoints are numbered in 8 bits.
 pub(crate) const MAX_ENDPOINTS: usize = 256;
-pub(super) const MAX_PEERS: usize = 1 << 14;
-/// Peers on this host claim under lower numbers than this, and far ones under this and their link's index.
-pub(super) const FIRST_FAR_CLAIMANT: u16 = 0x8000;
-pub(super) const MIN_POOL_BYTES: usize = 4096;
-pub(super) const MAX_POOL_BYTES: usize = spinlane_ring::credits::MAX_CAPACITY_BYTES as usize;
+pub(crate) const MAX_PEERS: usize = 1 << 14;
+/// Peers on this host claim under lower numbers than this, and those over NIXL under this plus their link's index.
+pub(crate) const FIRST_NIXL_CLAIMANT: u16 = 0x8000;
+pub(crate) const MIN_POOL_BYTES: usize = 4096;
+pub(crate) const MAX_POOL_BYTES: usize = spinlane_ring::credits::MAX_CAPACITY_BYTES as usize;
 /// Shareable allocations that one endpoint has lent from and that are still alive.
-pub(super) const MAX_REGIONS: usize = 4096;
+pub(crate) const MAX_REGIONS: usize = 4096;
 
 /// Frames in each direction of a channel.
-pub(super) const FRAMES: usize = 256;
-/// The largest message that travels inside its frame.
-pub(crate) use crate::ops::limits::MAX_INLINE_BYTES;
+pub(crate) const FRAMES: usize = 256;
+
+/// How many frames ahead a sender prefetches, as does a reader that has fallen behind.
+pub(crate) const PREFETCH_FRAMES: u64 = 6;
 
 /// A parcel that streams gives its window back in this many strides.
-pub(super) const STRIDES: usize = 4;
+pub(crate) const STRIDES: usize = 4;
 
 /// Up to this size a GPU tensor is quicker through pinned memory, or nearly so, whenever other
 /// kernels run: a device-to-device copy waits for its process's time slice, about 2 ms.
-pub(super) const MAX_PINNED_BYTES: usize = 64 << 20;
+pub(crate) const MAX_PINNED_BYTES: usize = 64 << 20;
 
 /// How much one source may copy in one pass, so that the others do not wait long.
-pub(super) const PASS_BYTES: usize = 256 << 10;
+pub(crate) const PASS_BYTES: usize = 256 << 10;
 /// What any step counts against `PASS_BYTES`, which bounds a pass over tiny messages.
-pub(super) const STEP_COST_BYTES: usize = 4 << 10;
+pub(crate) const STEP_COST_BYTES: usize = 4 << 10;
 /// What queueing a GPU copy counts: it takes the CPU as long as copying this much.
-pub(super) const GPU_STEP_COST_BYTES: usize = 64 << 10;
+pub(crate) const GPU_STEP_COST_BYTES: usize = 64 << 10;
+
+/// How many returns one link may deliver in one pass.
+pub(crate) const RETURNS_PER_PASS: usize = 64;
 
 /// A put up to this size is copied before its ticket is returned. A larger one gains more from
 /// the ticket travelling meanwhile.
-pub(super) const MAX_EAGER_PUT_BYTES: usize = 4 << 10;
+pub(crate) const MAX_EAGER_PUT_BYTES: usize = 4 << 10;
 
 /// How much of a pool one peer may hold. It is whole pages, so it divides into strides.
-pub(super) fn quota_bytes(pool_bytes: usize, percent: usize) -> usize {
+pub(crate) fn quota_bytes(pool_bytes: usize, percent: usize) -> usize {
     (pool_bytes * percent / 100 / MIN_POOL_BYTES).max(1) * MIN_POOL_BYTES
 }
 
 /// Whether a peer that holds `held` bytes may take `more`. One that holds nothing may exceed its
 /// quota with a single message, which could otherwise never reach it.
 #[inline]
-pub(super) fn is_within_quota(held: usize, more: usize, quota: usize) -> bool {
+pub(crate) fn is_within_quota(held: usize, more: usize, quota: usize) -> bool {
     held == 0 || held + more <= quota
 }
 
 /// How much of a message of `len` bytes the CPU writes before it lets the reader follow.
 #[inline]
-pub(super) fn host_chunk_bytes(len: usize) -> usize {
+pub(crate) fn host_chunk_bytes(len: usize) -> usize {
     (len / 8).next_power_of_two().clamp(8 << 10, 64 << 10)
 }
 
 /// The same for a copy across PCIe. Each chunk costs a few microseconds, and the last one cannot
 /// overlap with the reader's, so the best size grows as the root of the length.
 #[inline]
-pub(super) fn gpu_chunk_bytes(len: usize) -> usize {
+pub(crate) fn gpu_chunk_bytes(len: usize) -> usize {
     (len.isqrt() * 256).next_power_of_two().clamp(128 << 10, 4 << 20)
 }

@@ -1,190 +1,92 @@
-//! One connection, as the lane sees it.
-
-use std::collections::BTreeMap;
-use std::sync::Arc;
+//! One connection, as the lane's core sees it: what every form needs of it, whatever its transport.
 
 use spinlane_ring::doorbell::Ringer;
 
-use super::far::FarLink;
-use super::layout::{Board, Rings, work};
-use super::lease::LinkLeases;
-use super::limits::{FRAMES, quota_bytes};
-use super::packet::Profile;
+use super::limits::quota_bytes;
+use super::transport::Transport;
+use super::wire::features::Features;
+use super::wire::link_segment::Rings;
+use super::wire::packet::EndpointProfile;
+use super::wire::parcel_table::ParcelTable;
 use crate::error::ErrorKind;
-use crate::memory::SharedMemory;
-use crate::ops::{NO_OP, OpQueue, Peer};
-use crate::sys::socket::WakeSocket;
+use crate::ops::Peer;
 
-/// A number for the host pool and one for the device pool.
+/// A count of bytes for the host pool, and one for the device pool.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct PerPool([usize; 2]);
+pub(crate) struct PerPool([usize; 2]);
 
 impl PerPool {
-    pub(super) fn quotas(profile: &Profile) -> Self {
+    /// How much of each of an endpoint's pools one peer may hold.
+    pub(crate) fn quotas(profile: &EndpointProfile) -> Self {
         Self([profile.pool_bytes, profile.device_pool_bytes].map(|bytes| quota_bytes(bytes, profile.quota_percent)))
     }
 
     #[inline(always)]
-    pub(super) fn of(&mut self, on_gpu: bool) -> &mut usize {
+    pub(crate) fn of(&mut self, on_gpu: bool) -> &mut usize {
         &mut self.0[usize::from(on_gpu)]
     }
 }
 
-/// A peer's memory, mapped here.
-pub(super) struct Remote {
-    pub(super) incarnation: u64,
-    pub(super) board: Board,
-    /// None if the peer is on another host.
-    pub(super) pool: Option<SharedMemory>,
-    /// None if the peer has none, or this lane cannot read it.
-    pub(super) device_pool: Option<SharedMemory>,
-    pub(super) quotas: PerPool,
+/// What we know of the endpoint at a link's other end.
+pub(crate) struct RemoteEndpoint {
+    pub(crate) incarnation: u64,
+    pub(crate) parcels: ParcelTable,
+    pub(crate) quotas: PerPool,
     /// The number under which we claim its parcels.
-    pub(super) claimant: u16,
+    pub(crate) our_claimant: u16,
+    /// Those that both sides have.
+    #[expect(dead_code, reason = "no feature has a bit yet")]
+    pub(crate) features: Features,
 }
 
-/// A peer's region.
-pub(crate) enum RegionState {
-    Requested,
-    /// An operation that reads it keeps a reference, since the owner may free it meanwhile.
-    Mapped(Arc<SharedMemory>),
-    Unreadable,
+impl RemoteEndpoint {
+    pub(crate) fn new(profile: &EndpointProfile, parcels: ParcelTable, our_claimant: u16, theirs: Features) -> Self {
+        let features = Features::OURS.shared_with(theirs);
+        Self { incarnation: profile.incarnation, parcels, quotas: PerPool::quotas(profile), our_claimant, features }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkState {
+    Live,
+    /// It is disconnected at the end of this pass, for this reason.
+    Faulty(ErrorKind),
+    /// The peer has been told that we no longer listen. The link is freed when its last user has gone.
+    Detached,
 }
 
 /// Aligned, so that lanes which were made on one thread share no cache line.
 #[repr(align(128))]
 pub(crate) struct Link {
-    pub(super) rings: Rings,
+    pub(crate) rings: Rings,
     /// Set when the lane takes the link in.
-    pub(super) peer: Option<Peer>,
-    /// The operations that are bound to the link, which is polled and stays mapped for them.
-    pub(super) users: usize,
-    pub(super) in_busy_list: bool,
-    /// Something was published that the peer may sleep through.
-    pub(super) owes_ring: bool,
-    pub(super) severed: bool,
-    /// Why the link is to be severed at the end of this pass.
-    pub(super) fault: Option<ErrorKind>,
-    ringer: Ringer,
-
-    /// Sends that have not queued all their bytes yet, in order.
-    pub(super) sends: OpQueue,
-    pub(super) recvs: OpQueue,
-    /// The receive that has begun on a message. The next waits for it, to complete in order.
-    pub(super) receiving: Option<u16>,
-    pub(super) gets: OpQueue,
-    /// How many frames are known to be consumed.
-    pub(super) frames_acknowledged: u64,
-    pub(super) inline_sends: usize,
-    /// For each frame, the inline send that completes when it is consumed.
-    pub(super) frame_owners: [u16; FRAMES],
-
-    /// What our channel has in our pools for this peer.
-    pub(super) sent_bytes: PerPool,
-    /// What we have claimed by ticket in the peer's pools.
-    pub(super) claimed_bytes: PerPool,
-    pub(super) leases: LinkLeases,
-    pub(super) remote: Remote,
-    pub(super) regions: BTreeMap<u64, RegionState>,
-    /// The control thread's name for the link.
-    pub(super) connection: u64,
+    pub(crate) peer: Option<Peer>,
+    pub(crate) state: LinkState,
+    pub(crate) remote: RemoteEndpoint,
     /// The number under which the peer claims our parcels.
-    pub(super) claimant: u16,
-    pub(super) reads_device_pool: bool,
-    /// A link has one of these two.
-    pub(super) bell: Option<WakeSocket>,
-    pub(super) far: Option<Box<FarLink>>,
+    pub(crate) claimant: u16,
+    /// Whether the peer can read our device pool.
+    pub(crate) reads_device_pool: bool,
+    pub(crate) transport: Transport,
+    ringer: Ringer,
 }
 
 impl Link {
-    pub(super) fn new(connection: u64, claimant: u16, rings: Rings, remote: Remote, bell: Option<WakeSocket>) -> Self {
-        Self {
-            rings,
-            peer: None,
-            users: 0,
-            in_busy_list: false,
-            owes_ring: false,
-            severed: false,
-            fault: None,
-            ringer: Ringer::default(),
-            sends: OpQueue::default(),
-            recvs: OpQueue::default(),
-            receiving: None,
-            gets: OpQueue::default(),
-            frames_acknowledged: 0,
-            inline_sends: 0,
-            frame_owners: [NO_OP; FRAMES],
-            sent_bytes: PerPool::default(),
-            claimed_bytes: PerPool::default(),
-            leases: LinkLeases::default(),
-            remote,
-            regions: BTreeMap::new(),
-            connection,
-            claimant,
-            reads_device_pool: false,
-            bell,
-            far: None,
+    pub(crate) fn new(rings: Rings, remote: RemoteEndpoint, claimant: u16, transport: Transport) -> Box<Self> {
+        let (state, ringer) = (LinkState::Live, Ringer::default());
+        Box::new(Self { rings, peer: None, state, remote, claimant, reads_device_pool: false, transport, ringer })
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_detached(&self) -> bool {
+        self.state == LinkState::Detached
+    }
+
+    /// Wakes the peer if it is seen to sleep. Only a doorbell barrier before this makes that sure.
+    #[inline(always)]
+    pub(crate) fn wake_if_asleep(&mut self, offered_work: u8) {
+        if self.ringer.should_ring(self.rings.their_doorbell(), offered_work) {
+            self.transport.wake();
         }
-    }
-
-    /// Wakes the peer if it is seen to sleep. Only a doorbell barrier before it makes that sure.
-    #[inline(always)]
-    pub(super) fn ring_if_asleep(&mut self, offered: u8) {
-        if self.ringer.should_ring(self.rings.their_doorbell(), offered)
-            && let Some(bell) = &self.bell
-        {
-            bell.ring();
-        }
-    }
-
-    pub(super) fn arm(&self) {
-        self.rings.our_doorbell().arm(if self.gets.is_empty() { work::LINK } else { work::LINK | work::TICKETS });
-    }
-}
-
-/// A port's links, by index.
-#[derive(Default)]
-pub(super) struct Links(Vec<Option<Box<Link>>>);
-
-impl Links {
-    /// The index that the next link gets.
-    pub(super) fn vacancy(&self) -> u16 {
-        self.0.iter().position(Option::is_none).unwrap_or(self.0.len()) as u16
-    }
-
-    pub(super) fn insert(&mut self, link: Box<Link>) -> u16 {
-        let index = self.vacancy();
-        self.0.resize_with(self.0.len().max(usize::from(index) + 1), || None);
-        self.0[usize::from(index)] = Some(link);
-        index
-    }
-
-    pub(super) fn remove(&mut self, index: u16) -> Option<Box<Link>> {
-        self.0[usize::from(index)].take()
-    }
-
-    #[inline(always)]
-    pub(super) fn get(&self, index: u16) -> Option<&Link> {
-        self.0.get(usize::from(index))?.as_deref()
-    }
-
-    pub(super) fn indices(&self) -> std::ops::Range<u16> {
-        0..self.0.len() as u16
-    }
-}
-
-impl std::ops::Index<u16> for Links {
-    type Output = Link;
-
-    #[inline(always)]
-    fn index(&self, index: u16) -> &Link {
-        self.get(index).expect("a link outlives its operations")
-    }
-}
-
-impl std::ops::IndexMut<u16> for Links {
-    #[inline(always)]
-    fn index_mut(&mut self, index: u16) -> &mut Link {
-        self.0[usize::from(index)].as_deref_mut().expect("a link outlives its operations")
     }
 }

@@ -1,37 +1,36 @@
-//! The relay. An endpoint has three parts: a `Desk` with the lane's caller, a `Port` in
-//! the lane's core, and a `Site` on the control thread.
+//! The relay: messages, tickets and leases between endpoints.
+//!
+//! An endpoint lives on three threads. Its `EndpointFront` is with the lane's caller, its
+//! `EndpointCore` in the lane's core, and its `EndpointControl` on the control thread.
+//!
+//! From the top down, each of these uses only those after it: `service`, `endpoint`, the forms
+//! (`channel`, `ticket` and `lease`), `parcel`, `links`, and `wire`. `transport` is in two halves:
+//! a link's own half lies below `links`, and the threads and reads that serve links lie above `parcel`.
 
-mod address;
-mod broker;
+#![deny(unsafe_code)]
+
 mod channel;
-mod connection;
-mod directory;
+mod context;
 mod endpoint;
-mod far;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzzing;
-mod inbound;
-mod layout;
 mod lease;
 pub(crate) mod limits;
 mod link;
-mod mail;
-mod outbound;
-mod packet;
-mod peers;
-mod port;
-mod roster;
+mod links;
+mod parcel;
 mod service;
 mod ticket;
-mod transfer;
+mod to_endpoint;
+mod transport;
+pub(crate) mod wire;
 
-pub use endpoint::{EndpointConfig, EndpointInfo};
-pub use far::NixlConfig;
-pub use ticket::Ticket;
+pub use endpoint::config::{EndpointConfig, EndpointInfo};
+pub use transport::nixl::config::NixlConfig;
+pub use wire::ticket::Ticket;
 
-pub(crate) use address::Address;
-pub(crate) use broker::Broker;
-pub(crate) use endpoint::{Desk, LaneContext};
-pub(crate) use far::Card;
-pub(crate) use mail::Request;
+pub(crate) use endpoint::front::{EndpointFront, LaneContext};
+pub(crate) use endpoint::inbox::RelayInbox;
 pub(crate) use service::Relay;
+pub(crate) use transport::shm::connector::ShmConnector;
+pub(crate) use transport::shm::control::ToControl;
+pub(crate) use wire::address::Address;
+pub(crate) use wire::metadata::Metadata;

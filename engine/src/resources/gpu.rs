@@ -11,7 +11,7 @@ impl Resources {
     pub(super) fn begin_on_gpu(&mut self, op: u16) {
         self.streams[usize::from(op)] = None;
         if self.ops.is_gated(op) {
-            let arguments = self.ops.annex(op);
+            let arguments = self.ops.arguments(op);
             if let (Some(event), Some(gpu)) = (arguments.after_event.clone(), &mut self.gpu) {
                 gpu.watch(arguments.after, event, GpuSignal::Gate { op });
             }
@@ -97,7 +97,7 @@ impl Resources {
     /// The stream on which an ordered operation follows the caller's work, if it must.
     fn stream_in_order(&mut self, op: u16) -> Result<Option<Stream>, Error> {
         let is_gated = self.ops.flags(op).has(Flags::GATED);
-        let arguments = self.ops.annex(op);
+        let arguments = self.ops.arguments(op);
         match (arguments.after, arguments.then, &arguments.after_event, &mut self.gpu) {
             (after, then, ..) if is_gated && after == then => Ok(Some(then)),
             (after, _, Some(event), Some(gpu)) if is_gated => gpu.stream_behind(after, event).map(Some),
@@ -107,7 +107,7 @@ impl Resources {
 
     /// An ordered operation has queued all its copies: makes the caller's stream wait for them.
     pub(crate) fn order_callers_stream(&mut self, op: u16) -> Result<(), ErrorKind> {
-        let then = self.ops.annex(op).then;
+        let then = self.ops.arguments(op).then;
         if let (Some(&Some(stream)), Some(gpu)) = (self.streams.get(usize::from(op)), &self.gpu) {
             gpu.hold(then, stream).map_err(|error| self.report(op, error))?;
         }

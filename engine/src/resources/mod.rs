@@ -5,7 +5,7 @@ mod gpu;
 use crate::copy::GpuQueue;
 use crate::error::Result;
 use crate::kv::Plan;
-use crate::ops::{Command, Counters, Ops};
+use crate::ops::{Command, Counters, Ops, filled};
 use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::Stream;
 use crate::sys::poll::Poller;
@@ -25,9 +25,9 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub(crate) fn new(slots: usize, gpu: Option<GpuQueue>, counters: Counters, cores: CpuMask) -> Result<Self> {
-        let streams = vec![None; if gpu.is_some() { slots } else { 0 }].into();
+        let streams = filled(if gpu.is_some() { slots } else { 0 }, |_| None)?;
         let (poller, reaper) = (Poller::new()?, Reaper::get(&cores)?);
-        Ok(Self { ops: Ops::new(slots, counters), poller, reaper, cores, gpu, streams })
+        Ok(Self { ops: Ops::new(slots, counters)?, poller, reaper, cores, gpu, streams })
     }
 
     /// Enters a caller's operation in the table.
@@ -39,12 +39,13 @@ impl Resources {
         }
     }
 
-    /// Enters an operation that the core starts itself.
-    pub(crate) fn begin_internal(&mut self, op: u16) {
-        self.ops.begin_internal(op);
+    /// Enters an operation that the core starts itself, if one of their slots is free.
+    pub(crate) fn begin_internal(&mut self) -> Option<u16> {
+        let op = self.ops.begin_internal()?;
         if self.gpu.is_some() {
             self.begin_on_gpu(op);
         }
+        Some(op)
     }
 
     /// Lends out the plan of an operation that has one, for work that needs the resources too.

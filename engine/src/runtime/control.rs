@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use spinlane_ring::fork::Lineage;
 
 use crate::error::Result;
-use crate::relay::{Broker, Request};
+use crate::relay::{ShmConnector, ToControl};
 use crate::sys::cpu::CpuMask;
 use crate::sys::poll::{Interest, Poller, Waker};
 use crate::threads::{Mailbox, Reaper};
@@ -19,7 +19,7 @@ const WAKER_KEY: u64 = 0;
 /// Dropping it ends the thread, and waits until the engine's garbage has been freed.
 pub(crate) struct ControlThread {
     /// To the relay's task.
-    pub(crate) relay: Arc<Mailbox<Request>>,
+    pub(crate) relay: Arc<Mailbox<ToControl>>,
     must_stop: Arc<AtomicBool>,
     waker: Arc<Waker>,
     thread: Option<JoinHandle<()>>,
@@ -34,8 +34,8 @@ impl ControlThread {
         let (relay, reaper) = (Arc::new(Mailbox::new(waker.clone())), Reaper::get(cores)?);
         let must_stop = Arc::new(AtomicBool::new(false));
         let thread = cores.spawn("spinlane-control", {
-            let (waker, relay, must_stop, reaper) = (waker.clone(), relay.clone(), must_stop.clone(), reaper.clone());
-            move || run(&poller, &waker, &relay, &must_stop, &reaper)
+            let (waker, relay, must_stop) = (waker.clone(), relay.clone(), must_stop.clone());
+            move || run(&poller, &waker, &relay, &must_stop)
         })?;
         Ok(Self { relay, must_stop, waker, thread: Some(thread), reaper, lineage: Lineage::current() })
     }
@@ -61,15 +61,16 @@ impl Drop for ControlThread {
     }
 }
 
-fn run(poller: &Arc<Poller>, waker: &Waker, requests: &Mailbox<Request>, must_stop: &AtomicBool, reaper: &Reaper) {
-    let mut broker = Broker::new(poller.clone());
+fn run(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool) {
+    let mut connector = ShmConnector::new(poller.clone());
     loop {
-        for key in poller.ready(broker.on_time()) {
-            if key == WAKER_KEY { waker.clear() } else { broker.on_ready(key) }
+        for key in poller.ready(connector.on_time()) {
+            if key == WAKER_KEY { waker.clear() } else { connector.on_ready(key) }
         }
         let is_last_round = must_stop.load(Ordering::Acquire);
-        let garbage = std::iter::from_fn(|| requests.take()).filter_map(|request| broker.on_request(request));
-        garbage.for_each(|garbage| reaper.free(garbage));
+        while let Some(message) = relay.take() {
+            connector.on_message(message);
+        }
         if is_last_round {
             break;
         }

@@ -12,7 +12,7 @@ use crate::error::{ErrorKind, Result};
 use crate::memory::{Device, LaneShared, Locality};
 use crate::ops::limits::INTERNAL_OPERATIONS;
 use crate::ops::{Action, ArgumentTable, Command, Counters, Notice};
-use crate::relay::{LaneContext, Relay, Request};
+use crate::relay::{LaneContext, Relay, RelayInbox, ToControl};
 use crate::resources::Resources;
 use crate::rpc;
 use crate::sys::cpu::CpuMask;
@@ -35,7 +35,7 @@ pub(crate) struct CoreHandles {
     pub(crate) context: LaneContext,
     pub(crate) client_letters: Arc<Mailbox<rpc::Letter>>,
     pub(crate) shared: Arc<LaneShared>,
-    pub(crate) arguments: Arc<ArgumentTable>,
+    pub(crate) argument_table: Arc<ArgumentTable>,
 }
 
 /// What a core is made from.
@@ -47,13 +47,13 @@ pub(crate) struct CoreSettings {
     /// The core that its worker is pinned to.
     pub(crate) pinned_to: Option<usize>,
     pub(crate) cores: CpuMask,
-    pub(crate) control: Arc<Mailbox<Request>>,
+    pub(crate) control: Arc<Mailbox<ToControl>>,
 }
 
 impl Core {
     /// Runs on the thread that will drive the core, so that its memory is on that thread's node.
     pub(crate) fn new(settings: CoreSettings) -> Result<(Box<Self>, CoreHandles)> {
-        let CoreSettings { max_operations, device, cores, control: requests, .. } = settings;
+        let CoreSettings { max_operations, device, cores, control, .. } = settings;
         let (gpu, slots) = (device.context()?, max_operations + INTERNAL_OPERATIONS);
         // Each copy has one array on the GPU while the next is being written.
         let launcher = |gpu| GatherLauncher::new(gpu, 2 * settings.copy_concurrency, settings.copy_batch_pieces);
@@ -62,24 +62,25 @@ impl Core {
         let (shared, alarm) = (Arc::new(LaneShared::new(max_operations)?), Alarm::new()?);
         lane.poller.add(&*shared.waker, 0, Interest::IN)?;
         lane.poller.add(&alarm, 0, Interest::IN)?;
-        let letters = Arc::new(Mailbox::new(shared.waker.clone()));
+        let inbox = Arc::new(RelayInbox::new(&shared.waker));
         let client_letters = Arc::new(Mailbox::new(shared.waker.clone()));
         let services = Services {
-            relay: Relay::new(slots, letters.clone(), requests.clone()),
-            blocks: BlockCopies::new(max_operations),
+            relay: Relay::new(inbox.clone()),
+            blocks: BlockCopies::new(max_operations)?,
             rpc: rpc::Clients::new(max_operations, client_letters.clone()),
         };
         let handles = CoreHandles {
             context: LaneContext {
                 locality: Locality { gpu, numa_node: cpu::current_node() },
                 max_operations,
-                letters,
-                requests,
+                cores,
+                inbox,
+                control,
                 counters: lane.ops.counters.clone(),
             },
             client_letters,
             shared: shared.clone(),
-            arguments: lane.ops.arguments.clone(),
+            argument_table: lane.ops.argument_table.clone(),
         };
         Ok((Box::new(Self { lane, services, shared, alarm, is_armed: false }), handles))
     }
@@ -146,7 +147,7 @@ impl Core {
     fn poll_sources(&mut self) -> bool {
         let mut worked = false;
         while let Some(op) = self.shared.next_dropped() {
-            self.services.relay.let_go(&mut self.lane, op);
+            self.services.relay.on_hold_dropped(&mut self.lane, op);
             worked = true;
         }
         if self.lane.awaits_gpu() {
@@ -221,7 +222,7 @@ impl Core {
             std::thread::yield_now();
         }
         self.pass();
-        self.shared.keep(Box::new((self.services, self.lane.ops.arguments.clone())));
+        self.shared.keep(Box::new((self.services, self.lane.ops.argument_table.clone())));
     }
 }
 

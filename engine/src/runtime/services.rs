@@ -71,7 +71,7 @@ impl Services {
 
     /// Handles a key of the lane's poller other than 0.
     pub(super) fn on_ready(&mut self, lane: &mut Resources, key: u64) {
-        if Clients::owns_key(key) { self.rpc.on_ready(key) } else { self.relay.clear_bell(lane, key) }
+        if Clients::owns_key(key) { self.rpc.on_ready(key) } else { self.relay.on_ready(lane, key) }
     }
 
     /// Fails every operation.

@@ -90,7 +90,7 @@ impl LaneState {
     ) -> Result<Draft> {
         let mut draft = self.draft(Action::Send { peer, tag: label.tag }, span, options)?;
         match options.path {
-            Some(Path::InPlace) => self.attach_origin(draft, peer.port(), source)?,
+            Some(Path::InPlace) => self.attach_origin(draft, peer.endpoint_index(), source)?,
             Some(Path::Inline) if span.on_gpu => {
                 return Err(Error::fixed(ErrorKind::PathUnavailable, "GPU memory cannot travel inline"));
             }
@@ -109,7 +109,7 @@ impl LaneState {
                     span.len,
                 ));
             }
-            self.annex(&draft).tensor = Some(*tensor);
+            self.arguments(&draft).tensor = Some(*tensor);
             draft.flag(Flags::HAS_TENSOR);
         }
         Ok(draft)

@@ -7,14 +7,14 @@ use crate::api::submit::Draft;
 use crate::api::{Event, Lane, Operation, Options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
-use crate::ops::{Action, Endpoint, Path, Peer};
+use crate::ops::{Action, Endpoint, Path, Peer, Subject};
 use crate::relay::limits::MAX_ENDPOINTS;
-use crate::relay::{Address, Desk, EndpointConfig, EndpointInfo};
+use crate::relay::{Address, EndpointConfig, EndpointFront, EndpointInfo};
 use crate::sys::duration_ns;
 
-pub(in crate::api) enum DeskEntry {
+pub(in crate::api) enum EndpointEntry {
     Vacant,
-    Open(Box<Desk>),
+    Open(Box<EndpointFront>),
     /// The core still has the endpoint, for a loan or a GPU copy.
     Closing,
 }
@@ -25,21 +25,23 @@ impl Lane {
     pub fn open(&mut self, config: &EndpointConfig) -> Result<Endpoint> {
         let state = &mut *self.0;
         state.check_alive()?;
-        let vacancy = |state: &LaneState| state.desks.iter().position(|entry| matches!(entry, DeskEntry::Vacant));
-        if vacancy(state).is_none() && state.desks.len() < MAX_ENDPOINTS {
-            state.desks.push(DeskEntry::Vacant);
+        let vacancy =
+            |state: &LaneState| state.endpoints.iter().position(|entry| matches!(entry, EndpointEntry::Vacant));
+        if vacancy(state).is_none() && state.endpoints.len() < MAX_ENDPOINTS {
+            state.endpoints.push(EndpointEntry::Vacant);
         }
         // The place of a closed endpoint comes back with a notice, which nobody may have read.
-        if state.desks.iter().any(|entry| matches!(entry, DeskEntry::Closing)) {
+        if state.endpoints.iter().any(|entry| matches!(entry, EndpointEntry::Closing)) {
             state.wait_until(100_000_000, |state| vacancy(state).is_some())?;
         }
-        let Some(port) = vacancy(state) else {
+        let Some(endpoint_index) = vacancy(state) else {
             return Err(Error::limit(ErrorKind::Full, "a lane's limit of endpoints", MAX_ENDPOINTS + 1, MAX_ENDPOINTS));
         };
-        let has_nixl = state.desks.iter().any(|entry| matches!(entry, DeskEntry::Open(desk) if desk.has_nixl()));
-        let desk = Desk::open(port as u8, config, &state.core.context, has_nixl)?;
-        let endpoint = desk.handle;
-        state.desks[port] = DeskEntry::Open(Box::new(desk));
+        let has_nixl =
+            state.endpoints.iter().any(|entry| matches!(entry, EndpointEntry::Open(front) if front.has_nixl()));
+        let front = EndpointFront::open(endpoint_index as u8, config, &state.core.context, has_nixl)?;
+        let endpoint = front.handle;
+        state.endpoints[endpoint_index] = EndpointEntry::Open(Box::new(front));
         state.driver.deliver_mail();
         Ok(endpoint)
     }
@@ -49,11 +51,11 @@ impl Lane {
     pub fn close(&mut self, endpoint: Endpoint) -> Result<()> {
         let state = &mut *self.0;
         state.check_alive()?;
-        state.desk(endpoint)?;
-        if let DeskEntry::Open(desk) =
-            std::mem::replace(&mut state.desks[usize::from(endpoint.port())], DeskEntry::Closing)
+        state.front(endpoint)?;
+        if let EndpointEntry::Open(front) =
+            std::mem::replace(&mut state.endpoints[usize::from(endpoint.endpoint_index())], EndpointEntry::Closing)
         {
-            desk.close(&state.core.context, || state.driver.deliver_mail());
+            front.close(&state.core.context, || state.driver.deliver_mail());
         }
         Ok(())
     }
@@ -61,8 +63,8 @@ impl Lane {
     /// An endpoint's address, settings and levels. A worker's levels may be a moment old.
     pub fn endpoint_info(&self, endpoint: Endpoint) -> Result<EndpointInfo> {
         self.0.check_alive()?;
-        match self.0.desks.get(usize::from(endpoint.port())) {
-            Some(DeskEntry::Open(desk)) if desk.handle == endpoint => Ok(desk.info()),
+        match self.0.endpoints.get(usize::from(endpoint.endpoint_index())) {
+            Some(EndpointEntry::Open(front)) if front.handle == endpoint => Ok(front.info()),
             _ => Err(not_open()),
         }
     }
@@ -92,7 +94,7 @@ impl Lane {
     pub fn accept_blocking(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Result<Peer> {
         let state = &mut *self.0;
         state.check_alive()?;
-        state.desk(endpoint)?;
+        state.front(endpoint)?;
         let joined = |event: &Event| match *event {
             Event::PeerJoined { endpoint: at, peer } if at == endpoint => Some(peer),
             _ => None,
@@ -110,8 +112,8 @@ impl Lane {
     pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
         let state = &mut *self.0;
         state.check_alive()?;
-        if let Some(DeskEntry::Open(desk)) = state.desks.get(usize::from(peer.port())) {
-            desk.disconnect(peer, &state.core.context);
+        if let Some(EndpointEntry::Open(front)) = state.endpoints.get(usize::from(peer.endpoint_index())) {
+            front.disconnect(peer);
         }
         state.driver.deliver_mail();
         Ok(())
@@ -120,27 +122,27 @@ impl Lane {
 
 impl LaneState {
     #[inline(always)]
-    pub(super) fn desk(&mut self, endpoint: Endpoint) -> Result<&mut Desk> {
-        self.desk_at(endpoint.port()).filter(|desk| desk.handle == endpoint).ok_or_else(not_open)
+    pub(super) fn front(&mut self, endpoint: Endpoint) -> Result<&mut EndpointFront> {
+        self.front_at(endpoint.endpoint_index()).filter(|front| front.handle == endpoint).ok_or_else(not_open)
     }
 
     #[inline(always)]
-    pub(super) fn desk_at(&mut self, port: u8) -> Option<&mut Desk> {
-        match self.desks.get_mut(usize::from(port))? {
-            DeskEntry::Open(desk) => Some(desk),
+    pub(super) fn front_at(&mut self, endpoint_index: u8) -> Option<&mut EndpointFront> {
+        match self.endpoints.get_mut(usize::from(endpoint_index))? {
+            EndpointEntry::Open(front) => Some(front),
             _ => None,
         }
     }
 
     pub(super) fn draft_connect(&mut self, endpoint: Endpoint, address: &str, options: &Options) -> Result<Draft> {
         let draft = self.draft(Action::Connect(endpoint), Span::default(), options)?;
-        let (desk, address) = (self.desk(endpoint)?, address.parse::<Address>()?);
+        let (front, address) = (self.front(endpoint)?, address.parse::<Address>()?);
         if address.is_on_network() {
-            desk.far()?;
+            front.nixl()?;
         } else if options.path == Some(Path::Nixl) {
             return Err(Error::new(ErrorKind::PathUnavailable, format!("NIXL cannot reach {address}")));
         }
-        self.attach_bytes(&draft, address.as_str().as_bytes());
+        self.arguments(&draft).subject = Subject::Address(address.as_str().bytes().collect());
         Ok(draft)
     }
 }

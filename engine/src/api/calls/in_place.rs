@@ -7,7 +7,7 @@ use crate::api::submit::Draft;
 use crate::api::{Completion, Label, Lane, Operation, Options, Refused};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Device, Loan, Owner, Span};
-use crate::ops::{Action, Endpoint, Flags, Path, Peer, Sender, Sink};
+use crate::ops::{Action, Endpoint, Flags, Origin, Path, Peer, Sender, Sink, Subject};
 use crate::relay::Ticket;
 
 /// In place: messages that are written and read where they lie.
@@ -137,32 +137,34 @@ impl LaneState {
         let path = if device == Device::Cpu { Path::HostSlot } else { Path::DeviceSlot };
         let span = Span { len, ..Span::default() };
         let draft = self.draft(Action::Reserve(endpoint), span, &options.path(path))?;
-        self.desk(endpoint)?.check_fits(span, Some(path))?;
+        self.front(endpoint)?.check_fits(span, Some(path))?;
         Ok(Draft { grant: Grant::Reservation(endpoint), ..draft })
     }
 
     /// Tells the core where peers find a buffer that goes in place.
-    pub(super) fn attach_origin(&mut self, draft: Draft, port: u8, source: Option<&Buffer>) -> Result<()> {
+    pub(super) fn attach_origin(&mut self, draft: Draft, endpoint_index: u8, source: Option<&Buffer>) -> Result<()> {
         if draft.command.flags.has(Flags::ORDERED) {
             return Err(Error::fixed(ErrorKind::InvalidArgument, "no stream can wait for a peer that reads in place"));
         }
-        let (desk, command) = (self.desk_at(port).ok_or_else(not_open)?, &draft.command);
+        let (front, command) = (self.front_at(endpoint_index).ok_or_else(not_open)?, &draft.command);
         let span = Span { address: command.address, len: command.len, on_gpu: command.flags.has(Flags::ON_GPU) };
-        let (endpoint, is_registered) = (desk.handle, desk.has_nixl() && desk.far()?.is_registered(span));
+        let (endpoint, is_registered) = (front.handle, front.has_nixl() && front.nixl()?.is_registered(span));
         let is_reserved = |state: &mut Self, op| state.slots.slot(op).grant == Grant::Reservation(endpoint);
-        self.annex(&draft).region = match source.map(Buffer::owner) {
+        let origin = match source.map(Buffer::owner) {
             Some(Owner::Region(region)) => {
-                self.desk(endpoint)?.register(region)?;
-                Some((region.id, draft.command.address - region.memory.span().address))
+                self.front(endpoint)?.register(region)?;
+                Origin::Region { id: region.id, offset: span.address - region.memory.span().address }
             }
-            Some(Owner::Pool(hold)) if hold.op_on(&self.core.shared).is_some_and(|op| is_reserved(self, op)) => None,
-            // No region has this id, so only far peers can read it.
-            _ if is_registered => Some((0, 0)),
+            Some(Owner::Pool(hold)) if hold.op_on(&self.core.shared).is_some_and(|op| is_reserved(self, op)) => {
+                Origin::Pool
+            }
+            _ if is_registered => Origin::Registered,
             _ => {
                 let text = "only a buffer that is shareable, or reserved on this endpoint, or registered with it, can go in place";
                 return Err(Error::fixed(ErrorKind::PathUnavailable, text));
             }
         };
+        self.arguments(&draft).subject = Subject::Origin(origin);
         Ok(())
     }
 

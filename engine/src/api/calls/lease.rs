@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kv::{Blocks, KvCache, MemoryKind};
 use crate::memory::Span;
 use crate::ops::limits::MAX_KEY_BYTES;
-use crate::ops::{Action, Endpoint, Peer};
+use crate::ops::{Action, Endpoint, Peer, Subject};
 use crate::sys::duration_ns;
 
 /// Blocks of a cache, for readers to [`pull`](Lane::pull).
@@ -70,8 +70,8 @@ impl Lane {
             return Err(Error::fixed(ErrorKind::InvalidArgument, "an offer needs one reader at least"));
         }
         self.0.check_alive()?;
-        self.0.desk(endpoint)?;
-        let span = self.0.check_lease(key, cache, options)?;
+        self.0.front(endpoint)?;
+        let (key, span) = (checked_key(key)?, self.0.check_lease(cache, options)?);
         let draft = self.0.draft_planned(options, |plan, _| {
             match ids {
                 Ids::FirstGroup(ids) => plan.offer(cache, &[ids]),
@@ -79,7 +79,7 @@ impl Lane {
             }?;
             Ok((Action::Offer { endpoint, readers, layers_ready }, span))
         })?;
-        self.0.attach_bytes(&draft, key);
+        self.0.arguments(&draft).subject = key;
         Ok(self.0.submit(token, draft))
     }
 
@@ -162,17 +162,15 @@ fn renewal(peer: Peer, duration: Duration) -> Action {
     Action::Renew { peer, duration_ns: duration_ns(Some(duration)) }
 }
 
-fn check_key(key: &[u8]) -> Result<()> {
-    if key.len() > MAX_KEY_BYTES {
-        return Err(Error::limit(ErrorKind::InvalidArgument, "the limit of a key's length", key.len(), MAX_KEY_BYTES));
-    }
-    Ok(())
+fn checked_key(key: &[u8]) -> Result<Subject> {
+    let too_long =
+        |_| Error::limit(ErrorKind::InvalidArgument, "the limit of a key's length", key.len(), MAX_KEY_BYTES);
+    key.try_into().map(Subject::Key).map_err(too_long)
 }
 
 impl LaneState {
     /// Checks what an offer and a pull have in common, and returns an empty span where the cache lies.
-    fn check_lease(&self, key: &[u8], cache: &KvCache, options: &Options) -> Result<Span> {
-        check_key(key)?;
+    fn check_lease(&self, cache: &KvCache, options: &Options) -> Result<Span> {
         cache.check_usable_on(self.slots.device)?;
         if options.then.is_some() {
             return Err(Error::fixed(
@@ -191,19 +189,19 @@ impl LaneState {
         blocks: &Blocks<'_>,
         options: &Options,
     ) -> Result<Draft> {
-        let span = self.check_lease(key, cache, options)?;
+        let (key, span) = (checked_key(key)?, self.check_lease(cache, options)?);
         let draft = self.draft_planned(options, |plan, seen| {
             plan.pull(cache, blocks, seen)?;
             Ok((Action::Pull(peer), Span { len: plan.bytes, ..span }))
         })?;
-        self.attach_bytes(&draft, key);
+        self.arguments(&draft).subject = key;
         Ok(draft)
     }
 
     fn draft_ask(&mut self, action: Action, key: &[u8], options: &Options) -> Result<Draft> {
-        check_key(key)?;
+        let key = checked_key(key)?;
         let draft = self.draft(action, Span::default(), options)?;
-        self.attach_bytes(&draft, key);
+        self.arguments(&draft).subject = key;
         Ok(draft)
     }
 }

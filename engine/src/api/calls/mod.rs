@@ -11,4 +11,4 @@ mod ticket;
 
 pub use lease::Offer;
 
-pub(super) use endpoint::DeskEntry;
+pub(super) use endpoint::EndpointEntry;

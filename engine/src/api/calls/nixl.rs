@@ -5,8 +5,8 @@ use crate::api::submit::Draft;
 use crate::api::{Lane, Operation, Options};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Device, Owner, Region, Span};
-use crate::ops::{Action, Endpoint, Peer};
-use crate::relay::Card;
+use crate::ops::{Action, Endpoint, Peer, Subject};
+use crate::relay::Metadata;
 
 /// Other hosts. These are set-up: they allocate, and may wait for the endpoint's NIXL agent.
 impl Lane {
@@ -15,11 +15,11 @@ impl Lane {
     /// registered memory, so treat it as a secret.
     pub fn metadata(&mut self, endpoint: Endpoint) -> Result<Vec<u8>> {
         self.0.check_alive()?;
-        self.0.desk(endpoint)?.far()?.metadata()
+        self.0.front(endpoint)?.nixl()?.metadata()
     }
 
     /// Connects to the endpoint whose [`metadata`](Self::metadata) this is. On the same host that
-    /// is by core memory, unless the options insist on [`Path::Nixl`](crate::Path::Nixl).
+    /// is by shared memory, unless the options insist on [`Path::Nixl`](crate::Path::Nixl).
     pub fn connect_by_metadata(
         &mut self,
         token: u64,
@@ -79,10 +79,9 @@ impl Lane {
 impl LaneState {
     fn draft_connect_by_metadata(&mut self, endpoint: Endpoint, metadata: &[u8], options: &Options) -> Result<Draft> {
         let draft = self.draft(Action::Connect(endpoint), Span::default(), options)?;
-        self.desk(endpoint)?.far()?;
-        Card::decode(metadata)?;
-        self.attach_bytes(&draft, &[]);
-        self.annex(&draft).metadata = metadata.to_vec();
+        self.front(endpoint)?.nixl()?;
+        Metadata::decode(metadata)?;
+        self.arguments(&draft).subject = Subject::Metadata(metadata.to_vec());
         Ok(draft)
     }
 
@@ -103,7 +102,7 @@ impl LaneState {
             )));
         }
         // SAFETY: the caller vouches for it.
-        unsafe { self.desk(endpoint)?.far()?.register(span, region) }?;
+        unsafe { self.front(endpoint)?.nixl()?.register(span, region) }?;
         self.driver.deliver_mail();
         Ok(())
     }

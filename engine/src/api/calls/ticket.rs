@@ -9,7 +9,7 @@ use crate::api::submit::Draft;
 use crate::api::{Completion, Lane, Operation, Options, Refused};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Destination, Source, Span};
-use crate::ops::{Action, Endpoint, Flags, Path, Sink, Steps};
+use crate::ops::{Action, Endpoint, Flags, Path, Sink, Steps, Subject};
 use crate::relay::Ticket;
 use crate::sys::duration_ns;
 
@@ -130,19 +130,19 @@ impl LaneState {
             draft.flag(Flags::REPORTS_COPY);
         }
         let generation = self.slots.next_generation();
-        let desk = self.desk(endpoint)?;
+        let front = self.front(endpoint)?;
         check_senders_path(options.path)?;
-        desk.check_fits(span, options.path)?;
-        let ticket = desk.ticket(draft.command.op, generation, span.len);
+        front.check_fits(span, options.path)?;
+        let ticket = front.ticket(draft.command.op, generation, span.len);
         if options.path == Some(Path::InPlace) {
-            self.attach_origin(draft, endpoint.port(), source)?;
+            self.attach_origin(draft, endpoint.endpoint_index(), source)?;
         }
         Ok((draft, ticket))
     }
 
     #[inline(always)]
     pub(super) fn add_place(&mut self, endpoint: Endpoint, ticket: &mut Ticket, source: Span) {
-        self.desk_at(endpoint.port()).inspect(|desk| desk.add_place(ticket, source));
+        self.front_at(endpoint.endpoint_index()).inspect(|front| front.add_place(ticket, source));
     }
 
     #[inline(always)]
@@ -155,14 +155,11 @@ impl LaneState {
         options: &Options,
     ) -> Result<Draft> {
         let draft = self.draft(Action::Get(endpoint, sink), span, options)?;
-        self.desk(endpoint)?;
+        self.front(endpoint)?;
         if sink == Sink::Copy && span.len < ticket.message_len() {
             return Err(Error::limit(ErrorKind::TooSmall, "the destination's length", ticket.message_len(), span.len));
         }
-        self.attach_bytes(&draft, ticket.address());
-        let annex = self.annex(&draft);
-        (annex.parcel, annex.owner) = (ticket.parcel(), ticket.owner());
-        annex.whole_at = Span { address: ticket.place(), len: ticket.message_len(), on_gpu: false };
+        self.arguments(&draft).subject = Subject::Ticket(ticket.facts());
         Ok(Draft { grant: Grant::of_read(sink), ..draft })
     }
 }

@@ -1,361 +1,380 @@
-//! The owner's side of a lease: its offers, and the parcels that it serves from them.
+//! The owner's side of a lease: answering readers' questions, and serving parcels from its offers.
 
-use std::collections::{HashMap, VecDeque};
-
+use spinlane_ring::parcel::ParcelId;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::key_of;
-use super::message::{Answer, Question, reply, verb};
-use crate::error::ErrorKind;
-use crate::memory::Span;
-use crate::ops::{Path, Peer, Steps};
-use crate::relay::limits::{PASS_BYTES, SERVES};
-use crate::relay::port::Port;
-use crate::relay::service::parcel_id;
-use crate::relay::transfer::{Cx, Role, Stake, Transfer};
+use super::offers::{KeyState, OfferState, OfferTable};
+use crate::error::{ErrorKind, Result};
+use crate::memory::ValidSpan;
+use crate::ops::{Flags, OpMap, Path, Peer, Steps};
+use crate::relay::context::{ActiveOp, Context, Role};
+use crate::relay::links::PerLink;
+use crate::relay::parcel::owner::ParcelOwner;
+use crate::relay::parcel::transfer::CallerMemory;
+use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
 
-/// How many failed offers are remembered, so that their readers fail rather than wait.
-const REMEMBERED_FAILURES: usize = 4096;
+/// What the owner is doing for one link's reader.
+#[derive(Clone, Copy, Default)]
+enum Serving {
+    #[default]
+    Nothing,
+    /// The parcel of `serve` waits for credit, and so does the answer that names it.
+    AwaitingCredit { serve: u16, offer: u16, answer: Answer },
+    /// The reader has its answer, and the parcel is being filled or read.
+    Gathering { serve: u16, offer: u16 },
+}
 
-pub(super) struct Offers {
-    /// By operation.
-    records: Box<[Record]>,
-    /// By the hash of the key: the open offer, or none for one that has failed.
-    by_key: HashMap<u64, Option<u16>>,
-    failures: VecDeque<u64>,
-    last_parcel_generation: u64,
+impl Serving {
+    /// The operation that gathers, and its offer.
+    fn ops(&self) -> Option<(u16, u16)> {
+        let (Self::AwaitingCredit { serve, offer, .. } | Self::Gathering { serve, offer }) = *self else { return None };
+        Some((serve, offer))
+    }
 }
 
 #[derive(Default)]
-struct Record {
-    key_hash: u64,
-    layers_ready: u32,
-    releases_left: u32,
-    /// The peers that have asked about it, and whether each has released it.
-    readers: Vec<(Peer, bool)>,
-    has_lost_reader: bool,
-    /// The parcels that are being gathered from it.
-    serves: usize,
-}
-
-#[derive(Default)]
-pub(super) struct LinkOwner {
-    answered: u64,
-    /// The operation that gathers for this reader, and its offer.
-    serving: Option<(u16, u16)>,
-    /// The answer that waits for that operation to get credit.
-    unsent: Option<Answer>,
-    /// The counters that the reader watches.
+struct ServedReader {
+    /// The stamp of the last question that was taken.
+    taken_stamp: u64,
+    serving: Serving,
+    /// One bit for each counter that the reader watches.
     watched: [u64; 4],
+}
+
+/// An `offer_layers` that waits for its gate.
+#[derive(Clone, Copy)]
+pub(crate) struct LayersUpdate {
+    pub(crate) offer: u16,
+    pub(crate) offer_generation: u64,
+    pub(crate) layers_ready: u32,
+}
+
+/// It is made by an endpoint's first offer. From then on, every link is polled for questions.
+pub(crate) struct LeaseOwner {
+    offers: OfferTable,
+    readers: PerLink<ServedReader>,
+    updates: OpMap<LayersUpdate>,
+    last_serve_generation: u64,
 }
 
 fn watch_bit(counter: u8) -> (usize, u64) {
     (usize::from(counter / 64), 1 << (counter % 64))
 }
 
-impl Offers {
-    fn new(operations: usize) -> Box<Self> {
-        let record = || Record { readers: Vec::with_capacity(2), ..Record::default() };
-        Box::new(Self {
-            records: std::iter::repeat_with(record).take(operations).collect(),
-            // A table that is under half full tidies itself in place.
-            by_key: HashMap::with_capacity(2 * (operations + REMEMBERED_FAILURES)),
-            failures: VecDeque::with_capacity(REMEMBERED_FAILURES),
-            last_parcel_generation: 0,
-        })
+/// What the caller asks for.
+impl LeaseOwner {
+    pub(crate) fn new(cx: &Context<'_>, slots: usize) -> Result<Box<Self>> {
+        let mut readers = PerLink::default();
+        cx.links.indices().for_each(|link| readers.reset(link));
+        Ok(Box::new(Self {
+            offers: OfferTable::new(slots)?,
+            readers,
+            updates: OpMap::new(slots)?,
+            last_serve_generation: 0,
+        }))
     }
 
-    fn remember_failure(&mut self, key_hash: u64) {
-        if self.failures.len() == REMEMBERED_FAILURES
-            && let Some(oldest) = self.failures.pop_front()
-            && self.by_key.get(&oldest) == Some(&None)
-        {
-            self.by_key.remove(&oldest);
+    pub(crate) fn add_link(&mut self, link: u16) {
+        self.readers.reset(link);
+    }
+
+    pub(crate) fn start_offer(&mut self, cx: &mut Context<'_>, op: u16, readers: u32, layers_ready: u32) {
+        let key_hash = self.offers.hash(cx.lane.ops.arguments(op).key());
+        match self.offers.open(op, key_hash, readers, layers_ready) {
+            Ok(()) => self.announce_change(cx, op),
+            Err(reason) => cx.finish(op, Err(reason)),
         }
-        self.failures.push_back(key_hash);
-        self.by_key.insert(key_hash, None);
-    }
-}
-
-impl Port {
-    fn offers(&mut self) -> &mut Offers {
-        self.leases.offers.get_or_insert_with(|| Offers::new(self.board.slots))
-    }
-
-    fn record(&mut self, offer: u16) -> &mut Record {
-        &mut self.offers().records[usize::from(offer)]
-    }
-
-    pub(in crate::relay) fn start_offer(&mut self, cx: &mut Cx<'_>, op: u16, readers: u32, layers_ready: u32) {
-        self.leases.are_used = true;
-        let key_hash = self.leases.hash(key_of(cx, op));
-        let entry = self.offers().by_key.entry(key_hash).or_default();
-        if entry.is_some() {
-            self.retire(cx, op);
-            return cx.lane.ops.finish(op, Err(ErrorKind::KeyInUse));
-        }
-        *entry = Some(op);
-        let record = self.record(op);
-        record.readers.clear();
-        (record.key_hash, record.layers_ready) = (key_hash, layers_ready);
-        (record.releases_left, record.has_lost_reader) = (readers, false);
-        self.announce_change(op);
     }
 
     /// Wakes the readers that wait for this offer.
-    pub(in crate::relay) fn announce_change(&mut self, offer: u16) {
-        let counter = self.record(offer).key_hash as u8;
+    pub(crate) fn announce_change(&mut self, cx: &mut Context<'_>, offer: u16) {
+        let counter = self.offers[offer].key_hash as u8;
         let (word, bit) = watch_bit(counter);
-        for position in 0..self.state.live.len() {
-            let index = self.state.live[position].1;
-            let link = &mut self.links[index];
-            if link.leases.owner.watched[word] & bit != 0 {
-                link.leases.owner.watched[word] &= !bit;
-                link.rings.our_leases().announce(counter);
-                self.owe_ring(index);
+        for position in 0..cx.links.live_count() {
+            let link = cx.links.live_at(position);
+            let watched = &mut self.readers[link].watched[word];
+            if *watched & bit != 0 {
+                *watched &= !bit;
+                cx.links[link].rings.our_leases().announce(counter);
+                cx.links.owe_wake(link);
             }
         }
     }
 
-    /// RangeCursor an `offer_layers` whose gate is open. Its parcel names the offer, and its length is the layers.
-    pub(in crate::relay) fn ready_layers(&mut self, cx: &mut Cx<'_>, op: u16) {
-        let (target, layers) = (cx.transfer(op).parcel, cx.transfer(op).buffer.len as u32);
-        let offer = cx.transfer(target.slot);
-        let is_open = offer.role == Role::Offer && offer.parcel == target && offer.status.is_none();
-        if is_open {
-            let record = self.record(target.slot);
-            record.layers_ready = record.layers_ready.max(layers);
-            self.announce_change(target.slot);
+    pub(crate) fn start_update(&mut self, cx: &mut Context<'_>, op: u16, update: LayersUpdate) {
+        self.updates.insert(op, update);
+        if !cx.lane.ops.is_gated(op) {
+            self.apply_update(cx, op);
         }
-        self.retire(cx, op);
-        cx.lane.ops.finish(op, if is_open { Ok(()) } else { Err(ErrorKind::Stale) });
     }
 
-    pub(in crate::relay) fn end_offer(&mut self, cx: &mut Cx<'_>, op: u16, status: Result<(), ErrorKind>) {
-        if cx.transfer(op).status.is_some() {
+    /// Runs an `offer_layers` whose gate is open.
+    pub(crate) fn apply_update(&mut self, cx: &mut Context<'_>, op: u16) {
+        let LayersUpdate { offer, offer_generation, layers_ready } = self.updates[op];
+        if !self.is_open(cx, offer) || cx.op(offer).generation != offer_generation {
+            return cx.finish(op, Err(ErrorKind::Stale));
+        }
+        self.offers[offer].layers_ready = self.offers[offer].layers_ready.max(layers_ready);
+        self.announce_change(cx, offer);
+        cx.finish(op, Ok(()));
+    }
+
+    fn is_open(&self, cx: &Context<'_>, op: u16) -> bool {
+        cx.role(op) == Some(Role::Offer) && self.offers[op].state == OfferState::Open
+    }
+
+    /// Ends an offer unless it has ended, and cuts short the pulls that are reading it.
+    pub(crate) fn end_offer(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelOwner,
+        op: u16,
+        status: Result<(), ErrorKind>,
+    ) {
+        if !self.is_open(cx, op) {
             return;
         }
-        let key_hash = self.record(op).key_hash;
-        match status {
-            Ok(()) => drop(self.offers().by_key.remove(&key_hash)),
-            Err(_) => self.offers().remember_failure(key_hash),
-        }
-        self.announce_change(op);
-        for serve in serve_slots(cx) {
-            let transfer = cx.transfer(serve);
-            if let Some(index) =
-                transfer.link.filter(|_| transfer.role == Role::Serve && transfer.port == self.handle.port())
-                && self.links[index].leases.owner.serving == Some((serve, op))
-            {
-                self.abort_outbound(cx, serve, ErrorKind::Stale);
+        self.announce_change(cx, op);
+        for link in cx.links.indices() {
+            if self.offers[op].serves == 0 {
+                break;
+            }
+            if let Some((serve, _)) = self.readers[link].serving.ops().filter(|&(_, offer)| offer == op) {
+                self.abort_serve(cx, parcels, serve, ErrorKind::Stale);
             }
         }
-        cx.transfer(op).status = Some(status);
-        cx.lane.ops.outcome(op).status = status;
+        self.offers.end(op, status);
         self.settle_offer(cx, op);
     }
 
-    /// An offer that has ended is `held` while the GPU still gathers from it.
-    fn settle_offer(&mut self, cx: &mut Cx<'_>, op: u16) {
-        if self.record(op).serves == 0 {
-            self.retire(cx, op);
-            cx.lane.ops.advance(op, Steps::ALL);
-        } else if cx.lane.ops.outcome(op).status.is_err() {
+    /// An offer that has failed is `held` while the GPU still gathers from it, and any other waits for that.
+    fn settle_offer(&mut self, cx: &mut Context<'_>, op: u16) {
+        let OfferState::Ended(status) = self.offers[op].state else { return };
+        if self.offers[op].serves == 0 {
+            cx.finish(op, status);
+        } else if status.is_err() {
+            cx.lane.ops.outcome(op).status = status;
             cx.lane.ops.advance(op, Steps::COMPLETED);
         }
     }
 
     /// A reader that has gone releases what it had begun on.
-    pub(in crate::relay) fn lose_reader(&mut self, cx: &mut Cx<'_>, peer: Peer) {
-        for op in 0..if self.leases.has_offered() { self.board.slots as u16 } else { 0 } {
-            let transfer = cx.transfer(op);
-            let is_open =
-                transfer.role == Role::Offer && transfer.port == self.handle.port() && transfer.status.is_none();
-            if is_open && self.record(op).readers.contains(&(peer, false)) {
-                self.record(op).has_lost_reader = true;
-                self.count_release(cx, op, peer);
+    pub(crate) fn lose_reader(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, peer: Peer) {
+        for op in cx.active.by_slot.slots() {
+            if self.is_open(cx, op) && self.offers[op].readers.contains(&(peer, false)) {
+                self.offers[op].has_lost_reader = true;
+                self.count_release(cx, parcels, op, peer);
             }
         }
     }
 
-    fn count_release(&mut self, cx: &mut Cx<'_>, offer: u16, peer: Peer) {
-        let record = self.record(offer);
+    fn count_release(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, offer: u16, peer: Peer) {
+        let record = &mut self.offers[offer];
         record.readers.iter_mut().filter(|(reader, _)| *reader == peer).for_each(|(_, released)| *released = true);
         record.releases_left -= 1;
         if record.releases_left == 0 {
             let status = if record.has_lost_reader { Err(ErrorKind::PeerGone) } else { Ok(()) };
-            self.end_offer(cx, offer, status);
-        }
-    }
-
-    /// Answers a link's question, and carries on with its parcel.
-    pub(super) fn serve_reader(&mut self, cx: &mut Cx<'_>, index: u16) {
-        let link = &self.links[index];
-        if link.leases.owner.serving.is_none()
-            && link.rings.their_leases().question.stamp() != link.leases.owner.answered
-        {
-            self.take_question(cx, index);
-        }
-        if let Some((serve, _)) =
-            self.links[index].leases.owner.serving.filter(|&(serve, _)| cx.transfer(serve).status.is_none())
-        {
-            cx.budget_bytes = PASS_BYTES;
-            self.gather(cx, index, serve);
-        }
-    }
-
-    fn take_question(&mut self, cx: &mut Cx<'_>, index: u16) {
-        let Some(serve) = serve_slots(cx).find(|&op| cx.transfer(op).role == Role::Idle) else { return };
-        let link = &mut self.links[index];
-        let mut question = Question::new_zeroed();
-        link.leases.owner.answered = link.rings.their_leases().question.stamp();
-        link.rings.their_leases().question.read(question.as_mut_bytes());
-        cx.worked = true;
-        match self.consider(cx, index, &question, serve) {
-            Ok(answer) if answer.reply == reply::PARCEL => self.links[index].leases.owner.unsent = Some(answer),
-            Ok(answer) => self.answer(index, answer),
-            Err(ErrorKind::Protocol) => self.condemn(index, ErrorKind::Protocol),
-            Err(reason) => self.answer(index, Answer::failed(reason)),
-        }
-    }
-
-    fn answer(&mut self, index: u16, answer: Answer) {
-        let link = &self.links[index];
-        link.rings.our_leases().answer.post(link.leases.owner.answered, answer.as_bytes());
-        self.owe_ring(index);
-    }
-
-    fn not_yet(&mut self, index: u16, key_hash: u64) -> Answer {
-        let (link, counter) = (&mut self.links[index], key_hash as u8);
-        let (word, bit) = watch_bit(counter);
-        link.leases.owner.watched[word] |= bit;
-        Answer { counter: counter.into(), count: link.rings.our_leases().count(counter), ..Answer::of(reply::NOT_YET) }
-    }
-
-    fn consider(&mut self, cx: &mut Cx<'_>, index: u16, question: &Question, serve: u16) -> Result<Answer, ErrorKind> {
-        let (key, peer) = question.key().zip(self.links[index].peer).ok_or(ErrorKind::Protocol)?;
-        let key_hash = self.leases.hash(key);
-        let offer = match self.offers().by_key.get(&key_hash) {
-            Some(&Some(offer)) if key_of(cx, offer) == key => offer,
-            None if question.generation == 0 => return Ok(self.not_yet(index, key_hash)),
-            _ => return Err(ErrorKind::Stale),
-        };
-        let (generation, record) = (cx.transfer(offer).parcel.generation, self.record(offer));
-        if ![0, generation].contains(&question.generation) || record.readers.contains(&(peer, true)) {
-            return Err(ErrorKind::Stale);
-        }
-        if !record.readers.contains(&(peer, false)) {
-            record.readers.push((peer, false));
-        }
-        match question.verb {
-            verb::PULL => return Ok(Answer { generation, ..self.consider_pull(cx, index, question, offer, serve)? }),
-            verb::RENEW => cx.lane.ops.postpone_deadline(offer, question.duration_ns),
-            verb::RELEASE => self.count_release(cx, offer, peer),
-            _ => return Err(ErrorKind::Protocol),
-        }
-        Ok(Answer::of(reply::DONE))
-    }
-
-    fn consider_pull(
-        &mut self,
-        cx: &mut Cx<'_>,
-        index: u16,
-        question: &Question,
-        offer: u16,
-        serve: u16,
-    ) -> Result<Answer, ErrorKind> {
-        let Record { key_hash, layers_ready, .. } = *self.record(offer);
-        let ready = if cx.lane.ops.is_gated(offer) { 0 } else { layers_ready };
-        let (terms, layers) = (question.terms(), question.round_layers[0]..question.round_layers[1].min(ready));
-        cx.lane.begin_internal(serve);
-        let len = cx.lane.with_plan(offer, |ops, offered| {
-            let (cache, ids) = offered.accept(&terms)?;
-            if cache.first_layer(terms.group, layers.clone()).is_none() {
-                return Ok(None);
-            }
-            ops.with_plan(serve, |_, plan| {
-                plan.source.ids.clear();
-                for positions in question.positions().ok_or(ErrorKind::Protocol)? {
-                    plan.source.ids.extend_from_slice(ids.get(positions).ok_or(ErrorKind::Protocol)?);
-                }
-                plan.select_offered(cache, &terms, layers.clone()).map(Some)
-            })
-        })?;
-        let len = match len {
-            None => return Ok(Answer { layers_end: ready, ..self.not_yet(index, key_hash) }),
-            Some(0) => return Ok(Answer::of(reply::DONE)),
-            Some(len) => len,
-        };
-        let on_gpu = cx.transfer(offer).buffer.on_gpu;
-        let path = match self.links[index].far {
-            Some(_) => self.path_of_far_serve(cx, serve, Path::from_code(question.path))?,
-            None => self.path_of_serve(index, question, on_gpu)?,
-        };
-        self.offers().last_parcel_generation += 1;
-        let parcel = parcel_id(self.incarnation, serve, self.offers().last_parcel_generation);
-        *cx.transfer(serve) = Transfer {
-            role: Role::Serve,
-            port: self.handle.port(),
-            insisted: Some(path),
-            buffer: Span { address: 0, len, on_gpu },
-            parcel,
-            ..Transfer::default()
-        };
-        self.state.operations += 1;
-        self.bind(cx, serve, index);
-        self.record(offer).serves += 1;
-        self.links[index].leases.owner.serving = Some((serve, offer));
-        Ok(Answer { layers_end: layers.end, ..Answer::of(reply::PARCEL) }.with_parcel(parcel))
-    }
-
-    /// Gathering takes a kernel either way, so between GPUs a host slot would gain nothing.
-    fn path_of_serve(&self, index: u16, question: &Question, on_gpu: bool) -> Result<Path, ErrorKind> {
-        let may_stay_on_gpu = on_gpu
-            && question.reader_is_on_gpu != 0
-            && self.device_pool.is_some()
-            && self.links[index].reads_device_pool;
-        match Path::from_code(question.path) {
-            None | Some(Path::DeviceSlot) if may_stay_on_gpu => Ok(Path::DeviceSlot),
-            None | Some(Path::HostSlot) => Ok(Path::HostSlot),
-            Some(_) => Err(ErrorKind::PathUnavailable),
-        }
-    }
-
-    fn gather(&mut self, cx: &mut Cx<'_>, index: u16, serve: u16) {
-        if cx.transfer(serve).stake == Stake::None {
-            match self.place(cx, serve) {
-                Ok(Some(_)) => cx.spend(0),
-                Ok(None) => return,
-                Err(reason) => return self.abort_outbound(cx, serve, reason),
-            }
-            self.open_parcel(cx, serve);
-            self.publish_progress(cx, serve);
-            if let Some(answer) = self.links[index].leases.owner.unsent.take() {
-                self.answer(index, answer);
-            }
-        }
-        self.fill(cx, serve);
-    }
-
-    /// Nothing reads the offer's blocks for this operation any more.
-    pub(in crate::relay) fn end_serve(&mut self, cx: &mut Cx<'_>, serve: u16) {
-        let transfer = cx.transfer(serve);
-        let (Some(index), Some(status), len) = (transfer.link, transfer.status, transfer.buffer.len) else { return };
-        let owner = &mut self.links[index].leases.owner;
-        let Some((_, offer)) = owner.serving.take() else { return };
-        if owner.unsent.take().is_some() {
-            self.answer(index, Answer::failed(status.err().unwrap_or(ErrorKind::Stale)));
-        }
-        self.record(offer).serves -= 1;
-        if cx.transfer(offer).status.is_some() {
-            self.settle_offer(cx, offer);
-        } else if status.is_ok() {
-            cx.lane.ops.outcome(offer).len += len;
+            self.end_offer(cx, parcels, offer, status);
         }
     }
 }
 
-/// The operations past the caller's.
-fn serve_slots(cx: &Cx<'_>) -> std::ops::Range<u16> {
-    (cx.transfers.len() - SERVES) as u16..cx.transfers.len() as u16
+/// What readers ask for.
+impl LeaseOwner {
+    /// Answers a link's question, and carries on with its parcel.
+    #[inline]
+    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, link: u16) {
+        let reader = &self.readers[link];
+        if reader.serving.ops().is_none() && cx.links[link].rings.their_leases().question.stamp() != reader.taken_stamp
+        {
+            self.take_question(cx, parcels, link);
+        }
+        if let Some((serve, _)) = self.readers[link].serving.ops().filter(|&(serve, _)| !parcels.has_result(serve)) {
+            cx.renew_budget();
+            if let Err(reason) = self.gather(cx, parcels, link, serve) {
+                self.abort_serve(cx, parcels, serve, reason);
+            }
+        }
+    }
+
+    fn take_question(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, link: u16) {
+        let Some(serve) = cx.lane.begin_internal() else { return };
+        let (mut question, slot) = (Question::new_zeroed(), &cx.links[link].rings.their_leases().question);
+        self.readers[link].taken_stamp = slot.stamp();
+        slot.read(question.as_mut_bytes());
+        cx.worked = true;
+        match self.consider(cx, parcels, link, &question, serve) {
+            Ok(None) => return,
+            Ok(Some(answer)) => self.answer(cx, link, answer),
+            Err(ErrorKind::Protocol) => cx.links.mark_faulty(link, ErrorKind::Protocol),
+            Err(reason) => self.answer(cx, link, Answer::failed(reason)),
+        }
+        cx.lane.ops.end_internal(serve);
+    }
+
+    fn answer(&self, cx: &mut Context<'_>, link: u16, answer: Answer) {
+        cx.links[link].rings.our_leases().answer.post(self.readers[link].taken_stamp, answer.as_bytes());
+        cx.links.owe_wake(link);
+    }
+
+    /// Tells the reader to ask again when something has changed under this key.
+    fn not_yet(&mut self, cx: &Context<'_>, link: u16, key_hash: u64) -> Answer {
+        let counter = key_hash as u8;
+        let (word, bit) = watch_bit(counter);
+        self.readers[link].watched[word] |= bit;
+        let count = cx.links[link].rings.our_leases().count(counter);
+        Answer { counter: counter.into(), count, ..Answer::of(reply::NOT_YET) }
+    }
+
+    /// The answer to a question, or None if `serve` has been started, and will answer once it has credit.
+    fn consider(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelOwner,
+        link: u16,
+        question: &Question,
+        serve: u16,
+    ) -> Result<Option<Answer>, ErrorKind> {
+        let (key, peer) = question.key().zip(cx.links[link].peer).ok_or(ErrorKind::Protocol)?;
+        let key_hash = self.offers.hash(key);
+        let offer = match self.offers.find(key_hash) {
+            Some(KeyState::Offered(offer)) if cx.lane.ops.arguments(offer).key() == key => offer,
+            None if question.generation == 0 => return Ok(Some(self.not_yet(cx, link, key_hash))),
+            _ => return Err(ErrorKind::Stale),
+        };
+        let (generation, readers) = (cx.op(offer).generation, &mut self.offers[offer].readers);
+        if ![0, generation].contains(&question.generation) || readers.contains(&(peer, true)) {
+            return Err(ErrorKind::Stale);
+        }
+        if !readers.contains(&(peer, false)) {
+            readers.push((peer, false));
+        }
+        match question.verb {
+            verb::PULL => return self.consider_pull(cx, parcels, link, question, (serve, offer)),
+            verb::RENEW => cx.lane.ops.postpone_deadline(offer, question.duration_ns),
+            verb::RELEASE => self.count_release(cx, parcels, offer, peer),
+            _ => return Err(ErrorKind::Protocol),
+        }
+        Ok(Some(Answer::of(reply::DONE)))
+    }
+
+    fn consider_pull(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelOwner,
+        link: u16,
+        question: &Question,
+        (serve, offer): (u16, u16),
+    ) -> Result<Option<Answer>, ErrorKind> {
+        let (key_hash, generation) = (self.offers[offer].key_hash, cx.op(offer).generation);
+        let ready = if cx.lane.ops.is_gated(offer) { 0 } else { self.offers[offer].layers_ready };
+        let layers_end = question.round_layers[1].min(ready);
+        let len = match plan_round(cx, question, layers_end, (serve, offer))? {
+            None => return Ok(Some(Answer { generation, layers_end: ready, ..self.not_yet(cx, link, key_hash) })),
+            Some(0) => return Ok(Some(Answer { generation, ..Answer::of(reply::DONE) })),
+            Some(len) => len,
+        };
+        let on_gpu = cx.lane.ops.flags(offer).has(Flags::ON_GPU);
+        let fits_device_pool = on_gpu
+            && question.reader_is_on_gpu != 0
+            && parcels.pools.span(true).is_ok()
+            && cx.links[link].reads_device_pool;
+        let blocks = &cx.lane.ops.plan(serve).source;
+        let path = cx.links[link].transport.path_of_blocks(blocks, Path::from_code(question.path), fits_device_pool)?;
+        let id = self.begin_serve(cx, parcels, (link, serve), path, CallerMemory::Blocks { on_gpu }, len);
+        let answer = Answer { generation, layers_end, ..Answer::of(reply::PARCEL) }.with_parcel(id);
+        self.offers[offer].serves += 1;
+        self.readers[link].serving = Serving::AwaitingCredit { serve, offer, answer };
+        Ok(None)
+    }
+
+    fn begin_serve(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelOwner,
+        (link, serve): (u16, u16),
+        path: Path,
+        blocks: CallerMemory,
+        len: usize,
+    ) -> ParcelId {
+        self.last_serve_generation += 1;
+        let (generation, buffer) = (self.last_serve_generation, ValidSpan::default());
+        cx.begin(serve, ActiveOp { role: Role::Serve, link: None, path: Some(path), generation, buffer });
+        cx.bind(serve, link);
+        parcels.create(cx, serve, blocks, len)
+    }
+
+    fn gather(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelOwner,
+        link: u16,
+        serve: u16,
+    ) -> Result<(), ErrorKind> {
+        if let Serving::AwaitingCredit { offer, answer, .. } = self.readers[link].serving {
+            if !parcels.place(cx, serve)? {
+                return Ok(());
+            }
+            cx.spend(0);
+            parcels.open(cx, serve);
+            parcels.publish_progress(cx, serve);
+            self.answer(cx, link, answer);
+            self.readers[link].serving = Serving::Gathering { serve, offer };
+        }
+        parcels.fill(cx, serve).map(drop)
+    }
+
+    pub(crate) fn abort_serve(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelOwner,
+        serve: u16,
+        reason: ErrorKind,
+    ) {
+        parcels.abort(cx, serve, reason);
+        self.settle_serve(cx, parcels, serve);
+    }
+
+    /// The parcel of `serve` has a result. Once nothing reads the offer's blocks for it, the link may ask again.
+    pub(crate) fn settle_serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, serve: u16) {
+        let Some(link) = cx.op(serve).link else { return };
+        let settlement = parcels.settle(cx, serve);
+        if !settlement.is_over {
+            return;
+        }
+        cx.lane.ops.end_internal(serve);
+        let serving = std::mem::take(&mut self.readers[link].serving);
+        if let Serving::AwaitingCredit { .. } = serving {
+            self.answer(cx, link, Answer::failed(settlement.status.err().unwrap_or(ErrorKind::Stale)));
+        }
+        let Some((_, offer)) = serving.ops() else { return };
+        self.offers[offer].serves -= 1;
+        if self.offers[offer].state == OfferState::Open && settlement.status.is_ok() {
+            cx.lane.ops.outcome(offer).len += settlement.len;
+        }
+        self.settle_offer(cx, offer);
+    }
+}
+
+/// Checks a pull's question against its offer, and makes the plan of `serve` the blocks of this
+/// round. Returns their size, or None if no layer that is asked for is ready.
+fn plan_round(
+    cx: &mut Context<'_>,
+    question: &Question,
+    layers_end: u32,
+    (serve, offer): (u16, u16),
+) -> Result<Option<usize>, ErrorKind> {
+    let (terms, layers) = (question.terms(), question.round_layers[0]..layers_end);
+    cx.lane.with_plan(offer, |lane, offered| {
+        let (cache, ids) = offered.accept(&terms)?;
+        if cache.first_layer(terms.group, layers.clone()).is_none() {
+            return Ok(None);
+        }
+        let plan = lane.ops.plan(serve);
+        plan.source.ids.clear();
+        for positions in question.positions().ok_or(ErrorKind::Protocol)? {
+            plan.source.ids.extend_from_slice(ids.get(positions).ok_or(ErrorKind::Protocol)?);
+        }
+        plan.select_offered(cache, &terms, layers).map(Some)
+    })
 }

@@ -1,27 +1,28 @@
-//! The reader's side of a lease: pulls, renewals and releases take turns to ask.
+//! The reader's side of a lease: pulls, renewals and releases take turns to ask the owner.
+
+use std::hash::{BuildHasher, RandomState};
 
 use spinlane_ring::returns::Verdict;
 use zerocopy::IntoBytes;
 
-use super::key_of;
-use super::message::{Answer, Question, reply, verb};
-use crate::error::ErrorKind;
-use crate::ops::{OpQueue, Path};
-use crate::relay::inbound::Finding;
-use crate::relay::limits::PASS_BYTES;
-use crate::relay::port::Port;
-use crate::relay::transfer::{Cx, Queue, Role, Stake};
+use crate::error::{ErrorKind, Result};
+use crate::ops::{Flags, OpMap, OpQueue, Path};
+use crate::relay::context::{Context, Role};
+use crate::relay::links::PerLink;
+use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
+use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
 
-/// How far one operation has come.
+/// How far one pull, renewal or release has come.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Ask {
+struct LeaseRequest {
     key_hash: u64,
-    /// The offer that has answered it, or 0.
-    generation: u64,
+    /// The generation of the offer that has answered it, or 0.
+    offer_generation: u64,
+    /// Of a renewal.
     duration_ns: u64,
     /// It asks again once this counter no longer has this count.
     waits_for: Option<(u8, u32)>,
-    /// The first layer that it lacks.
+    /// The first layer that a pull lacks.
     layer: u32,
     /// Where the rounds from that layer end, once the first of them has been answered.
     layers_end: Option<u32>,
@@ -30,144 +31,150 @@ pub(super) struct Ask {
     block_count: usize,
 }
 
+/// Who has a link's one question.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Turn {
     #[default]
     Free,
     Asked(u16),
-    /// The operation that asked has ended. Its answer counts as a user of the link.
+    /// The operation that asked has ended. The answer that is still due counts as a user of the link.
     Orphaned,
+    /// A pull reads the parcel that it was answered with.
     Reading(u16),
 }
 
 #[derive(Default)]
-pub(super) struct LinkReader {
+struct LinkRequests {
     /// In the order of their arrival.
-    asks: OpQueue,
+    queue: OpQueue,
     turn: Turn,
-    asked: u64,
+    /// The stamp of the last question.
+    asked_stamp: u64,
     changes_seen: u64,
-    /// An operation that could not ask may be able to now.
+    /// A request that could not ask may be able to now.
     needs_scan: bool,
 }
 
-impl super::LinkLeases {
-    pub(in crate::relay) fn asks(&mut self) -> &mut OpQueue {
-        &mut self.reader.asks
-    }
+/// It is made by an endpoint's first pull, renewal or release.
+pub(crate) struct LeaseReader {
+    requests: OpMap<LeaseRequest>,
+    links: PerLink<LinkRequests>,
+    /// Keys come from outside, so their hashes are seeded.
+    hasher: RandomState,
 }
 
-impl Port {
-    fn reader(&mut self, index: u16) -> &mut LinkReader {
-        &mut self.links[index].leases.reader
+impl LeaseReader {
+    pub(crate) fn new(cx: &Context<'_>, slots: usize) -> Result<Box<Self>> {
+        let mut links = PerLink::default();
+        cx.links.indices().for_each(|link| links.reset(link));
+        Ok(Box::new(Self { requests: OpMap::new(slots)?, links, hasher: RandomState::new() }))
     }
 
-    fn ask_of(&mut self, op: u16) -> &mut Ask {
-        &mut self.leases.asks[usize::from(op)]
+    pub(crate) fn add_link(&mut self, link: u16) {
+        self.links.reset(link);
     }
 
-    pub(in crate::relay) fn start_ask(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, duration_ns: u64) {
-        self.leases.are_used = true;
-        self.leases.asks.resize(self.board.slots, Ask::default());
-        let key_hash = self.leases.hash(key_of(cx, op));
-        let layer = if cx.transfer(op).role == Role::Pull { next_layer(cx, op, 0).unwrap_or(0) } else { 0 };
-        *self.ask_of(op) = Ask { key_hash, duration_ns, layer, ..Ask::default() };
-        self.bind(cx, op, index);
-        self.requeue(cx, op, Queue::Asks);
-        self.rescan_asks(index);
-        if self.reader(index).turn == Turn::Free {
-            self.ask_next(cx, index);
-        }
+    pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: u16, op: u16, duration_ns: u64) {
+        let key_hash = self.hasher.hash_one(cx.lane.ops.arguments(op).key());
+        let layer = if cx.op(op).role == Role::Pull { next_layer(cx, op, 0).unwrap_or(0) } else { 0 };
+        self.requests.insert(op, LeaseRequest { key_hash, duration_ns, layer, ..LeaseRequest::default() });
+        cx.bind(op, link);
+        cx.lane.ops.queues.push_back(&mut self.links[link].queue, op);
+        self.rescan(link);
+        self.ask_next(cx, link);
     }
 
-    pub(in crate::relay) fn rescan_asks(&mut self, index: u16) {
-        self.reader(index).needs_scan = true;
+    /// Has a link's requests looked at again, since one of them may be able to ask now.
+    pub(crate) fn rescan(&mut self, link: u16) {
+        self.links[link].needs_scan = true;
     }
 
-    pub(super) fn serve_asks(&mut self, cx: &mut Cx<'_>, index: u16) {
-        let link = &self.links[index];
-        let reader = &link.leases.reader;
-        if matches!(reader.turn, Turn::Asked(_) | Turn::Orphaned)
-            && link.rings.their_leases().answer.stamp() == reader.asked
+    /// Takes a link's answer, reads on in its parcel, and asks the next question.
+    #[inline]
+    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelReader, link: u16) {
+        let requests = &self.links[link];
+        if matches!(requests.turn, Turn::Asked(_) | Turn::Orphaned)
+            && cx.links[link].rings.their_leases().answer.stamp() == requests.asked_stamp
         {
-            self.take_answer(cx, index);
+            self.take_answer(cx, parcels, link);
         }
-        if let Turn::Reading(op) = self.reader(index).turn
-            && cx.transfer(op).stake == Stake::Claimed
+        if let Turn::Reading(op) = self.links[link].turn
+            && parcels.is_reading(op)
         {
-            cx.budget_bytes = PASS_BYTES;
-            self.drain(cx, index, op);
+            cx.renew_budget();
+            let step = parcels.advance(cx, op);
+            self.on_step(cx, op, step);
         }
-        if self.reader(index).turn == Turn::Free && !self.reader(index).asks.is_empty() {
-            self.ask_next(cx, index);
-        }
+        self.ask_next(cx, link);
     }
 
-    fn ask_next(&mut self, cx: &mut Cx<'_>, index: u16) {
-        let changes = self.links[index].rings.their_leases().changes();
-        let reader = self.reader(index);
-        let has_news = std::mem::replace(&mut reader.changes_seen, changes) != changes;
-        let mut next = reader.asks.front().filter(|_| has_news | std::mem::take(&mut reader.needs_scan));
+    /// If the turn is free, gives it to the first request that may ask.
+    #[inline]
+    fn ask_next(&mut self, cx: &mut Context<'_>, link: u16) {
+        let requests = &mut self.links[link];
+        if requests.turn != Turn::Free || requests.queue.is_empty() {
+            return;
+        }
+        let changes = cx.links[link].rings.their_leases().changes();
+        let has_news = std::mem::replace(&mut requests.changes_seen, changes) != changes;
+        let mut next = requests.queue.front().filter(|_| has_news | std::mem::take(&mut requests.needs_scan));
         while let Some(op) = next {
-            if self.may_ask(cx, index, op) {
-                return self.ask(cx, index, op);
+            if self.may_ask(cx, link, op) {
+                return self.ask(cx, link, op);
             }
             next = cx.lane.ops.queues.after(op);
         }
     }
 
-    fn may_ask(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) -> bool {
-        let (asks, link) = (&self.leases.asks, &self.links[index]);
-        let ask = &asks[usize::from(op)];
-        if cx.lane.ops.is_gated(op)
-            || ask.waits_for.is_some_and(|(counter, count)| link.rings.their_leases().count(counter) == count)
+    fn may_ask(&self, cx: &Context<'_>, link: u16, op: u16) -> bool {
+        let (request, mailbox) = (&self.requests[op], cx.links[link].rings.their_leases());
+        if cx.lane.ops.is_gated(op) || request.waits_for.is_some_and(|(counter, count)| mailbox.count(counter) == count)
         {
             return false;
         }
         // A release comes after all that was asked under its key before.
-        let earlier = std::iter::successors(link.leases.reader.asks.front(), |&other| cx.lane.ops.queues.after(other));
-        cx.transfers[usize::from(op)].role != Role::EndLease
-            || earlier.take_while(|&other| other != op).all(|other| asks[usize::from(other)].key_hash != ask.key_hash)
+        let earlier = std::iter::successors(self.links[link].queue.front(), |&other| cx.lane.ops.queues.after(other));
+        cx.role(op) != Some(Role::EndLease)
+            || earlier.take_while(|&other| other != op).all(|other| self.requests[other].key_hash != request.key_hash)
     }
 
-    fn ask(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) {
-        let transfer = cx.transfer(op);
-        let (role, path, on_gpu) = (transfer.role, transfer.insisted, transfer.buffer.on_gpu);
+    fn ask(&mut self, cx: &mut Context<'_>, link: u16, op: u16) {
+        let (role, path, request) = (cx.op(op).role, cx.op(op).path, &mut self.requests[op]);
         let verb = match role {
             Role::Pull => verb::PULL,
             Role::Renew => verb::RENEW,
             _ => verb::RELEASE,
         };
-        let (mut question, ask) = (Question::new(verb, key_of(cx, op)), self.ask_of(op));
-        (question.generation, question.duration_ns, ask.waits_for) = (ask.generation, ask.duration_ns, None);
+        let mut question = Question::new(verb, cx.lane.ops.arguments(op).key());
+        (question.generation, question.duration_ns) = (request.offer_generation, request.duration_ns);
+        request.waits_for = None;
         if role == Role::Pull {
-            (question.path, question.reader_is_on_gpu) = (path.map_or(0, Path::code), on_gpu.into());
-            cx.lane.with_plan(op, |_, plan| {
-                question.set_terms(&plan.terms);
-                question.round_layers = [ask.layer, ask.layers_end.unwrap_or(plan.terms.layers.end)];
-                ask.block_count = question.set_positions(&plan.source.ids[ask.first_block..]);
-            });
+            question.path = path.map_or(0, Path::code);
+            question.reader_is_on_gpu = cx.lane.ops.flags(op).has(Flags::ON_GPU).into();
+            let plan = cx.lane.ops.plan(op);
+            question.set_terms(&plan.terms);
+            question.round_layers = [request.layer, request.layers_end.unwrap_or(plan.terms.layers.end)];
+            request.block_count = question.set_positions(&plan.source.ids[request.first_block..]);
         }
-        let link = &mut self.links[index];
-        let reader = &mut link.leases.reader;
-        (reader.turn, reader.asked, reader.needs_scan) = (Turn::Asked(op), reader.asked + 1, true);
-        link.rings.our_leases().question.post(reader.asked, question.used_bytes());
-        self.owe_ring(index);
+        let requests = &mut self.links[link];
+        (requests.turn, requests.asked_stamp, requests.needs_scan) = (Turn::Asked(op), requests.asked_stamp + 1, true);
+        cx.links[link].rings.our_leases().question.post(requests.asked_stamp, question.used_bytes());
+        cx.links.owe_wake(link);
         cx.worked = true;
     }
 
-    fn take_answer(&mut self, cx: &mut Cx<'_>, index: u16) {
-        let (link, mut answer) = (&mut self.links[index], Answer::default());
-        link.rings.their_leases().answer.read(answer.as_mut_bytes());
+    fn take_answer(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelReader, link: u16) {
+        let mut answer = Answer::default();
+        cx.links[link].rings.their_leases().answer.read(answer.as_mut_bytes());
         cx.worked = true;
-        let Turn::Asked(op) = std::mem::take(&mut link.leases.reader.turn) else {
-            link.users -= 1;
-            return self.spurn(index, &answer);
+        let Turn::Asked(op) = std::mem::take(&mut self.links[link].turn) else {
+            cx.links.remove_user(link);
+            return return_unread(cx, link, &answer);
         };
-        let is_pull = cx.transfer(op).role == Role::Pull;
+        let is_pull = cx.op(op).role == Role::Pull;
         let status = match answer.reply {
-            reply::NOT_YET => return self.await_change(cx, index, op, &answer),
-            reply::PARCEL if is_pull => match self.start_round(cx, index, op, &answer) {
+            reply::NOT_YET => return self.await_change(cx, link, op, &answer),
+            reply::PARCEL if is_pull => match self.start_round(cx, parcels, link, op, &answer) {
                 Ok(()) => return,
                 Err(reason) => Err(reason),
             },
@@ -176,97 +183,119 @@ impl Port {
             _ => Err(ErrorKind::Protocol),
         };
         if status == Err(ErrorKind::Protocol) {
-            self.condemn(index, ErrorKind::Protocol);
+            cx.links.mark_faulty(link, ErrorKind::Protocol);
         }
-        self.spurn(index, &answer);
-        self.end_inbound(cx, op, status);
-    }
-
-    /// Gives back the parcel of an answer, if it has one, unread.
-    fn spurn(&mut self, index: u16, answer: &Answer) {
-        if answer.reply == reply::PARCEL {
-            self.give_back(index, answer.parcel(), Verdict::Abandoned);
-        }
+        return_unread(cx, link, &answer);
+        self.end(cx, op, status, false);
     }
 
     /// The answer holds for every pull under the same key that needs a layer which is not ready.
     /// Those behind it were made before the answer came, but the counter covers what has changed.
-    fn await_change(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, answer: &Answer) {
-        let (key_hash, mut next) = (self.ask_of(op).key_hash, Some(op));
+    fn await_change(&mut self, cx: &Context<'_>, link: u16, op: u16, answer: &Answer) {
+        let (key_hash, mut next) = (self.requests[op].key_hash, Some(op));
         if answer.generation != 0 {
-            self.ask_of(op).generation = answer.generation;
+            self.requests[op].offer_generation = answer.generation;
         }
         while let Some(other) = next {
-            let ask = self.ask_of(other);
-            let is_alike = cx.transfer(other).role == Role::Pull
-                && ask.key_hash == key_hash
-                && ask.layer >= answer.layers_end
-                && [0, answer.generation].contains(&ask.generation);
+            let request = &mut self.requests[other];
+            let is_alike = request.key_hash == key_hash
+                && cx.role(other) == Some(Role::Pull)
+                && request.layer >= answer.layers_end
+                && [0, answer.generation].contains(&request.offer_generation);
             if other == op || is_alike {
-                ask.waits_for = Some((answer.counter as u8, answer.count));
+                request.waits_for = Some((answer.counter as u8, answer.count));
             }
             next = cx.lane.ops.queues.after(other);
         }
-        self.rescan_asks(index);
+        self.rescan(link);
     }
 
-    fn start_round(&mut self, cx: &mut Cx<'_>, index: u16, op: u16, answer: &Answer) -> Result<(), ErrorKind> {
-        let ask = self.ask_of(op);
-        let (layers, blocks) = (ask.layer..answer.layers_end, ask.first_block..ask.first_block + ask.block_count);
-        let len = cx.lane.with_plan(op, |_, plan| {
-            let is_in_range = ask.layers_end.map_or(layers.end <= plan.terms.layers.end, |end| end == layers.end);
-            if is_in_range { plan.select_round(layers, blocks) } else { 0 }
-        });
-        (ask.generation, ask.layers_end) = (answer.generation, Some(answer.layers_end));
-        cx.transfer(op).buffer.len = len;
-        match self.inspect(cx, index, op, answer.parcel()) {
-            Finding::Ready(found) if found.len == len && len > 0 => self.begin_reading(cx, index, op, found),
-            Finding::Gone => return Err(ErrorKind::Stale),
-            Finding::Unsuitable { reason: ErrorKind::PathUnavailable, .. } => return Err(ErrorKind::PathUnavailable),
+    fn start_round(
+        &mut self,
+        cx: &mut Context<'_>,
+        parcels: &mut ParcelReader,
+        link: u16,
+        op: u16,
+        answer: &Answer,
+    ) -> Result<(), ErrorKind> {
+        let (request, plan) = (&mut self.requests[op], cx.lane.ops.plan(op));
+        let layers = request.layer..answer.layers_end;
+        let is_in_range = request.layers_end.map_or(layers.end <= plan.terms.layers.end, |end| end == layers.end);
+        let blocks = request.first_block..request.first_block + request.block_count;
+        let len = if is_in_range { plan.select_round(layers, blocks) } else { 0 };
+        (request.offer_generation, request.layers_end) = (answer.generation, Some(answer.layers_end));
+        // The parcel was made for this link, so it needs no claim.
+        match parcels.inspect(cx, link, op, answer.parcel()) {
+            Inspection::Ready(parcel) if parcel.len == len && len > 0 => parcels.begin(cx, link, op, &parcel),
+            Inspection::Gone => return Err(ErrorKind::Stale),
+            Inspection::Unsuitable { reason: ErrorKind::PathUnavailable, .. } => {
+                return Err(ErrorKind::PathUnavailable);
+            }
             _ => return Err(ErrorKind::Protocol),
         }
-        self.reader(index).turn = Turn::Reading(op);
+        self.links[link].turn = Turn::Reading(op);
         Ok(())
     }
 
-    /// A round has been read and returned. Says whether the pull needs another.
-    pub(in crate::relay) fn start_next_round(&mut self, cx: &mut Cx<'_>, index: u16, op: u16) -> bool {
-        let ask = self.ask_of(op);
-        ask.first_block += ask.block_count;
-        if ask.first_block == cx.lane.ops.plan(op).source.ids.len() {
-            let Some(layer) = ask.layers_end.take().and_then(|end| next_layer(cx, op, end)) else { return false };
-            (ask.layer, ask.first_block) = (layer, 0);
+    /// Acts on how a request, or the round that it reads, stands.
+    pub(crate) fn on_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+        match step {
+            ReadStep::Ended { status: Ok(()), .. } if self.start_next_round(cx, op) => {}
+            // The owner takes a parcel back only when its offer ends.
+            ReadStep::Ended { status: Err(ErrorKind::Aborted), is_touched } => {
+                self.end(cx, op, Err(ErrorKind::Stale), is_touched);
+            }
+            ReadStep::Ended { status, is_touched } => self.end(cx, op, status, is_touched),
+            _ => {}
         }
-        let transfer = cx.transfer(op);
-        (transfer.window, transfer.queued, transfer.copied, transfer.strides) = (None, 0, 0, 0);
-        self.reader(index).turn = Turn::Free;
+    }
+
+    /// A round has been read and returned. Says whether the pull needs another.
+    fn start_next_round(&mut self, cx: &mut Context<'_>, op: u16) -> bool {
+        let request = &mut self.requests[op];
+        request.first_block += request.block_count;
+        if request.first_block == cx.lane.ops.plan(op).source.ids.len() {
+            let Some(layer) = request.layers_end.take().and_then(|end| next_layer(cx, op, end)) else { return false };
+            (request.layer, request.first_block) = (layer, 0);
+        }
+        cx.op(op).link.inspect(|&link| self.links[link].turn = Turn::Free);
         true
     }
 
-    /// An operation has ended, and gives up its turn if it has it.
-    pub(in crate::relay) fn leave_asks(&mut self, index: u16, op: u16) {
-        let link = &mut self.links[index];
-        let reader = &mut link.leases.reader;
-        reader.needs_scan = true;
-        if reader.turn == Turn::Asked(op) && !link.severed {
-            (reader.turn, link.users) = (Turn::Orphaned, link.users + 1);
-        } else if [Turn::Asked(op), Turn::Reading(op)].contains(&reader.turn) {
-            reader.turn = Turn::Free;
+    /// Completes a request, which gives up its turn if it has it.
+    fn end(&mut self, cx: &mut Context<'_>, op: u16, status: Result<(), ErrorKind>, is_touched: bool) {
+        if let Some(link) = cx.op(op).link {
+            let requests = &mut self.links[link];
+            cx.lane.ops.queues.remove(&mut requests.queue, op);
+            requests.needs_scan = true;
+            if requests.turn == Turn::Asked(op) && !cx.links[link].is_detached() {
+                requests.turn = Turn::Orphaned;
+                cx.links.add_user(link);
+            } else if [Turn::Asked(op), Turn::Reading(op)].contains(&requests.turn) {
+                requests.turn = Turn::Free;
+            }
         }
+        cx.end_read(op, status, is_touched);
     }
 
-    /// No answer will come over a link that is severed.
-    pub(in crate::relay) fn stop_awaiting_answer(&mut self, index: u16) {
-        let link = &mut self.links[index];
-        if link.leases.reader.turn == Turn::Orphaned {
-            (link.leases.reader.turn, link.users) = (Turn::Free, link.users - 1);
+    /// No answer will come over a link that is detached.
+    pub(crate) fn on_detached(&mut self, cx: &mut Context<'_>, link: u16) {
+        if self.links[link].turn == Turn::Orphaned {
+            self.links[link].turn = Turn::Free;
+            cx.links.remove_user(link);
         }
     }
 }
 
+/// Gives back the parcel of an answer, if it has one.
+fn return_unread(cx: &mut Context<'_>, link: u16, answer: &Answer) {
+    if answer.reply == reply::PARCEL {
+        cx.links.give_back(link, answer.parcel(), Verdict::Abandoned);
+    }
+}
+
 /// The first layer from `start` on that a pull wants.
-fn next_layer(cx: &mut Cx<'_>, op: u16, start: u32) -> Option<u32> {
-    cx.lane.with_plan(op, |_, plan| {
-        plan.cache.as_ref()?.first_layer(plan.terms.group, start.max(plan.terms.layers.start)..plan.terms.layers.end)
-    })
+fn next_layer(cx: &mut Context<'_>, op: u16, start: u32) -> Option<u32> {
+    let plan = cx.lane.ops.plan(op);
+    plan.cache.as_ref()?.first_layer(plan.terms.group, start.max(plan.terms.layers.start)..plan.terms.layers.end)
 }

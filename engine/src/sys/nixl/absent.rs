@@ -15,7 +15,7 @@ pub(super) fn not_built() -> Error {
 pub(crate) struct Agent(Never);
 
 #[derive(Debug)]
-pub(crate) struct Request(Never);
+pub(crate) struct Request(#[cfg_attr(not(test), expect(dead_code))] pub(crate) u32);
 
 #[derive(Debug)]
 enum Never {}
@@ -67,7 +67,7 @@ impl Agent {
         match self.0 {}
     }
 
-    pub(crate) fn release(&mut self, request: Request) {
-        match request.0 {}
+    pub(crate) fn release(&mut self, _: Request) {
+        match self.0 {}
     }
 }

@@ -18,7 +18,7 @@ const REQUESTS: usize = 4096;
 
 /// A prepared read, which can be posted again and again. It belongs to the agent that made it.
 #[derive(Debug)]
-pub(crate) struct Request(u32);
+pub(crate) struct Request(pub(crate) u32);
 
 #[derive(Debug)]
 struct Slot {

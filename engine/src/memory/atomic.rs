@@ -1,0 +1,99 @@
+//! Memory that is only ever touched through atomics, so that whatever a peer writes there gives wrong
+//! values at worst, and never undefined behaviour.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use spinlane_ring::mapping::HostMapping;
+use spinlane_ring::parcel::{Claim, Descriptor};
+use spinlane_ring::returns::ReturnSlot;
+use spinlane_ring::segment::Segment;
+
+use crate::error::{Error, Result};
+
+/// # Safety
+/// The type consists of atomics and padding alone.
+pub(crate) unsafe trait AtomicLayout: Sync {}
+
+// SAFETY: each is made of atomics.
+unsafe impl AtomicLayout for Claim {}
+// SAFETY: as above.
+unsafe impl AtomicLayout for Descriptor {}
+// SAFETY: as above.
+unsafe impl AtomicLayout for ReturnSlot {}
+
+/// A mapping that starts out as zeros. Clones share it.
+#[derive(Clone)]
+pub(crate) struct AtomicMemory {
+    start: NonNull<u8>,
+    len: usize,
+    _mapping: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: the pointer is to the mapping, and gives access to atomics alone.
+unsafe impl Send for AtomicMemory {}
+// SAFETY: as above.
+unsafe impl Sync for AtomicMemory {}
+
+impl AtomicMemory {
+    /// Memory that other processes map too. Storing to a segment that is mapped read-only faults.
+    pub(crate) fn shared(segment: Segment) -> Self {
+        Self::over(segment.as_ptr(), segment.len(), Arc::new(segment))
+    }
+
+    /// Memory of this process alone, which takes no descriptor.
+    pub(crate) fn private(len: usize) -> Result<Self> {
+        let mapping =
+            HostMapping::private(len).map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?;
+        Ok(Self::over(mapping.as_ptr(), len, Arc::new(mapping)))
+    }
+
+    fn over(start: *mut u8, len: usize, mapping: Arc<dyn Send + Sync>) -> Self {
+        Self { start: NonNull::new(start).expect("a mapping is not null"), len, _mapping: mapping }
+    }
+
+    /// # Panics
+    /// If the values are misaligned or lie outside the memory.
+    #[inline(always)]
+    pub(crate) fn view<T: AtomicLayout>(&self, offset: usize, count: usize) -> &[T] {
+        assert!(offset.is_multiple_of(align_of::<T>()) && offset + count * size_of::<T>() <= self.len);
+        // SAFETY: the values are in range, a mapping starts at a page, and atomics are valid for any bits.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(offset).cast(), count) }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+    let (whole, rest) = bytes.as_chunks();
+    for (word, chunk) in words.iter().zip(whole) {
+        word.store(u64::from_le_bytes(*chunk), Relaxed);
+    }
+    if !rest.is_empty() {
+        words[whole.len()].store(rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn load_bytes(words: &[AtomicU64], bytes: &mut [u8]) {
+    // SAFETY: the slice may be written.
+    unsafe { load_raw(words, bytes.as_mut_ptr(), bytes.len()) };
+}
+
+/// Writes through a pointer, since a C caller's destination may be uninitialised.
+///
+/// # Safety
+/// `len` bytes at `to` may be written.
+#[inline(always)]
+pub(super) unsafe fn load_raw(words: &[AtomicU64], to: *mut u8, len: usize) {
+    for (index, word) in words[..len / 8].iter().enumerate() {
+        // SAFETY: the word ends within `len`.
+        unsafe { to.cast::<[u8; 8]>().add(index).write(word.load(Relaxed).to_le_bytes()) };
+    }
+    if !len.is_multiple_of(8) {
+        let last = words[len / 8].load(Relaxed).to_le_bytes();
+        // SAFETY: these are the last bytes of `len`.
+        unsafe { to.add(len & !7).copy_from_nonoverlapping(last.as_ptr(), len % 8) };
+    }
+}

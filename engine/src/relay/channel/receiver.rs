@@ -1,0 +1,256 @@
+//! Receives. Each one waits in a queue, its link's or the endpoint's, until it is matched with a frame.
+
+use spinlane_ring::sync::prefetch;
+
+use crate::error::ErrorKind;
+use crate::memory::ValidSpan;
+use crate::ops::{OpQueue, Path, Sink};
+use crate::relay::context::{Context, Role};
+use crate::relay::limits::PREFETCH_FRAMES;
+use crate::relay::links::PerLink;
+use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep, other_path, too_small};
+use crate::relay::parcel::transfer::{CallerMemory, Flow, Transfer};
+use crate::relay::wire::frame::{FrameContent, FrameHeader};
+
+/// What a link's receives are doing. The next one waits for the current one, to complete in order.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Receiving {
+    #[default]
+    Nothing,
+    /// This receive has claimed a parcel, whose frame has been consumed.
+    Parcel(u16),
+    /// The GPU copies an inline message for this receive. Its frame is consumed when the bytes are in
+    /// place, since that is what the sender is told. If the receive fails, it stays for the next.
+    InlineToGpu(u16),
+}
+
+#[derive(Default)]
+struct Incoming {
+    queue: OpQueue,
+    receiving: Receiving,
+}
+
+/// What came of offering a frame to a receive.
+enum FrameStep {
+    /// The frame or the receive has moved on.
+    Moved,
+    Wait,
+    Malformed,
+}
+
+#[derive(Default)]
+pub(crate) struct ChannelReceiver {
+    links: PerLink<Incoming>,
+    /// The receives from any peer.
+    from_any: OpQueue,
+}
+
+impl ChannelReceiver {
+    pub(crate) fn add_link(&mut self, link: u16) {
+        self.links.reset(link);
+    }
+
+    /// The first of the receives that wait for any peer.
+    #[inline(always)]
+    pub(crate) fn first_from_any(&self) -> Option<u16> {
+        self.from_any.front()
+    }
+
+    /// Queues a receive from a link, or from any.
+    #[inline(always)]
+    pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: Option<u16>, op: u16) {
+        if let Some(link) = link {
+            cx.bind(op, link);
+        }
+        cx.lane.ops.queues.push_back(self.queue(link), op);
+    }
+
+    #[inline(always)]
+    fn queue(&mut self, link: Option<u16>) -> &mut OpQueue {
+        link.map_or(&mut self.from_any, |link| &mut self.links[link].queue)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_work(&self, cx: &Context<'_>, link: u16) -> bool {
+        let incoming = &self.links[link];
+        incoming.receiving != Receiving::Nothing
+            || (!(incoming.queue.is_empty() && self.from_any.is_empty())
+                && cx.links[link].rings.frames_in.peek().is_some())
+    }
+
+    /// Whether the GPU is copying an inline message for this receive.
+    pub(crate) fn is_copying_inline(&self, cx: &mut Context<'_>, op: u16) -> bool {
+        cx.op(op).link.is_some_and(|link| self.links[link].receiving == Receiving::InlineToGpu(op))
+    }
+
+    /// Matches a link's messages with receives, in order.
+    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, reader: &mut ParcelReader, link: u16) {
+        let mut is_behind = false;
+        while cx.budget_bytes > 0 {
+            if let Receiving::Parcel(op) = self.links[link].receiving
+                && reader.is_reading(op)
+            {
+                let step = reader.advance(cx, op);
+                self.on_step(cx, op, step);
+            }
+            let (incoming, frames) = (&self.links[link], &cx.links[link].rings.frames_in);
+            let next = incoming.queue.front().or(self.from_any.front()).filter(|&op| !cx.lane.ops.is_gated(op));
+            let (Receiving::Nothing, Some(op)) = (incoming.receiving, next) else { break };
+            let Some(frame) = frames.peek() else { break };
+            if std::mem::replace(&mut is_behind, true) {
+                let ahead = frames.ahead(PREFETCH_FRAMES).cast::<u8>();
+                prefetch(ahead);
+                prefetch(ahead.wrapping_add(64));
+            }
+            match frame.header().map_or(FrameStep::Malformed, |header| self.offer_frame(cx, reader, link, op, header)) {
+                FrameStep::Moved => cx.spend(0),
+                FrameStep::Wait => break,
+                FrameStep::Malformed => {
+                    cx.links.mark_faulty(link, ErrorKind::Protocol);
+                    break;
+                }
+            }
+        }
+        acknowledge_frames(cx, link);
+    }
+
+    #[inline(always)]
+    fn offer_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+        reader: &mut ParcelReader,
+        link: u16,
+        op: u16,
+        header: FrameHeader,
+    ) -> FrameStep {
+        let inspection = match header.content {
+            FrameContent::Inline { len } => return self.receive_inline(cx, link, op, header, len),
+            FrameContent::Parcel(id) => reader.inspect(cx, link, op, id),
+            FrameContent::Withdrawn => Inspection::Gone,
+        };
+        match inspection {
+            Inspection::Wait => return FrameStep::Wait,
+            Inspection::Gone => cx.links[link].rings.frames_in.advance(),
+            Inspection::Unsuitable { len, reason } if read_tensor(cx, link, op, header, len).is_some() => {
+                self.match_with(cx, link, op, header, len);
+                cx.finish(op, Err(reason));
+            }
+            // The tensor is checked first, since a claim cannot be undone.
+            Inspection::Ready(parcel) if read_tensor(cx, link, op, header, parcel.len).is_some() => {
+                if !ParcelReader::claim(cx, link, &parcel) {
+                    // Any peer can write a claim, so only the descriptor's end may skip a message.
+                    return FrameStep::Wait;
+                }
+                self.match_with(cx, link, op, header, parcel.len);
+                reader.begin(cx, link, op, &parcel);
+                self.links[link].receiving = Receiving::Parcel(op);
+                cx.links[link].rings.frames_in.advance();
+            }
+            _ => return FrameStep::Malformed,
+        }
+        FrameStep::Moved
+    }
+
+    /// Takes a receive out of its queue, and gives it the description of a link's next message.
+    #[inline(always)]
+    fn match_with(&mut self, cx: &mut Context<'_>, link: u16, op: u16, header: FrameHeader, len: usize) {
+        let queue = self.queue(cx.op(op).link);
+        cx.lane.ops.queues.remove(queue, op);
+        cx.bind(op, link);
+        let outcome = cx.lane.ops.outcome(op);
+        (outcome.len, outcome.tag, outcome.has_tensor) = (len, header.tag, header.has_tensor);
+    }
+
+    #[inline(always)]
+    fn receive_inline(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: u16,
+        op: u16,
+        header: FrameHeader,
+        len: usize,
+    ) -> FrameStep {
+        if read_tensor(cx, link, op, header, len).is_none() {
+            return FrameStep::Malformed;
+        }
+        self.match_with(cx, link, op, header, len);
+        cx.lane.ops.outcome(op).path = Some(Path::Inline);
+        let (role, path, buffer) = (cx.op(op).role, cx.op(op).path, cx.op(op).buffer);
+        let frames = &mut cx.links[link].rings.frames_in;
+        // Only a faulty peer makes a frame vanish. The receive has been matched, so it must end.
+        let status = match (role, buffer.part(0, len), frames.peek()) {
+            (.., None) => Err(ErrorKind::Protocol),
+            _ if !matches!(path, None | Some(Path::Inline)) => Err(cx.lane.ops.explain(op, other_path())),
+            (Role::Recv(Sink::Copy), None, _) => Err(cx.lane.ops.explain(op, too_small(len, *buffer))),
+            (Role::Recv(Sink::Copy), Some(destination), Some(frame)) if !destination.on_gpu || len == 0 => {
+                frame.read_inline(destination);
+                frames.advance();
+                cx.lane.ops.count_bytes(op, len);
+                Ok(())
+            }
+            (Role::Recv(Sink::Discard), ..) => {
+                frames.advance();
+                Ok(())
+            }
+            (.., Some(frame)) => {
+                // A loan outlives the frame, and a GPU copy must not depend on what the peer can rewrite.
+                let message = cx.lane.ops.inline_buffer(op, len);
+                frame.read_inline(message);
+                self.deliver_copy(cx, link, op, message);
+                return FrameStep::Moved;
+            }
+        };
+        cx.finish(op, status);
+        if status == Err(ErrorKind::Protocol) { FrameStep::Malformed } else { FrameStep::Moved }
+    }
+
+    /// Lends an inline message that has been taken out of its frame, or has the GPU copy it.
+    fn deliver_copy(&mut self, cx: &mut Context<'_>, link: u16, op: u16, message: ValidSpan) {
+        if cx.op(op).role == Role::Recv(Sink::Borrow) {
+            cx.links[link].rings.frames_in.advance();
+            return cx.hand_over(op, Role::Loan, *message);
+        }
+        let mut transfer = Transfer::new(CallerMemory::Buffer(cx.op(op).buffer), message.len);
+        match transfer.copy(cx, op, message, Flow::OutOfWindow) {
+            Ok(()) => self.links[link].receiving = Receiving::InlineToGpu(op),
+            Err(reason) => cx.finish(op, Err(reason)),
+        }
+    }
+
+    /// Acts on how a receive stands.
+    #[inline]
+    pub(crate) fn on_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+        if let ReadStep::Copying | ReadStep::Waiting = step {
+            return;
+        }
+        let link = cx.op(op).link;
+        cx.lane.ops.queues.remove(self.queue(link), op);
+        if let Some(link) = link {
+            let receiving = &mut self.links[link].receiving;
+            if *receiving == Receiving::InlineToGpu(op) && matches!(step, ReadStep::Ended { status: Ok(()), .. }) {
+                cx.links[link].rings.frames_in.advance();
+                acknowledge_frames(cx, link);
+            }
+            if [Receiving::Parcel(op), Receiving::InlineToGpu(op)].contains(receiving) {
+                *receiving = Receiving::Nothing;
+            }
+        }
+        step.report(cx, op);
+    }
+}
+
+#[inline(always)]
+fn acknowledge_frames(cx: &mut Context<'_>, link: u16) {
+    if cx.links[link].rings.frames_in.release() {
+        cx.links.owe_wake(link);
+    }
+}
+
+/// Gives a receive the dtype and shape in a link's next frame, if it has any. None if they are malformed.
+#[inline(always)]
+fn read_tensor(cx: &mut Context<'_>, link: u16, op: u16, header: FrameHeader, len: usize) -> Option<()> {
+    if header.has_tensor {
+        cx.lane.ops.arguments(op).tensor = Some(cx.links[link].rings.frames_in.peek()?.tensor(len)?);
+    }
+    Some(())
+}

@@ -1,0 +1,338 @@
+//! One endpoint, as the lane's core sees it: its forms, its transports, and its peers' coming and going.
+
+use super::dialer::Dialer;
+use super::forms::Forms;
+use crate::error::{ErrorKind, Result};
+use crate::ops::{Action, Command, Flags, Notice};
+use crate::relay::context::{ActiveOps, Context, Role};
+use crate::relay::limits::PASS_BYTES;
+use crate::relay::link::Link;
+use crate::relay::links::Links;
+use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
+use crate::relay::transport::nixl::agent::AgentState;
+use crate::relay::transport::nixl::core::NixlCore;
+use crate::relay::transport::nixl::event::NixlEvent;
+use crate::relay::transport::shm::link::RegionState;
+use crate::relay::wire::link_segment::work;
+use crate::resources::Resources;
+use crate::sys::NEVER;
+
+/// Aligned, so that lanes which were made on one thread share no cache line.
+#[repr(align(128))]
+pub(crate) struct EndpointCore {
+    parts: EndpointParts,
+    links: Links,
+    active: ActiveOps,
+}
+
+/// The parts of an endpoint that act. Each owns its state, and borrows the rest through a [`Context`].
+pub(crate) struct EndpointParts {
+    /// First, so that the agent drops before the pools that it has registered.
+    nixl: Option<Box<NixlCore>>,
+    dialer: Dialer,
+    pub(crate) forms: Forms,
+}
+
+impl EndpointCore {
+    pub(crate) fn new(links: Links, active: ActiveOps, forms: Forms, nixl: Option<Box<NixlCore>>) -> Box<Self> {
+        let dialer = Dialer::new(nixl.as_ref().map(|nixl| nixl.control.clone()));
+        Box::new(Self { parts: EndpointParts { nixl, dialer, forms }, links, active })
+    }
+
+    #[inline(always)]
+    pub(crate) fn enter<'a>(&'a mut self, lane: &'a mut Resources) -> (&'a mut EndpointParts, Context<'a>) {
+        let Self { parts, links, active } = self;
+        (parts, Context { lane, links, active, budget_bytes: PASS_BYTES, worked: false })
+    }
+
+    pub(crate) fn is_releasing(&self) -> bool {
+        let ops = &self.active.by_slot;
+        ops.slots().any(|op| ops.get(op).is_some_and(|active| active.role == Role::Release))
+    }
+
+    pub(crate) fn wake_at_ns(&mut self) -> u64 {
+        self.parts.nixl.as_mut().map_or(NEVER, |nixl| nixl.wake_at_ns(&self.links))
+    }
+
+    pub(crate) fn arm(&self) {
+        let forms = &self.parts.forms;
+        for link in self.links.live().filter(|&link| forms.listens_to_all() || self.links.has_users(link)) {
+            let wanted = if forms.ticket_receiver.has_work(link) { work::LINK | work::TICKETS } else { work::LINK };
+            self.links[link].rings.our_doorbell().arm(wanted);
+        }
+    }
+
+    pub(crate) fn disarm(&self) {
+        self.links.live().for_each(|link| self.links[link].rings.our_doorbell().disarm());
+    }
+}
+
+/// Operations.
+impl EndpointParts {
+    /// Starts an operation that has been made active. `link` is its peer's, if the command names one.
+    #[inline(always)]
+    pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: Option<u16>, command: &Command) {
+        let (op, forms, is_ordered) = (command.op, &mut self.forms, command.flags.has(Flags::ORDERED));
+        if is_ordered {
+            cx.budget_bytes = usize::MAX;
+        }
+        match (command.action, link) {
+            (Action::Send { tag, .. }, Some(link)) => {
+                cx.lane.ops.outcome(op).tag = tag;
+                forms.channel_sender.start(cx, &mut forms.owner, link, op);
+            }
+            (Action::Recv(..), _) => forms.channel_receiver.start(cx, link, op),
+            started => {
+                match started {
+                    (Action::Put(_), _) => forms.ticket_sender.start_put(cx, &mut forms.owner, op),
+                    (Action::Get(..), _) => self.start_get(cx, op),
+                    (Action::Reserve(_), _) => forms.ticket_sender.admit(cx, &mut forms.owner, op),
+                    (Action::Offer { readers, layers_ready, .. }, _) => {
+                        forms.start_offer(cx, op, readers, layers_ready)
+                    }
+                    (Action::Renew { duration_ns, .. }, Some(link)) => {
+                        forms.start_lease_request(cx, link, op, duration_ns)
+                    }
+                    (_, Some(link)) => forms.start_lease_request(cx, link, op, 0),
+                    (_, None) => self.dialer.start_connect(cx, op),
+                }
+                cx.links.wake_sleepers();
+            }
+        }
+        if is_ordered {
+            self.order_or_refuse(cx, op);
+        }
+        if self.nixl.is_some() && !matches!(command.action, Action::Recv(..) | Action::Put(_) | Action::Reserve(_)) {
+            self.flush(cx);
+        }
+    }
+
+    /// Finds a get's link, connecting on first use.
+    #[inline]
+    fn start_get(&mut self, cx: &mut Context<'_>, op: u16) {
+        let (forms, owner) = (&mut self.forms, cx.lane.ops.arguments(op).ticket().owner);
+        if let Some(link) = cx.links.to_incarnation(owner) {
+            return forms.ticket_receiver.start(cx, &mut forms.reader, link, op);
+        }
+        match self.dialer.dial_owner(cx, op, owner) {
+            Ok(()) => forms.ticket_receiver.await_link(cx, op),
+            Err(error) => cx.fail(op, error),
+        }
+    }
+
+    /// A stream can safely wait only for work that is queued already. Holding it on a flag
+    /// instead deadlocks as soon as the caller frees memory or loads a kernel.
+    fn order_or_refuse(&mut self, cx: &mut Context<'_>, op: u16) {
+        if let Some(Role::Recv(_)) = cx.role(op) {
+            self.forms.hurry_recv(cx, op);
+        }
+        if !cx.lane.ops.is_completed(op) {
+            let is_queued = self.forms.has_queued_all(cx, op);
+            if let Err(reason) = if is_queued { cx.lane.order_callers_stream(op) } else { Err(ErrorKind::NotReady) } {
+                self.abort(cx, op, reason);
+            }
+        }
+        cx.links.wake_sleepers();
+    }
+
+    /// Fails an active operation, unless its result is known already.
+    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, op: u16, reason: ErrorKind) {
+        if cx.op(op).role == Role::Connect {
+            self.dialer.stop_connect(cx, op);
+        }
+        self.forms.abort(cx, op, reason);
+    }
+
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, cx: &mut Context<'_>) {
+        if self.nixl.is_some() {
+            self.pass_with_nixl(cx)
+        } else {
+            self.forms.pass(cx)
+        }
+        if cx.links.needs_sweep() {
+            self.sweep(cx);
+        }
+    }
+}
+
+/// NIXL's share of the work. While another thread has the agent, the lane goes without.
+impl EndpointParts {
+    fn with_agent(&mut self, work: impl FnOnce(&mut Self, Option<&mut AgentState>)) {
+        if let Some(agent) = self.nixl.as_ref().map(|nixl| nixl.agent.clone()) {
+            work(self, agent.try_lock().as_deref_mut().and_then(Option::as_mut));
+        }
+    }
+
+    #[inline(never)]
+    fn pass_with_nixl(&mut self, cx: &mut Context<'_>) {
+        self.with_agent(|parts, state| {
+            let Some(state) = state else { return parts.forms.pass(cx) };
+            parts.receive(cx, state);
+            parts.forms.pass(cx);
+            parts.push_out(cx, state);
+            while let Some(link) = parts.nixl.as_mut().and_then(|nixl| nixl.next_lost_link(cx, state)) {
+                // Its last notifications may have come since this pass began.
+                parts.receive(cx, state);
+                parts.forms.drain_before_close(cx, link);
+                parts.disconnect(cx, link, ErrorKind::PeerGone);
+                cx.worked = true;
+            }
+        });
+    }
+
+    /// Sends at once what a command has led to. Links on this host need no such step.
+    #[inline(never)]
+    pub(crate) fn flush(&mut self, cx: &mut Context<'_>) {
+        self.nixl.iter_mut().for_each(|nixl| nixl.liveness.note_activity());
+        self.with_agent(|parts, state| state.into_iter().for_each(|state| parts.push_out(cx, state)));
+    }
+
+    fn receive(&mut self, cx: &mut Context<'_>, state: &mut AgentState) {
+        state.poll();
+        // The inbox may have notifications for these.
+        while let Some((link, purpose)) = state.arrivals.pop_front() {
+            self.admit(cx, link, purpose);
+            cx.worked = true;
+        }
+        if let Some(nixl) = self.nixl.as_mut().filter(|_| !state.inbox.is_empty()) {
+            nixl.receive(cx, state, &mut self.forms.owner, &mut self.forms.reader);
+            self.apply_nixl_events(cx);
+        }
+    }
+
+    fn push_out(&mut self, cx: &mut Context<'_>, state: &mut AgentState) {
+        self.transmit(cx, state);
+        if self.nixl.as_mut().is_some_and(|nixl| nixl.advance_reads(cx, state, &mut self.forms.reader)) {
+            self.apply_nixl_events(cx);
+            self.transmit(cx, state);
+        }
+    }
+
+    fn transmit(&mut self, cx: &mut Context<'_>, state: &mut AgentState) {
+        self.nixl.iter_mut().for_each(|nixl| nixl.transmit(cx, state, &self.forms.owner));
+    }
+
+    fn apply_nixl_events(&mut self, cx: &mut Context<'_>) {
+        for event in self.nixl.iter_mut().flat_map(|nixl| nixl.events.drain(..)) {
+            match event {
+                NixlEvent::Returned { op } => self.forms.settle(cx, op),
+                NixlEvent::Read { op, step } => self.forms.on_read_step(cx, op, step),
+            }
+        }
+    }
+}
+
+/// Peers coming and going.
+impl EndpointParts {
+    pub(crate) fn on_message(&mut self, cx: &mut Context<'_>, message: ToEndpoint) {
+        match message {
+            ToEndpoint::Open => unreachable!("the relay takes a new endpoint in"),
+            ToEndpoint::Linked(link, purpose) => self.admit(cx, link, purpose),
+            ToEndpoint::DialFailed(purpose, error) => self.end_dial(cx, purpose, Err(error)),
+            ToEndpoint::StillDialing(purpose, error) => Dialer::on_try_failed(cx, purpose, &error),
+            ToEndpoint::Registered(ranges) => self.nixl.iter_mut().for_each(|nixl| nixl.on_registered(cx, &ranges)),
+            ToEndpoint::Refused(reason) => {
+                cx.lane.ops.notices.push_back(Notice::PeerRefused(cx.links.endpoint, reason))
+            }
+            ToEndpoint::NeverLinked { claimant } => self.forms.reclaim(cx, claimant, None, ErrorKind::PeerGone),
+            ToEndpoint::Lost { connection, reason } => {
+                if let Some(link) = cx.links.of_connection(connection) {
+                    self.forms.drain_before_close(cx, link);
+                    self.disconnect(cx, link, reason);
+                }
+            }
+            ToEndpoint::Region { connection, id, state } => {
+                let link = cx.links.of_connection(connection).and_then(|link| cx.links[link].transport.shm_mut());
+                let unused = match (link, state) {
+                    (Some(link), Some(state)) => link.regions.insert(id, state),
+                    (Some(link), None) => link.regions.remove(&id),
+                    (None, state) => state,
+                };
+                if let Some(RegionState::Mapped(region)) = unused {
+                    cx.lane.reaper.free(region);
+                }
+            }
+            ToEndpoint::Disconnect(peer) => {
+                cx.links.of_peer(peer).into_iter().for_each(|link| self.disconnect(cx, link, ErrorKind::Closed));
+            }
+            ToEndpoint::Close => self.close(cx),
+        }
+    }
+
+    /// Takes in a link whose handshake has ended.
+    fn admit(&mut self, cx: &mut Context<'_>, link: Box<Link>, purpose: Option<DialPurpose>) {
+        let link = cx.links.insert(link);
+        self.forms.add_link(link);
+        self.nixl.iter_mut().for_each(|nixl| nixl.add_link(cx, link));
+        let admitted = match purpose {
+            Some(purpose) if !Dialer::is_wanted(cx, purpose) => Err(ErrorKind::Cancelled.into()),
+            _ => cx.links.make_live(cx.lane, link),
+        };
+        if admitted.is_err() {
+            self.forms.detach(cx, link);
+            self.forms.reclaim(cx, cx.links[link].claimant, None, ErrorKind::PeerGone);
+        } else {
+            self.forms.owner.pools.gauges.peers.add(1);
+            let peer = cx.links[link].peer.filter(|_| !matches!(purpose, Some(DialPurpose::Connect { .. })));
+            cx.lane.ops.notices.extend(peer.map(|peer| Notice::PeerJoined(cx.links.endpoint, peer)));
+        }
+        if let Some(purpose) = purpose {
+            self.end_dial(cx, purpose, admitted.map(|()| link));
+        }
+    }
+
+    fn end_dial(&mut self, cx: &mut Context<'_>, purpose: DialPurpose, result: Result<u16>) {
+        match purpose {
+            DialPurpose::Connect { op, .. } if Dialer::is_wanted(cx, purpose) => {
+                self.dialer.end_connect(cx, op, result)
+            }
+            DialPurpose::Connect { .. } => {}
+            DialPurpose::Get { owner } => {
+                self.dialer.forget_owner(owner);
+                self.forms.ticket_receiver.on_dialed(cx, owner, result);
+            }
+        }
+    }
+
+    /// Ends a connection, and takes back whatever the peer holds.
+    fn disconnect(&mut self, cx: &mut Context<'_>, link: u16, reason: ErrorKind) {
+        self.forms.detach(cx, link);
+        self.forms.reclaim(cx, cx.links[link].claimant, Some(link), reason);
+        self.forms.owner.pools.gauges.peers.sub(1);
+        cx.lane.ops.notices.extend(cx.links[link].peer.map(|peer| Notice::PeerLeft(cx.links.endpoint, peer, reason)));
+    }
+
+    /// Disconnects the faulty links, and frees the detached ones that nothing needs.
+    #[cold]
+    fn sweep(&mut self, cx: &mut Context<'_>) {
+        for link in cx.links.indices() {
+            cx.links.fault(link).into_iter().for_each(|reason| self.disconnect(cx, link, reason));
+        }
+        cx.links.free_unused(cx.lane);
+        cx.worked = true;
+    }
+
+    /// Drops every peer and fails every operation. Reservations and loans stay until their holders let go.
+    pub(crate) fn close(&mut self, cx: &mut Context<'_>) {
+        cx.links.is_closed = true;
+        let agent = self.nixl.as_ref().map(|nixl| nixl.agent.clone());
+        let mut state = agent.as_ref().map(|agent| agent.lock());
+        // The peers hear what they are owed before their links are detached.
+        if let Some(Some(state)) = state.as_deref_mut() {
+            self.transmit(cx, state);
+        }
+        while let Some(link) = cx.links.live().last() {
+            self.forms.detach(cx, link);
+        }
+        for op in cx.active.by_slot.slots() {
+            if cx.role(op).is_some() {
+                self.abort(cx, op, ErrorKind::Closed);
+            }
+        }
+        if let (Some(nixl), Some(state)) = (&mut self.nixl, state.as_deref_mut()) {
+            nixl.close(cx, state, &self.forms.owner, &mut self.forms.reader);
+            self.apply_nixl_events(cx);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The connections that an endpoint asks its control threads to make.
+
+use std::sync::Arc;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::ops::{Path, Subject};
+use crate::relay::context::{Context, Role};
+use crate::relay::to_endpoint::DialPurpose;
+use crate::relay::transport::nixl::config::lacks_nixl;
+use crate::relay::transport::nixl::to_control::{DialTarget, ToNixlControl};
+use crate::relay::transport::shm::control::{Dial, ToControl};
+use crate::relay::wire::address::Address;
+use crate::relay::wire::metadata::Metadata;
+use crate::threads::Mailbox;
+
+pub(crate) struct Dialer {
+    nixl: Option<Arc<Mailbox<ToNixlControl>>>,
+    /// The incarnations that gets are connecting to.
+    owners: Vec<u64>,
+}
+
+impl Dialer {
+    pub(crate) fn new(nixl: Option<Arc<Mailbox<ToNixlControl>>>) -> Self {
+        Self { nixl, owners: Vec::new() }
+    }
+
+    pub(crate) fn start_connect(&self, cx: &mut Context<'_>, op: u16) {
+        let purpose = purpose_of(cx, op);
+        self.dial(cx, op, purpose).unwrap_or_else(|error| cx.fail(op, error));
+    }
+
+    /// Has the owner of a get's ticket connected to, unless that is under way.
+    pub(crate) fn dial_owner(&mut self, cx: &mut Context<'_>, op: u16, owner: u64) -> Result<()> {
+        if !self.owners.contains(&owner) {
+            self.dial(cx, op, DialPurpose::Get { owner })?;
+            self.owners.push(owner);
+        }
+        Ok(())
+    }
+
+    /// The connection to that owner has been made, or has failed.
+    pub(crate) fn forget_owner(&mut self, owner: u64) {
+        self.owners.retain(|&other| other != owner);
+    }
+
+    fn dial(&self, cx: &mut Context<'_>, op: u16, purpose: DialPurpose) -> Result<()> {
+        let mut may_use_shm = !matches!(cx.op(op).path, Some(Path::Nixl | Path::NixlStaged));
+        let target = match &mut cx.lane.ops.arguments(op).subject {
+            Subject::Metadata(bytes) => DialTarget::Metadata(Arc::new(Metadata::decode(&std::mem::take(bytes))?)),
+            Subject::Address(address) => DialTarget::Listener(Address::from_bytes(address)?),
+            Subject::Ticket(ticket) => DialTarget::Listener(Address::from_bytes(&ticket.address)?),
+            _ => unreachable!("a connect and a get say whom they want"),
+        };
+        if let DialTarget::Listener(address) = target {
+            if !address.is_on_network() {
+                cx.links.control.post(ToControl::Dial(cx.links.endpoint, Dial { address, purpose }));
+                return Ok(());
+            }
+            may_use_shm &= address.allows_shm();
+        }
+        self.nixl.as_ref().ok_or_else(lacks_nixl)?.post(ToNixlControl::Dial { purpose, target, may_use_shm });
+        Ok(())
+    }
+
+    /// Whether something still waits for a connection.
+    pub(crate) fn is_wanted(cx: &Context<'_>, purpose: DialPurpose) -> bool {
+        let DialPurpose::Connect { op, generation } = purpose else { return true };
+        cx.active.by_slot.get(op).is_some_and(|active| (active.role, active.generation) == (Role::Connect, generation))
+    }
+
+    /// Keeps the reason, in case the connect runs out of time.
+    pub(crate) fn on_try_failed(cx: &mut Context<'_>, purpose: DialPurpose, error: &Error) {
+        if let DialPurpose::Connect { op, .. } = purpose
+            && Self::is_wanted(cx, purpose)
+        {
+            cx.lane.ops.explain(op, Error::new(ErrorKind::TimedOut, error.to_string()));
+        }
+    }
+
+    /// Completes a connect with its link.
+    pub(crate) fn end_connect(&self, cx: &mut Context<'_>, op: u16, result: Result<u16>) {
+        match result {
+            Ok(link) => {
+                cx.lane.ops.outcome(op).peer = cx.links[link].peer;
+                cx.finish(op, Ok(()));
+            }
+            Err(error) => {
+                self.stop_connect(cx, op);
+                cx.fail(op, error);
+            }
+        }
+    }
+
+    /// Tells the control threads to give up on a connect.
+    pub(crate) fn stop_connect(&self, cx: &mut Context<'_>, op: u16) {
+        let purpose = purpose_of(cx, op);
+        cx.links.control.post(ToControl::StopDialing(cx.links.endpoint, purpose));
+        self.nixl.iter().for_each(|nixl| nixl.post(ToNixlControl::StopDialing(purpose)));
+    }
+}
+
+fn purpose_of(cx: &mut Context<'_>, op: u16) -> DialPurpose {
+    DialPurpose::Connect { op, generation: cx.op(op).generation }
+}

@@ -1,0 +1,313 @@
+//! An endpoint's forms side by side: which of them hears of an operation's events, and in what
+//! order they get their turn in a pass.
+
+use crate::error::{ErrorKind, Result};
+use crate::ops::Sink;
+use crate::relay::channel::receiver::ChannelReceiver;
+use crate::relay::channel::sender::ChannelSender;
+use crate::relay::context::{Context, Role};
+use crate::relay::lease::owner::{LayersUpdate, LeaseOwner};
+use crate::relay::lease::reader::LeaseReader;
+use crate::relay::limits::RETURNS_PER_PASS;
+use crate::relay::parcel::owner::ParcelOwner;
+use crate::relay::parcel::reader::{GRACE_NS, ParcelReader, ReadStep};
+use crate::relay::ticket::receiver::TicketReceiver;
+use crate::relay::ticket::sender::TicketSender;
+
+pub(crate) struct Forms {
+    pub(crate) owner: ParcelOwner,
+    pub(crate) reader: ParcelReader,
+    pub(crate) channel_sender: ChannelSender,
+    pub(crate) channel_receiver: ChannelReceiver,
+    pub(crate) ticket_sender: TicketSender,
+    pub(crate) ticket_receiver: TicketReceiver,
+    /// These two are made on first use, since most endpoints need neither.
+    lease_owner: Option<Box<LeaseOwner>>,
+    lease_reader: Option<Box<LeaseReader>>,
+    /// Where among the live links a pass over all of them starts, so that peers take turns.
+    first_turn: usize,
+}
+
+impl Forms {
+    pub(crate) fn new(owner: ParcelOwner) -> Result<Self> {
+        Ok(Self {
+            reader: ParcelReader::new(owner.table.slots)?,
+            channel_sender: ChannelSender::default(),
+            channel_receiver: ChannelReceiver::default(),
+            ticket_sender: TicketSender::new(owner.table.slots)?,
+            ticket_receiver: TicketReceiver::default(),
+            lease_owner: None,
+            lease_reader: None,
+            first_turn: 0,
+            owner,
+        })
+    }
+
+    pub(crate) fn start_offer(&mut self, cx: &mut Context<'_>, op: u16, readers: u32, layers_ready: u32) {
+        if let Some(leases) = made_once(&mut self.lease_owner, cx, op, LeaseOwner::new) {
+            leases.start_offer(cx, op, readers, layers_ready);
+        }
+    }
+
+    pub(crate) fn start_layers_update(&mut self, cx: &mut Context<'_>, op: u16, update: LayersUpdate) {
+        made(&mut self.lease_owner).start_update(cx, op, update);
+    }
+
+    /// Starts a pull, a renewal or a release.
+    pub(crate) fn start_lease_request(&mut self, cx: &mut Context<'_>, link: u16, op: u16, duration_ns: u64) {
+        if let Some(leases) = made_once(&mut self.lease_reader, cx, op, LeaseReader::new) {
+            leases.start(cx, link, op, duration_ns);
+        }
+    }
+
+    /// Lets an ordered receive find its message and queue its whole copy, if it can now.
+    pub(crate) fn hurry_recv(&mut self, cx: &mut Context<'_>, op: u16) {
+        match cx.op(op).link {
+            Some(link) => self.channel_receiver.serve(cx, &mut self.reader, link),
+            None => self.pass(cx),
+        }
+        // The pass may have run out of budget between the claim and the copy.
+        if cx.role(op) == Some(Role::Recv(Sink::Copy)) && self.reader.is_reading(op) {
+            cx.budget_bytes = usize::MAX;
+            let step = self.reader.advance(cx, op);
+            self.channel_receiver.on_step(cx, op, step);
+        }
+    }
+
+    /// Whether the copy of an operation's every byte has been started.
+    pub(crate) fn has_queued_all(&self, cx: &mut Context<'_>, op: u16) -> bool {
+        self.owner.is_queued(op) || self.reader.is_queued(op) || self.channel_receiver.is_copying_inline(cx, op)
+    }
+
+    /// How much longer an operation at its deadline gets, if it gets any. A stream never waits longer.
+    pub(crate) fn grace_ns(&mut self, cx: &mut Context<'_>, op: u16) -> Option<u64> {
+        match cx.role(op).filter(|_| !cx.is_ordered(op))? {
+            Role::Recv(_) if self.channel_receiver.is_copying_inline(cx, op) => Some(GRACE_NS),
+            Role::Recv(_) | Role::Get(_) => self.reader.grace_ns(cx, op),
+            _ => None,
+        }
+    }
+
+    /// Fails an operation, unless its result is known already.
+    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, op: u16, reason: ErrorKind) {
+        let owner = &mut self.owner;
+        match cx.op(op).role {
+            Role::Reservation | Role::Loan => {}
+            Role::Connect | Role::OfferLayers => cx.finish(op, Err(reason)),
+            Role::Send => self.channel_sender.abort(cx, owner, op, reason),
+            Role::Put | Role::Reserve => self.ticket_sender.abort(cx, owner, op, reason),
+            Role::Offer => made(&mut self.lease_owner).end_offer(cx, owner, op, Err(reason)),
+            Role::Serve => made(&mut self.lease_owner).abort_serve(cx, owner, op, reason),
+            Role::Recv(_) | Role::Get(_) | Role::Release | Role::Pull | Role::Renew | Role::EndLease => {
+                self.end_read(cx, op, Err(reason));
+            }
+        }
+    }
+
+    fn end_read(&mut self, cx: &mut Context<'_>, op: u16, status: Result<(), ErrorKind>) {
+        let step = self.reader.end_any(cx, op, status);
+        self.on_read_step(cx, op, step);
+    }
+
+    /// Tells the form that started a read how that stands.
+    pub(crate) fn on_read_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+        match cx.op(op).role {
+            Role::Recv(_) => self.channel_receiver.on_step(cx, op, step),
+            Role::Get(_) => self.ticket_receiver.on_step(cx, op, step),
+            Role::Pull | Role::Renew | Role::EndLease => made(&mut self.lease_reader).on_step(cx, op, step),
+            _ => step.report(cx, op),
+        }
+    }
+
+    /// Tells the form that made a parcel that this has a result.
+    #[inline]
+    pub(crate) fn settle(&mut self, cx: &mut Context<'_>, op: u16) {
+        match cx.op(op).role {
+            Role::Send => self.channel_sender.settle(cx, &mut self.owner, op),
+            Role::Put => self.ticket_sender.settle(cx, &mut self.owner, op),
+            _ => made(&mut self.lease_owner).settle_serve(cx, &mut self.owner, op),
+        }
+    }
+
+    /// Ends a reservation, or a loan once its gate is open.
+    pub(crate) fn end_hold(&mut self, cx: &mut Context<'_>, op: u16) {
+        if cx.op(op).role == Role::Reservation {
+            return self.ticket_sender.end_reservation(cx, &mut self.owner, op);
+        }
+        cx.op(op).role = Role::Release;
+        if !cx.lane.ops.is_gated(op) {
+            self.end_read(cx, op, Ok(()));
+        }
+    }
+
+    /// The GPU has copied an operation's first `progress` bytes.
+    pub(crate) fn on_copied(&mut self, cx: &mut Context<'_>, op: u16, progress: usize) {
+        if self.owner.has(op) {
+            if self.owner.on_copied(cx, op, progress) {
+                self.settle(cx, op);
+            }
+        } else if !self.reader.has(op) {
+            // It was an inline message.
+            self.end_read(cx, op, Ok(()));
+        } else if let Some(step) = self.reader.on_copied(cx, op, progress) {
+            self.on_read_step(cx, op, step);
+        }
+    }
+
+    /// The caller's stream has reached the point where an operation may start.
+    pub(crate) fn on_gate_opened(&mut self, cx: &mut Context<'_>, op: u16) {
+        match (cx.op(op).role, cx.op(op).link) {
+            (Role::Put, _) if self.owner.has_result(op) => {}
+            (Role::Put | Role::Reserve, _) => self.ticket_sender.admit(cx, &mut self.owner, op),
+            (Role::Release, _) => self.end_hold(cx, op),
+            (Role::Offer, _) => made(&mut self.lease_owner).announce_change(cx, op),
+            (Role::OfferLayers, _) => made(&mut self.lease_owner).apply_update(cx, op),
+            (Role::Pull | Role::Renew | Role::EndLease, Some(link)) => made(&mut self.lease_reader).rescan(link),
+            // The others wait in a queue, where the pass finds them.
+            _ => {}
+        }
+    }
+}
+
+/// The pass.
+impl Forms {
+    /// Whether links that have no operation of their own must be polled too.
+    #[inline(always)]
+    pub(crate) fn listens_to_all(&self) -> bool {
+        self.owner.has_open_puts() || self.channel_receiver.first_from_any().is_some() || self.lease_owner.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn pass(&mut self, cx: &mut Context<'_>) {
+        if self.listens_to_all() {
+            let count = cx.links.live_count();
+            let first = self.first_turn.min(count);
+            for turn in (first..count).chain(0..first) {
+                let waiting = self.channel_receiver.first_from_any();
+                self.poll_link(cx, cx.links.live_at(turn));
+                if waiting != self.channel_receiver.first_from_any() {
+                    self.first_turn = turn + 1;
+                }
+            }
+        } else {
+            let mut position = 0;
+            while let Some(link) = cx.links.next_busy(position) {
+                self.poll_link(cx, link);
+                position += 1;
+            }
+        }
+        if self.ticket_sender.has_work() {
+            cx.renew_budget();
+            self.ticket_sender.serve(cx, &mut self.owner);
+        }
+        cx.links.wake_sleepers();
+    }
+
+    /// Returns come first, since they free the credit that sends wait for.
+    #[inline(always)]
+    fn poll_link(&mut self, cx: &mut Context<'_>, link: u16) {
+        if cx.links[link].rings.returns_in.peek().is_some() {
+            self.collect_returns(cx, link, RETURNS_PER_PASS);
+        }
+        if self.channel_sender.awaits_acknowledgements(link) {
+            self.channel_sender.collect_acknowledgements(cx, link);
+        }
+        if self.channel_receiver.has_work(cx, link) {
+            cx.renew_budget();
+            self.channel_receiver.serve(cx, &mut self.reader, link);
+        }
+        if self.ticket_receiver.has_work(link) {
+            cx.renew_budget();
+            self.ticket_receiver.serve(cx, &mut self.reader, link);
+        }
+        if self.channel_sender.has_queued(link) {
+            cx.renew_budget();
+            self.channel_sender.serve(cx, &mut self.owner, link);
+        }
+        self.poll_leases(cx, link);
+    }
+
+    #[inline(always)]
+    fn poll_leases(&mut self, cx: &mut Context<'_>, link: u16) {
+        if let Some(leases) = &mut self.lease_owner {
+            leases.serve(cx, &mut self.owner, link);
+        }
+        if let Some(leases) = &mut self.lease_reader {
+            leases.serve(cx, &mut self.reader, link);
+        }
+    }
+
+    fn collect_returns(&mut self, cx: &mut Context<'_>, link: u16, most: usize) {
+        for _ in 0..most {
+            let Some(message) = cx.links[link].rings.returns_in.pop() else { break };
+            cx.worked = true;
+            if let Some(op) = self.owner.on_return(cx, link, message) {
+                self.settle(cx, op);
+            }
+        }
+    }
+}
+
+/// Links that come and go.
+impl Forms {
+    pub(crate) fn add_link(&mut self, link: u16) {
+        self.owner.pools.add_link(link);
+        self.reader.add_link(link);
+        self.channel_sender.add_link(link);
+        self.channel_receiver.add_link(link);
+        self.ticket_receiver.add_link(link);
+        self.lease_owner.iter_mut().for_each(|leases| leases.add_link(link));
+        self.lease_reader.iter_mut().for_each(|leases| leases.add_link(link));
+    }
+
+    /// A peer may read a message and exit at once. What it said before it went still counts.
+    pub(crate) fn drain_before_close(&mut self, cx: &mut Context<'_>, link: u16) {
+        // This is bounded, since a peer that only closed its socket could write for ever.
+        self.collect_returns(cx, link, 4 * self.owner.table.slots + RETURNS_PER_PASS);
+        self.channel_sender.collect_acknowledgements(cx, link);
+        self.poll_leases(cx, link);
+    }
+
+    /// Stops listening to a link. Its operations are left to be aborted.
+    pub(crate) fn detach(&mut self, cx: &mut Context<'_>, link: u16) {
+        cx.links.detach(cx.lane, link);
+        self.owner.claimants.remove(cx.links[link].claimant);
+        self.lease_reader.iter_mut().for_each(|leases| leases.on_detached(cx, link));
+    }
+
+    /// Fails the operations whose parcels a peer has claimed, and those that are bound to its link.
+    pub(crate) fn reclaim(&mut self, cx: &mut Context<'_>, claimant: u16, link: Option<u16>, reason: ErrorKind) {
+        self.owner.claimants.remove(claimant);
+        for op in cx.active.by_slot.slots() {
+            let is_bound = cx.active.by_slot.get(op).is_some_and(|active| link.is_some() && active.link == link);
+            if is_bound || self.owner.is_claimed_by(op, claimant) {
+                self.abort(cx, op, reason);
+            }
+        }
+        if let (Some(leases), Some(peer)) = (&mut self.lease_owner, link.and_then(|link| cx.links[link].peer)) {
+            leases.lose_reader(cx, &mut self.owner, peer);
+        }
+    }
+}
+
+/// A part that is made on first use. If there is no memory for it, `op` fails.
+fn made_once<'a, T>(
+    part: &'a mut Option<Box<T>>,
+    cx: &mut Context<'_>,
+    op: u16,
+    make: fn(&Context<'_>, usize) -> Result<Box<T>>,
+) -> Option<&'a mut T> {
+    if part.is_none() {
+        match make(cx, cx.lane.ops.slots()) {
+            Ok(new) => *part = Some(new),
+            Err(error) => cx.fail(op, error),
+        }
+    }
+    part.as_deref_mut()
+}
+
+/// Such a part, for an operation that it has started.
+#[inline]
+fn made<T>(part: &mut Option<Box<T>>) -> &mut T {
+    part.as_deref_mut().expect("a part is made for its first operation")
+}

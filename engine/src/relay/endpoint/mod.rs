@@ -1,0 +1,8 @@
+//! An endpoint: how it is opened, and how its core puts the forms and the transports together.
+
+pub(crate) mod config;
+pub(crate) mod core;
+pub(crate) mod dialer;
+pub(crate) mod forms;
+pub(crate) mod front;
+pub(crate) mod inbox;

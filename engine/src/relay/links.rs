@@ -1,0 +1,326 @@
+//! An endpoint's links: which are live, which are in use, and which peers must be woken.
+
+use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
+
+use spinlane_ring::doorbell;
+use spinlane_ring::parcel::ParcelId;
+use spinlane_ring::returns::Verdict;
+
+use super::link::{Link, LinkState};
+use super::transport::Transport;
+use super::transport::shm::control::ToControl;
+use super::wire::link_segment::work;
+use crate::error::{ErrorKind, Result};
+use crate::ops::{Endpoint, Peer};
+use crate::resources::Resources;
+use crate::sys::poll::Interest;
+use crate::threads::Mailbox;
+
+/// Each message writes the first entries of the lists of links, so those have at least this much
+/// room, which keeps them away from another lane's.
+const MIN_LIST_ROOM: usize = 256;
+
+struct LinkEntry {
+    link: Option<Box<Link>>,
+    /// The operations and the transport's tasks that need the link. It is polled and stays mapped for them.
+    users: u32,
+    is_in_busy_list: bool,
+    /// Something was published that the peer may sleep through.
+    owes_wake: bool,
+}
+
+pub(crate) struct Links {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) control: Arc<Mailbox<ToControl>>,
+    entries: Vec<LinkEntry>,
+    /// The links that are not detached, with their peers' incarnations, sorted by those.
+    live: Vec<(u64, u16)>,
+    /// The links that have users, or had them in the last pass.
+    busy: Vec<u16>,
+    /// The links that owe their peer a wake-up.
+    owing: Vec<u16>,
+    /// A put has moved on. Its reader is unknown, so any peer may be sleeping through that.
+    have_tickets_moved: bool,
+    /// A link is faulty, or may be ready to be freed.
+    needs_sweep: bool,
+    /// The endpoint has closed, and takes in no more links.
+    pub(crate) is_closed: bool,
+}
+
+impl Links {
+    pub(crate) fn new(endpoint: Endpoint, control: Arc<Mailbox<ToControl>>) -> Self {
+        Self {
+            endpoint,
+            control,
+            entries: Vec::new(),
+            live: Vec::new(),
+            busy: Vec::new(),
+            owing: Vec::new(),
+            have_tickets_moved: false,
+            needs_sweep: false,
+            is_closed: false,
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, index: u16) -> Option<&Link> {
+        self.entries.get(usize::from(index))?.link.as_deref()
+    }
+
+    pub(crate) fn indices(&self) -> Range<u16> {
+        0..self.entries.len() as u16
+    }
+
+    /// The link of a peer that is still connected.
+    #[inline(always)]
+    pub(crate) fn of_peer(&self, peer: Peer) -> Option<u16> {
+        self.get(peer.link()).filter(|link| link.peer == Some(peer) && !link.is_detached()).map(|_| peer.link())
+    }
+
+    /// A live link to the endpoint that has this incarnation.
+    #[inline]
+    pub(crate) fn to_incarnation(&self, incarnation: u64) -> Option<u16> {
+        self.live.binary_search_by_key(&incarnation, |&(other, _)| other).ok().map(|position| self.live[position].1)
+    }
+
+    /// The live link that the control thread knows by this number.
+    pub(crate) fn of_connection(&self, connection: u64) -> Option<u16> {
+        self.live().find(|&index| self[index].transport.shm().is_some_and(|shm| shm.connection == connection))
+    }
+
+    #[inline(always)]
+    pub(crate) fn live(&self) -> impl Iterator<Item = u16> {
+        self.live.iter().map(|&(_, index)| index)
+    }
+
+    #[inline(always)]
+    pub(crate) fn live_count(&self) -> usize {
+        self.live.len()
+    }
+
+    /// For walking the live links while they are being changed. None joins or leaves within a walk.
+    #[inline(always)]
+    pub(crate) fn live_at(&self, position: usize) -> u16 {
+        self.live[position].1
+    }
+
+    /// The first live link from `position` on that has a user. It forgets the others as it meets them.
+    #[inline(always)]
+    pub(crate) fn next_busy(&mut self, position: usize) -> Option<u16> {
+        loop {
+            let index = *self.busy.get(position)?;
+            if self.has_users(index) && !self[index].is_detached() {
+                return Some(index);
+            }
+            self.entries[usize::from(index)].is_in_busy_list = false;
+            self.busy.swap_remove(position);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_users(&self, index: u16) -> bool {
+        self.entries[usize::from(index)].users > 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn add_user(&mut self, index: u16) {
+        let entry = &mut self.entries[usize::from(index)];
+        entry.users += 1;
+        if !std::mem::replace(&mut entry.is_in_busy_list, true) {
+            self.busy.push(index);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove_user(&mut self, index: u16) {
+        self.entries[usize::from(index)].users -= 1;
+        self.needs_sweep |= self[index].is_detached();
+    }
+
+    /// Gives a link its index and its peer's handle. It must then be made live, or be detached.
+    pub(crate) fn insert(&mut self, mut link: Box<Link>) -> u16 {
+        let index = self.entries.iter().position(|entry| entry.link.is_none()).unwrap_or(self.entries.len());
+        link.peer = Some(Peer::new(self.endpoint.endpoint_index(), index as u16));
+        let entry = LinkEntry { link: Some(link), users: 0, is_in_busy_list: false, owes_wake: false };
+        match self.entries.get_mut(index) {
+            Some(vacant) => *vacant = entry,
+            None => self.entries.push(entry),
+        }
+        let room = self.entries.len().max(MIN_LIST_ROOM);
+        self.entries.reserve(MIN_LIST_ROOM);
+        self.busy.reserve(room);
+        self.owing.reserve(room);
+        index as u16
+    }
+
+    /// Starts to listen to a link that has been inserted.
+    pub(crate) fn make_live(&mut self, lane: &Resources, index: u16) -> Result<()> {
+        let link = &self[index];
+        if let (Transport::Shm(shm), Some(peer)) = (&link.transport, link.peer) {
+            lane.poller.add(&shm.wake_socket, peer.to_raw(), Interest::IN)?;
+        }
+        let entry = (link.remote.incarnation, index);
+        self.live.insert(self.live.partition_point(|other| *other < entry), entry);
+        // The peer had its link first, and may sleep through a put that has moved since.
+        self.owe_wake(index);
+        Ok(())
+    }
+
+    /// Silences the wake socket of a peer that woke the lane. Its key in the poller is its handle.
+    pub(crate) fn clear_wake_socket(&self, lane: &Resources, peer: Peer) {
+        let shm = self.of_peer(peer).and_then(|index| self[index].transport.shm());
+        // A broken socket would be readable for ever. The control thread reports the end of the connection.
+        if let Some(shm) = shm.filter(|shm| !shm.wake_socket.clear()) {
+            lane.poller.remove(&shm.wake_socket);
+        }
+    }
+
+    /// Has a link disconnected at the end of the pass.
+    #[cold]
+    pub(crate) fn mark_faulty(&mut self, index: u16, reason: ErrorKind) {
+        if !self[index].is_detached() {
+            self[index].state = LinkState::Faulty(reason);
+            self.needs_sweep = true;
+        }
+    }
+
+    /// Why a link is to be disconnected, if it is.
+    pub(crate) fn fault(&self, index: u16) -> Option<ErrorKind> {
+        if let LinkState::Faulty(reason) = self.get(index)?.state { Some(reason) } else { None }
+    }
+
+    /// Stops listening to a link, and tells its peer.
+    pub(crate) fn detach(&mut self, lane: &Resources, index: u16) {
+        let link = &mut self[index];
+        link.state = LinkState::Detached;
+        link.rings.announce_detached();
+        match &mut link.transport {
+            Transport::Shm(shm) => {
+                lane.poller.remove(&shm.wake_socket);
+                let connection = shm.connection;
+                self.control.post(ToControl::Disconnect { connection });
+            }
+            Transport::Nixl(nixl) => nixl.hang_up(),
+        }
+        self.live.retain(|&(_, other)| other != index);
+        self.needs_sweep = true;
+    }
+
+    #[inline(always)]
+    pub(crate) fn needs_sweep(&self) -> bool {
+        self.needs_sweep
+    }
+
+    /// Frees the detached links that have no user. The faulty ones must have been detached.
+    pub(crate) fn free_unused(&mut self, lane: &Resources) {
+        // No list may name a link that is freed.
+        self.wake_sleepers();
+        for index in self.indices() {
+            if self.get(index).is_some_and(Link::is_detached) && !self.has_users(index) {
+                self.busy.retain(|&other| other != index);
+                lane.reaper.free(self.entries[usize::from(index)].link.take());
+            }
+        }
+        self.needs_sweep = false;
+    }
+
+    /// Tells a parcel's owner what became of it, and says whether that was possible.
+    #[inline]
+    pub(crate) fn give_back(&mut self, index: u16, id: ParcelId, verdict: Verdict) -> bool {
+        let link = &mut self[index];
+        let is_sent = link.transport.give_back(&mut link.rings, id, verdict);
+        // The ring has room for every return that an honest owner can cause.
+        if is_sent {
+            self.owe_wake(index)
+        } else {
+            self.mark_faulty(index, ErrorKind::Protocol)
+        }
+        is_sent
+    }
+
+    /// Notes that a link's peer has something new to look at.
+    #[inline(always)]
+    pub(crate) fn owe_wake(&mut self, index: u16) {
+        if !std::mem::replace(&mut self.entries[usize::from(index)].owes_wake, true) {
+            self.owing.push(index);
+        }
+    }
+
+    /// The same for the reader of a parcel: the link's peer, or with no link, whoever has the ticket.
+    #[inline(always)]
+    pub(crate) fn owe_reader_wake(&mut self, link: Option<u16>) {
+        match link {
+            Some(index) => self.owe_wake(index),
+            None => self.have_tickets_moved = true,
+        }
+    }
+
+    /// Wakes the peers that sleep through something new, with one barrier for all of them.
+    #[inline(always)]
+    pub(crate) fn wake_sleepers(&mut self) {
+        if self.owing.is_empty() && !self.have_tickets_moved {
+            return;
+        }
+        doorbell::barrier();
+        while let Some(index) = self.owing.pop() {
+            self.entries[usize::from(index)].owes_wake = false;
+            self[index].wake_if_asleep(work::LINK);
+        }
+        if std::mem::take(&mut self.have_tickets_moved) {
+            for position in 0..self.live.len() {
+                let index = self.live_at(position);
+                self[index].wake_if_asleep(work::TICKETS);
+            }
+        }
+    }
+}
+
+impl Index<u16> for Links {
+    type Output = Link;
+
+    #[inline(always)]
+    fn index(&self, index: u16) -> &Link {
+        self.get(index).expect("a link outlives its users")
+    }
+}
+
+impl IndexMut<u16> for Links {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u16) -> &mut Link {
+        self.entries[usize::from(index)].link.as_deref_mut().expect("a link outlives its users")
+    }
+}
+
+/// What one part of an endpoint keeps for each link.
+#[derive(Default)]
+pub(crate) struct PerLink<T>(Vec<CacheAligned<T>>);
+
+/// Lanes which were made on one thread must share no cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct CacheAligned<T>(T);
+
+impl<T: Default> PerLink<T> {
+    /// Starts afresh for a link that has just been inserted.
+    pub(crate) fn reset(&mut self, index: u16) {
+        self.0.resize_with(self.0.len().max(usize::from(index) + 1), CacheAligned::default);
+        self[index] = T::default();
+    }
+}
+
+impl<T> Index<u16> for PerLink<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, index: u16) -> &T {
+        &self.0[usize::from(index)].0
+    }
+}
+
+impl<T> IndexMut<u16> for PerLink<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u16) -> &mut T {
+        &mut self.0[usize::from(index)].0
+    }
+}

@@ -1,0 +1,147 @@
+//! The copy between a caller's memory and a parcel's window, piece by piece.
+
+#![expect(unsafe_code, reason = "this is where the relay's bytes are copied")]
+
+use crate::copy::{Direction, StreamClass, choose_method, copy_by_cpu, copy_span};
+use crate::error::ErrorKind;
+use crate::memory::ValidSpan;
+use crate::relay::context::Context;
+use crate::relay::limits::{GPU_STEP_COST_BYTES, PASS_BYTES, STRIDES};
+
+/// The caller's side of a copy.
+#[derive(Clone, Copy)]
+pub(crate) enum CallerMemory {
+    Buffer(ValidSpan),
+    /// The blocks that the operation's plan selects, in a cache that was registered.
+    Blocks {
+        on_gpu: bool,
+    },
+}
+
+impl CallerMemory {
+    #[inline(always)]
+    pub(crate) fn on_gpu(self) -> bool {
+        match self {
+            Self::Buffer(buffer) => buffer.on_gpu,
+            Self::Blocks { on_gpu } => on_gpu,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    IntoWindow,
+    OutOfWindow,
+}
+
+pub(crate) struct Transfer {
+    pub(crate) memory: CallerMemory,
+    /// The parcel's length.
+    pub(crate) len: usize,
+    /// Bytes whose copy has been started.
+    pub(crate) queued: usize,
+    /// Bytes whose copy has finished.
+    pub(crate) copied: usize,
+    /// Strides of a streaming parcel's window that the reader has emptied.
+    pub(crate) strides: usize,
+}
+
+impl Transfer {
+    #[inline(always)]
+    pub(crate) fn new(memory: CallerMemory, len: usize) -> Self {
+        Self { memory, len, queued: 0, copied: 0, strides: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_copied(&self) -> bool {
+        self.copied == self.len
+    }
+
+    /// How far the owner may write without overtaking the reader.
+    #[inline(always)]
+    pub(crate) fn writable_bytes(&self, window_len: usize) -> usize {
+        self.len.min(window_len + self.strides * (window_len / STRIDES))
+    }
+
+    /// The next piece of the window. It ends by `end`, which is past what has been queued.
+    #[inline(always)]
+    pub(crate) fn next_piece(&self, window: ValidSpan, end: usize, max_len: usize) -> ValidSpan {
+        let offset = if self.queued < window.len { self.queued } else { self.queued % window.len };
+        let len = (end - self.queued).min(window.len - offset).min(max_len);
+        window.part(offset, len).expect("the piece has been cut to the window")
+    }
+
+    /// Starts to copy the next bytes of the parcel, which lie at `piece`. The CPU's copy is over when
+    /// this returns. With blocks, it may take only a part of the piece, or none.
+    #[inline(always)]
+    pub(crate) fn copy(
+        &mut self,
+        cx: &mut Context<'_>,
+        op: u16,
+        piece: ValidSpan,
+        flow: Flow,
+    ) -> Result<(), ErrorKind> {
+        let callers = match self.memory {
+            CallerMemory::Buffer(buffer) => buffer.part(self.queued, piece.len).ok_or(ErrorKind::TooSmall)?,
+            CallerMemory::Blocks { on_gpu } => return self.copy_blocks(cx, op, piece, flow, on_gpu),
+        };
+        let (to, from) = if flow == Flow::IntoWindow { (piece, callers) } else { (callers, piece) };
+        let progress = self.queued + piece.len;
+        if to.on_gpu || from.on_gpu {
+            // SAFETY: both spans are valid, and an operation that is copying keeps them so.
+            unsafe { cx.lane.copy(op, *to, *from, progress) }?;
+            self.queued = progress;
+            cx.spend(GPU_STEP_COST_BYTES);
+        } else {
+            // If the owner changes the window meanwhile, the reader finds the parcel ended and fails.
+            copy_span(to, from);
+            (self.queued, self.copied) = (progress, progress);
+            cx.spend(piece.len);
+        }
+        Ok(())
+    }
+
+    /// Gathers or scatters as many blocks as one batch holds.
+    fn copy_blocks(
+        &mut self,
+        cx: &mut Context<'_>,
+        op: u16,
+        piece: ValidSpan,
+        flow: Flow,
+        on_gpu: bool,
+    ) -> Result<(), ErrorKind> {
+        let (mut piece, queued) = (*piece, self.queued);
+        let direction = match flow {
+            Flow::IntoWindow => Direction::between(on_gpu, piece.on_gpu),
+            Flow::OutOfWindow => Direction::between(piece.on_gpu, on_gpu),
+        };
+        let bytes = cx.lane.with_plan(op, |lane, plan| {
+            let (source, destination) = (&mut plan.source, &mut plan.destination);
+            let batch = match (on_gpu, flow) {
+                (false, _) if piece.on_gpu => return Err(ErrorKind::PathUnavailable),
+                // SAFETY: whoever registered the cache vouches for the blocks, and the piece is valid.
+                (false, Flow::IntoWindow) => return Ok(unsafe { copy_by_cpu(source, &mut piece, PASS_BYTES) }),
+                // SAFETY: as above.
+                (false, Flow::OutOfWindow) => return Ok(unsafe { copy_by_cpu(&mut piece, destination, PASS_BYTES) }),
+                (true, Flow::IntoWindow) => lane.launcher()?.list(source, &mut piece, usize::MAX, usize::MAX),
+                (true, Flow::OutOfWindow) => lane.launcher()?.list(&mut piece, destination, usize::MAX, usize::MAX),
+            };
+            let Some(batch) = batch else { return Ok(0) };
+            let (bytes, method) =
+                (batch.bytes, choose_method(batch.pieces, batch.bytes, direction == Direction::WithinGpu, None));
+            // SAFETY: an operation that is copying keeps its blocks and its window, which is pinned.
+            unsafe { lane.launch(op, (StreamClass::Urgent, direction), batch, method, queued + bytes) }.map(|()| bytes)
+        })?;
+        self.queued += bytes;
+        match (bytes, on_gpu) {
+            // The pool of descriptors is in use, so the rest waits for a later pass.
+            (0, _) => cx.budget_bytes = 0,
+            (_, true) => cx.spend(GPU_STEP_COST_BYTES),
+            (_, false) => {
+                self.copied = self.queued;
+                cx.spend(bytes);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! Slow-path messages to an endpoint's core, from the lane's caller and from the control threads.
+
+use std::sync::Arc;
+
+use super::link::Link;
+use super::transport::shm::link::RegionState;
+use super::wire::ranges::RegisteredRanges;
+use crate::error::{Error, ErrorKind};
+use crate::ops::{Endpoint, Peer};
+use crate::threads::Mailbox;
+
+/// Why a connection is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DialPurpose {
+    /// For this operation, which waits for a listener to appear.
+    Connect { op: u16, generation: u64 },
+    /// For tickets of this incarnation, which listens already or never will.
+    Get { owner: u64 },
+}
+
+pub(crate) enum ToEndpoint {
+    /// The endpoint's core waits in the relay's inbox.
+    Open,
+    /// A handshake has ended well. There is no purpose if the peer connected to us.
+    Linked(Box<Link>, Option<DialPurpose>),
+    DialFailed(DialPurpose, Error),
+    /// One try failed, and another follows.
+    StillDialing(DialPurpose, Error),
+    /// All that the endpoint has registered with NIXL.
+    Registered(Arc<RegisteredRanges>),
+    /// A process tried to connect and was turned away.
+    Refused(ErrorKind),
+    /// A handshake failed after the peer was able to claim parcels.
+    NeverLinked {
+        claimant: u16,
+    },
+    /// The socket of a link on this host has closed.
+    Lost {
+        connection: u64,
+        reason: ErrorKind,
+    },
+    /// A peer's region has been mapped, or with no state, freed by its owner.
+    Region {
+        connection: u64,
+        id: u64,
+        state: Option<RegionState>,
+    },
+    Disconnect(Peer),
+    Close,
+}
+
+/// Posts to one endpoint's core.
+#[derive(Clone)]
+pub(crate) struct EndpointMailbox {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) lane: Arc<Mailbox<(Endpoint, ToEndpoint)>>,
+}
+
+impl EndpointMailbox {
+    pub(crate) fn post(&self, message: ToEndpoint) {
+        self.lane.post((self.endpoint, message));
+    }
+}

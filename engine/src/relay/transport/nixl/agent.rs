@@ -1,0 +1,225 @@
+//! An endpoint's NIXL agent, and what goes with it. The lane has it in each pass. The endpoint's NIXL
+//! thread and the lane's caller take it for slow work, and the lane goes without meanwhile.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ffi::CString;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::link::agent_name;
+use super::network::Network;
+use super::to_control::ToNixlControl;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Region, Span};
+use crate::relay::link::Link;
+use crate::relay::to_endpoint::DialPurpose;
+use crate::relay::wire::codec::{Decoder, Field};
+use crate::relay::wire::metadata::Metadata;
+use crate::relay::wire::ranges::MAX_RANGES;
+use crate::relay::wire::record::{HEADER_BYTES, Record};
+use crate::threads::Mailbox;
+
+pub(crate) struct SharedAgent {
+    /// None once the endpoint has closed.
+    state: Mutex<Option<AgentState>>,
+    /// The lock is not fair, and a spinning lane would always win it.
+    waiters: AtomicUsize,
+}
+
+pub(crate) struct AgentState {
+    /// First, so that it drops before the regions.
+    pub(super) network: Box<dyn Network>,
+    pub(super) metadata: Metadata,
+    pub(super) max_peers: usize,
+    encoded_metadata: Option<Arc<[u8]>>,
+    pub(super) regions: Vec<Arc<Region>>,
+    /// How many links and calls use each agent that is loaded, by its incarnation.
+    remotes: BTreeMap<u64, usize>,
+    /// Those that NIXL has dropped on failing to load them again. Their reads fail, but may go on.
+    pub(super) unloaded: BTreeSet<u64>,
+    /// The links that get heartbeats, by id.
+    pub(super) heartbeats: BTreeMap<u64, Heartbeat>,
+    /// The links whose `Hello` has no answer yet.
+    pub(super) calls: Vec<(Box<Link>, DialPurpose)>,
+    /// The links that the lane has yet to take in. It does so before it reads the inbox.
+    pub(crate) arrivals: VecDeque<(Box<Link>, Option<DialPurpose>)>,
+    /// Whole notifications, each after its length.
+    pub(crate) inbox: Vec<u8>,
+    pub(super) control: Arc<Mailbox<ToNixlControl>>,
+}
+
+pub(super) struct Heartbeat {
+    agent_name: CString,
+    pub(super) has_failed: bool,
+}
+
+impl SharedAgent {
+    pub(super) fn new(state: AgentState) -> Self {
+        Self { state: Mutex::new(Some(state)), waiters: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, Option<AgentState>>> {
+        // Relaxed: the count is a courtesy, and the lock orders everything.
+        if self.waiters.load(Ordering::Relaxed) > 0 { None } else { self.state.try_lock().ok() }
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Option<AgentState>> {
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut AgentState) -> Result<T>) -> Result<T> {
+        work(self.lock().as_mut().ok_or(ErrorKind::Closed)?)
+    }
+
+    /// When this returns, NIXL touches no memory of ours any more.
+    pub(super) fn shut(&self) {
+        *self.lock() = None;
+    }
+}
+
+impl AgentState {
+    pub(crate) fn new(
+        network: Box<dyn Network>,
+        metadata: Metadata,
+        max_peers: usize,
+        control: Arc<Mailbox<ToNixlControl>>,
+    ) -> Self {
+        Self {
+            network,
+            metadata,
+            max_peers,
+            encoded_metadata: None,
+            regions: Vec::new(),
+            remotes: BTreeMap::new(),
+            unloaded: BTreeSet::new(),
+            heartbeats: BTreeMap::new(),
+            calls: Vec::new(),
+            arrivals: VecDeque::new(),
+            inbox: Vec::with_capacity(64 << 10),
+            control,
+        }
+    }
+
+    /// Registers what of `span` is not registered yet.
+    ///
+    /// # Safety
+    /// It stays mapped until the agent is shut.
+    #[expect(unsafe_code)]
+    pub(crate) unsafe fn register(&mut self, span: Span) -> Result<()> {
+        while let Some(gap) = self.metadata.ranges.first_gap(span) {
+            if self.metadata.ranges.spans().len() == MAX_RANGES {
+                return Err(Error::limit(
+                    ErrorKind::Full,
+                    "an endpoint's limit of registrations",
+                    MAX_RANGES + 1,
+                    MAX_RANGES,
+                ));
+            }
+            // SAFETY: the caller vouches for it.
+            unsafe { self.network.register(gap.address, gap.len, gap.on_gpu.then_some(self.metadata.gpu)) }?;
+            self.metadata.ranges.insert(gap);
+            self.encoded_metadata = None;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn encoded_metadata(&mut self) -> Result<Arc<[u8]>> {
+        if self.encoded_metadata.is_none() {
+            self.metadata.nixl = self.network.metadata()?;
+        }
+        Ok(self.encoded_metadata.get_or_insert_with(|| self.metadata.encode().into()).clone())
+    }
+
+    /// Gives a peer's metadata to NIXL, or a later version of it.
+    pub(super) fn load(&mut self, metadata: &Metadata) -> Result<()> {
+        let (loaded, incarnation) = (self.network.load(&metadata.nixl), metadata.profile.incarnation);
+        if loaded.is_ok() {
+            self.unloaded.remove(&incarnation);
+        } else if self.remotes.get(&incarnation).is_some_and(|&links| links > 0) {
+            self.unloaded.insert(incarnation);
+        }
+        if loaded? != agent_name(incarnation) {
+            return Err(Error::fixed(ErrorKind::Protocol, "the peer's metadata names another agent"));
+        }
+        Ok(())
+    }
+
+    /// Loads a peer for one more link. One that no link uses gets a new connection.
+    pub(super) fn retain_remote(&mut self, metadata: &Metadata) -> Result<()> {
+        let incarnation = metadata.profile.incarnation;
+        if self.remotes.get(&incarnation) == Some(&0) {
+            self.network.forget(&agent_name(incarnation));
+        }
+        self.load(metadata)?;
+        *self.remotes.entry(incarnation).or_default() += 1;
+        Ok(())
+    }
+
+    /// Undoes `retain_remote`, once the link has no read in flight. The next heartbeat forgets the peer.
+    pub(super) fn release_remote(&mut self, incarnation: u64) {
+        self.remotes.entry(incarnation).and_modify(|links| *links -= 1);
+    }
+
+    pub(super) fn add_arrival(&mut self, mut link: Box<Link>, purpose: Option<DialPurpose>) {
+        let nixl = link.transport.expect_nixl();
+        self.heartbeats.insert(nixl.id, Heartbeat { agent_name: nixl.agent_name.clone(), has_failed: false });
+        self.arrivals.push_back((link, purpose));
+    }
+
+    /// Shows each peer that we are there, and has NIXL forget the peers that no link uses.
+    pub(crate) fn send_heartbeats(&mut self) {
+        for (id, heartbeat) in self.heartbeats.iter_mut().filter(|(_, heartbeat)| !heartbeat.has_failed) {
+            let mut header = [0; HEADER_BYTES];
+            header[..8].copy_from_slice(&id.to_le_bytes());
+            heartbeat.has_failed = self.network.notify(&heartbeat.agent_name, &header).is_err();
+        }
+        self.remotes.retain(|incarnation, links| {
+            if *links == 0 {
+                self.unloaded.remove(incarnation);
+                self.network.forget(&agent_name(*incarnation));
+            }
+            *links > 0
+        });
+    }
+
+    /// Makes progress, and puts what has come in the inbox or, for a handshake, where it belongs.
+    #[inline]
+    pub(crate) fn poll(&mut self) {
+        let (inbox, mut handshakes) = (&mut self.inbox, Vec::new());
+        self.network.take_notifications(&mut |bytes| {
+            let mut reader = Decoder(bytes);
+            match reader.take::<(u64, u64)>() {
+                Some((link, 0)) if !reader.0.is_empty() => handshakes.push((link, reader.0.to_vec())),
+                _ => bytes.put(inbox),
+            }
+        });
+        for (link, bytes) in handshakes {
+            self.on_handshake(link, bytes);
+        }
+    }
+
+    #[cold]
+    fn on_handshake(&mut self, id: u64, bytes: Vec<u8>) {
+        let call = self.calls.iter_mut().position(|(link, _)| link.transport.expect_nixl().id == id);
+        match (Record::decode(&mut Decoder(&bytes)), call) {
+            (Some(Record::Hello { secret, metadata }), None) if secret == self.metadata.secret => {
+                self.control.post(ToNixlControl::Hello { id, metadata: metadata.to_vec() });
+            }
+            (Some(Record::Welcome {}), Some(call)) => {
+                let (link, purpose) = self.calls.swap_remove(call);
+                self.add_arrival(link, Some(purpose));
+                self.control.post(ToNixlControl::StopDialing(purpose));
+            }
+            (Some(Record::Refusal { reason }), Some(call)) => {
+                let reason = ErrorKind::from_code(reason.into()).unwrap_or(ErrorKind::Protocol);
+                let error = Error::new(reason, format!("the peer refused the connection: {reason}"));
+                self.control.post(ToNixlControl::Failed(self.calls[call].1, error));
+            }
+            _ => {}
+        }
+    }
+}

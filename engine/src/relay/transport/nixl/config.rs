@@ -1,0 +1,102 @@
+//! How an endpoint uses NIXL.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::error::{Error, ErrorKind};
+use crate::memory::Locality;
+use crate::sys::nixl::has_gpu_direct;
+
+pub(crate) fn lacks_nixl() -> Error {
+    Error::fixed(ErrorKind::Unavailable, "the endpoint has no NIXL; open it with a NIXL configuration")
+}
+
+/// How an endpoint reaches other hosts.
+#[derive(Clone)]
+#[must_use]
+pub struct NixlConfig {
+    pub(super) backend: String,
+    pub(super) parameters: Vec<(String, String)>,
+    pub(super) token: Vec<u8>,
+    pub(super) advertised_host: Option<String>,
+    pub(super) peer_timeout: Duration,
+    pub(super) gpu_direct: Option<bool>,
+}
+
+impl Default for NixlConfig {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl NixlConfig {
+    /// UCX with its defaults, and no token.
+    pub fn new() -> Self {
+        Self {
+            backend: "UCX".into(),
+            parameters: Vec::new(),
+            token: Vec::new(),
+            advertised_host: None,
+            peer_timeout: Duration::from_secs(5),
+            gpu_direct: None,
+        }
+    }
+
+    /// The NIXL backend, which must support reads and notifications.
+    pub fn backend(self, backend: impl Into<String>) -> Self {
+        Self { backend: backend.into(), ..self }
+    }
+
+    /// Sets one of the backend's parameters.
+    pub fn parameter(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.parameters.push((name.into(), value.into()));
+        self
+    }
+
+    /// A secret that this endpoint and a listener, its own or a peer's, must both know before
+    /// metadata changes hands. It is never sent, and it encrypts nothing.
+    pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
+        Self { token: token.into(), ..self }
+    }
+
+    /// The `HOST` or `HOST:PORT` at which peers reach the listener, where that is not what it
+    /// binds. For a listener on every interface, the default is the host's name.
+    pub fn advertise(self, host: impl Into<String>) -> Self {
+        Self { advertised_host: Some(host.into()), ..self }
+    }
+
+    /// How long a peer may be silent before it counts as gone: 5 s unless set, and at least 1 s.
+    /// A peer is heard from whether or not its lane is polled.
+    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
+        Self { peer_timeout, ..self }
+    }
+
+    /// Whether NIXL reads and writes GPU memory itself, rather than pinned staging buffers. Unless
+    /// set, it does where the host has GPUDirect RDMA; elsewhere that is many times slower.
+    pub fn gpu_direct(self, gpu_direct: bool) -> Self {
+        Self { gpu_direct: Some(gpu_direct), ..self }
+    }
+
+    pub(crate) fn uses_gpu_direct(&self, locality: Locality) -> bool {
+        locality.gpu.is_some() && self.gpu_direct.unwrap_or_else(has_gpu_direct)
+    }
+
+    /// A read over a cut link ends only when its socket does, so that gets the peers' time-out too.
+    pub(super) fn all_parameters(&self) -> Vec<(String, String)> {
+        const SOCKET_TIMEOUT: &str = "UCX_TCP_USER_TIMEOUT";
+        let is_wanted = self.backend.trim().eq_ignore_ascii_case("UCX")
+            && self.parameters.iter().all(|(name, _)| name != SOCKET_TIMEOUT);
+        let timeout = format!("{}ms", self.peer_timeout.as_millis().min(i32::MAX as u128));
+        self.parameters.iter().cloned().chain(is_wanted.then(|| (SOCKET_TIMEOUT.into(), timeout))).collect()
+    }
+}
+
+/// Leaves out the token.
+impl fmt::Debug for NixlConfig {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("NixlConfig")
+            .field("backend", &self.backend)
+            .field("parameters", &self.parameters)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,191 @@
+//! An endpoint's NIXL side, as the lane's core sees it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::agent::{AgentState, SharedAgent};
+use super::event::NixlEvent;
+use super::liveness::{Liveness, await_goodbyes};
+use super::reads::RemoteReads;
+use super::receive::NotificationReader;
+use super::to_control::ToNixlControl;
+use super::transmit::NewsWriter;
+use crate::copy::StagingPool;
+use crate::error::ErrorKind;
+use crate::relay::context::Context;
+use crate::relay::limits::FIRST_NIXL_CLAIMANT;
+use crate::relay::links::Links;
+use crate::relay::parcel::owner::ParcelOwner;
+use crate::relay::parcel::reader::ParcelReader;
+use crate::relay::wire::codec::Decoder;
+use crate::relay::wire::ranges::RegisteredRanges;
+use crate::threads::Mailbox;
+
+pub(crate) struct NixlCore {
+    pub(crate) agent: Arc<SharedAgent>,
+    pub(crate) control: Arc<Mailbox<ToNixlControl>>,
+    pub(crate) liveness: Liveness,
+    /// What the forms have yet to hear of. They must, after each call that takes a parcel's owner or reader.
+    pub(crate) events: Vec<NixlEvent>,
+    /// What is registered, and how often that has changed.
+    ranges: Arc<RegisteredRanges>,
+    ranges_edition: u64,
+    gpu_direct: bool,
+    /// The index of each link by its id, until it has been detached.
+    by_id: HashMap<u64, u16>,
+    /// The links that are live, and those that have ended and still have reads or records under way.
+    /// Each counts as a user of its link.
+    links: Vec<u16>,
+    reads: RemoteReads,
+    /// Empty between calls. It is swapped with the agent's inbox.
+    scratch: Vec<u8>,
+    /// Dropped once the agent is gone.
+    pub(super) closed_signal: Option<crossbeam::channel::Sender<()>>,
+}
+
+impl NixlCore {
+    /// `staging` has been registered with the agent.
+    pub(crate) fn new(state: AgentState, staging: StagingPool, gpu_direct: bool, peer_timeout_ns: u64) -> Box<Self> {
+        Box::new(Self {
+            control: state.control.clone(),
+            liveness: Liveness::new(peer_timeout_ns),
+            events: Vec::with_capacity(2 * state.metadata.profile.slots),
+            ranges: Arc::new(state.metadata.ranges.clone()),
+            ranges_edition: 0,
+            gpu_direct,
+            by_id: HashMap::new(),
+            links: Vec::new(),
+            reads: RemoteReads::new(staging),
+            scratch: Vec::with_capacity(64 << 10),
+            closed_signal: None,
+            agent: Arc::new(SharedAgent::new(state)),
+        })
+    }
+
+    /// Takes on a link that has just been inserted, if it is over NIXL.
+    pub(crate) fn add_link(&mut self, cx: &mut Context<'_>, index: u16) {
+        let link = &mut cx.links[index];
+        let Some(nixl) = link.transport.nixl_mut() else { return };
+        nixl.own_ranges = self.ranges.clone();
+        self.by_id.insert(nixl.id, index);
+        (link.claimant, link.reads_device_pool) = (FIRST_NIXL_CLAIMANT | index, self.gpu_direct);
+        self.links.push(index);
+        cx.links.add_user(index);
+    }
+
+    pub(crate) fn on_registered(&mut self, cx: &mut Context<'_>, ranges: &Arc<RegisteredRanges>) {
+        (self.ranges, self.ranges_edition) = (ranges.clone(), self.ranges_edition + 1);
+        self.links.iter().for_each(|&link| cx.links[link].transport.expect_nixl().own_ranges = ranges.clone());
+    }
+
+    /// Acts on the notifications in the agent's inbox.
+    pub(crate) fn receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        state: &mut AgentState,
+        owner: &mut ParcelOwner,
+        reader: &mut ParcelReader,
+    ) {
+        std::mem::swap(&mut state.inbox, &mut self.scratch);
+        let mut notifications = Decoder(&self.scratch);
+        while let Some(notification) = notifications.take() {
+            let mut records = Decoder(notification);
+            // What comes for a link that has ended, or from a stranger, is dropped.
+            let Some((id, sequence)) = records.take() else { continue };
+            let Some(&link) = self.by_id.get(&id).filter(|&&link| !cx.links[link].is_detached()) else { continue };
+            let mut notification = NotificationReader { cx, state, owner, reader, events: &mut self.events, link };
+            if notification.read(sequence, records.0).is_none() {
+                cx.links.mark_faulty(link, ErrorKind::Protocol);
+            }
+        }
+        self.scratch.clear();
+    }
+
+    /// Tells each peer what has changed on our side of its link.
+    pub(crate) fn transmit(&mut self, cx: &mut Context<'_>, state: &mut AgentState, owner: &ParcelOwner) {
+        for &link in &self.links {
+            if !cx.links[link].is_detached() {
+                let mut writer = NewsWriter { cx, owner, link, scratch: &mut self.scratch };
+                writer.write(state, self.ranges_edition).unwrap_or_else(|reason| cx.links.mark_faulty(link, reason));
+            }
+            let nixl = cx.links[link].transport.expect_nixl();
+            if nixl.has_unsent() {
+                nixl.flush(&mut *state.network);
+                cx.worked = true;
+            }
+        }
+    }
+
+    /// Posts reads and passes on those that are over. Says whether any link had one.
+    pub(crate) fn advance_reads(
+        &mut self,
+        cx: &mut Context<'_>,
+        state: &mut AgentState,
+        reader: &mut ParcelReader,
+    ) -> bool {
+        self.reads.advance(cx, state, reader, &self.links, &mut self.events)
+    }
+
+    /// A live link whose peer is gone, which the caller must disconnect. Once there is none, this
+    /// has also let go of the links that are detached and quiet.
+    pub(crate) fn next_lost_link(&mut self, cx: &mut Context<'_>, state: &mut AgentState) -> Option<u16> {
+        if cx.worked {
+            self.liveness.note_activity();
+        }
+        let elapsed_ns = self.liveness.take_elapsed_ns();
+        for position in (0..self.links.len()).rev() {
+            let link = self.links[position];
+            let (is_detached, nixl) = (cx.links[link].is_detached(), cx.links[link].transport.expect_nixl());
+            if is_detached {
+                state.heartbeats.remove(&nixl.id);
+                self.by_id.remove(&nixl.id);
+                if !nixl.has_unsent() && nixl.posted_reads.is_empty() {
+                    self.reads.release_spares(state, link);
+                    state.release_remote(nixl.metadata.profile.incarnation);
+                    cx.links.remove_user(self.links.swap_remove(position));
+                }
+            } else if nixl.is_lost {
+                return Some(link);
+            } else if let Some(elapsed_ns) = elapsed_ns {
+                self.liveness.count_silence(nixl, state, elapsed_ns);
+            }
+        }
+        None
+    }
+
+    /// When a lane that has nothing to do must look again. Zero means that it must not sleep.
+    pub(crate) fn wake_at_ns(&mut self, links: &Links) -> u64 {
+        let live = self.links.iter().map(|&link| &links[link]).filter(|link| !link.is_detached());
+        let is_busy = live
+            .filter_map(|link| link.transport.nixl())
+            .any(|nixl| nixl.has_unsent() || nixl.told.is_being_read() || !nixl.posted_reads.is_empty());
+        if is_busy { 0 } else { self.liveness.end_of_nap_ns() }
+    }
+
+    /// Says goodbye on the links, which have all been detached, and destroys the agent.
+    pub(crate) fn close(
+        &mut self,
+        cx: &mut Context<'_>,
+        agent: &mut Option<AgentState>,
+        owner: &ParcelOwner,
+        reader: &mut ParcelReader,
+    ) {
+        if let Some(mut state) = agent.take() {
+            self.transmit(cx, &mut state, owner);
+            let links = self.links.iter().filter_map(|&link| cx.links[link].transport.nixl());
+            await_goodbyes(&mut state, links.filter(|nixl| !nixl.is_lost).map(|nixl| nixl.id).collect());
+        }
+        for link in std::mem::take(&mut self.links) {
+            self.reads.drop_posted(cx, reader, link, &mut self.events);
+            cx.links.remove_user(link);
+        }
+        self.closed_signal = None;
+    }
+}
+
+impl Drop for NixlCore {
+    /// The agent goes before the memory that it has registered.
+    fn drop(&mut self) {
+        self.agent.shut();
+    }
+}

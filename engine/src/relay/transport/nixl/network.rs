@@ -1,0 +1,82 @@
+//! What the relay needs of NIXL. The simulator stands a network of its own behind the same calls.
+
+#![expect(unsafe_code, reason = "NIXL reads and writes the memory that it is given")]
+
+use std::ffi::{CStr, CString};
+
+use crate::error::{ErrorKind, Result};
+use crate::sys::nixl::{Agent, Place, Request};
+
+/// Each call is [`Agent`]'s of the same name.
+pub(crate) trait Network: Send {
+    /// # Safety
+    /// The memory stays mapped until this value drops.
+    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()>;
+    fn metadata(&mut self) -> Result<Vec<u8>>;
+    fn load(&mut self, metadata: &[u8]) -> Result<CString>;
+    fn forget(&mut self, remote: &CStr);
+    fn notify(&mut self, remote: &CStr, bytes: &[u8]) -> Result<(), ErrorKind>;
+    fn take_notifications(&mut self, each: &mut dyn FnMut(&[u8]));
+    fn prepare_read(
+        &mut self,
+        remote: &CStr,
+        from: Place,
+        to: Place,
+        runs: &[[usize; 3]],
+    ) -> Result<Request, ErrorKind>;
+    /// # Safety
+    /// The request is not in flight, and its destination may be written until it is done or has failed.
+    unsafe fn post(&mut self, request: &Request) -> Result<bool, ErrorKind>;
+    fn is_done(&mut self, request: &Request) -> Result<bool, ErrorKind>;
+    fn release(&mut self, request: Request);
+}
+
+impl Network for Agent {
+    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { Self::register(self, address, len, place) }
+    }
+
+    fn metadata(&mut self) -> Result<Vec<u8>> {
+        Self::metadata(self)
+    }
+
+    fn load(&mut self, metadata: &[u8]) -> Result<CString> {
+        Self::load(self, metadata)
+    }
+
+    fn forget(&mut self, remote: &CStr) {
+        Self::forget(self, remote);
+    }
+
+    fn notify(&mut self, remote: &CStr, bytes: &[u8]) -> Result<(), ErrorKind> {
+        Self::notify(self, remote, bytes)
+    }
+
+    fn take_notifications(&mut self, each: &mut dyn FnMut(&[u8])) {
+        Self::take_notifications(self, each);
+    }
+
+    fn prepare_read(
+        &mut self,
+        remote: &CStr,
+        from: Place,
+        to: Place,
+        runs: &[[usize; 3]],
+    ) -> Result<Request, ErrorKind> {
+        Self::prepare_read(self, remote, from, to, runs)
+    }
+
+    unsafe fn post(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+        // SAFETY: the caller vouches for the destination.
+        unsafe { Self::post(self, request) }
+    }
+
+    fn is_done(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+        Self::is_done(self, request)
+    }
+
+    fn release(&mut self, request: Request) {
+        Self::release(self, request);
+    }
+}

@@ -1,0 +1,288 @@
+//! One socket between two endpoints, on the control thread: the handshake, then the regions.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Weak};
+
+use rustix::io::Errno;
+use spinlane_ring::fork::Fd;
+
+use super::control::{Dial, EndpointControl};
+use super::link::{RegionState, ShmLink};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Region, SharedMemory};
+use crate::ops::Endpoint;
+use crate::relay::limits::MAX_REGIONS;
+use crate::relay::link::{Link, RemoteEndpoint};
+use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
+use crate::relay::transport::Transport;
+use crate::relay::wire::features::Features;
+use crate::relay::wire::link_segment::{LinkSegment, Rings};
+use crate::relay::wire::packet::{EndpointProfile, PACKET_BYTES, Packet, malformed};
+use crate::relay::wire::parcel_table::ParcelTable;
+use crate::sys::cuda::Uuid;
+use crate::sys::socket::{Socket, WakeSocket};
+
+/// Packets that one connection may deliver before the others get a turn.
+const PACKETS_PER_TURN: usize = 16;
+
+enum HandshakeStage {
+    /// The connector has its wake socket by now.
+    AwaitingHello(Option<WakeSocket>),
+    AwaitingReady(Box<HalfLink>),
+    Linked,
+}
+
+/// What the peer's `Hello` has brought.
+struct HalfLink {
+    profile: EndpointProfile,
+    parcels: ParcelTable,
+    our_claimant: u16,
+    our_segment: LinkSegment,
+    transport: ShmLink,
+}
+
+pub(super) struct ShmConnection {
+    pub(super) id: u64,
+    pub(super) endpoint: Endpoint,
+    pub(super) socket: Socket,
+    /// None if the peer connected to us.
+    pub(super) dial: Option<Dial>,
+    /// The number under which the peer claims our parcels.
+    pub(super) claimant: u16,
+    stage: HandshakeStage,
+    /// Packets about regions that the socket had no room for.
+    backlog: VecDeque<(Packet, Option<Arc<Region>>)>,
+    /// Our regions that the peer has asked for.
+    lent: HashMap<u64, Weak<Region>>,
+    /// The peer's regions that we have asked for and not had.
+    wanted: HashSet<u64>,
+}
+
+fn socket_error(cause: Errno) -> Error {
+    match cause {
+        Errno::PIPE | Errno::CONNRESET => ErrorKind::PeerGone.into(),
+        Errno::BADMSG => malformed("a packet has too many descriptors"),
+        _ => Error::system("talk to the peer", cause),
+    }
+}
+
+/// Memory that a peer sent is its fault when it is not what the peer said.
+fn blame_peer(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::InvalidArgument | ErrorKind::PermissionDenied => {
+            Error::new(ErrorKind::Protocol, format!("{}: {error}", ErrorKind::Protocol))
+        }
+        _ => error,
+    }
+}
+
+impl ShmConnection {
+    pub(super) fn new(id: u64, endpoint: Endpoint, socket: Socket, dial: Option<Dial>, claimant: u16) -> Self {
+        Self {
+            id,
+            endpoint,
+            socket,
+            dial,
+            claimant,
+            stage: HandshakeStage::AwaitingHello(None),
+            backlog: VecDeque::new(),
+            lent: HashMap::new(),
+            wanted: HashSet::new(),
+        }
+    }
+
+    pub(super) fn is_linked(&self) -> bool {
+        matches!(self.stage, HandshakeStage::Linked)
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// A lent region may be freed, or the handshake run late, with no event to say so.
+    pub(super) fn needs_housekeeping(&self) -> bool {
+        !self.lent.is_empty() || !self.is_linked()
+    }
+
+    /// The connector's first move.
+    pub(super) fn greet(&mut self, control: &EndpointControl) -> Result<()> {
+        control.check_user(&self.socket)?;
+        let (ours, theirs) = WakeSocket::pair().map_err(|cause| Error::system("create a socket pair", cause))?;
+        self.stage = HandshakeStage::AwaitingHello(Some(ours));
+        self.say_hello(control, Some(theirs.as_fd()))
+    }
+
+    fn say_hello(&self, control: &EndpointControl, wake_socket: Option<BorrowedFd<'_>>) -> Result<()> {
+        let fds: Vec<_> = control.fds.iter().map(Fd::as_fd).chain(wake_socket).collect();
+        let hello = Packet::Hello { profile: control.profile, claimant: self.claimant };
+        self.socket.send(&hello.encode(), &fds).map_err(socket_error)
+    }
+
+    /// Tells the peer why the handshake ends, if it still listens.
+    pub(super) fn refuse(&self, reason: ErrorKind) {
+        let _ = self.socket.send(&Packet::Refusal(reason).encode(), &[]);
+    }
+
+    /// Handles what the peer has sent. An error ends the connection.
+    pub(super) fn read(&mut self, control: &EndpointControl) -> Result<()> {
+        for _ in 0..PACKETS_PER_TURN {
+            // One byte more shows a packet that is too long.
+            let mut bytes = [0; PACKET_BYTES + 1];
+            match self.socket.receive(&mut bytes) {
+                Ok((0, _)) => return Err(ErrorKind::PeerGone.into()),
+                Ok((len, fds)) => self.on_packet(control, Packet::decode(&bytes[..len])?, fds)?,
+                Err(Errno::AGAIN) => break,
+                // The peer closed with a packet of ours unread. Its own last one may say why.
+                Err(Errno::CONNRESET) => {}
+                Err(cause) => return Err(socket_error(cause)),
+            }
+        }
+        Ok(())
+    }
+
+    fn on_packet(&mut self, control: &EndpointControl, packet: Packet, fds: Vec<Fd>) -> Result<()> {
+        match (packet, &mut self.stage) {
+            (Packet::Hello { profile, claimant }, HandshakeStage::AwaitingHello(wake_socket)) => {
+                let wake_socket = wake_socket.take();
+                self.on_hello(control, profile, claimant, wake_socket, fds)
+            }
+            (Packet::Ready { reads_device_pool, features }, HandshakeStage::AwaitingReady(_)) => {
+                self.on_ready(control, reads_device_pool, features, &fds)
+            }
+            (Packet::Refusal(reason), HandshakeStage::AwaitingHello(_) | HandshakeStage::AwaitingReady(_)) => {
+                let cure = match reason {
+                    ErrorKind::PermissionDenied => "; it must allow this user",
+                    ErrorKind::Full => "; it has as many peers as it allows",
+                    _ => "",
+                };
+                Err(Error::new(reason, format!("the peer refused the connection: {reason}{cure}")))
+            }
+            (Packet::WantRegion { id }, HandshakeStage::Linked) => self.lend(control, id),
+            (Packet::Region { id, len, gpu }, HandshakeStage::Linked) if self.wanted.remove(&id) => {
+                let state = Self::map_region(control, fds.first(), len, gpu);
+                control.core.post(ToEndpoint::Region { connection: self.id, id, state: Some(state) });
+                Ok(())
+            }
+            (Packet::ForgetRegion { id }, HandshakeStage::Linked) => {
+                control.core.post(ToEndpoint::Region { connection: self.id, id, state: None });
+                Ok(())
+            }
+            _ => Err(malformed("a packet came out of turn")),
+        }
+    }
+
+    fn on_hello(
+        &mut self,
+        control: &EndpointControl,
+        profile: EndpointProfile,
+        claimant: u16,
+        wake_socket: Option<WakeSocket>,
+        mut fds: Vec<Fd>,
+    ) -> Result<()> {
+        match self.dial {
+            Some(Dial { purpose: DialPurpose::Get { owner }, .. }) if owner != profile.incarnation => {
+                return Err(ErrorKind::Stale.into());
+            }
+            Some(_) => {}
+            None => control.check_admission(&self.socket)?,
+        }
+        let wake_socket = wake_socket.or_else(|| fds.pop().map(WakeSocket));
+        let (Some(wake_socket), [descriptors, claims, pool, device_pool @ ..]) = (wake_socket, &fds[..]) else {
+            return Err(malformed("its greeting lacks descriptors"));
+        };
+        // Without it, only device slots are lost, and a message in one says so.
+        let map_device_pool = |(context, fd): (_, &Fd)| {
+            SharedMemory::join_gpu(fd.as_fd(), profile.device_pool_bytes, context).map_err(Error::logged).ok()
+        };
+        let parcels = ParcelTable::join(descriptors, claims, profile.slots).map_err(blame_peer)?;
+        let pool = SharedMemory::join_host(pool.as_fd(), profile.pool_bytes, control.gpu).map_err(blame_peer)?;
+        let gpu = control.gpu.filter(|gpu| gpu.can_read(profile.gpu));
+        let device_pool = gpu.zip(device_pool.first()).and_then(map_device_pool);
+        let (our_segment, segment_fd) = LinkSegment::create(profile.slots)?;
+        if self.dial.is_none() {
+            self.say_hello(control, None)?;
+        }
+        control.live_claimants.insert(self.claimant);
+        let ready = Packet::Ready { reads_device_pool: device_pool.is_some(), features: Features::OURS };
+        self.socket.send(&ready.encode(), &[segment_fd.as_fd()]).map_err(socket_error)?;
+        let transport = ShmLink { connection: self.id, wake_socket, pool, device_pool, regions: Default::default() };
+        let half = HalfLink { profile, parcels, our_claimant: claimant, our_segment, transport };
+        self.stage = HandshakeStage::AwaitingReady(Box::new(half));
+        Ok(())
+    }
+
+    fn on_ready(
+        &mut self,
+        control: &EndpointControl,
+        reads_device_pool: bool,
+        features: Features,
+        fds: &[Fd],
+    ) -> Result<()> {
+        let fd = fds.first().ok_or_else(|| malformed("it sent no link segment"))?;
+        let theirs = LinkSegment::join(fd.as_fd(), control.profile.slots).map_err(blame_peer)?;
+        if let HandshakeStage::AwaitingReady(half) = std::mem::replace(&mut self.stage, HandshakeStage::Linked) {
+            let remote = RemoteEndpoint::new(&half.profile, half.parcels, half.our_claimant, features);
+            let (rings, transport) = (Rings::new(half.our_segment, theirs), Transport::Shm(Box::new(half.transport)));
+            let mut link = Link::new(rings, remote, self.claimant, transport);
+            link.reads_device_pool = reads_device_pool;
+            control.core.post(ToEndpoint::Linked(link, self.dial.map(|dial| dial.purpose)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn want(&mut self, id: u64) -> Result<()> {
+        if self.wanted.insert(id) { self.send(Packet::WantRegion { id }, None) } else { Ok(()) }
+    }
+
+    fn lend(&mut self, control: &EndpointControl, id: u64) -> Result<()> {
+        let region = control.regions.find(id);
+        let (len, gpu) = region.as_ref().map_or((0, None), |region| (region.memory.span().len, region.gpu));
+        self.send(Packet::Region { id, len, gpu }, region.clone())?;
+        match region {
+            Some(region) => {
+                self.lent.insert(id, Arc::downgrade(&region));
+                Ok(())
+            }
+            None => self.send(Packet::ForgetRegion { id }, None),
+        }
+    }
+
+    fn map_region(control: &EndpointControl, fd: Option<&Fd>, len: usize, gpu: Option<Uuid>) -> RegionState {
+        let mapped = fd.filter(|_| len > 0).and_then(|fd| match gpu {
+            None => Some(SharedMemory::join_host(fd.as_fd(), len, control.gpu)),
+            Some(uuid) => {
+                control.gpu.filter(|gpu| gpu.can_read(uuid)).map(|gpu| SharedMemory::join_gpu(fd.as_fd(), len, gpu))
+            }
+        });
+        match mapped.and_then(|memory| memory.map_err(Error::logged).ok()) {
+            Some(memory) => RegionState::Mapped(Arc::new(memory)),
+            None => RegionState::Unreadable,
+        }
+    }
+
+    /// Tells the peer of the regions that have been freed here, since its mappings keep them alive.
+    pub(super) fn report_freed_regions(&mut self) -> Result<()> {
+        let freed: Vec<_> = self.lent.extract_if(|_, region| region.strong_count() == 0).collect();
+        freed.into_iter().try_for_each(|(id, _)| self.send(Packet::ForgetRegion { id }, None))
+    }
+
+    fn send(&mut self, packet: Packet, region: Option<Arc<Region>>) -> Result<()> {
+        if self.backlog.len() > 4 * MAX_REGIONS {
+            return Err(malformed("it asks for regions and does not read the answers"));
+        }
+        self.backlog.push_back((packet, region));
+        self.flush()
+    }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        while let Some((packet, region)) = self.backlog.front() {
+            match self.socket.send(&packet.encode(), region.as_ref().map(|region| region.fd.as_fd()).as_slice()) {
+                Ok(()) => drop(self.backlog.pop_front()),
+                Err(Errno::AGAIN) => break,
+                Err(cause) => return Err(socket_error(cause)),
+            }
+        }
+        Ok(())
+    }
+}

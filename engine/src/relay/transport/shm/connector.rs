@@ -1,0 +1,269 @@
+//! The relay's share of the control thread: it listens, connects, and watches for deaths.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::connection::ShmConnection;
+use super::control::{Dial, EndpointControl, ToControl};
+use crate::error::{Error, ErrorKind, Result};
+use crate::ops::Endpoint;
+use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
+use crate::sys::poll::{Interest, Poller};
+use crate::sys::socket::Socket;
+use crate::sys::{NEVER, now_ns};
+
+const REDIAL_NS: u64 = 5_000_000;
+const HOUSEKEEPING_NS: u64 = 250_000_000;
+const HANDSHAKE_TIMEOUT_NS: u64 = 30_000_000_000;
+/// Connections past an endpoint's limit that are kept long enough to be told so.
+const SPARE_CONNECTIONS: usize = 64;
+/// Marks a listener's key in the poller. The rest is its endpoint; other keys are connections.
+const LISTENER: u64 = 1 << 63;
+
+pub(crate) struct ShmConnector {
+    poller: Arc<Poller>,
+    endpoints: HashMap<Endpoint, Box<EndpointControl>>,
+    connections: HashMap<u64, ShmConnection>,
+    last_connection: u64,
+    /// Connections in their handshake, with its deadline.
+    handshakes: HashMap<u64, u64>,
+    /// Connections to make once somebody listens.
+    redials: Vec<(Endpoint, Dial)>,
+    /// Listeners that could not accept, for want of descriptors.
+    stalled: BTreeSet<Endpoint>,
+    /// Kept between rounds of housekeeping, so that steady state allocates on no thread.
+    watched: Vec<u64>,
+    redial_at_ns: u64,
+    housekeeping_at_ns: u64,
+}
+
+impl ShmConnector {
+    pub(crate) fn new(poller: Arc<Poller>) -> Self {
+        Self {
+            poller,
+            endpoints: HashMap::new(),
+            connections: HashMap::new(),
+            last_connection: 0,
+            handshakes: HashMap::new(),
+            redials: Vec::new(),
+            stalled: BTreeSet::new(),
+            watched: Vec::with_capacity(64),
+            redial_at_ns: NEVER,
+            housekeeping_at_ns: NEVER,
+        }
+    }
+
+    pub(crate) fn on_message(&mut self, message: ToControl) {
+        match message {
+            ToControl::Open(control) => {
+                let endpoint = control.core.endpoint;
+                self.endpoints.insert(endpoint, control);
+                self.listen(endpoint);
+            }
+            ToControl::Close(endpoint, _done) => {
+                self.redials.retain(|(dialer, _)| *dialer != endpoint);
+                self.remove_where(|connection| connection.endpoint == endpoint);
+                if let Some(control) = self.endpoints.remove(&endpoint) {
+                    self.poller.remove(&control.listener);
+                }
+            }
+            ToControl::Dial(endpoint, dial) => self.dial(endpoint, dial),
+            ToControl::StopDialing(endpoint, purpose) => {
+                self.redials.retain(|(dialer, dial)| (*dialer, dial.purpose) != (endpoint, purpose));
+                self.remove_where(|connection| {
+                    connection.endpoint == endpoint && connection.dial.is_some_and(|dial| dial.purpose == purpose)
+                });
+            }
+            ToControl::Disconnect { connection } => drop(self.remove(connection)),
+            ToControl::WantRegion { connection, id } => self.drive(connection, |connection, _| connection.want(id)),
+        }
+    }
+
+    /// Handles a key of the poller other than 0.
+    pub(crate) fn on_ready(&mut self, key: u64) {
+        match Endpoint::from_raw(key & !LISTENER).filter(|_| key & LISTENER != 0) {
+            Some(endpoint) => self.accept(endpoint),
+            None => self.drive(key, |connection, control| connection.read(control).and_then(|()| connection.flush())),
+        }
+    }
+
+    /// Does what is due, and says when to come back.
+    pub(crate) fn on_time(&mut self) -> u64 {
+        let now_ns = now_ns();
+        if self.redial_at_ns <= now_ns {
+            self.redial_at_ns = NEVER;
+            for (endpoint, dial) in std::mem::take(&mut self.redials) {
+                self.dial(endpoint, dial);
+            }
+        }
+        if self.housekeeping_at_ns <= now_ns {
+            self.housekeeping_at_ns = NEVER;
+            self.do_housekeeping(now_ns);
+        }
+        self.redial_at_ns.min(self.housekeeping_at_ns)
+    }
+
+    fn do_housekeeping(&mut self, now_ns: u64) {
+        for endpoint in std::mem::take(&mut self.stalled) {
+            self.listen(endpoint);
+        }
+        let watched = self.connections.values().filter(|connection| connection.needs_housekeeping());
+        self.watched.extend(watched.map(|connection| connection.id));
+        while let Some(id) = self.watched.pop() {
+            let is_late = self.handshakes.get(&id).is_some_and(|&deadline_ns| deadline_ns <= now_ns);
+            self.drive(id, |connection, _| match is_late {
+                true => Err(ErrorKind::Unreachable.into()),
+                false => connection.report_freed_regions(),
+            });
+        }
+    }
+
+    fn plan_housekeeping(&mut self) {
+        self.housekeeping_at_ns = self.housekeeping_at_ns.min(now_ns() + HOUSEKEEPING_NS);
+    }
+
+    fn listen(&mut self, endpoint: Endpoint) {
+        let Some(control) = self.endpoints.get(&endpoint) else { return };
+        if let Err(error) = self.poller.add(&control.listener, LISTENER | endpoint.to_raw(), Interest::IN) {
+            self.stall(endpoint, &error);
+        }
+    }
+
+    fn stall(&mut self, endpoint: Endpoint, error: &Error) {
+        tracing::warn!(%error, "an endpoint cannot accept peers for now");
+        self.stalled.insert(endpoint);
+        self.plan_housekeeping();
+    }
+
+    fn accept(&mut self, endpoint: Endpoint) {
+        let Some(control) = self.endpoints.get(&endpoint) else { return };
+        match control.listener.accept() {
+            Ok(socket) => {
+                // Another user is turned away at once, so that it cannot use up the endpoint's room.
+                let admitted = control.check_user(&socket);
+                let is_crowded = control.claimants.len() >= control.max_peers + SPARE_CONNECTIONS;
+                let id = self.add(endpoint, socket, None);
+                self.drive(id, |_, control| {
+                    admitted
+                        .and_then(|()| if is_crowded { control.check_room(control.claimants.len()) } else { Ok(()) })
+                });
+            }
+            Err(Errno::AGAIN | Errno::CONNABORTED) => {}
+            Err(cause) => {
+                // The listener would be ready for ever, and this thread would spin.
+                self.poller.remove(&control.listener);
+                self.stall(endpoint, &Error::system("accept a peer", cause));
+            }
+        }
+    }
+
+    fn dial(&mut self, endpoint: Endpoint, dial: Dial) {
+        let Some(control) = self.endpoints.get(&endpoint) else { return };
+        if let Err(error) = control.check_room(control.claimants.len() + 1) {
+            return control.core.post(ToEndpoint::DialFailed(dial.purpose, error));
+        }
+        match Socket::connect(&dial.address.location()) {
+            Ok(socket) => {
+                let id = self.add(endpoint, socket, Some(dial));
+                self.drive(id, |connection, control| match connection.greet(control) {
+                    // It may have refused us already, and said why.
+                    Err(error) if error.kind() == ErrorKind::PeerGone => connection.read(control).and(Err(error)),
+                    greeted => greeted,
+                });
+            }
+            Err(Errno::AGAIN) => self.redial(endpoint, dial),
+            Err(Errno::CONNREFUSED | Errno::NOENT) => self.on_dial_failed(endpoint, dial, ErrorKind::PeerGone.into()),
+            Err(cause) => self.on_dial_failed(endpoint, dial, Error::system("connect", cause)),
+        }
+    }
+
+    fn redial(&mut self, endpoint: Endpoint, dial: Dial) {
+        self.redials.push((endpoint, dial));
+        self.redial_at_ns = self.redial_at_ns.min(now_ns() + REDIAL_NS);
+    }
+
+    fn on_dial_failed(&mut self, endpoint: Endpoint, dial: Dial, error: Error) {
+        match (dial.purpose, error.kind()) {
+            (DialPurpose::Connect { .. }, ErrorKind::PeerGone | ErrorKind::Unreachable) => self.redial(endpoint, dial),
+            (_, kind) => {
+                let error = Error::new(kind, format!("{}: {error}", dial.address));
+                self.endpoints
+                    .get(&endpoint)
+                    .inspect(|control| control.core.post(ToEndpoint::DialFailed(dial.purpose, error)));
+            }
+        }
+    }
+
+    fn add(&mut self, endpoint: Endpoint, socket: Socket, dial: Option<Dial>) -> u64 {
+        self.last_connection += 1;
+        let id = self.last_connection;
+        let watched = self.poller.add(&socket, id, Interest::IN);
+        let claimant = self.endpoints.get_mut(&endpoint).map_or(0, |control| control.next_claimant());
+        self.connections.insert(id, ShmConnection::new(id, endpoint, socket, dial, claimant));
+        self.handshakes.insert(id, now_ns() + HANDSHAKE_TIMEOUT_NS);
+        self.drive(id, |_, _| watched);
+        id
+    }
+
+    /// Takes one step on a connection, and ends the connection if the step fails.
+    fn drive(&mut self, id: u64, step: impl FnOnce(&mut ShmConnection, &EndpointControl) -> Result<()>) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let Some(control) = self.endpoints.get(&connection.endpoint) else { return };
+        let had_backlog = connection.has_backlog();
+        let result = step(connection, control).and_then(|()| match connection.has_backlog() {
+            unchanged if unchanged == had_backlog => Ok(()),
+            true => self.poller.change(&connection.socket, id, Interest::IN | Interest::OUT),
+            false => self.poller.change(&connection.socket, id, Interest::IN),
+        });
+        if connection.is_linked() {
+            self.handshakes.remove(&id);
+        }
+        match result {
+            Ok(()) if connection.needs_housekeeping() => self.plan_housekeeping(),
+            Ok(()) => {}
+            Err(error) => self.fail(id, error),
+        }
+    }
+
+    fn fail(&mut self, id: u64, error: Error) {
+        let Some(connection) = self.remove(id) else { return };
+        let Some(control) = self.endpoints.get(&connection.endpoint) else { return };
+        let reason = error.kind();
+        let is_routine = matches!(reason, ErrorKind::PeerGone | ErrorKind::Stale);
+        if !is_routine {
+            tracing::warn!(%error, "a connection ends");
+        }
+        if connection.is_linked() {
+            return control.core.post(ToEndpoint::Lost { connection: id, reason });
+        }
+        if !is_routine {
+            connection.refuse(reason);
+        }
+        match connection.dial {
+            Some(dial) => self.on_dial_failed(connection.endpoint, dial, error),
+            None if is_routine => {}
+            None => control.core.post(ToEndpoint::Refused(reason)),
+        }
+    }
+
+    fn remove(&mut self, id: u64) -> Option<ShmConnection> {
+        let connection = self.connections.remove(&id)?;
+        self.handshakes.remove(&id);
+        self.poller.remove(&connection.socket);
+        let control = self.endpoints.get_mut(&connection.endpoint)?;
+        control.claimants.remove(&connection.claimant);
+        if !connection.is_linked() && control.live_claimants.contains(connection.claimant) {
+            control.core.post(ToEndpoint::NeverLinked { claimant: connection.claimant });
+        }
+        Some(connection)
+    }
+
+    fn remove_where(&mut self, is_unwanted: impl Fn(&ShmConnection) -> bool) {
+        let unwanted = self.connections.values().filter(|connection| is_unwanted(connection));
+        for id in unwanted.map(|connection| connection.id).collect::<Vec<_>>() {
+            self.remove(id);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What the control thread keeps of an endpoint, and what it can be asked to do.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use spinlane_ring::fork::Fd;
+
+use super::regions::RegionDirectory;
+use crate::error::{Error, ErrorKind, Result};
+use crate::ops::Endpoint;
+use crate::relay::limits::FIRST_NIXL_CLAIMANT;
+use crate::relay::parcel::claimants::LiveClaimants;
+use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox};
+use crate::relay::wire::address::Address;
+use crate::relay::wire::packet::EndpointProfile;
+use crate::sys::cuda::Context;
+use crate::sys::socket::{Listener, Socket};
+
+pub(crate) enum ToControl {
+    Open(Box<EndpointControl>),
+    /// The sender is dropped once the endpoint's address is free.
+    Close(Endpoint, crossbeam::channel::Sender<()>),
+    Dial(Endpoint, Dial),
+    StopDialing(Endpoint, DialPurpose),
+    Disconnect {
+        connection: u64,
+    },
+    WantRegion {
+        connection: u64,
+        id: u64,
+    },
+}
+
+/// A connection to make.
+#[derive(Clone, Copy)]
+pub(crate) struct Dial {
+    pub(crate) address: Address,
+    pub(crate) purpose: DialPurpose,
+}
+
+/// One endpoint, as the control thread sees it.
+pub(crate) struct EndpointControl {
+    pub(crate) core: EndpointMailbox,
+    pub(crate) listener: Listener,
+    pub(crate) profile: EndpointProfile,
+    /// What every peer is given: descriptors, claims, the pool and any device pool.
+    pub(crate) fds: Vec<Fd>,
+    pub(crate) gpu: Option<&'static Context>,
+    pub(crate) allowed_users: Vec<u32>,
+    pub(crate) max_peers: usize,
+    pub(crate) regions: Arc<RegionDirectory>,
+    pub(crate) live_claimants: Arc<LiveClaimants>,
+    /// The claimant numbers of its connections, and the last one given out.
+    pub(crate) claimants: BTreeSet<u16>,
+    pub(crate) last_claimant: u16,
+}
+
+impl EndpointControl {
+    pub(super) fn check_user(&self, socket: &Socket) -> Result<()> {
+        let user = socket.peer_user().map_err(|cause| Error::system("learn the peer's user", cause))?;
+        if user == rustix::process::geteuid().as_raw() || self.allowed_users.contains(&user) {
+            return Ok(());
+        }
+        let text =
+            format!("the peer runs as user {user}; allow that user only if it may read this endpoint's whole pool");
+        Err(Error::new(ErrorKind::PermissionDenied, text))
+    }
+
+    /// Whether the connection on `socket`, which has its number already, may stay.
+    pub(super) fn check_admission(&self, socket: &Socket) -> Result<()> {
+        self.check_user(socket)?;
+        self.check_room(self.claimants.len())
+    }
+
+    pub(super) fn check_room(&self, peers: usize) -> Result<()> {
+        if peers > self.max_peers {
+            return Err(Error::limit(ErrorKind::Full, "the endpoint's limit of peers", peers, self.max_peers));
+        }
+        Ok(())
+    }
+
+    /// Numbers go round, so that a peer which was cut off does not soon share one with a new peer.
+    pub(super) fn next_claimant(&mut self) -> u16 {
+        loop {
+            self.last_claimant = self.last_claimant % (FIRST_NIXL_CLAIMANT - 1) + 1;
+            if self.claimants.insert(self.last_claimant) {
+                return self.last_claimant;
+            }
+        }
+    }
+}

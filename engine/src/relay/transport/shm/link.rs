@@ -1,0 +1,69 @@
+//! What a link on one host has of its peer's memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use spinlane_ring::parcel::Placement;
+
+use crate::memory::{SharedMemory, ValidSpan};
+use crate::relay::limits::MAX_REGIONS;
+use crate::relay::transport::location::Obstacle;
+use crate::relay::wire::parcel_table::space;
+use crate::sys::socket::WakeSocket;
+
+/// A peer's region.
+pub(crate) enum RegionState {
+    Requested,
+    /// An operation that reads it keeps a reference, since the owner may free it meanwhile.
+    Mapped(Arc<SharedMemory>),
+    Unreadable,
+}
+
+pub(crate) struct ShmLink {
+    /// The control thread's name for the link.
+    pub(crate) connection: u64,
+    pub(crate) wake_socket: WakeSocket,
+    pub(crate) pool: SharedMemory,
+    /// None if the peer has none, or this lane cannot read it.
+    pub(crate) device_pool: Option<SharedMemory>,
+    pub(crate) regions: BTreeMap<u64, RegionState>,
+}
+
+impl ShmLink {
+    /// Where a parcel's window lies in this process. A reader that uses it must be bound to the
+    /// link, and must keep what [`region`](Self::region) gives for its space.
+    #[inline]
+    pub(crate) fn locate(&mut self, placement: Placement) -> Result<ValidSpan, Obstacle> {
+        let memory = match placement.space {
+            space::HOST_POOL => self.pool.span(),
+            space::DEVICE_POOL => self.device_pool.as_ref().ok_or(Obstacle::Unreachable)?.span(),
+            space => {
+                let id = space.checked_sub(space::FIRST_REGION).ok_or(Obstacle::Malformed)?;
+                match self.regions.get(&id) {
+                    Some(RegionState::Mapped(region)) => region.span(),
+                    Some(RegionState::Requested) => return Err(Obstacle::AwaitingRegion),
+                    Some(RegionState::Unreadable) => return Err(Obstacle::Unreachable),
+                    // Twice the owner's limit leaves room for regions that it has yet to report freed.
+                    None if self.regions.len() >= 2 * MAX_REGIONS => return Err(Obstacle::AwaitingRegion),
+                    None => {
+                        self.regions.insert(id, RegionState::Requested);
+                        return Err(Obstacle::UnmappedRegion { connection: self.connection, id });
+                    }
+                }
+            }
+        };
+        let window = memory.part(placement.offset as usize, placement.window as usize).ok_or(Obstacle::Malformed)?;
+        // SAFETY: a link outlives the operations that are bound to it, and those keep their regions.
+        #[expect(unsafe_code)]
+        Ok(unsafe { ValidSpan::new(window) })
+    }
+
+    /// The mapping behind a space, if that is a region.
+    #[inline]
+    pub(crate) fn region(&self, space: u64) -> Option<Arc<SharedMemory>> {
+        match self.regions.get(&space.checked_sub(space::FIRST_REGION)?)? {
+            RegionState::Mapped(region) => Some(region.clone()),
+            _ => None,
+        }
+    }
+}

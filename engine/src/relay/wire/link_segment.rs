@@ -1,0 +1,190 @@
+//! Each side of a link has one segment, which only it can write:
+//!
+//! ```text
+//! 0                 128                256        384        512              66048    71552
+//! | frames consumed | returns consumed | doorbell | detached | 256 frames out | leases | returns out ...
+//! ```
+//!
+//! A link over NIXL has both segments in private memory, and notifications keep the peer's up to date.
+
+#![expect(unsafe_code, reason = "the ends of the rings point into the segments that lie beside them")]
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use spinlane_ring::doorbell::{self, Doorbell};
+use spinlane_ring::fork::Fd;
+use spinlane_ring::returns::ReturnSlot;
+use spinlane_ring::segment::Access;
+use spinlane_ring::spsc::{Consumer, Producer};
+use spinlane_ring::sync::{AtomicU64, Padded};
+
+use super::frame::Frame;
+use super::lease_mailbox::LeaseMailbox;
+use crate::error::Result;
+use crate::memory::{AtomicLayout, AtomicMemory, create_segment, join_segment};
+use crate::relay::limits::{FRAMES, STRIDES};
+
+/// The kinds of work that a link's doorbell tells apart.
+pub(crate) mod work {
+    /// Anything that is for this peer alone.
+    pub(crate) const LINK: u8 = 1;
+    /// Progress of a put, whose reader the owner does not know.
+    pub(crate) const TICKETS: u8 = 2;
+}
+
+#[repr(C)]
+struct SegmentHead {
+    frames_consumed: Padded<AtomicU64>,
+    returns_consumed: Padded<AtomicU64>,
+    doorbell: Padded<Doorbell>,
+    /// Not zero once this side has stopped listening.
+    detached: Padded<AtomicU64>,
+}
+
+// SAFETY: the head is atomics alone.
+unsafe impl AtomicLayout for SegmentHead {}
+
+const FRAMES_OFFSET: usize = 512;
+const LEASES_OFFSET: usize = FRAMES_OFFSET + FRAMES * size_of::<Frame>();
+const RETURNS_OFFSET: usize = LEASES_OFFSET + size_of::<LeaseMailbox>();
+
+/// One side's segment of a link.
+#[derive(Clone)]
+pub(crate) struct LinkSegment {
+    memory: AtomicMemory,
+    return_slots: usize,
+}
+
+impl LinkSegment {
+    /// The ring has room for a return of each of the other side's parcels, and for the strides of
+    /// those that stream, so an honest owner never lets it fill.
+    fn size_for(other_sides_slots: usize) -> (usize, usize) {
+        let return_slots = (other_sides_slots + 4 * STRIDES).next_power_of_two();
+        (return_slots, RETURNS_OFFSET + return_slots * size_of::<ReturnSlot>())
+    }
+
+    pub(crate) fn create(peers_slots: usize) -> Result<(Self, Fd)> {
+        let (return_slots, len) = Self::size_for(peers_slots);
+        let (segment, fd) = create_segment("spinlane-link", len, Access::Read)?;
+        Ok((Self { memory: AtomicMemory::shared(segment), return_slots }, fd))
+    }
+
+    pub(crate) fn join(fd: BorrowedFd<'_>, own_slots: usize) -> Result<Self> {
+        let (return_slots, len) = Self::size_for(own_slots);
+        Ok(Self { memory: AtomicMemory::shared(join_segment(fd, len, Access::Read)?), return_slots })
+    }
+
+    /// Returns do not go through the ring of such a segment, so it has the smallest.
+    fn private() -> Result<Self> {
+        let (return_slots, len) = Self::size_for(0);
+        Ok(Self { memory: AtomicMemory::private(len)?, return_slots })
+    }
+
+    #[inline(always)]
+    fn head(&self) -> &SegmentHead {
+        &self.memory.view(0, 1)[0]
+    }
+
+    fn frames(&self) -> &[Frame] {
+        self.memory.view(FRAMES_OFFSET, FRAMES)
+    }
+
+    #[inline]
+    fn leases(&self) -> &LeaseMailbox {
+        &self.memory.view(LEASES_OFFSET, 1)[0]
+    }
+
+    fn returns(&self) -> &[ReturnSlot] {
+        self.memory.view(RETURNS_OFFSET, self.return_slots)
+    }
+}
+
+/// Our ends of a link's four rings, and the two segments under them.
+pub(crate) struct Rings {
+    pub(crate) frames_out: Producer<Frame>,
+    pub(crate) frames_in: Consumer<Frame>,
+    pub(crate) returns_out: Producer<ReturnSlot>,
+    pub(crate) returns_in: Consumer<ReturnSlot>,
+    ours: LinkSegment,
+    theirs: LinkSegment,
+}
+
+impl Rings {
+    pub(crate) fn new(ours: LinkSegment, theirs: LinkSegment) -> Self {
+        // SAFETY: the mappings do not move, and live as long as the ends.
+        unsafe {
+            Self {
+                frames_out: Producer::new(ours.frames(), &theirs.head().frames_consumed),
+                frames_in: Consumer::new(theirs.frames(), &ours.head().frames_consumed),
+                returns_out: Producer::new(ours.returns(), &theirs.head().returns_consumed),
+                returns_in: Consumer::new(theirs.returns(), &ours.head().returns_consumed),
+                ours,
+                theirs,
+            }
+        }
+    }
+
+    /// Rings for a peer that shares no memory with us, and the means to write its side of them.
+    pub(crate) fn mirrored() -> Result<(Self, PeerMirror)> {
+        let rings = Self::new(LinkSegment::private()?, LinkSegment::private()?);
+        let (ours, theirs) = (rings.ours.clone(), rings.theirs.clone());
+        // SAFETY: the mirror keeps both mappings.
+        let frames = unsafe { Producer::new(theirs.frames(), &ours.head().frames_consumed) };
+        Ok((rings, PeerMirror { frames, theirs, _ours: ours }))
+    }
+
+    pub(crate) fn frames_consumed(&self) -> u64 {
+        self.ours.head().frames_consumed.load(Relaxed)
+    }
+
+    /// Comes before the search for the peer's claims. With `has_peer_detached`, it makes sure that
+    /// either we find a claim or the peer withdraws it.
+    pub(crate) fn announce_detached(&self) {
+        self.ours.head().detached.store(1, Relaxed);
+        doorbell::barrier();
+    }
+
+    /// Comes after a claim.
+    #[inline]
+    pub(crate) fn has_peer_detached(&self) -> bool {
+        doorbell::barrier();
+        self.theirs.head().detached.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub(crate) fn our_leases(&self) -> &LeaseMailbox {
+        self.ours.leases()
+    }
+
+    #[inline]
+    pub(crate) fn their_leases(&self) -> &LeaseMailbox {
+        self.theirs.leases()
+    }
+
+    pub(crate) fn our_doorbell(&self) -> &Doorbell {
+        &self.ours.head().doorbell
+    }
+
+    #[inline(always)]
+    pub(crate) fn their_doorbell(&self) -> &Doorbell {
+        &self.theirs.head().doorbell
+    }
+}
+
+/// Writes a link's other segment as the peer would, if it could reach it.
+pub(crate) struct PeerMirror {
+    pub(crate) frames: Producer<Frame>,
+    theirs: LinkSegment,
+    _ours: LinkSegment,
+}
+
+impl PeerMirror {
+    pub(crate) fn set_frames_consumed(&self, frames: u64) {
+        self.theirs.head().frames_consumed.store(frames, Relaxed);
+    }
+
+    pub(crate) fn leases(&self) -> &LeaseMailbox {
+        self.theirs.leases()
+    }
+}

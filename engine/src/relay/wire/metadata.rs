@@ -1,0 +1,137 @@
+//! An endpoint's metadata: all that a peer needs to connect to it. Integers are little-endian.
+//!
+//! ```text
+//! | SPLM | version:16 | incarnation | secret:128 | slots:32 | quota:32 | GPU:32 | pool address | pool bytes |
+//! | device pool bytes | count:32 | count × (address, length, on GPU:8) | length:32 | NIXL's metadata |
+//! | features, unless there are none | check:128 |
+//! ```
+//!
+//! `check` is the start of the SHA-256 of the rest, since NIXL trusts what it is given.
+
+use sha2::{Digest, Sha256};
+
+use super::codec::{Decoder, Field};
+use super::features::Features;
+use super::packet::EndpointProfile;
+use super::ranges::{MAX_RANGES, RegisteredRanges};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Span;
+use crate::ops::limits::{INTERNAL_OPERATIONS, MAX_OPERATIONS};
+use crate::relay::limits::MAX_POOL_BYTES;
+
+const MAGIC: [u8; 4] = *b"SPLM";
+/// Covers the notifications too.
+const VERSION: u16 = 1;
+pub(crate) const MAX_METADATA_BYTES: usize = 16 << 20;
+
+pub(crate) type Secret = [u8; 16];
+
+#[derive(Clone)]
+pub(crate) struct Metadata {
+    pub(crate) profile: EndpointProfile,
+    /// A peer quotes it to connect.
+    pub(crate) secret: Secret,
+    /// The ordinal under which GPU memory is registered.
+    pub(crate) gpu: u32,
+    pub(crate) pool_address: usize,
+    pub(crate) ranges: RegisteredRanges,
+    pub(crate) nixl: Vec<u8>,
+    pub(crate) features: Features,
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 16] {
+    let digest = Sha256::digest(bytes);
+    std::array::from_fn(|index| digest[index])
+}
+
+impl Metadata {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let (profile, mut out) = (&self.profile, Vec::new());
+        (MAGIC, VERSION, profile.incarnation, self.secret).put(&mut out);
+        (profile.slots as u32, profile.quota_percent as u32, self.gpu).put(&mut out);
+        (self.pool_address, profile.pool_bytes, profile.device_pool_bytes, self.ranges.spans().len() as u32)
+            .put(&mut out);
+        self.ranges.spans().iter().for_each(|span| (span.address, span.len, span.on_gpu).put(&mut out));
+        self.nixl.as_slice().put(&mut out);
+        if self.features != Features::default() {
+            self.features.0.put(&mut out);
+        }
+        checksum(&out).put(&mut out);
+        out
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let invalid = |text| Error::fixed(ErrorKind::InvalidArgument, text);
+        let (body, check) = bytes.split_last_chunk().filter(|_| bytes.len() <= MAX_METADATA_BYTES).unzip();
+        let mut reader = Decoder(body.unwrap_or_default());
+        match reader.take::<([u8; 4], u16)>() {
+            Some((MAGIC, VERSION)) => {}
+            Some((MAGIC, _)) => {
+                return Err(Error::fixed(ErrorKind::Incompatible, "the metadata is from another version of spinlane"));
+            }
+            _ => return Err(invalid("the bytes are not an endpoint's metadata")),
+        }
+        let is_whole = body.map(checksum).as_ref() == check;
+        is_whole
+            .then(|| Self::read(&mut reader))
+            .flatten()
+            .ok_or_else(|| invalid("the metadata is damaged or cut short"))
+    }
+
+    fn read(reader: &mut Decoder<'_>) -> Option<Self> {
+        let (incarnation, secret) = reader.take()?;
+        let (slots, quota_percent, gpu): (u32, u32, u32) = reader.take()?;
+        let (pool_address, pool_bytes, device_pool_bytes, count): (usize, usize, usize, u32) = reader.take()?;
+        let (slots, quota_percent) = (slots as usize, quota_percent as usize);
+        let is_sane = (1..=MAX_OPERATIONS + INTERNAL_OPERATIONS).contains(&slots)
+            && quota_percent <= 100
+            && pool_bytes.max(device_pool_bytes) <= MAX_POOL_BYTES
+            && count as usize <= MAX_RANGES;
+        let span = |_| reader.take().map(|(address, len, on_gpu)| Span { address, len, on_gpu });
+        let ranges = RegisteredRanges::checked(is_sane.then_some(0..count)?.map(span).collect::<Option<_>>()?)?;
+        let profile = EndpointProfile {
+            incarnation,
+            slots,
+            pool_bytes,
+            device_pool_bytes,
+            quota_percent,
+            gpu: Default::default(),
+        };
+        let nixl = reader.take::<&[u8]>()?.to_vec();
+        Some(Self { profile, secret, gpu, pool_address, ranges, nixl, features: Features(reader.take().unwrap_or(0)) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_damage_is_refused() {
+        let profile = EndpointProfile {
+            incarnation: 7,
+            slots: 9,
+            pool_bytes: 4096,
+            device_pool_bytes: 0,
+            quota_percent: 25,
+            gpu: [0; 16],
+        };
+        let ranges = RegisteredRanges::checked(vec![Span { address: 8192, len: 4096, on_gpu: false }]).unwrap();
+        let bytes = Metadata {
+            profile,
+            secret: [3; 16],
+            gpu: 1,
+            pool_address: 8192,
+            ranges,
+            nixl: b"agent".to_vec(),
+            features: Features(5),
+        }
+        .encode();
+        assert_eq!(Metadata::decode(&bytes).unwrap().encode(), bytes);
+        for index in 0..bytes.len() {
+            let mut damaged = bytes.clone();
+            damaged[index] ^= 0x10;
+            assert!(Metadata::decode(&damaged).is_err() && Metadata::decode(&bytes[..index]).is_err(), "byte {index}");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! An endpoint's public record of its parcels. For each operation of its lane there is a descriptor,
+//! which only the endpoint can write, and a claim, which its peers can write too.
+
+use std::os::fd::AsFd;
+
+use spinlane_ring::fork::Fd;
+use spinlane_ring::parcel::{Claim, Descriptor, ParcelId};
+use spinlane_ring::segment::Access;
+
+use crate::error::Result;
+use crate::memory::{AtomicMemory, create_segment, join_segment};
+use crate::sys::random::mix;
+
+/// The memory that a placement can name.
+pub(crate) mod space {
+    pub(crate) const HOST_POOL: u64 = 0;
+    pub(crate) const DEVICE_POOL: u64 = 1;
+    /// Over NIXL alone: other registered memory. One more than this is the same in GPU memory.
+    pub(crate) const HOST_REGISTERED: u64 = 2;
+    /// Over NIXL alone: the blocks that the last `Pages` record described.
+    pub(crate) const HOST_PAGES: u64 = 4;
+    pub(crate) const DEVICE_PAGES: u64 = 5;
+    /// A region's space is this plus its id. Ids start at 1, so this itself is memory that no peer can map.
+    pub(crate) const FIRST_REGION: u64 = 16;
+}
+
+/// The name of the parcel that an endpoint makes for an operation.
+#[inline(always)]
+pub(crate) fn parcel_id(incarnation: u64, op: u16, generation: u64) -> ParcelId {
+    ParcelId { slot: op, generation, nonce: mix(incarnation ^ generation) }
+}
+
+/// Clones share the memory.
+#[derive(Clone)]
+pub(crate) struct ParcelTable {
+    descriptors: AtomicMemory,
+    claims: AtomicMemory,
+    pub(crate) slots: usize,
+}
+
+impl ParcelTable {
+    pub(crate) fn create(slots: usize) -> Result<(Self, [Fd; 2])> {
+        let (descriptors, first) =
+            create_segment("spinlane-descriptors", slots * size_of::<Descriptor>(), Access::Read)?;
+        let (claims, second) = create_segment("spinlane-claims", slots * size_of::<Claim>(), Access::ReadWrite)?;
+        let [descriptors, claims] = [descriptors, claims].map(AtomicMemory::shared);
+        Ok((Self { descriptors, claims, slots }, [first, second]))
+    }
+
+    pub(crate) fn join(descriptors: &Fd, claims: &Fd, slots: usize) -> Result<Self> {
+        let descriptors = join_segment(descriptors.as_fd(), slots * size_of::<Descriptor>(), Access::Read)?;
+        let claims = join_segment(claims.as_fd(), slots * size_of::<Claim>(), Access::ReadWrite)?;
+        Ok(Self { descriptors: AtomicMemory::shared(descriptors), claims: AtomicMemory::shared(claims), slots })
+    }
+
+    /// For the copy of a table that lies on another host.
+    pub(crate) fn private(slots: usize) -> Result<Self> {
+        let descriptors = AtomicMemory::private(slots * size_of::<Descriptor>())?;
+        Ok(Self { descriptors, claims: AtomicMemory::private(slots * size_of::<Claim>())?, slots })
+    }
+
+    /// Whether a slot that a peer has named exists.
+    #[inline(always)]
+    pub(crate) fn has_slot(&self, slot: u16) -> bool {
+        usize::from(slot) < self.slots
+    }
+
+    #[inline(always)]
+    pub(crate) fn descriptor(&self, slot: u16) -> &Descriptor {
+        &self.descriptors.view(usize::from(slot) * size_of::<Descriptor>(), 1)[0]
+    }
+
+    #[inline(always)]
+    pub(crate) fn claim(&self, slot: u16) -> &Claim {
+        &self.claims.view(usize::from(slot) * size_of::<Claim>(), 1)[0]
+    }
+}
