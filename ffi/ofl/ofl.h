@@ -105,7 +105,8 @@ typedef struct ofl_result {
 // Returns NULL on failure.
 ofl_client *ofl_client_connect(const ofl_client_config *config, char *err, size_t errlen);
 
-// Lets replies land in this memory, which stays valid until the client is closed.
+// Lets replies land in this memory, which stays valid until the client is closed. The same address
+// and length always give the same region.
 int ofl_client_reg(ofl_client *client, void *addr, size_t len, uint32_t *region);
 
 // The next request's payload area, or NULL while the connection is broken. Passing it as the payload
@@ -124,7 +125,8 @@ int ofl_client_call(ofl_client *client, uint16_t op, uint64_t generation, const 
 int64_t ofl_client_submit(ofl_client *client, uint16_t op, uint64_t generation, const void *payload, uint32_t len,
                           const ofl_seg *segs, uint32_t nseg);
 
-// Waits for a ticket, once. Earlier tickets complete meanwhile, and keep their results.
+// Waits for a ticket, once: a second wait gives OFL_EINVAL, after a time-out too. Earlier tickets
+// complete meanwhile, and keep their results.
 int ofl_client_wait(ofl_client *client, int64_t ticket, ofl_result *result, int64_t timeout_ns);
 
 int ofl_client_broken(const ofl_client *client);
@@ -132,7 +134,8 @@ int ofl_client_broken(const ofl_client *client);
 // Makes a new connection. It keeps the regions and the payload area, and discards tickets.
 int ofl_client_reconnect(ofl_client *client, char *err, size_t errlen);
 
-// Why the last failed call failed. Both texts last until the next call on the client.
+// Why the last failed call failed, which is empty after a reconnect. Both texts last until the next
+// call on the client.
 const char *ofl_client_error(const ofl_client *client);
 const char *ofl_client_describe(const ofl_client *client);
 
@@ -158,14 +161,17 @@ typedef struct ofl_server_config {
     uint32_t max_resp_bytes;
     uint32_t max_inflight; // [2], cut to 64.
     uint32_t max_conns;    // [8]
-    int64_t spin_us;       // [2,000,000] How long an idle connection's thread spins before it sleeps.
+    // How long an idle connection's thread spins before it sleeps. [2,000,000] over RDMA and [200] over
+    // TCP. Over TCP, ofl.py's default of 200,000 also stands for 200.
+    int64_t spin_us;
 } ofl_server_config;
 
 // Returns a server that listens, or NULL. With no handler, it answers only echoes.
 ofl_server *ofl_server_create(const ofl_server_config *config, ofl_handler_fn handler, void *user, char *err,
                               size_t errlen);
 
-// Serves in the background. A server starts once.
+// Serves in the background. A server that was stopped listens again, and goes on counting. One that is
+// running gives OFL_EINVAL.
 int ofl_server_start(ofl_server *server);
 
 // Stops listening, closes every connection, and waits for the handlers that are running.
@@ -174,7 +180,7 @@ void ofl_server_destroy(ofl_server *server);
 
 const char *ofl_server_describe(const ofl_server *server);
 
-// Connections accepted, requests answered, bytes of replies, and errors.
+// Connections accepted, requests answered, bytes of replies, and errors. A refused handshake is no error.
 void ofl_server_stats(const ofl_server *server, uint64_t out[4]);
 
 uint16_t ofl_req_op(const ofl_req *req);
@@ -189,7 +195,8 @@ void *ofl_req_resp_buf(ofl_req *req, uint32_t *capacity);
 // a hint. Past the capacity it gives OFL_EINVAL.
 int ofl_req_ready(ofl_req *req, uint32_t offset, uint32_t len);
 
-// The reply's length, which is 0 unless set. Over the capacity, the status becomes OFL_ETOOBIG.
+// The reply's length, which is 0 unless set. Over the capacity, the status becomes OFL_ETOOBIG, except
+// that over RDMA a negative status stays.
 void ofl_req_set_len(ofl_req *req, uint32_t len);
 
 #ifdef __cplusplus

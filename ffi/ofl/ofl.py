@@ -96,7 +96,8 @@ class _ServerConfig(ctypes.Structure):
     )
 
 
-_Handler = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p)
+# The type of ofl_server_create's handler.
+HANDLER = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p)
 
 
 @functools.cache
@@ -123,7 +124,7 @@ def lib() -> ctypes.CDLL:
         "server_stop": (None, handle),
         "server_destroy": (None, handle),
         "server_describe": (c_char_p, handle),
-        "server_stats": (None, handle, POINTER(c_uint64)),
+        "server_stats": (None, handle, c_void_p),
         "req_op": (c_uint16, handle),
         "req_id": (c_uint64, handle),
         "req_generation": (c_uint64, handle),
@@ -172,7 +173,7 @@ def _memory(source: Any, *, writable: bool) -> tuple[Any, int]:
         return _unsigned("the address", source[0], 64), _unsigned("the length", source[1], 64)
     if isinstance(source, bytes) and not writable:
         return source, len(source)
-    view = memoryview(source)
+    view = memoryview(bytes(source) if isinstance(source, (list, range)) else source)
     if view.c_contiguous and not view.readonly:
         return (ctypes.c_char * view.nbytes).from_buffer(view), view.nbytes
     if writable:
@@ -201,7 +202,7 @@ class Client:
         connect_timeout_ms: int = 5000,
     ) -> None:
         self._lib = lib()
-        self._regions: list[Any] = []
+        self._regions: dict[int, Any] = {}
         place = (_encode("server_ip", server_ip), _unsigned("port", port, 16), _encode("local_ip", local_ip))
         shared = _shared_values(service, max_req, max_resp, inflight, rdma_device, gid_index)
         config = _ClientConfig(backend, *place, *shared, int(min(connect_timeout_ms, _I64_MAX)))
@@ -223,7 +224,8 @@ class Client:
         code = self._lib.ofl_client_reg(self.h, memory, length, byref(region))
         if code:
             raise self._error(code)
-        self._regions.append(memory)
+        if not isinstance(memory, int):
+            self._regions.setdefault(region.value, memory)
         return region.value
 
     def call(
@@ -234,9 +236,9 @@ class Client:
         timeout_s: float = 2.0,
         generation: int = 0,
     ) -> Result:
-        """Sends a buffer, or (address, length), and waits for the reply to fill each (region, offset, len).
+        """Sends the payload, and waits for the reply to fill each (region, offset, len).
 
-        A time-out breaks the connection.
+        The payload is a buffer, a list of bytes or (address, length). A time-out breaks the connection.
         """
         memory, length = _memory(payload, writable=False)
         if length > _U32_MAX:
@@ -303,15 +305,18 @@ class Request:
         self.payload: bytes = ctypes.string_at(library.ofl_req_payload(handle, byref(length)), length.value)
         self._reply: int = library.ofl_req_resp_buf(handle, byref(length))
         self.capacity: int = length.value
+        self._overflow: ValueError | None = None
 
     def respond(self, data: Any) -> None:
-        """Makes these bytes the reply. If they are over the capacity, the status becomes -6."""
+        """Makes these bytes the reply. Over the capacity it raises ValueError, which uncaught gives the status -6."""
         if not self.h:
             raise OflError(_EINVAL, "the request's handler has returned")
         memory, length = _memory(data, writable=False)
-        if length <= self.capacity:
-            ctypes.memmove(self._reply, memory, length)
-        lib().ofl_req_set_len(self.h, min(length, _U32_MAX))
+        if length > self.capacity:
+            self._overflow = ValueError(f"the reply has {length} bytes, but the capacity is {self.capacity}")
+            raise self._overflow
+        ctypes.memmove(self._reply, memory, length)
+        lib().ofl_req_set_len(self.h, length)
 
 
 class Server:
@@ -333,7 +338,7 @@ class Server:
         gid_index: int = -1,
     ) -> None:
         self._handler = handler
-        self._callback = _Handler(self._handle)
+        self._callback = HANDLER(self._handle)
         self._counts = (c_uint64 * 4)()
         bits = sum({1 << _unsigned("a backend", backend, 2) for backend in backends})
         shared = _shared_values(service, max_req, max_resp, inflight, rdma_device, gid_index)
@@ -353,18 +358,20 @@ class Server:
             if c_int32(status).value != status:
                 raise OverflowError(f"the handler's status {status} does not fit 32 bits")
             return status
-        except BaseException:  # ctypes would swallow it, and answer with any status.
+        except BaseException as error:  # ctypes would swallow it, and answer with any status.
             traceback.print_exc()
-            return _EINVAL
+            return _ETOOBIG if request is not None and error is request._overflow else _EINVAL
         finally:
             if request is not None:
-                request.h = None
+                request.h = request._overflow = None
 
     def start(self) -> None:
-        """Serves in the background."""
+        """Serves in the background. Doing so again is harmless."""
+        if not self.h:
+            raise OflError(_EINVAL, "the server has been stopped, which frees it")
         code = lib().ofl_server_start(self.h)
-        if code:
-            raise OflError(code, "the server has been started or stopped before, or no thread could be made")
+        if code not in (0, _EINVAL):  # The latter means that it is running.
+            raise OflError(code, "the server could not listen, or make a thread")
 
     def stop(self) -> None:
         """Closes every connection, waits for running handlers, and frees the server. Its stats stay."""

@@ -141,7 +141,9 @@ impl Greeting {
             [("max_req", request_bytes, offer.request_bytes), ("max_resp", reply_bytes, offer.reply_bytes)]
         {
             if asked > limit {
-                return Err(format!("{name} is {asked} bytes, but the server's limit is {limit}"));
+                return Err(format!(
+                    "the hello is over the server's limits: {name} is {asked} bytes, and the limit is {limit}"
+                ));
             }
         }
         Ok(Limits { request_bytes, reply_bytes, inflight: self.inflight.get().clamp(1, offer.inflight) })

@@ -1,5 +1,6 @@
 //! ofl's tickets and regions, over a lane that has one client.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use spinlane::rpc::{Call, Client, ClientConfig, MAX_RANGES};
@@ -57,6 +58,8 @@ pub(crate) struct Caller {
     connect_timeout: Duration,
     /// The start and length of each, by id.
     regions: Vec<(usize, usize)>,
+    /// The reverse, so that registering the same memory at every step costs nothing more.
+    region_ids: HashMap<(usize, usize), u32>,
     /// A ring by id, as long as the server has granted.
     tickets: Vec<Option<Ticket>>,
     /// The lane counts in the same way.
@@ -79,7 +82,16 @@ impl Caller {
         let lane_config = LaneConfig::new().idle(spin_for(SPIN)).max_operations(spinlane::rpc::MAX_INFLIGHT + 1);
         let mut lane = Engine::new()?.lane(&lane_config)?;
         let (client, regions, tickets) = (lane.rpc_open(config)?, Vec::new(), Vec::new());
-        let mut caller = Self { lane, client, connect_timeout, regions, tickets, next_id: 1, has_told_cause: false };
+        let mut caller = Self {
+            lane,
+            client,
+            connect_timeout,
+            regions,
+            region_ids: HashMap::new(),
+            tickets,
+            next_id: 1,
+            has_told_cause: false,
+        };
         caller.reconnect().map(|()| caller)
     }
 
@@ -129,8 +141,10 @@ impl Caller {
         }
         // SAFETY: the caller vouches for the memory.
         unsafe { self.lane.rpc_register(self.client, &host_memory(address, len)) }?;
-        self.regions.push((address, len));
-        Ok(self.regions.len() as u32 - 1)
+        Ok(*self.region_ids.entry((address, len)).or_insert_with(|| {
+            self.regions.push((address, len));
+            self.regions.len() as u32 - 1
+        }))
     }
 
     #[inline(always)]
@@ -208,8 +222,7 @@ impl Caller {
         let mut left = timeout;
         loop {
             let Some(place) = self.place_of(id).filter(|place| place.is_some_and(|ticket| ticket.id == id)) else {
-                let unknown = Failure::invalid("the ticket is unknown, or has been waited for already");
-                return Err(if self.is_broken() { self.broken() } else { unknown });
+                return Err(Failure::invalid("the ticket is unknown, or has been waited for already"));
             };
             if let Some(ticket) = place.take_if(|ticket| ticket.end.is_some()) {
                 return ticket.end.flatten().ok_or_else(|| self.broken());

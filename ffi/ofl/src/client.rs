@@ -5,6 +5,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use rustix::thread::{CpuSet, sched_getaffinity};
 use spinlane_ring::fork::Lineage;
 
 use crate::caller::{Caller, Submission, ofl_result, ofl_seg};
@@ -19,6 +20,8 @@ pub struct ofl_client {
     pump: OnceLock<Pump>,
     /// Only the pump ever contends for the lock.
     caller: Arc<Mutex<Caller>>,
+    /// For the pump, which may be started by a thread that has been pinned since.
+    cores: CpuSet,
     description: CString,
     error: UnsafeCell<[c_char; ERROR_TEXT_BYTES]>,
     lineage: Lineage,
@@ -41,7 +44,7 @@ impl ofl_client {
         if caller.has_unsent_requests() {
             // With no thread to be had, the rest goes out at the next wait.
             if self.pump.get().is_none() {
-                let _ = Pump::start(self.caller.clone()).map(|pump| self.pump.set(pump));
+                let _ = Pump::start(self.caller.clone(), self.cores).map(|pump| self.pump.set(pump));
             }
             self.pump.get().into_iter().for_each(Pump::wake);
         }
@@ -95,6 +98,7 @@ pub unsafe extern "C" fn ofl_client_connect(
             Ok(ofl_client {
                 pump: OnceLock::new(),
                 caller: Arc::new(Mutex::new(caller)),
+                cores: sched_getaffinity(None).unwrap_or_default(),
                 description: CString::new(format!("{description} inflight={granted}")).unwrap_or_default(),
                 error: UnsafeCell::new([0; ERROR_TEXT_BYTES]),
                 lineage: Lineage::current(),
@@ -200,8 +204,13 @@ pub unsafe extern "C" fn ofl_client_broken(client: *const ofl_client) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ofl_client_reconnect(client: *mut ofl_client, err: *mut c_char, errlen: usize) -> c_int {
     // SAFETY: the header covers the pointers.
-    let connected =
-        unsafe { enter(client, |_, caller| caller.reconnect().inspect_err(|failure| _ = failure.report(err, errlen))) };
+    let connected = unsafe {
+        enter(client, |client, caller| {
+            caller.reconnect().inspect_err(|failure| _ = failure.report(err, errlen))?;
+            (*client.error.get())[0] = 0;
+            Ok(())
+        })
+    };
     connected.err().unwrap_or(OK)
 }
 

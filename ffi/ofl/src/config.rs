@@ -10,6 +10,10 @@ use spinlane::rpc::{Backend, ClientConfig, MAX_INFLIGHT, ServerConfig};
 use crate::failure::{EINVAL, Failure, Result};
 
 const BACKENDS: [Backend; 2] = [Backend::Tcp, Backend::Rdma];
+/// What `spin_us` is when the user has not given it: 0 from C, and this from every `ofl.py`.
+const PYTHONS_DEFAULT_SPIN_US: i64 = 200_000;
+/// Long enough for calls that follow each other at once, and too short to show as load.
+const TCP_SPIN_US: i64 = 200;
 
 #[repr(C)]
 pub struct ofl_client_config {
@@ -147,6 +151,7 @@ impl ofl_server_config {
         let urls = offered.map(url).collect::<Result<Vec<_>>>()?;
         let (first, others) = urls.split_first().ok_or(Failure::invalid("backends has the bit of no backend"))?;
         let max_inflight = MAX_INFLIGHT.min(or_default(self.max_inflight, 2) as usize);
+        let spin = |spin_us: i64| spin_for(Duration::from_micros(spin_us.max(0) as u64));
         let config = others
             .iter()
             .fold(ServerConfig::new(first, &service), ServerConfig::also_at)
@@ -156,7 +161,12 @@ impl ofl_server_config {
             .max_connections(or_default(self.max_conns, 8).min(1 << 16) as usize)
             .require_rdma(false)
             .thread_per_connection()
-            .idle(spin_for(Duration::from_micros(or_default(self.spin_us, 2_000_000).max(0) as u64)));
+            .idle(spin(or_default(self.spin_us, 2_000_000)))
+            .tcp_idle(spin(if matches!(self.spin_us, 0 | PYTHONS_DEFAULT_SPIN_US) {
+                TCP_SPIN_US
+            } else {
+                self.spin_us
+            }));
         let limits = format!("max_req={} max_resp={} inflight={max_inflight}", self.max_req_bytes, self.max_resp_bytes);
         Ok((config, format!("service={service:?} {limits}")))
     }

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
+use rustix::thread::{CpuSet, sched_setaffinity};
+
 use crate::caller::Caller;
 
 /// The client's own thread may take the wake-up that the pump has asked for.
@@ -18,10 +20,12 @@ pub(crate) struct Pump {
 }
 
 impl Pump {
-    pub(crate) fn start(caller: Arc<Mutex<Caller>>) -> std::io::Result<Self> {
+    pub(crate) fn start(caller: Arc<Mutex<Caller>>, cores: CpuSet) -> std::io::Result<Self> {
         let must_stop = Arc::new(AtomicBool::new(false));
         let flag = must_stop.clone();
         let thread = std::thread::Builder::new().name("spinlane-ofl".into()).spawn(move || {
+            // If the process has lost these cores since, the inherited mask will do.
+            let _ = sched_setaffinity(None, &cores);
             let mut signals = MaybeUninit::uninit();
             // SAFETY: the set is filled before it is read. Signals are meant for the host's threads.
             unsafe {

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use spinlane::rpc::Request;
+use spinlane::rpc::{Backend, Request};
 
 use crate::failure::{EINVAL, OK, give, guard};
 
@@ -24,17 +24,17 @@ pub struct ofl_req {
     request: Mutex<Request>,
 }
 
-/// Has a C handler answer a request.
+/// Has a C handler answer a request. `earlier_connections` came before its server's last start.
 ///
 /// # Safety
 /// The handler may be called with `user` on this thread.
 #[inline]
-pub(crate) unsafe fn serve(mut request: Request, handler: ofl_handler_fn, user: *mut c_void) {
+pub(crate) unsafe fn serve(mut request: Request, handler: ofl_handler_fn, user: *mut c_void, earlier_connections: u64) {
     let req = ofl_req {
         op: request.op(),
         id: request.id(),
         generation: request.generation(),
-        connection: request.connection(),
+        connection: earlier_connections + request.connection(),
         backend: request.backend().code() as c_int,
         payload: request.payload(),
         reply: request.reply(),
@@ -43,10 +43,10 @@ pub(crate) unsafe fn serve(mut request: Request, handler: ofl_handler_fn, user: 
     };
     // SAFETY: the caller vouches for the handler, and every function takes the request as shared.
     let status = unsafe { handler(user, std::ptr::from_ref(&req).cast_mut()) };
-    req.request
-        .into_inner()
-        .unwrap_or_else(PoisonError::into_inner)
-        .answer(status, req.reply_len.into_inner() as usize);
+    let request = req.request.into_inner().unwrap_or_else(PoisonError::into_inner);
+    // ofl's backends differ: over TCP a length that is too large hides a negative status, and over RDMA it does not.
+    let keeps_status = status < 0 && request.backend() == Backend::Rdma;
+    request.answer(status, if keeps_status { 0 } else { req.reply_len.into_inner() as usize });
 }
 
 /// Defines the functions that read one field. For null they give 0.

@@ -1,19 +1,80 @@
 //! The functions of `ofl_server`.
 
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use spinlane::Engine;
-use spinlane::rpc::{Request, Server};
+use spinlane::rpc::{Request, Server, ServerConfig};
 
 use crate::config::ofl_server_config;
-use crate::failure::{EINVAL, Failure, OK, create, destroy, give, guard};
+use crate::failure::{EINVAL, Failure, OK, Result, create, destroy, give, guard};
 use crate::request::{ofl_handler_fn, serve};
 
+/// Connections, requests, bytes of replies and errors, as `ofl_server_stats` gives them.
+type Counts = [u64; 4];
+
+/// An engine's server runs once, so each start after a stop makes a new one.
 pub struct ofl_server {
-    server: Server,
+    config: ServerConfig,
+    /// Never locked while handlers are waited for, since they may ask for the counts.
+    current: Mutex<CurrentRun>,
     handler: Option<ofl_handler_fn>,
     user: usize,
     description: CString,
+}
+
+struct CurrentRun {
+    server: Arc<Server>,
+    is_stopped: bool,
+    earlier_counts: Counts,
+}
+
+impl CurrentRun {
+    fn new(config: &ServerConfig, earlier_counts: Counts) -> Result<Self> {
+        Ok(Self { server: Arc::new(Engine::new()?.rpc_server(config)?), is_stopped: false, earlier_counts })
+    }
+
+    fn counts(&self) -> Counts {
+        let stats = self.server.stats();
+        let own = [stats.connections, stats.requests, stats.reply_bytes, stats.errors - stats.refused_handshakes];
+        std::array::from_fn(|index| self.earlier_counts[index] + own[index])
+    }
+}
+
+impl ofl_server {
+    fn current(&self) -> MutexGuard<'_, CurrentRun> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn start(&self) -> Result<()> {
+        if self.current().is_stopped {
+            // A stop from a handler has only begun.
+            self.stop();
+            let counts = self.current().counts();
+            let next = CurrentRun::new(&self.config, counts)?;
+            let _dropped_without_the_lock = std::mem::replace(&mut *self.current(), next);
+        }
+        let (server, earlier_connections) = {
+            let current = self.current();
+            (current.server.clone(), current.earlier_counts[0])
+        };
+        let (handler, user) = (self.handler, self.user);
+        Ok(server.start(move |request: Request| {
+            // Dropping the request answers it with OFL_EINVAL.
+            let Some(handler) = handler else { return };
+            // SAFETY: the header lets each connection's thread call the handler.
+            unsafe { serve(request, handler, user as _, earlier_connections) };
+        })?)
+    }
+
+    fn stop(&self) {
+        let server = {
+            let mut current = self.current();
+            current.is_stopped = true;
+            current.server.clone()
+        };
+        server.stop();
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -28,9 +89,10 @@ pub unsafe extern "C" fn ofl_server_create(
     unsafe {
         create(err, errlen, || {
             let (config, settings) = config.as_ref().ok_or(Failure::invalid("the config is null"))?.read()?;
-            let server = Engine::new()?.rpc_server(&config)?;
-            let description = CString::new(format!("{} {settings}", server.urls().join(" "))).unwrap_or_default();
-            Ok(ofl_server { server, handler, user: user as usize, description })
+            let current = CurrentRun::new(&config, Counts::default())?;
+            let description =
+                CString::new(format!("{} {settings}", current.server.urls().join(" "))).unwrap_or_default();
+            Ok(ofl_server { config, current: Mutex::new(current), handler, user: user as usize, description })
         })
     }
 }
@@ -38,14 +100,8 @@ pub unsafe extern "C" fn ofl_server_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ofl_server_start(server: *mut ofl_server) -> c_int {
     // SAFETY: the header covers the pointer.
-    let Some(&ofl_server { ref server, handler, user, .. }) = (unsafe { server.as_ref() }) else { return EINVAL };
-    let answer = move |request: Request| {
-        // Dropping the request answers it with OFL_EINVAL.
-        let Some(handler) = handler else { return };
-        // SAFETY: the header lets each connection's thread call the handler.
-        unsafe { serve(request, handler, user as _) };
-    };
-    guard(|| Ok(server.start(answer)?)).map_or_else(|failure| failure.code(), |()| OK)
+    let Some(server) = (unsafe { server.as_ref() }) else { return EINVAL };
+    guard(|| server.start()).map_or_else(|failure| failure.code(), |()| OK)
 }
 
 #[unsafe(no_mangle)]
@@ -53,7 +109,7 @@ pub unsafe extern "C" fn ofl_server_stop(server: *mut ofl_server) {
     // SAFETY: the header covers the pointer.
     if let Some(handle) = unsafe { server.as_ref() } {
         // A panic has been reported already.
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| handle.server.stop()));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| handle.stop()));
     }
 }
 
@@ -73,10 +129,7 @@ pub unsafe extern "C" fn ofl_server_describe(server: *const ofl_server) -> *cons
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ofl_server_stats(server: *const ofl_server, out: *mut [u64; 4]) {
+pub unsafe extern "C" fn ofl_server_stats(server: *const ofl_server, out: *mut Counts) {
     // SAFETY: the header covers the pointers.
-    unsafe {
-        let stats = server.as_ref().map(|handle| handle.server.stats()).unwrap_or_default();
-        give(out, [stats.connections, stats.requests, stats.reply_bytes, stats.errors]);
-    }
+    unsafe { give(out, server.as_ref().map(|server| server.current().counts()).unwrap_or_default()) };
 }

@@ -14,7 +14,7 @@
 #define MAX_REQ (16u << 20)
 #define MAX_RESP 4096u
 
-enum { REVERSE = 1, STATUS, BLOCK, OVERFLOW, DESCRIBE, PIECES };
+enum { REVERSE = 1, STATUS, BLOCK, OVERFLOW, DESCRIBE, PIECES, FAIL_AND_OVERFLOW };
 
 static int backend;
 static const char *ip;
@@ -73,6 +73,8 @@ static int32_t handle(void *user, ofl_req *req) {
         return memset(reply, '!', capacity), ofl_req_set_len(req, capacity), 0;
     case OVERFLOW:
         return ofl_req_set_len(req, capacity + 1), 0;
+    case FAIL_AND_OVERFLOW:
+        return ofl_req_set_len(req, capacity + 1), -40;
     case DESCRIBE:
         return memcpy(reply, facts, sizeof facts), ofl_req_set_len(req, sizeof facts), 0;
     default:
@@ -196,7 +198,9 @@ static void a_time_out_breaks_the_connection_until_a_reconnect(void) {
     CHECK(ofl_client_wait(client, 1, NULL, 1000000) == OFL_ETIMEDOUT && ofl_client_broken(client));
     sem_post(&may_return);
     CHECK(ofl_client_wait(client, 2, NULL, PATIENCE_NS) == OFL_EBROKEN && call(client, REVERSE, "", NULL) == OFL_EBROKEN);
+    CHECK(ofl_client_wait(client, 1, NULL, 0) == OFL_EINVAL && *ofl_client_error(client));
     CHECK(!ofl_client_payload_buf(client, NULL) && !ofl_client_reconnect(client, err, sizeof err));
+    CHECK(!*ofl_client_error(client));
     CHECK(ofl_client_wait(client, 2, NULL, 0) == OFL_EINVAL);
     CHECK(!call(client, REVERSE, "ab", &result) && result.req_id == 3 && landing[0] == 'b' && landing[MAX_RESP] == '.');
     CHECK(ofl_client_call(client, 0, 0, NULL, 0, NULL, 0, NULL, 0) == OFL_ETIMEDOUT && ofl_client_broken(client));
@@ -217,6 +221,27 @@ static void a_restart_keeps_the_payload_area(void) {
     ofl_client_close(client);
 }
 
+static void a_stopped_server_starts_again_and_goes_on_counting(void) {
+    ofl_client *client = connect_with(client_config(0));
+    uint64_t before[4], after[4], facts[4];
+    for (int round = 0; round < 2; round++) {
+        ofl_server_stop(server), ofl_server_stats(server, before);
+        CHECK(call(client, REVERSE, "", NULL) == OFL_EBROKEN && ofl_client_reconnect(client, NULL, 0) == OFL_ESYS);
+        CHECK(!ofl_server_start(server) && !ofl_client_reconnect(client, err, sizeof err) && !call(client, DESCRIBE, "", NULL));
+        memcpy(facts, landing, sizeof facts), ofl_server_stats(server, after);
+        CHECK(before[0] > 0 && after[0] == before[0] + 1 && after[1] == before[1] + 1 && facts[2] == after[0]);
+    }
+    ofl_client_close(client);
+}
+
+static void only_over_rdma_does_a_failure_outrank_an_overflow(void) {
+    ofl_client *client = connect_with(client_config(0));
+    ofl_result result;
+    CHECK(call(client, FAIL_AND_OVERFLOW, "", &result) == OFL_EREMOTE);
+    CHECK(result.status == (backend == OFL_BACKEND_RDMA ? -40 : OFL_ETOOBIG));
+    ofl_client_close(client);
+}
+
 #define NO_CLIENT(change, words) \
     (client = client_config(0), client.change, CHECK(!ofl_client_connect(&client, err, sizeof err) && strstr(err, words)))
 #define NO_SERVER(change, words) \
@@ -227,6 +252,7 @@ static void bad_configs_name_their_cause(void) {
     ofl_server_config other;
     NO_CLIENT(service = "rows", "this is the service");
     NO_CLIENT(max_resp_bytes++, "limit is 4096");
+    NO_CLIENT(max_req_bytes = MAX_REQ + 1, "limits");
     NO_CLIENT(max_inflight = 65, "from 1 to 64");
     NO_CLIENT(local_ip = NULL, "local_ip");
     NO_CLIENT(backend = 3, "backend");
@@ -276,6 +302,8 @@ int main(int count, char **arguments) {
     RUN(a_submitted_request_leaves_with_no_further_call);
     RUN(a_time_out_breaks_the_connection_until_a_reconnect);
     RUN(a_restart_keeps_the_payload_area);
+    RUN(a_stopped_server_starts_again_and_goes_on_counting);
+    RUN(only_over_rdma_does_a_failure_outrank_an_overflow);
     RUN(bad_configs_name_their_cause);
     RUN(no_call_allocates);
     ofl_server_stop(server), ofl_server_destroy(server);

@@ -110,7 +110,7 @@ impl Acceptor {
     fn advance(&mut self, mut caller: Caller) -> Result<Option<Session>> {
         let counted = |error: Error| {
             if error.kind() != ErrorKind::PeerGone {
-                self.census.count_error();
+                self.census.count_refusal();
             }
             error
         };

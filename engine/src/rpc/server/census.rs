@@ -20,6 +20,8 @@ pub struct ServerStats {
     pub reply_bytes: u64,
     /// Negative statuses, refused handshakes, and connections closed for a fault.
     pub errors: u64,
+    /// How many of those errors were refused handshakes.
+    pub refused_handshakes: u64,
 }
 
 /// One connection's counters, written by its worker alone.
@@ -65,8 +67,10 @@ impl Census {
         self.books().open.len()
     }
 
-    pub(super) fn count_error(&self) {
-        self.books().closed.errors += 1;
+    pub(super) fn count_refusal(&self) {
+        let closed = &mut self.books().closed;
+        closed.errors += 1;
+        closed.refused_handshakes += 1;
     }
 
     pub(super) fn seat(self: &Arc<Self>) -> Seat {

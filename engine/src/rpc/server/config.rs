@@ -18,6 +18,7 @@ pub struct ServerConfig {
     pub(super) offer: Offer,
     pub(super) threads: Threads,
     pub(super) idle: Idle,
+    pub(super) tcp_idle: Option<Idle>,
 }
 
 impl ServerConfig {
@@ -33,7 +34,7 @@ impl ServerConfig {
             allowed_users: Vec::new(),
             requires_rdma: true,
         };
-        Self { offer, threads: Threads::Workers(1), idle: Idle::default() }
+        Self { offer, threads: Threads::Workers(1), idle: Idle::default(), tcp_idle: None }
     }
 
     /// Listens there as well. An `o1tcp` and an `o1rdma` URL with one host and port share a socket.
@@ -97,5 +98,10 @@ impl ServerConfig {
     /// What the workers do while no request comes.
     pub fn idle(self, idle: Idle) -> Self {
         Self { idle, ..self }
+    }
+
+    /// With a thread for each connection, what those of TCP connections do, in place of [`idle`](Self::idle).
+    pub fn tcp_idle(self, idle: Idle) -> Self {
+        Self { tcp_idle: Some(idle), ..self }
     }
 }

@@ -11,7 +11,7 @@ use spinlane_ring::fork::Lineage;
 use super::config::{ServerConfig, Threads};
 use super::worker::{Handler, Post, Worker};
 use crate::error::{Error, ErrorKind, Result, check_range};
-use crate::rpc::{Acceptor, Census, Request, ServerStats, Session};
+use crate::rpc::{Acceptor, Backend, Census, Request, ServerStats, Session};
 use crate::sys::cpu::{self, CpuMask};
 use crate::sys::poll::Waker;
 use crate::threads::{Idle, Mailbox};
@@ -45,6 +45,7 @@ pub struct Server {
     /// For the threads that are not pinned.
     mask: Box<CpuMask>,
     idle: Idle,
+    tcp_idle: Idle,
     urls: Vec<String>,
     census: Arc<Census>,
     must_stop: Arc<AtomicBool>,
@@ -75,6 +76,7 @@ impl Server {
             cores,
             mask: Box::new(mask),
             idle: config.idle,
+            tcp_idle: config.tcp_idle.unwrap_or(config.idle),
             urls,
             must_stop: Arc::default(),
             lineage: Lineage::current(),
@@ -112,10 +114,11 @@ impl Server {
             make_handler,
             mask: *self.mask,
             idle: self.idle,
+            tcp_idle: self.tcp_idle,
             is_pinned: !self.cores.is_empty(),
             census: self.census.clone(),
         };
-        self.cores.iter().try_for_each(|&core| crew.hire(Some(core), Post::new()?))?;
+        self.cores.iter().try_for_each(|&core| crew.hire(Some(core), self.idle, Post::new()?))?;
         let must_stop = self.must_stop.clone();
         *life = Life::Serving(self.mask.spawn("spinlane-accept", move || crew.serve(*acceptor, &must_stop))?);
         Ok(())
@@ -171,6 +174,7 @@ struct Crew {
     departures: Arc<Mailbox<Box<Session>>>,
     make_handler: Box<dyn Fn() -> Handler + Send>,
     idle: Idle,
+    tcp_idle: Idle,
     mask: CpuMask,
     is_pinned: bool,
     census: Arc<Census>,
@@ -193,6 +197,7 @@ impl Crew {
     }
 
     fn assign(&mut self, session: Box<Session>) -> Result<()> {
+        let idle = if session.table.backend == Backend::Tcp { self.tcp_idle } else { self.idle };
         let hand_over = |post: &Post| {
             // Relaxed: the count only balances the workers, and tells a lone one when to end.
             post.load.fetch_add(1, Ordering::Relaxed);
@@ -201,15 +206,15 @@ impl Crew {
         self.workers.retain(|(_, thread)| !thread.is_finished());
         match self.workers.iter().filter(|_| self.is_pinned).min_by_key(|(post, _)| post.load.load(Ordering::Relaxed)) {
             Some((post, _)) => hand_over(post),
-            None => self.hire(None, Post::new().inspect(hand_over)?)?,
+            None => self.hire(None, idle, Post::new().inspect(hand_over)?)?,
         }
         Ok(())
     }
 
-    fn hire(&mut self, core: Option<usize>, post: Post) -> Result<()> {
+    fn hire(&mut self, core: Option<usize>, idle: Idle, post: Post) -> Result<()> {
         let (post, (started, start)) = (Arc::new(post), crossbeam::channel::bounded(1));
         let worker = Worker::new(post.clone(), self.departures.clone(), (self.make_handler)())?;
-        let (idle, census) = (self.idle, self.census.clone());
+        let census = self.census.clone();
         let name = core.map_or("spinlane-rpc".into(), |core| format!("spinlane-rpc{core}"));
         let thread = self.mask.spawn(&name, move || {
             OWN_SERVER.set(Arc::as_ptr(&census));
