@@ -3,10 +3,10 @@
 use zerocopy::little_endian::{I32, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::wire::{HEADER_BYTES, Header, Kind, violation};
+use super::wire::{HEADER_BYTES, Header, Kind, PREFIX_BYTES, violation};
 use super::{Backend, MAX_BYTES, MAX_INFLIGHT};
 use crate::error::{Error, ErrorKind, Result, check_range};
-use crate::sys::verbs::Identity;
+use crate::sys::verbs::{Identity, MessageLimits};
 
 const MAX_SERVICE_BYTES: usize = 63;
 const TERMS_BYTES: u32 = 240;
@@ -26,6 +26,17 @@ impl Limits {
         check_range("max_reply_bytes", reply_bytes, 0..=MAX_BYTES)?;
         check_range("max_inflight", inflight, 1..=MAX_INFLIGHT)?;
         Ok(Self { request_bytes: request_bytes as u32, reply_bytes: reply_bytes as u32, inflight: inflight as u32 })
+    }
+
+    /// Over RDMA a request is one message, with its header and its ranges. Returns what an error should
+    /// call the limit of a request.
+    pub(super) fn fit_requests_to(&mut self, device: MessageLimits) -> &'static str {
+        let longest = device.send_bytes.saturating_sub(PREFIX_BYTES as u32);
+        if self.request_bytes <= longest {
+            return "the client's max_request_bytes";
+        }
+        self.request_bytes = longest;
+        "the longest request that the RDMA device can send"
     }
 }
 
@@ -181,6 +192,18 @@ mod tests {
             \t\t\t\t\t\t\t\t\t\t\t\t\t\t\t\t\x05\0\0\0\0\0\0\0s\0";
         assert_eq!(&hello.as_bytes()[HEADER_BYTES..][..golden.len()], golden);
         assert_eq!(hello.identity(), identity);
+    }
+
+    #[test]
+    fn a_request_and_its_prefix_fit_the_devices_longest_message() {
+        let fitted = |request_bytes, max_msg_sz, is_soft_roce| {
+            let mut limits = Limits { request_bytes, ..ASKED };
+            let name = limits.fit_requests_to(MessageLimits::new(max_msg_sz, is_soft_roce));
+            (limits.request_bytes, name.contains("RDMA device"))
+        };
+        assert_eq!(fitted(1 << 30, 1 << 30, false), ((1 << 30) - 320, true));
+        assert_eq!(fitted((1 << 30) - 320, 1 << 30, false), ((1 << 30) - 320, false));
+        assert_eq!(fitted(16 << 20, 8 << 20, true), (16 << 20, false));
     }
 
     #[test]

@@ -83,6 +83,16 @@ pub(super) fn cuts(
     })
 }
 
+/// Splits `bytes` into stretches that are `most` long at most.
+#[inline(always)]
+pub(super) fn chunks(mut bytes: Range<u32>, most: u32) -> impl Iterator<Item = Range<u32>> {
+    std::iter::from_fn(move || {
+        let chunk = bytes.start..bytes.end.min(bytes.start.saturating_add(most));
+        bytes.start = chunk.end;
+        (!chunk.is_empty()).then_some(chunk)
+    })
+}
+
 /// Sorted stretches that do not touch.
 #[derive(Default)]
 pub(super) struct Pieces(ArrayVec<Range<u32>, MAX_PIECES>);
@@ -144,6 +154,15 @@ mod tests {
             let found = cuts(lens.iter().copied(), start..start + len)
                 .flat_map(|(index, offset, bytes)| (offset..).map(move |offset| (index, offset)).zip(bytes));
             prop_assert_eq!(found.collect::<Vec<_>>(), expected);
+        }
+
+        #[test]
+        fn chunks_are_few_and_short_and_leave_nothing_out(start in 0..80u32, len in 0..80u32, most in 1..20u32) {
+            for most in [most, u32::MAX] {
+                let found: Vec<_> = chunks(start..start + len, most).collect();
+                prop_assert!(found.len() as u32 == len.div_ceil(most) && found.iter().all(|chunk| chunk.len() as u32 <= most));
+                prop_assert!(found.into_iter().flatten().eq(start..start + len));
+            }
         }
 
         #[test]

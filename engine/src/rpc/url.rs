@@ -8,8 +8,9 @@ use crate::error::{Error, Result};
 use crate::memory::parse_size;
 use crate::net::HostPort;
 use crate::sys::socket::Location;
-use crate::sys::verbs::Selection;
+use crate::sys::verbs::RdmaOptions;
 
+const OPTIONS: &str = "bind, max_req, max_resp, dev, dev_port, gid, tclass and sl";
 const NAME_PREFIX: &str = "spinlane-rpc/";
 /// What `sockaddr_un` has room for.
 const MAX_PATH_BYTES: usize = 107;
@@ -61,7 +62,7 @@ pub(super) struct Url {
     pub(super) bind: Option<IpAddr>,
     pub(super) request_bytes: Option<usize>,
     pub(super) reply_bytes: Option<usize>,
-    pub(super) gid: Selection,
+    pub(super) rdma: RdmaOptions,
 }
 
 impl Url {
@@ -91,9 +92,9 @@ impl Url {
             Backend::SharedMemory => (socket_name(place)?, 0),
             _ => HostPort::parse(place.trim_end_matches('/')).map(|HostPort { host, port }| (host, port))?,
         };
-        let gid = Selection::default();
+        let rdma = RdmaOptions::default();
         let mut url =
-            Self { backend, place: place.into(), port, bind: None, request_bytes: None, reply_bytes: None, gid };
+            Self { backend, place: place.into(), port, bind: None, request_bytes: None, reply_bytes: None, rdma };
         for option in options.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             url.set(&name.trim().to_ascii_lowercase(), value.trim())?;
@@ -104,16 +105,20 @@ impl Url {
     fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         let not = |what: &str| format!("{name} is {value:?}, which is not {what}");
         let size = || parse_size(value).map(Some).map_err(|_| not("a size such as 65536, 1.5M or 16MiB"));
-        let small = || value.parse().map(Some).map_err(|_| not("a number up to 255"));
+        let up_to = |most: u8| {
+            value.parse().ok().filter(|&number| number <= most).ok_or_else(|| not(&format!("a number up to {most}")))
+        };
         match name {
             "bind" => self.bind = Some(value.trim_matches(['[', ']']).parse().map_err(|_| not("an IP address"))?),
             "max_req" => self.request_bytes = size()?,
             "max_resp" => self.reply_bytes = size()?,
-            "dev" => self.gid.device = Some(value.into()).filter(|_| !value.is_empty()),
-            "dev_port" => self.gid.port = small()?,
-            "gid" if value == "-1" => self.gid.index = None,
-            "gid" => self.gid.index = small()?,
-            _ => return Err(format!("{name:?} is none of the options bind, max_req, max_resp, dev, dev_port and gid")),
+            "dev" => self.rdma.device = Some(value.into()).filter(|_| !value.is_empty()),
+            "dev_port" => self.rdma.port = Some(up_to(u8::MAX)?),
+            "gid" if value == "-1" => self.rdma.index = None,
+            "gid" => self.rdma.index = Some(up_to(u8::MAX)?),
+            "tclass" => self.rdma.traffic_class = up_to(u8::MAX)?,
+            "sl" => self.rdma.service_level = up_to(15)?,
+            _ => return Err(format!("{name:?} is none of the options {OPTIONS}")),
         }
         Ok(())
     }
@@ -158,7 +163,11 @@ mod tests {
         assert_eq!((url.to_string().as_str(), url.bind), ("o1rdma://192.0.2.1:18620", Some([192, 0, 2, 2].into())));
         assert_eq!((url.request_bytes, url.reply_bytes), (Some(16 << 20), Some(64 << 10)));
         assert_eq!("o1tcp://host:1?max_req=1.5Mi".parse::<Url>().unwrap().request_bytes, Some(3 << 19));
-        assert_eq!(url.gid, Selection { device: Some("mlx5_1".into()), port: Some(2), index: Some(3) });
+        let gid =
+            RdmaOptions { device: Some("mlx5_1".into()), port: Some(2), index: Some(3), ..RdmaOptions::default() };
+        assert_eq!(url.rdma, gid);
+        let marked = "o1rdma://192.0.2.1:1?tclass=106&SL=3".parse::<Url>().unwrap().rdma;
+        assert_eq!((marked.traffic_class, marked.service_level), (106, 3));
         for text in ["o1tcp://[::1]:0", "o1tcp://drafter.example:9", "o1shm://rows", "o1shm:///run/my app/rows"] {
             assert_eq!(format!("{text}?gid=-1&dev=").parse::<Url>().unwrap().to_string(), text);
         }
@@ -176,6 +185,8 @@ mod tests {
             ("o1tcp://host:1?max_req=1,5M", "a size"),
             ("o1tcp://host:1?max_req=99999999999G", "a size"),
             ("o1tcp://host:1?maxreq=1", "none of the options"),
+            ("o1rdma://host:1?tclass=256", "up to 255"),
+            ("o1rdma://host:1?sl=16", "up to 15"),
             ("o1shm://", "no name"),
             ("o1shm://a\x1bb", "control character"),
             (&format!("o1shm://{}", "n".repeat(95)), "the limit is 94"),

@@ -9,6 +9,7 @@
 //! | `shortages` | Running out of descriptors fails only what needed one, and nothing leaks |
 //! | `other_users` | Who may connect through shared memory. These need root |
 //! | `over_tcp`, `over_verbs`, `over_memory` | ofl's bytes, and malformed ones, with a peer that shares no code with ours |
+//! | `rdma_device` | The device's limits, and one context of it for all connections |
 //! | `steady_state` | No allocation per call |
 //! | `gpu` | Parts and ranges in GPU memory |
 //!
@@ -55,6 +56,7 @@ mod over_memory;
 mod over_tcp;
 #[cfg(feature = "rdma")]
 mod over_verbs;
+mod rdma_device;
 mod refusals;
 mod shortages;
 mod steady_state;

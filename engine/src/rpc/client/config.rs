@@ -97,7 +97,7 @@ impl ClientConfig {
 pub struct ClientInfo {
     /// What carries its calls.
     pub backend: Backend,
-    /// The longest request.
+    /// The longest request. Over RDMA it is cut to what the device can send.
     pub max_request_bytes: usize,
     /// The greatest total of a call's reply ranges.
     pub max_reply_bytes: usize,

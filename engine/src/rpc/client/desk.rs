@@ -166,7 +166,7 @@ impl Desk {
             }
             offset = offset.saturating_add(source.len);
         }
-        within(offset, self.stage.limits.request_bytes, "the client's max_request_bytes")
+        within(offset, self.stage.limits.request_bytes, self.stage.request_limit_name)
     }
 
     /// Returns the reply's capacity.

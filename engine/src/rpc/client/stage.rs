@@ -19,7 +19,7 @@ use crate::rpc::wire::{HEADER_BYTES, Header, PREFIX_BYTES};
 use crate::rpc::{Backend, MAX_PARTS, MAX_RANGES};
 use crate::sys::cuda::Context;
 use crate::sys::tcp;
-use crate::sys::verbs::{Domain, Writer};
+use crate::sys::verbs::{Domain, MessageLimits, Writer};
 
 /// How a part of a request gets to the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,8 @@ pub(crate) struct Stage {
     pub(super) url: Url,
     pub(super) service: String,
     pub(super) limits: Limits,
+    /// What an error calls `limits.request_bytes`.
+    pub(super) request_limit_name: &'static str,
     pub(super) stages_replies: bool,
     pub(super) allowed_users: Vec<u32>,
     pub(super) requests: Area,
@@ -94,7 +96,7 @@ impl Stage {
     pub(super) fn new(handle: Client, config: &ClientConfig, gpu: Option<&'static Context>) -> Result<Self> {
         let mut url: Url = config.url.parse()?;
         check_service(&config.service)?;
-        let limits = Limits::new(
+        let mut limits = Limits::new(
             url.request_bytes.unwrap_or(config.max_request_bytes),
             url.reply_bytes.unwrap_or(config.max_reply_bytes),
             config.max_inflight,
@@ -103,10 +105,12 @@ impl Stage {
             Backend::Rdma => {
                 let local = local_address(&url)?;
                 url.bind = Some(local);
-                Some(Domain::open(&url.gid, local)?)
+                Some(Domain::open(&url.rdma, local)?)
             }
             _ => None,
         };
+        let request_limit_name =
+            limits.fit_requests_to(domain.as_deref().map_or(MessageLimits::NONE, Domain::message_limits));
         let area = |prefix_bytes, body_bytes, writer| {
             Area::new(limits.inflight, prefix_bytes, body_bytes)?.registered(domain.as_deref(), writer)?.pinned(gpu)
         };
@@ -121,6 +125,7 @@ impl Stage {
             url,
             service: config.service.clone(),
             limits,
+            request_limit_name,
             stages_replies: config.stages_replies,
             allowed_users: config.allowed_users.clone(),
             domain,

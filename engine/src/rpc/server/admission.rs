@@ -69,7 +69,7 @@ fn set_up(
     let domain = match socket {
         Socket::Tcp(stream) if url.backend == Backend::Rdma => {
             let local = stream.local_ip().map_err(|cause| Error::system("learn the local address", cause))?;
-            Some(Domain::open(&url.gid, local)?)
+            Some(Domain::open(&url.rdma, local)?)
         }
         _ => None,
     };

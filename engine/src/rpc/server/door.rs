@@ -62,7 +62,7 @@ impl Offer {
             let door = &mut doors[index];
             let specific = door.bound().map(|bound| bound.ip()).filter(|local| !local.is_unspecified());
             if let Some(local) = specific.filter(|_| url.backend == Backend::Rdma && self.requires_rdma) {
-                Domain::open(&url.gid, local)?;
+                Domain::open(&url.rdma, local)?;
             }
             urls.push(Url { port: door.bound().map_or(0, |bound| bound.port()), ..url.clone() }.to_string());
             door.terms.push((url, limits));

@@ -10,21 +10,25 @@ use super::table::Exchange;
 use crate::error::Result;
 use crate::rpc::MAX_RANGES;
 use crate::rpc::area::Area;
-use crate::rpc::runs::{MAX_PIECES, cuts};
+use crate::rpc::runs::{MAX_PIECES, chunks, cuts};
 use crate::rpc::wire::{HEADER_BYTES, Header};
 use crate::sys::verbs::{Domain, Local, MAX_CHAIN, QueuePair, Verb};
 
 const SEND_DEPTH: u32 = 256;
+/// A reply's capacity is at most this many of the device's longest messages.
+const MAX_REPLY_MESSAGES: u32 = 16;
 /// Marks the id of a chain that ends with a response's header. The rest of an id is the chain's length.
 const LAST: u64 = 1 << 32;
 
 type Chain = ArrayVec<(Verb, Local), MAX_CHAIN>;
 
-// A reply's gaps, cut where its ranges end, and the header.
-const _: () = assert!(MAX_PIECES + MAX_RANGES < MAX_CHAIN && MAX_CHAIN <= SEND_DEPTH as usize);
+// A chain holds a reply's gaps, cut where its ranges end and at the device's longest message, and the header.
+const _: () = assert!(MAX_PIECES + MAX_RANGES + (MAX_REPLY_MESSAGES as usize) < MAX_CHAIN);
+const _: () = assert!(MAX_CHAIN <= SEND_DEPTH as usize);
 
 pub(super) struct Outlet {
     pub(super) queue_pair: QueuePair,
+    max_write_bytes: u32,
     credits: AtomicU32,
     /// How many answers the NIC has finished with.
     delivered: AtomicU64,
@@ -34,12 +38,18 @@ impl Outlet {
     pub(super) fn new(domain: &Domain, inflight: u32) -> Result<Self> {
         Ok(Self {
             queue_pair: domain.queue_pair(SEND_DEPTH, inflight)?,
+            max_write_bytes: domain.message_limits().write_bytes,
             credits: SEND_DEPTH.into(),
             delivered: 0.into(),
         })
     }
 
-    /// Takes back the room of finished queues, and says whether there was one.
+    /// The longest reply that one chain can write.
+    pub(super) fn max_reply_bytes(&self) -> u32 {
+        self.max_write_bytes.saturating_mul(MAX_REPLY_MESSAGES)
+    }
+
+    /// Takes back the room of finished chains, and says whether there was one.
     #[inline]
     pub(super) fn reclaim(&self) -> Result<bool> {
         let mut has_reclaimed = false;
@@ -60,7 +70,7 @@ impl Outlet {
     /// Posts a piece of the reply, unless the queue is full.
     pub(super) fn post_piece(&self, replies: &Area, exchange: &Exchange, bytes: Range<u32>) -> Result<bool> {
         let mut chain = Chain::new();
-        add_writes(&mut chain, replies, exchange, bytes);
+        self.add_writes(&mut chain, replies, exchange, bytes);
         self.post(&chain, 0)
     }
 
@@ -70,7 +80,7 @@ impl Outlet {
     pub(super) fn post_answer(&self, replies: &Area, exchange: &Exchange, response: &Header) -> Result<bool> {
         let mut chain = Chain::new();
         for gap in exchange.sent_early.gaps(response.len.get()) {
-            add_writes(&mut chain, replies, exchange, gap);
+            self.add_writes(&mut chain, replies, exchange, gap);
         }
         let (request, source) = (&exchange.request, exchange.reply.address - HEADER_BYTES);
         // SAFETY: the reply's slot has room for a header before it, which no earlier chain still reads.
@@ -90,14 +100,16 @@ impl Outlet {
         // SAFETY: the table keeps the area registered for longer than the queue pair lives.
         unsafe { self.queue_pair.post(chain, mark | u64::from(count)) }.map(|()| true)
     }
-}
 
-#[inline(always)]
-fn add_writes(chain: &mut Chain, replies: &Area, exchange: &Exchange, bytes: Range<u32>) {
-    for (index, offset, cut) in cuts(exchange.ranges.iter().map(|range| range.len.get()), bytes) {
-        let range = &exchange.ranges[index];
-        let (address, key) = (range.address.get().wrapping_add(offset.into()), range.key.get());
-        let source = replies.local(exchange.reply.address + cut.start as usize, cut.len());
-        chain.push((Verb::Write { address, key, immediate: None }, source));
+    #[inline(always)]
+    fn add_writes(&self, chain: &mut Chain, replies: &Area, exchange: &Exchange, bytes: Range<u32>) {
+        for (index, offset, cut) in cuts(exchange.ranges.iter().map(|range| range.len.get()), bytes) {
+            let range = &exchange.ranges[index];
+            for write in chunks(cut.clone(), self.max_write_bytes) {
+                let address = range.address.get().wrapping_add((offset + (write.start - cut.start)).into());
+                let source = replies.local(exchange.reply.address + write.start as usize, write.len());
+                chain.push((Verb::Write { address, key: range.key.get(), immediate: None }, source));
+            }
+        }
     }
 }

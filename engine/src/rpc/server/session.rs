@@ -54,7 +54,9 @@ pub(super) unsafe fn post_receive(table: &Table, outlet: &Outlet, limits: Limits
 }
 
 impl Session {
-    pub(super) fn new(transport: Transport, table: Arc<Table>, limits: Limits) -> Self {
+    pub(super) fn new(transport: Transport, table: Arc<Table>, mut limits: Limits) -> Self {
+        // The handshake may not lower a limit, so a handler sees the device's only in its capacity.
+        limits.reply_bytes = limits.reply_bytes.min(table.outlet.as_ref().map_or(u32::MAX, Outlet::max_reply_bytes));
         Self { transport, table, limits, oldest: 0, received: 0, dispatched: 0, is_congested: false }
     }
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::{Arrival, Identity, Local, Selection, Verb, Writer};
+use super::{Arrival, Identity, Local, MessageLimits, RdmaOptions, Verb, Writer};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) enum Domain {}
@@ -24,13 +24,14 @@ macro_rules! unreachable_methods {
 }
 
 impl Domain {
-    pub(crate) fn open(_: &Selection, _: std::net::IpAddr) -> Result<Arc<Self>> {
+    pub(crate) fn open(_: &RdmaOptions, _: std::net::IpAddr) -> Result<Arc<Self>> {
         Err(Error::fixed(ErrorKind::Unavailable, "this build has no RDMA; build it with `--features rdma`"))
     }
 }
 
 unreachable_methods!(Domain {
     [unsafe] register(usize, usize, Writer) -> Result<Registration>;
+    [] message_limits() -> MessageLimits;
     [] queue_pair(u32, u32) -> Result<QueuePair>;
 });
 

@@ -1,7 +1,7 @@
 //! A queue pair with its two completion queues, and the descriptor that a sleeper waits on.
 
 use std::ffi::CStr;
-use std::mem::{MaybeUninit, zeroed};
+use std::mem::zeroed;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
@@ -9,21 +9,23 @@ use std::ptr::null_mut;
 use arrayvec::ArrayVec;
 use rdma_mummy_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State, ibv_wr_opcode as Opcode};
 
-use super::domain::{Domain, Owned, check};
+use super::domain::Domain;
+use super::library::VerbsLibrary;
+use super::object::{VerbsObject, check};
 use super::{Arrival, Identity, Local, MAX_CHAIN, Verb};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::random;
 
-/// Bytes that ride in the work request spare the NIC a read over PCIe. Devices differ in how many.
+/// Bytes that are copied into the work request spare the NIC a read over PCIe. Devices differ in how many they take.
 const INLINE_BYTES_TO_TRY: [u32; 3] = [220, 64, 0];
 
 /// Any number of threads may post and poll. Fields drop in their order, users first, and once the
 /// queue pair has gone the NIC touches no memory for it.
 pub(crate) struct QueuePair {
-    raw: Owned<sys::ibv_qp>,
-    sent: Owned<sys::ibv_cq>,
-    arrived: Owned<sys::ibv_cq>,
-    channel: Owned<sys::ibv_comp_channel>,
+    raw: VerbsObject<sys::ibv_qp>,
+    sent: VerbsObject<sys::ibv_cq>,
+    arrived: VerbsObject<sys::ibv_cq>,
+    channel: VerbsObject<sys::ibv_comp_channel>,
     domain: Domain,
     identity: Identity,
     inline_bytes: u32,
@@ -31,26 +33,25 @@ pub(crate) struct QueuePair {
 
 impl QueuePair {
     pub(super) fn new(domain: Domain, sends: u32, receives: u32) -> Result<Self> {
-        let context = domain.context.get();
+        let (library, context) = (domain.device.library, domain.device.context.get());
         let gid = match domain.gid.address {
             IpAddr::V4(address) => address.to_ipv6_mapped(),
             IpAddr::V6(address) => address,
         };
+        let port = domain.device.port(domain.gid.port)?;
+        if port.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
+            let text = format!("port {} of {} is down; check `rdma link`", domain.gid.port, domain.gid.device);
+            return Err(Error::new(ErrorKind::Unavailable, text));
+        }
         // SAFETY: zero is valid in every attribute, and each object is made from ones that outlive it.
         unsafe {
-            let mut port: sys::ibv_port_attr = zeroed();
-            check("ibv_query_port", sys::ibv_query_port(context, domain.gid.port, &mut port))?;
-            if port.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
-                let text = format!("port {} of {} is down; check `rdma link`", domain.gid.port, domain.gid.device);
-                return Err(Error::new(ErrorKind::Unavailable, text));
-            }
-            let channel = sys::ibv_create_comp_channel(context);
-            let channel = Owned::new("ibv_create_comp_channel", channel, sys::ibv_destroy_comp_channel)?;
+            let channel = (library.ibv_create_comp_channel)(context);
+            let channel = VerbsObject::new("ibv_create_comp_channel", channel, library.ibv_destroy_comp_channel)?;
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*channel.get()).fd), true)
                 .map_err(|cause| Error::system("set up a completion channel", cause))?;
             let queue = |depth: u32| {
-                let raw = sys::ibv_create_cq(context, depth as _, null_mut(), channel.get(), 0);
-                Owned::new("ibv_create_cq", raw, sys::ibv_destroy_cq)
+                let raw = (library.ibv_create_cq)(context, depth as _, null_mut(), channel.get(), 0);
+                VerbsObject::new("ibv_create_cq", raw, library.ibv_destroy_cq)
             };
             let (sent, arrived) = (queue(sends)?, queue(receives)?);
             let (mut raw, mut inline_bytes) = (null_mut(), 0);
@@ -64,12 +65,12 @@ impl QueuePair {
                     max_recv_sge: 1,
                     max_inline_data: wanted,
                 };
-                (raw, inline_bytes) = (sys::ibv_create_qp(domain.protection.get(), &mut init), wanted);
+                (raw, inline_bytes) = ((library.ibv_create_qp)(domain.protection.get(), &mut init), wanted);
                 if !raw.is_null() {
                     break;
                 }
             }
-            let raw = Owned::new("ibv_create_qp", raw, sys::ibv_destroy_qp)?;
+            let raw = VerbsObject::new("ibv_create_qp", raw, library.ibv_destroy_qp)?;
             let identity = Identity {
                 number: (*raw.get()).qp_num,
                 first_sequence_number: random::seed()? as u32 & 0xff_ffff,
@@ -86,6 +87,10 @@ impl QueuePair {
         }
     }
 
+    fn library(&self) -> &'static VerbsLibrary {
+        self.domain.device.library
+    }
+
     fn move_to(&self, state: State::Type, mask: Mask, set: impl FnOnce(&mut sys::ibv_qp_attr)) -> Result<()> {
         // SAFETY: zero is valid in every attribute.
         let mut attributes: sys::ibv_qp_attr = unsafe { zeroed() };
@@ -93,7 +98,7 @@ impl QueuePair {
         set(&mut attributes);
         let mask = (mask | Mask::IBV_QP_STATE).0 as _;
         // SAFETY: the queue pair lives, and the call only reads the attributes.
-        check("ibv_modify_qp", unsafe { sys::ibv_modify_qp(self.raw.get(), &mut attributes, mask) })
+        check("ibv_modify_qp", unsafe { (self.library().ibv_modify_qp)(self.raw.get(), &mut attributes, mask) })
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -112,7 +117,9 @@ impl QueuePair {
             (attributes.dest_qp_num, attributes.rq_psn) = (peer.number, peer.first_sequence_number & 0xff_ffff);
             (attributes.max_dest_rd_atomic, attributes.min_rnr_timer) = (1, 12);
             (attributes.ah_attr.is_global, attributes.ah_attr.port_num) = (1, self.domain.gid.port);
+            attributes.ah_attr.sl = self.domain.service_level;
             let route = &mut attributes.ah_attr.grh;
+            route.traffic_class = self.domain.traffic_class;
             (route.dgid, route.sgid_index, route.hop_limit) =
                 (sys::ibv_gid { raw: peer.gid }, self.domain.gid.index, 64);
         })?;
@@ -176,12 +183,12 @@ impl QueuePair {
 
     #[inline]
     pub(crate) fn next_sent(&self) -> Result<Option<u64>> {
-        Ok(next_completion(&self.sent)?.map(|completion| completion.wr_id))
+        Ok(self.next_completion(&self.sent)?.map(|completion| completion.wr_id))
     }
 
     #[inline]
     pub(crate) fn next_arrival(&self) -> Result<Option<Arrival>> {
-        Ok(next_completion(&self.arrived)?.map(|completion| {
+        Ok(self.next_completion(&self.arrived)?.map(|completion| {
             let is_write = completion.opcode == sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
             // SAFETY: both members are a `u32`.
             let immediate = u32::from_be(unsafe { completion.imm_data_invalidated_rkey_union.imm_data });
@@ -202,8 +209,8 @@ impl QueuePair {
         let (mut queue, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel lives and does not block, and each event names one of our queues.
         unsafe {
-            while sys::ibv_get_cq_event(self.channel.get(), &mut queue, &mut context) == 0 {
-                sys::ibv_ack_cq_events(queue, 1);
+            while (self.library().ibv_get_cq_event)(self.channel.get(), &mut queue, &mut context) == 0 {
+                (self.library().ibv_ack_cq_events)(queue, 1);
             }
         }
     }
@@ -213,6 +220,23 @@ impl QueuePair {
         // It can fail only with the device, which then moves no bytes either.
         let _ = self.move_to(State::IBV_QPS_ERR, Mask(0), |_| {});
     }
+
+    #[inline(always)]
+    fn next_completion(&self, queue: &VerbsObject<sys::ibv_cq>) -> Result<Option<sys::ibv_wc>> {
+        // SAFETY: all of a completion's fields are integers.
+        let mut completion: sys::ibv_wc = unsafe { zeroed() };
+        // SAFETY: the queue lives, and the call writes one completion at most.
+        let count = unsafe { sys::ibv_poll_cq(queue.get(), 1, &mut completion) };
+        if count <= 0 {
+            return check("ibv_poll_cq", count).map(|()| None);
+        }
+        if completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS {
+            return Ok(Some(completion));
+        }
+        // SAFETY: libibverbs has a static text for any status.
+        let status = unsafe { CStr::from_ptr((self.library().ibv_wc_status_str)(completion.status)) }.to_string_lossy();
+        Err(Error::new(ErrorKind::Rdma, format!("an RDMA transfer failed: {status}")))
+    }
 }
 
 #[inline(always)]
@@ -220,27 +244,35 @@ fn element(local: Local) -> sys::ibv_sge {
     sys::ibv_sge { addr: local.address as u64, length: local.len, lkey: local.key }
 }
 
-#[inline(always)]
-fn next_completion(queue: &Owned<sys::ibv_cq>) -> Result<Option<sys::ibv_wc>> {
-    let mut completion = MaybeUninit::<sys::ibv_wc>::zeroed();
-    // SAFETY: the queue lives, and the call writes one completion at most.
-    let count = unsafe { sys::ibv_poll_cq(queue.get(), 1, completion.as_mut_ptr()) };
-    if count <= 0 {
-        return check("ibv_poll_cq", count).map(|()| None);
-    }
-    // SAFETY: it was zeroed, and all its fields are integers.
-    let completion = unsafe { completion.assume_init() };
-    if completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS {
-        return Ok(Some(completion));
-    }
-    // SAFETY: libibverbs is loaded, and has a static text for any status.
-    let status = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(completion.status)) }.to_string_lossy();
-    Err(Error::new(ErrorKind::Rdma, format!("an RDMA transfer failed: {status}")))
-}
-
 impl AsFd for QueuePair {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw((*self.channel.get()).fd) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::verbs::RdmaOptions;
+
+    /// Soft-RoCE has no use for a service level, and does not keep it.
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn an_rdma_device_is_given_the_traffic_class() {
+        let local = std::env::var("SOFT_ROCE_IP").expect("run under tools/with-soft-roce").parse().unwrap();
+        for (traffic_class, service_level) in [(0, 0), (106, 3)] {
+            let domain =
+                Domain::open(&RdmaOptions { traffic_class, service_level, ..RdmaOptions::default() }, local).unwrap();
+            let (near, far) = (domain.queue_pair(1, 1).unwrap(), domain.queue_pair(1, 1).unwrap());
+            near.connect(&far.identity()).unwrap();
+            // SAFETY: zero is valid in every attribute, and the call writes one struct of each kind.
+            let route = unsafe {
+                let (mut attributes, mut init): (sys::ibv_qp_attr, _) = (zeroed(), zeroed());
+                assert_eq!(sys::ibv_query_qp(near.raw.get(), &mut attributes, Mask::IBV_QP_AV.0 as _, &mut init), 0);
+                attributes.ah_attr
+            };
+            assert_eq!(route.grh.traffic_class, traffic_class);
+        }
     }
 }
