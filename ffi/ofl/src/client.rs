@@ -8,19 +8,19 @@ use std::time::{Duration, Instant};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use spinlane_ring::fork::Lineage;
 
-use crate::caller::{Caller, Submission, ofl_result, ofl_seg};
+use crate::background::BackgroundSender;
 use crate::config::ofl_client_config;
-use crate::failure::{EBROKEN, EINVAL, Failure, OK, Result, create, destroy, give, guard};
-use crate::pump::Pump;
+use crate::failure::{EBROKEN, EINVAL, Failure, OK, Result, create, destroy, guard, write_output};
+use crate::tickets::{Submission, TicketClient, ofl_result, ofl_seg};
 
 const ERROR_TEXT_BYTES: usize = 512;
 
 pub struct ofl_client {
-    /// It stops before the caller drops.
-    pump: OnceLock<Pump>,
-    /// Only the pump ever contends for the lock.
-    caller: Arc<Mutex<Caller>>,
-    /// For the pump, which may be started by a thread that has been pinned since.
+    /// Fields drop in their order, so its thread ends before the lane does.
+    sender: OnceLock<BackgroundSender>,
+    /// Only the background sender ever contends for the lock.
+    tickets: Arc<Mutex<TicketClient>>,
+    /// For the background sender, which may be started by a thread that has been pinned since.
     cores: CpuSet,
     description: CString,
     error: UnsafeCell<[c_char; ERROR_TEXT_BYTES]>,
@@ -30,23 +30,23 @@ pub struct ofl_client {
 impl ofl_client {
     /// A panic poisons the lock, so that the client stays broken.
     #[inline(always)]
-    fn run<T>(&self, body: impl FnOnce(&mut Caller) -> Result<T>) -> Result<T> {
+    fn run<T>(&self, body: impl FnOnce(&mut TicketClient) -> Result<T>) -> Result<T> {
         if self.lineage.is_inherited() {
             return Err(Failure::Fixed(EBROKEN, "the client was inherited through fork; connect anew in the child"));
         }
         let poisoned = |_| Failure::Fixed(EBROKEN, "the client had an internal fault, and can only be closed");
-        guard(|| body(&mut *self.caller.lock().map_err(poisoned)?))
+        guard(|| body(&mut *self.tickets.lock().map_err(poisoned)?))
     }
 
-    /// Has the pump finish what is unsent when a function returns.
+    /// Has the background sender finish what is unsent when a function returns.
     #[inline(always)]
-    fn leave_nothing_unsent(&self, caller: &Caller) {
-        if caller.has_unsent_requests() {
+    fn leave_nothing_unsent(&self, tickets: &TicketClient) {
+        if tickets.has_unsent_requests() {
             // With no thread to be had, the rest goes out at the next wait.
-            if self.pump.get().is_none() {
-                let _ = Pump::start(self.caller.clone(), self.cores).map(|pump| self.pump.set(pump));
+            if self.sender.get().is_none() {
+                let _ = BackgroundSender::start(self.tickets.clone(), self.cores).map(|sender| self.sender.set(sender));
             }
-            self.pump.get().into_iter().for_each(Pump::wake);
+            self.sender.get().into_iter().for_each(BackgroundSender::wake);
         }
     }
 }
@@ -56,25 +56,27 @@ impl ofl_client {
 /// # Safety
 /// `client` is null, or a client that no other thread is using.
 #[inline(always)]
-unsafe fn enter<T>(
+unsafe fn with_client<T>(
     client: *const ofl_client,
-    body: impl FnOnce(&ofl_client, &mut Caller) -> Result<T>,
+    body: impl FnOnce(&ofl_client, &mut TicketClient) -> Result<T>,
 ) -> std::result::Result<T, c_int> {
     // SAFETY: the caller vouches for the client, and so has its error text to itself.
     unsafe {
         let client = client.as_ref().ok_or(EINVAL)?;
         client
-            .run(|caller| body(client, caller))
+            .run(|tickets| body(client, tickets))
             .map_err(|failure| failure.report(client.error.get().cast(), ERROR_TEXT_BYTES))
     }
 }
 
+/// Hands a result to C, and fails if its status is negative.
+///
 /// # Safety
 /// `output` is null or can be written.
 #[inline(always)]
-unsafe fn conclude(result: ofl_result, output: *mut ofl_result) -> Result<()> {
+unsafe fn write_result(result: ofl_result, output: *mut ofl_result) -> Result<()> {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { give(output, result) };
+    unsafe { write_output(output, result) };
     if result.status < 0 { Err(Failure::Remote(result.status)) } else { Ok(()) }
 }
 
@@ -93,11 +95,11 @@ pub unsafe extern "C" fn ofl_client_connect(
         create(err, errlen, || {
             let given = config.as_ref().ok_or(Failure::invalid("the config is null"))?;
             let (config, description) = given.read()?;
-            let caller = Caller::connect(&config, given.connect_timeout())?;
-            let granted = caller.lane.rpc_info(caller.client)?.granted_inflight;
+            let tickets = TicketClient::connect(&config, given.connect_timeout())?;
+            let granted = tickets.lane.rpc_info(tickets.client)?.granted_inflight;
             Ok(ofl_client {
-                pump: OnceLock::new(),
-                caller: Arc::new(Mutex::new(caller)),
+                sender: OnceLock::new(),
+                tickets: Arc::new(Mutex::new(tickets)),
                 cores: sched_getaffinity(None).unwrap_or_default(),
                 description: CString::new(format!("{description} inflight={granted}")).unwrap_or_default(),
                 error: UnsafeCell::new([0; ERROR_TEXT_BYTES]),
@@ -116,9 +118,9 @@ pub unsafe extern "C" fn ofl_client_reg(
 ) -> c_int {
     // SAFETY: the header covers the pointers and the memory.
     let registered = unsafe {
-        enter(client, |_, caller| match region.is_null() {
+        with_client(client, |_, tickets| match region.is_null() {
             true => Err(Failure::invalid("`region` is null")),
-            false => caller.register(addr as usize, len).map(|id| give(region, id)),
+            false => tickets.register(addr as usize, len).map(|id| write_output(region, id)),
         })
     };
     registered.err().unwrap_or(OK)
@@ -128,8 +130,9 @@ pub unsafe extern "C" fn ofl_client_reg(
 pub unsafe extern "C" fn ofl_client_payload_buf(client: *mut ofl_client, capacity: *mut u32) -> *mut c_void {
     // SAFETY: the header covers the pointers.
     unsafe {
-        let (address, len) = client.as_ref().and_then(|client| client.run(Caller::payload_area).ok()).unwrap_or((0, 0));
-        give(capacity, len as u32);
+        let (address, len) =
+            client.as_ref().and_then(|client| client.run(TicketClient::payload_area).ok()).unwrap_or((0, 0));
+        write_output(capacity, len as u32);
         address as *mut c_void
     }
 }
@@ -149,12 +152,12 @@ pub unsafe extern "C" fn ofl_client_call(
     let (given, start) = (Submission { op, generation, payload: payload.cast(), len, segs, nseg }, Instant::now());
     // SAFETY: the header covers the pointers, and the ticket ends or the connection breaks before we return.
     let called = unsafe {
-        enter(client, |_, caller| {
-            let ticket = caller.submit(&given, true, start)?;
+        with_client(client, |_, tickets| {
+            let ticket = tickets.submit(&given, true, start)?;
             if timeout_ns <= 0 {
-                return Err(caller.expire(ticket));
+                return Err(tickets.expire(ticket));
             }
-            conclude(caller.wait(ticket, start, duration(timeout_ns))?, result)
+            write_result(tickets.wait(ticket, start, duration(timeout_ns))?, result)
         })
     };
     called.err().unwrap_or(OK)
@@ -173,8 +176,8 @@ pub unsafe extern "C" fn ofl_client_submit(
     let given = Submission { op, generation, payload: payload.cast(), len, segs, nseg };
     // SAFETY: the header covers the pointers.
     let ticket = unsafe {
-        enter(client, |client, caller| {
-            caller.submit(&given, false, Instant::now()).inspect(|_| client.leave_nothing_unsent(caller))
+        with_client(client, |client, tickets| {
+            tickets.submit(&given, false, Instant::now()).inspect(|_| client.leave_nothing_unsent(tickets))
         })
     };
     ticket.map_or_else(i64::from, |ticket| ticket as i64)
@@ -189,7 +192,9 @@ pub unsafe extern "C" fn ofl_client_wait(
 ) -> c_int {
     // SAFETY: the header covers the pointers.
     let waited = unsafe {
-        enter(client, |_, caller| conclude(caller.wait(ticket as u64, Instant::now(), duration(timeout_ns))?, result))
+        with_client(client, |_, tickets| {
+            write_result(tickets.wait(ticket as u64, Instant::now(), duration(timeout_ns))?, result)
+        })
     };
     waited.err().unwrap_or(OK)
 }
@@ -198,15 +203,15 @@ pub unsafe extern "C" fn ofl_client_wait(
 pub unsafe extern "C" fn ofl_client_broken(client: *const ofl_client) -> c_int {
     // SAFETY: the header covers the pointer.
     let client = unsafe { client.as_ref() };
-    client.and_then(|client| client.run(|caller| Ok(caller.is_broken())).ok()).unwrap_or(true).into()
+    client.and_then(|client| client.run(|tickets| Ok(tickets.is_broken())).ok()).unwrap_or(true).into()
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ofl_client_reconnect(client: *mut ofl_client, err: *mut c_char, errlen: usize) -> c_int {
     // SAFETY: the header covers the pointers.
     let connected = unsafe {
-        enter(client, |client, caller| {
-            caller.reconnect().inspect_err(|failure| _ = failure.report(err, errlen))?;
+        with_client(client, |client, tickets| {
+            tickets.reconnect().inspect_err(|failure| _ = failure.report(err, errlen))?;
             (*client.error.get())[0] = 0;
             Ok(())
         })

@@ -140,7 +140,7 @@ pub(crate) unsafe fn destroy<T>(handle: *mut T) {
 /// # Safety
 /// `output` is null or can be written.
 #[inline(always)]
-pub(crate) unsafe fn give<T>(output: *mut T, value: T) {
+pub(crate) unsafe fn write_output<T>(output: *mut T, value: T) {
     if !output.is_null() {
         // SAFETY: the caller vouches for the pointer.
         unsafe { output.write_unaligned(value) };

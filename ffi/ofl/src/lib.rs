@@ -3,10 +3,10 @@
 #![allow(non_camel_case_types, reason = "types have their C names, so that the header and the code agree")]
 #![allow(clippy::missing_safety_doc, reason = "the header is the contract of every function")]
 
-mod caller;
+mod background;
 mod client;
 mod config;
 mod failure;
-mod pump;
 mod request;
 mod server;
+mod tickets;

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use spinlane::rpc::{Backend, Request};
 
-use crate::failure::{EINVAL, OK, give, guard};
+use crate::failure::{EINVAL, OK, guard, write_output};
 
 pub type ofl_handler_fn = unsafe extern "C" fn(user: *mut c_void, req: *mut ofl_req) -> i32;
 
@@ -24,12 +24,27 @@ pub struct ofl_req {
     request: Mutex<Request>,
 }
 
+/// A C handler, and the pointer that it is called with.
+#[derive(Clone, Copy)]
+pub(crate) struct CHandler {
+    function: ofl_handler_fn,
+    user: *mut c_void,
+}
+
+// SAFETY: the caller of `new` vouches for that.
+unsafe impl Send for CHandler {}
+
+impl CHandler {
+    /// # Safety
+    /// Any number of threads may call `function` with `user`, for as long as a copy of this is used.
+    pub(crate) unsafe fn new(function: ofl_handler_fn, user: *mut c_void) -> Self {
+        Self { function, user }
+    }
+}
+
 /// Has a C handler answer a request. `earlier_connections` came before its server's last start.
-///
-/// # Safety
-/// The handler may be called with `user` on this thread.
 #[inline]
-pub(crate) unsafe fn serve(mut request: Request, handler: ofl_handler_fn, user: *mut c_void, earlier_connections: u64) {
+pub(crate) fn serve(mut request: Request, handler: CHandler, earlier_connections: u64) {
     let req = ofl_req {
         op: request.op(),
         id: request.id(),
@@ -41,15 +56,15 @@ pub(crate) unsafe fn serve(mut request: Request, handler: ofl_handler_fn, user: 
         reply_len: AtomicU32::new(0),
         request: Mutex::new(request),
     };
-    // SAFETY: the caller vouches for the handler, and every function takes the request as shared.
-    let status = unsafe { handler(user, std::ptr::from_ref(&req).cast_mut()) };
+    // SAFETY: `CHandler::new` vouched for the handler, and every function takes the request as shared.
+    let status = unsafe { (handler.function)(handler.user, std::ptr::from_ref(&req).cast_mut()) };
     let request = req.request.into_inner().unwrap_or_else(PoisonError::into_inner);
     // ofl's backends differ: over TCP a length that is too large hides a negative status, and over RDMA it does not.
     let keeps_status = status < 0 && request.backend() == Backend::Rdma;
     request.answer(status, if keeps_status { 0 } else { req.reply_len.into_inner() as usize });
 }
 
-/// Defines the functions that read one field. For null they give 0.
+/// Defines the functions that read one field. For null they write_output 0.
 macro_rules! getters {
     ($($name:ident: $field:ident -> $type:ty;)*) => {$(
         #[unsafe(no_mangle)]
@@ -68,25 +83,27 @@ getters! {
     ofl_req_backend: backend -> c_int;
 }
 
+/// Gives C the start and the length of `bytes`.
+///
 /// # Safety
 /// `len` is null or can be written.
 #[inline(always)]
-unsafe fn show(bytes: Option<*const [u8]>, len: *mut u32) -> *mut c_void {
+unsafe fn expose_bytes(bytes: Option<*const [u8]>, len: *mut u32) -> *mut c_void {
     // SAFETY: the caller vouches for the pointer.
-    unsafe { give(len, bytes.map_or(0, |bytes| bytes.len() as u32)) };
+    unsafe { write_output(len, bytes.map_or(0, |bytes| bytes.len() as u32)) };
     bytes.map_or(std::ptr::null_mut(), |bytes| bytes.cast_mut().cast())
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ofl_req_payload(req: *const ofl_req, len: *mut u32) -> *const c_void {
     // SAFETY: the header covers the pointers.
-    unsafe { show(req.as_ref().map(|req| req.payload), len) }
+    unsafe { expose_bytes(req.as_ref().map(|req| req.payload), len) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ofl_req_resp_buf(req: *mut ofl_req, capacity: *mut u32) -> *mut c_void {
     // SAFETY: the header covers the pointers.
-    unsafe { show(req.as_ref().map(|req| req.reply.cast_const()), capacity) }
+    unsafe { expose_bytes(req.as_ref().map(|req| req.reply.cast_const()), capacity) }
 }
 
 #[unsafe(no_mangle)]

@@ -7,19 +7,27 @@ use spinlane::Engine;
 use spinlane::rpc::{Request, Server, ServerConfig};
 
 use crate::config::ofl_server_config;
-use crate::failure::{EINVAL, Failure, OK, Result, create, destroy, give, guard};
-use crate::request::{ofl_handler_fn, serve};
+use crate::failure::{EINVAL, Failure, OK, Result, create, destroy, guard, write_output};
+use crate::request::{CHandler, ofl_handler_fn, serve};
 
-/// Connections, requests, bytes of replies and errors, as `ofl_server_stats` gives them.
-type Counts = [u64; 4];
+/// The four numbers of `ofl_server_stats`, in their order.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Counts {
+    connections: u64,
+    requests: u64,
+    reply_bytes: u64,
+    errors: u64,
+}
 
 /// An engine's server runs once, so each start after a stop makes a new one.
 pub struct ofl_server {
+    /// It keeps the CPU mask of the thread that made the server, which may be pinned by a later start.
+    engine: Engine,
     config: ServerConfig,
     /// Never locked while handlers are waited for, since they may ask for the counts.
     current: Mutex<CurrentRun>,
-    handler: Option<ofl_handler_fn>,
-    user: usize,
+    handler: Option<CHandler>,
     description: CString,
 }
 
@@ -30,14 +38,19 @@ struct CurrentRun {
 }
 
 impl CurrentRun {
-    fn new(config: &ServerConfig, earlier_counts: Counts) -> Result<Self> {
-        Ok(Self { server: Arc::new(Engine::new()?.rpc_server(config)?), is_stopped: false, earlier_counts })
+    fn new(engine: &Engine, config: &ServerConfig, earlier_counts: Counts) -> Result<Self> {
+        Ok(Self { server: Arc::new(engine.rpc_server(config)?), is_stopped: false, earlier_counts })
     }
 
     fn counts(&self) -> Counts {
-        let stats = self.server.stats();
-        let own = [stats.connections, stats.requests, stats.reply_bytes, stats.errors - stats.refused_handshakes];
-        std::array::from_fn(|index| self.earlier_counts[index] + own[index])
+        let (earlier, own) = (self.earlier_counts, self.server.stats());
+        Counts {
+            connections: earlier.connections + own.connections,
+            requests: earlier.requests + own.requests,
+            reply_bytes: earlier.reply_bytes + own.reply_bytes,
+            // ofl does not count a refused handshake as an error.
+            errors: earlier.errors + own.errors - own.refused_handshakes,
+        }
     }
 }
 
@@ -51,19 +64,19 @@ impl ofl_server {
             // A stop from a handler has only begun.
             self.stop();
             let counts = self.current().counts();
-            let next = CurrentRun::new(&self.config, counts)?;
+            let next = CurrentRun::new(&self.engine, &self.config, counts)?;
             let _dropped_without_the_lock = std::mem::replace(&mut *self.current(), next);
         }
         let (server, earlier_connections) = {
             let current = self.current();
-            (current.server.clone(), current.earlier_counts[0])
+            (current.server.clone(), current.earlier_counts.connections)
         };
-        let (handler, user) = (self.handler, self.user);
+        let handler = self.handler;
         Ok(server.start(move |request: Request| {
-            // Dropping the request answers it with OFL_EINVAL.
-            let Some(handler) = handler else { return };
-            // SAFETY: the header lets each connection's thread call the handler.
-            unsafe { serve(request, handler, user as _, earlier_connections) };
+            // Without a handler the request is dropped, which answers it with OFL_EINVAL.
+            if let Some(handler) = handler {
+                serve(request, handler, earlier_connections);
+            }
         })?)
     }
 
@@ -85,14 +98,16 @@ pub unsafe extern "C" fn ofl_server_create(
     err: *mut c_char,
     errlen: usize,
 ) -> *mut ofl_server {
-    // SAFETY: the header covers the pointers.
+    // SAFETY: the header covers the pointers, and lets each connection's thread call the handler.
     unsafe {
         create(err, errlen, || {
             let (config, settings) = config.as_ref().ok_or(Failure::invalid("the config is null"))?.read()?;
-            let current = CurrentRun::new(&config, Counts::default())?;
+            let engine = Engine::new()?;
+            let current = CurrentRun::new(&engine, &config, Counts::default())?;
             let description =
                 CString::new(format!("{} {settings}", current.server.urls().join(" "))).unwrap_or_default();
-            Ok(ofl_server { config, current: Mutex::new(current), handler, user: user as usize, description })
+            let handler = handler.map(|function| CHandler::new(function, user));
+            Ok(ofl_server { engine, config, current: Mutex::new(current), handler, description })
         })
     }
 }
@@ -131,5 +146,5 @@ pub unsafe extern "C" fn ofl_server_describe(server: *const ofl_server) -> *cons
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ofl_server_stats(server: *const ofl_server, out: *mut Counts) {
     // SAFETY: the header covers the pointers.
-    unsafe { give(out, server.as_ref().map(|server| server.current().counts()).unwrap_or_default()) };
+    unsafe { write_output(out, server.as_ref().map(|server| server.current().counts()).unwrap_or_default()) };
 }

@@ -9,7 +9,7 @@ use spinlane::{Buffer, Completion, Device, Engine, ErrorKind, Event, Lane, LaneC
 use crate::config::spin_for;
 use crate::failure::{EBROKEN, EBUSY, ETIMEDOUT, Failure, Result};
 
-/// A drafter answers within this, and a caller that sleeps pays tens of microseconds to wake.
+/// How long a wait spins. A drafter answers within this, and waking from sleep takes tens of microseconds.
 const SPIN: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub struct ofl_result {
     server_ns: i64,
 }
 
-/// What `call` and `submit` are given.
+/// What `ofl_client_call` and `ofl_client_submit` are given.
 pub(crate) struct Submission {
     pub(crate) op: u16,
     pub(crate) generation: u64,
@@ -48,24 +48,31 @@ struct Ticket {
     id: u64,
     submitted: Instant,
     payload_area: usize,
-    /// With no result if the connection broke first.
-    end: Option<Option<ofl_result>>,
+    state: TicketState,
 }
 
-pub(crate) struct Caller {
+#[derive(Clone, Copy)]
+enum TicketState {
+    InFlight,
+    Answered(ofl_result),
+    /// The connection broke first.
+    Broken,
+}
+
+pub(crate) struct TicketClient {
     pub(crate) lane: Lane,
     pub(crate) client: Client,
     connect_timeout: Duration,
-    /// The start and length of each, by id.
+    /// The start and length of each registered region. Its id is its index.
     regions: Vec<(usize, usize)>,
     /// The reverse, so that registering the same memory at every step costs nothing more.
     region_ids: HashMap<(usize, usize), u32>,
-    /// A ring by id, as long as the server has granted.
+    /// A ticket lies at its id modulo the length, which is the number of calls that the server has granted.
     tickets: Vec<Option<Ticket>>,
-    /// The lane counts in the same way.
+    /// The next request's id, which is its ticket. The lane numbers its requests in the same way.
     next_id: u64,
     /// The first wait that a break fails hears its cause, and all later calls only that it is broken.
-    has_told_cause: bool,
+    has_reported_cause: bool,
 }
 
 /// # Safety
@@ -76,13 +83,13 @@ unsafe fn host_memory(address: usize, len: usize) -> Buffer {
     unsafe { Buffer::from_raw(address as *mut u8, len, Device::Cpu) }
 }
 
-impl Caller {
+impl TicketClient {
     pub(crate) fn connect(config: &ClientConfig, connect_timeout: Duration) -> Result<Self> {
         // Room for every call and a connect.
         let lane_config = LaneConfig::new().idle(spin_for(SPIN)).max_operations(spinlane::rpc::MAX_INFLIGHT + 1);
         let mut lane = Engine::new()?.lane(&lane_config)?;
         let (client, regions, tickets) = (lane.rpc_open(config)?, Vec::new(), Vec::new());
-        let mut caller = Self {
+        let mut connected = Self {
             lane,
             client,
             connect_timeout,
@@ -90,22 +97,22 @@ impl Caller {
             region_ids: HashMap::new(),
             tickets,
             next_id: 1,
-            has_told_cause: false,
+            has_reported_cause: false,
         };
-        caller.reconnect().map(|()| caller)
+        connected.reconnect().map(|()| connected)
     }
 
     pub(crate) fn reconnect(&mut self) -> Result<()> {
-        self.break_off()?;
+        self.disconnect()?;
         self.tickets.clear();
         self.lane.rpc_connect_blocking(self.client, &Options::new().timeout(self.connect_timeout))?;
         self.tickets.resize(self.lane.rpc_info(self.client)?.granted_inflight.max(1), None);
-        self.has_told_cause = false;
+        self.has_reported_cause = false;
         Ok(())
     }
 
-    fn break_off(&mut self) -> Result<()> {
-        self.has_told_cause = true;
+    fn disconnect(&mut self) -> Result<()> {
+        self.has_reported_cause = true;
         if !self.is_broken() {
             self.lane.rpc_disconnect(self.client)?;
         }
@@ -125,7 +132,7 @@ impl Caller {
     #[cold]
     fn broken(&mut self) -> Failure {
         match self.lane.rpc_last_error(self.client) {
-            Ok(Some(cause)) if !std::mem::replace(&mut self.has_told_cause, true) => cause.into(),
+            Ok(Some(cause)) if !std::mem::replace(&mut self.has_reported_cause, true) => cause.into(),
             Ok(Some(cause)) if cause.kind() != ErrorKind::Closed => {
                 Failure::Text(EBROKEN, format!("the connection is broken: {cause}"))
             }
@@ -134,7 +141,7 @@ impl Caller {
     }
 
     /// # Safety
-    /// The memory stays valid, and the server may write it, until the caller drops.
+    /// The memory stays valid, and the server may write it, until this client drops.
     pub(crate) unsafe fn register(&mut self, address: usize, len: usize) -> Result<u32> {
         if address == 0 || address.checked_add(len).is_none() {
             return Err(Failure::invalid("the region is null, or runs past the end of memory"));
@@ -148,7 +155,7 @@ impl Caller {
     }
 
     #[inline(always)]
-    fn place_of(&mut self, id: u64) -> Option<&mut Option<Ticket>> {
+    fn ticket_slot(&mut self, id: u64) -> Option<&mut Option<Ticket>> {
         let index = id.checked_rem(self.tickets.len() as u64)?;
         self.tickets.get_mut(index as usize)
     }
@@ -160,19 +167,19 @@ impl Caller {
             return Err(Failure::Fixed(EBROKEN, "the connection is broken; reconnect"));
         }
         let capacity = self.lane.rpc_info(self.client)?.max_request_bytes;
-        match self.place_of(self.next_id).and_then(|place| *place) {
+        match self.ticket_slot(self.next_id).and_then(|place| *place) {
             // The next request must wait for this one, and may then have its area.
-            Some(Ticket { payload_area, end: None, .. }) => Ok((payload_area, capacity)),
+            Some(Ticket { payload_area, state: TicketState::InFlight, .. }) => Ok((payload_area, capacity)),
             _ => Ok((self.lane.rpc_payload(self.client)?.as_mut_ptr() as usize, capacity)),
         }
     }
 
-    /// Returns the ticket. A payload that `stays` is sent from where it lies.
+    /// Returns the ticket. A payload that `is_lent` is sent from where it lies.
     ///
     /// # Safety
-    /// The pointers are as the header asks, and a payload that stays does so until its ticket has ended.
+    /// The pointers are as the header asks, and a lent payload stays valid until its ticket has ended.
     #[inline]
-    pub(crate) unsafe fn submit(&mut self, given: &Submission, stays: bool, submitted: Instant) -> Result<u64> {
+    pub(crate) unsafe fn submit(&mut self, given: &Submission, is_lent: bool, submitted: Instant) -> Result<u64> {
         if self.is_broken() {
             return Err(self.broken());
         }
@@ -188,7 +195,7 @@ impl Caller {
             // SAFETY: the caller vouches for the array, and `register` for each region.
             unsafe { call.reply_lent(&self.locate(given.segs.add(index).read_unaligned())?) };
         }
-        if self.place_of(id).is_some_and(|place| place.is_some()) {
+        if self.ticket_slot(id).is_some_and(|place| place.is_some()) {
             return Err(Failure::Fixed(EBUSY, "the next slot's ticket has not been waited for"));
         }
         let payload_area = self.lane.rpc_payload(self.client)?.as_mut_ptr() as usize;
@@ -197,12 +204,13 @@ impl Caller {
         match given.payload as usize {
             address if address == payload_area => call.part_in_place(len),
             // SAFETY: as above.
-            _ if stays => unsafe { call.part_lent(&payload) },
+            _ if is_lent => unsafe { call.part_lent(&payload) },
             _ => call.part(&payload),
         };
         self.lane.rpc_call(id, self.client, &call, nothing, &Options::new()).map_err(|refused| refused.error)?;
         self.next_id += 1;
-        self.place_of(id).map(|place| place.replace(Ticket { id, submitted, payload_area, end: None }));
+        self.ticket_slot(id)
+            .map(|place| place.replace(Ticket { id, submitted, payload_area, state: TicketState::InFlight }));
         Ok(id)
     }
 
@@ -221,14 +229,16 @@ impl Caller {
     pub(crate) fn wait(&mut self, id: u64, start: Instant, timeout: Duration) -> Result<ofl_result> {
         let mut left = timeout;
         loop {
-            let Some(place) = self.place_of(id).filter(|place| place.is_some_and(|ticket| ticket.id == id)) else {
+            let Some(place) = self.ticket_slot(id).filter(|place| place.is_some_and(|ticket| ticket.id == id)) else {
                 return Err(Failure::invalid("the ticket is unknown, or has been waited for already"));
             };
-            if let Some(ticket) = place.take_if(|ticket| ticket.end.is_some()) {
-                return ticket.end.flatten().ok_or_else(|| self.broken());
+            match place.take_if(|ticket| !matches!(ticket.state, TicketState::InFlight)) {
+                Some(Ticket { state: TicketState::Answered(result), .. }) => return Ok(result),
+                Some(_) => return Err(self.broken()),
+                None => {}
             }
             match self.lane.wait(Some(left))? {
-                Some(Event::Completed(completion)) => left = timeout.saturating_sub(self.note(&completion) - start),
+                Some(Event::Completed(completion)) => left = timeout.saturating_sub(self.record(&completion) - start),
                 Some(_) => {}
                 None => return Err(self.expire(id)),
             }
@@ -238,31 +248,33 @@ impl Caller {
     /// Breaks the connection for a ticket that is late.
     #[cold]
     pub(crate) fn expire(&mut self, id: u64) -> Failure {
-        self.place_of(id).map(Option::take);
-        self.break_off().err().unwrap_or(Failure::Fixed(ETIMEDOUT, "the time-out passed, which broke the connection"))
+        self.ticket_slot(id).map(Option::take);
+        self.disconnect().err().unwrap_or(Failure::Fixed(ETIMEDOUT, "the time-out passed, which broke the connection"))
     }
 
     /// Takes in what has completed.
     pub(crate) fn poll(&mut self) -> Result<()> {
         while let Some(Event::Completed(completion)) = self.lane.poll()? {
-            self.note(&completion);
+            self.record(&completion);
         }
         Ok(())
     }
 
-    /// Returns the time.
+    /// Stores a completion in its ticket, and returns the time.
     #[inline(always)]
-    fn note(&mut self, completion: &Completion) -> Instant {
+    fn record(&mut self, completion: &Completion) -> Instant {
         let now = Instant::now();
-        if let Some(Some(ticket)) = self.place_of(completion.token) {
-            ticket.end = Some(completion.reply.map(|reply| ofl_result {
-                status: reply.status,
-                resp_len: completion.len as u32,
-                req_id: ticket.id,
-                generation: completion.tag,
-                elapsed_ns: (now - ticket.submitted).as_nanos() as i64,
-                server_ns: reply.server_ns as i64,
-            }));
+        if let Some(Some(ticket)) = self.ticket_slot(completion.token) {
+            ticket.state = completion.reply.map_or(TicketState::Broken, |reply| {
+                TicketState::Answered(ofl_result {
+                    status: reply.status,
+                    resp_len: completion.len as u32,
+                    req_id: ticket.id,
+                    generation: completion.tag,
+                    elapsed_ns: (now - ticket.submitted).as_nanos() as i64,
+                    server_ns: reply.server_ns as i64,
+                })
+            });
         }
         now
     }

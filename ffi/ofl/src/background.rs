@@ -9,18 +9,18 @@ use std::thread::JoinHandle;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::caller::Caller;
+use crate::tickets::TicketClient;
 
-/// The client's own thread may take the wake-up that the pump has asked for.
-const NAP_MS: libc::c_int = 5;
+/// The client's own thread may take the wake-up that this thread has asked for.
+const MAX_SLEEP_MS: libc::c_int = 5;
 
-pub(crate) struct Pump {
+pub(crate) struct BackgroundSender {
     must_stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Pump {
-    pub(crate) fn start(caller: Arc<Mutex<Caller>>, cores: CpuSet) -> std::io::Result<Self> {
+impl BackgroundSender {
+    pub(crate) fn start(tickets: Arc<Mutex<TicketClient>>, cores: CpuSet) -> std::io::Result<Self> {
         let must_stop = Arc::new(AtomicBool::new(false));
         let flag = must_stop.clone();
         let thread = std::thread::Builder::new().name("spinlane-ofl".into()).spawn(move || {
@@ -34,7 +34,7 @@ impl Pump {
             }
             // Relaxed: unparking orders it.
             while !flag.load(Ordering::Relaxed) {
-                if !take_turn(&caller) {
+                if !take_turn(&tickets) {
                     std::thread::park();
                 }
             }
@@ -48,24 +48,24 @@ impl Pump {
 }
 
 /// Says whether there is more to send.
-fn take_turn(caller: &Mutex<Caller>) -> bool {
-    let Ok(mut caller) = caller.lock() else { return false };
-    if !caller.has_unsent_requests() || caller.poll().is_err() || !caller.has_unsent_requests() {
+fn take_turn(tickets: &Mutex<TicketClient>) -> bool {
+    let Ok(mut tickets) = tickets.lock() else { return false };
+    if !tickets.has_unsent_requests() || tickets.poll().is_err() || !tickets.has_unsent_requests() {
         return false;
     }
-    let may_sleep = caller.lane.prepare_to_sleep() == Ok(true);
-    let mut lane = libc::pollfd { fd: caller.lane.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    drop(caller);
+    let may_sleep = tickets.lane.prepare_to_sleep() == Ok(true);
+    let mut lane = libc::pollfd { fd: tickets.lane.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    drop(tickets);
     if may_sleep {
-        // SAFETY: the call reads and writes one entry, whose descriptor lasts as long as the caller.
-        unsafe { libc::poll(&mut lane, 1, NAP_MS) };
+        // SAFETY: the call reads and writes one entry, whose descriptor lasts as long as the client.
+        unsafe { libc::poll(&mut lane, 1, MAX_SLEEP_MS) };
     } else {
         std::thread::yield_now();
     }
     true
 }
 
-impl Drop for Pump {
+impl Drop for BackgroundSender {
     fn drop(&mut self) {
         self.must_stop.store(true, Ordering::Relaxed);
         self.wake();
