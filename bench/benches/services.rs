@@ -62,17 +62,17 @@ fn descriptors(criterion: &mut Criterion) {
 }
 
 fn ofl_codec(criterion: &mut Criterion) {
-    use wire::{Header, Kind, RemoteRange};
+    use wire::{Header, MessageKind, RemoteRange};
     criterion.bench_function("ofl/a request and its response", |bencher| {
         bencher.iter(|| {
-            let request = Header::new(Kind::Request, black_box(64));
+            let request = Header::new(MessageKind::Request, black_box(64));
             let received = Header::ref_from_bytes(black_box(request.as_bytes())).unwrap();
             received.check_stream_request(64).unwrap();
             let response = received.response(0, 0, 1);
             Header::ref_from_bytes(black_box(response.as_bytes())).unwrap().check_response(&request).unwrap();
         })
     });
-    let mut header = Header::new(Kind::Request, 0);
+    let mut header = Header::new(MessageKind::Request, 0);
     (header.ranges, header.capacity) = (16.into(), 16.into());
     let ranges = [RemoteRange { address: 0.into(), key: 0.into(), len: 1.into() }; MAX_RANGES];
     let message = [header.as_bytes(), ranges.as_bytes()].concat();

@@ -44,7 +44,7 @@ pub(super) struct LaneState {
     pub(super) backlog: VecDeque<Event>,
     /// By the number in an endpoint's handle.
     pub(super) endpoints: Vec<EndpointEntry>,
-    pub(super) clients: crate::rpc::Desks,
+    pub(super) clients: crate::rpc::ClientFronts,
     /// A panic has left an operation pointing at memory that it had only borrowed.
     pub(super) is_poisoned: bool,
     idle: Idle,

@@ -29,6 +29,5 @@ pub(crate) use hold::{Hold, LaneShared};
 pub(crate) use pool::{Locality, Pool, check_fits_in_memory};
 pub(crate) use region::{Region, reopen_read_only};
 pub(crate) use shared::{SharedMemory, create_filled_segment, create_segment, join_segment};
-#[allow(unused_imports)]
 pub(crate) use spinlane_ring::mapping::HostMapping;
 pub(crate) use valid_span::ValidSpan;

@@ -3,13 +3,13 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Backend;
-use super::handshake::{Greeting, Limits};
+use super::handshake::{ConnectionLimits, Greeting};
 use super::url::Url;
-use super::wire::{Header, Kind, RemoteRange, parse_rdma_request};
+use super::wire::{Header, MessageKind, RemoteRange, parse_rdma_request};
 use crate::fuzzing::Target;
-use crate::sys::verbs::Identity;
+use crate::sys::verbs::QueuePairAddress;
 
-const LIMITS: Limits = Limits { request_bytes: 100, reply_bytes: 100, inflight: 4 };
+const LIMITS: ConnectionLimits = ConnectionLimits { request_bytes: 100, reply_bytes: 100, inflight: 4 };
 
 pub(crate) const TARGETS: &[Target] = &[
     Target { name: "rpc-url", samples: urls, parse: parse_url },
@@ -33,15 +33,15 @@ fn parse_url(bytes: &[u8]) -> bool {
 }
 
 fn greetings() -> Vec<Vec<u8>> {
-    let identity = Identity { number: 1, first_sequence_number: 2, gid: [3; 16], mtu: 4 };
-    let hello = Greeting::hello("service", "host", Backend::Tcp, LIMITS, identity);
-    [hello, Greeting::acceptance("service", Backend::Tcp, LIMITS, identity)]
+    let queue_pair = QueuePairAddress { number: 1, first_sequence_number: 2, gid: [3; 16], mtu: 4 };
+    let hello = Greeting::hello("service", "host", Backend::Tcp, LIMITS, queue_pair);
+    [hello, Greeting::acceptance("service", Backend::Tcp, LIMITS, queue_pair)]
         .map(|greeting| greeting.as_bytes().to_vec())
         .into()
 }
 
 fn parse_greeting(bytes: &[u8]) -> bool {
-    if let Ok(Some(hello)) = Greeting::parse(bytes, Kind::Hello) {
+    if let Ok(Some(hello)) = Greeting::parse(bytes, MessageKind::Hello) {
         let terms = hello.negotiate("service", hello.backend().map(|_| LIMITS));
         return match terms {
             Ok(terms) => {
@@ -54,7 +54,7 @@ fn parse_greeting(bytes: &[u8]) -> bool {
             }
         };
     }
-    let Ok(Some(ack)) = Greeting::parse(bytes, Kind::HelloAck) else { return false };
+    let Ok(Some(ack)) = Greeting::parse(bytes, MessageKind::HelloAck) else { return false };
     let granted = ack.granted(Backend::Tcp, LIMITS);
     assert!(
         granted
@@ -65,7 +65,7 @@ fn parse_greeting(bytes: &[u8]) -> bool {
 }
 
 fn request() -> Header {
-    let mut request = Header::new(Kind::Request, 4);
+    let mut request = Header::new(MessageKind::Request, 4);
     (request.op, request.id, request.generation) = (1.into(), 2.into(), 3.into());
     request
 }

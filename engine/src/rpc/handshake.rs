@@ -3,10 +3,11 @@
 use zerocopy::little_endian::{I32, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::wire::{HEADER_BYTES, Header, Kind, PREFIX_BYTES, violation};
+use super::wire::{HEADER_BYTES, Header, MessageKind, PREFIX_BYTES, violation};
 use super::{Backend, MAX_BYTES, MAX_INFLIGHT};
 use crate::error::{Error, ErrorKind, Result, check_range};
-use crate::sys::verbs::{Identity, MessageLimits};
+use crate::sys::verbs::{MessageLimits, QueuePairAddress};
+use crate::threads::printable;
 
 const MAX_SERVICE_BYTES: usize = 63;
 const TERMS_BYTES: u32 = 240;
@@ -14,13 +15,13 @@ pub(super) const GREETING_BYTES: usize = size_of::<Greeting>();
 
 /// What bounds a connection's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Limits {
+pub(super) struct ConnectionLimits {
     pub(super) request_bytes: u32,
     pub(super) reply_bytes: u32,
     pub(super) inflight: u32,
 }
 
-impl Limits {
+impl ConnectionLimits {
     pub(super) fn new(request_bytes: usize, reply_bytes: usize, inflight: usize) -> Result<Self> {
         check_range("max_request_bytes", request_bytes, 0..=MAX_BYTES)?;
         check_range("max_reply_bytes", reply_bytes, 0..=MAX_BYTES)?;
@@ -58,7 +59,7 @@ pub(super) struct Greeting {
     request_bytes: U32,
     reply_bytes: U32,
     inflight: U32,
-    queue_pair: U32,
+    queue_pair_number: U32,
     first_sequence_number: U32,
     gid: [u8; 16],
     mtu: U32,
@@ -83,42 +84,50 @@ fn until_nul(field: &[u8]) -> &[u8] {
 }
 
 /// A peer's text, made safe for logs and terminals.
-fn printable(field: &[u8]) -> String {
-    let escape = |character: char| match character {
-        ' '..='~' => character.to_string(),
-        _ => character.escape_default().to_string(),
-    };
-    String::from_utf8_lossy(until_nul(field)).chars().map(escape).collect()
+fn peer_text(field: &[u8]) -> String {
+    printable(String::from_utf8_lossy(until_nul(field)))
 }
 
 impl Greeting {
-    fn new(kind: Kind, service: &str, text: &str) -> Self {
+    fn new(kind: MessageKind, service: &str, text: &str) -> Self {
         let header = Header::new(kind, TERMS_BYTES);
         Self { header, service: field(service), text: field(text), ..Self::new_zeroed() }
     }
 
-    fn with_terms(mut self, backend: Backend, limits: Limits, identity: Identity) -> Self {
+    fn with_terms(mut self, backend: Backend, limits: ConnectionLimits, queue_pair: QueuePairAddress) -> Self {
         (self.backend, self.inflight) = (backend.code().into(), limits.inflight.into());
         (self.request_bytes, self.reply_bytes) = (limits.request_bytes.into(), limits.reply_bytes.into());
-        (self.queue_pair, self.first_sequence_number) = (identity.number.into(), identity.first_sequence_number.into());
-        (self.gid, self.mtu) = (identity.gid, identity.mtu.into());
+        (self.queue_pair_number, self.first_sequence_number) =
+            (queue_pair.number.into(), queue_pair.first_sequence_number.into());
+        (self.gid, self.mtu) = (queue_pair.gid, queue_pair.mtu.into());
         self
     }
 
-    pub(super) fn hello(service: &str, host: &str, backend: Backend, limits: Limits, identity: Identity) -> Self {
-        Self::new(Kind::Hello, service, host).with_terms(backend, limits, identity)
+    pub(super) fn hello(
+        service: &str,
+        host: &str,
+        backend: Backend,
+        limits: ConnectionLimits,
+        queue_pair: QueuePairAddress,
+    ) -> Self {
+        Self::new(MessageKind::Hello, service, host).with_terms(backend, limits, queue_pair)
     }
 
-    pub(super) fn acceptance(service: &str, backend: Backend, limits: Limits, identity: Identity) -> Self {
-        Self::new(Kind::HelloAck, service, "ok").with_terms(backend, limits, identity)
+    pub(super) fn acceptance(
+        service: &str,
+        backend: Backend,
+        limits: ConnectionLimits,
+        queue_pair: QueuePairAddress,
+    ) -> Self {
+        Self::new(MessageKind::HelloAck, service, "ok").with_terms(backend, limits, queue_pair)
     }
 
     pub(super) fn refusal(service: &str, status: i32, reason: &str) -> Self {
-        Self { status: status.into(), ..Self::new(Kind::HelloAck, service, reason) }
+        Self { status: status.into(), ..Self::new(MessageKind::HelloAck, service, reason) }
     }
 
     /// The greeting that `bytes` hold, once they hold all of it. A bad header fails without its body.
-    pub(super) fn parse(bytes: &[u8], kind: Kind) -> Result<Option<Self>> {
+    pub(super) fn parse(bytes: &[u8], kind: MessageKind) -> Result<Option<Self>> {
         if let Ok((header, _)) = Header::ref_from_prefix(bytes) {
             header.check_kind(kind)?;
             if header.len != TERMS_BYTES {
@@ -128,9 +137,9 @@ impl Greeting {
         Ok(Self::read_from_bytes(bytes).ok())
     }
 
-    pub(super) fn identity(&self) -> Identity {
-        let (number, first_sequence_number) = (self.queue_pair.get(), self.first_sequence_number.get());
-        Identity { number, first_sequence_number, gid: self.gid, mtu: self.mtu.get() }
+    pub(super) fn queue_pair(&self) -> QueuePairAddress {
+        let (number, first_sequence_number) = (self.queue_pair_number.get(), self.first_sequence_number.get());
+        QueuePairAddress { number, first_sequence_number, gid: self.gid, mtu: self.mtu.get() }
     }
 
     pub(super) fn backend(&self) -> Option<Backend> {
@@ -139,9 +148,9 @@ impl Greeting {
 
     /// The server's answer to this hello: the connection's limits, or the reason to refuse. `offer`
     /// has the server's own limits, unless it lacks the hello's backend.
-    pub(super) fn negotiate(&self, service: &str, offer: Option<Limits>) -> Result<Limits, String> {
+    pub(super) fn negotiate(&self, service: &str, offer: Option<ConnectionLimits>) -> Result<ConnectionLimits, String> {
         if until_nul(&self.service) != service.as_bytes() {
-            return Err(format!("this is the service {service:?}, not \"{}\"", printable(&self.service)));
+            return Err(format!("this is the service {service:?}, not \"{}\"", peer_text(&self.service)));
         }
         let Some(offer) = offer else {
             let backend = self.backend().map_or_else(|| self.backend.to_string(), |backend| backend.to_string());
@@ -157,14 +166,14 @@ impl Greeting {
                 ));
             }
         }
-        Ok(Limits { request_bytes, reply_bytes, inflight: self.inflight.get().clamp(1, offer.inflight) })
+        Ok(ConnectionLimits { request_bytes, reply_bytes, inflight: self.inflight.get().clamp(1, offer.inflight) })
     }
 
     /// How many calls this ack lets a client have in flight.
-    pub(super) fn granted(&self, backend: Backend, asked: Limits) -> Result<u32> {
+    pub(super) fn granted(&self, backend: Backend, asked: ConnectionLimits) -> Result<u32> {
         let inflight = self.inflight.get();
         let reason = if self.status != 0 {
-            format!("{} (status {})", printable(&self.text), self.status)
+            format!("{} (status {})", peer_text(&self.text), self.status)
         } else if self.backend() != Some(backend) {
             format!("it answered with backend {}", self.backend)
         } else if self.request_bytes < asked.request_bytes || self.reply_bytes < asked.reply_bytes {
@@ -182,22 +191,22 @@ impl Greeting {
 mod tests {
     use super::*;
 
-    const ASKED: Limits = Limits { request_bytes: 100, reply_bytes: 50, inflight: 4 };
+    const ASKED: ConnectionLimits = ConnectionLimits { request_bytes: 100, reply_bytes: 50, inflight: 4 };
 
     #[test]
     fn the_rdma_fields_lie_where_ofl_has_them() {
-        let identity = Identity { number: 0x0a0b, first_sequence_number: 0x0c_0d0e, gid: [9; 16], mtu: 5 };
-        let hello = Greeting::hello("s", "h", Backend::Rdma, ASKED, identity);
+        let queue_pair = QueuePairAddress { number: 0x0a0b, first_sequence_number: 0x0c_0d0e, gid: [9; 16], mtu: 5 };
+        let hello = Greeting::hello("s", "h", Backend::Rdma, ASKED, queue_pair);
         let golden = b"\x02\0\0\0\x64\0\0\0\x32\0\0\0\x04\0\0\0\x0b\x0a\0\0\x0e\x0d\x0c\0\
             \t\t\t\t\t\t\t\t\t\t\t\t\t\t\t\t\x05\0\0\0\0\0\0\0s\0";
         assert_eq!(&hello.as_bytes()[HEADER_BYTES..][..golden.len()], golden);
-        assert_eq!(hello.identity(), identity);
+        assert_eq!(hello.queue_pair(), queue_pair);
     }
 
     #[test]
     fn a_request_and_its_prefix_fit_the_devices_longest_message() {
         let fitted = |request_bytes, max_msg_sz, is_soft_roce| {
-            let mut limits = Limits { request_bytes, ..ASKED };
+            let mut limits = ConnectionLimits { request_bytes, ..ASKED };
             let name = limits.fit_requests_to(MessageLimits::new(max_msg_sz, is_soft_roce));
             (limits.request_bytes, name.contains("RDMA device"))
         };
@@ -209,16 +218,16 @@ mod tests {
     #[test]
     fn a_client_takes_only_an_ack_that_keeps_its_terms() {
         let granted = |backend, limits| {
-            let ack = Greeting::acceptance("s", backend, limits, Identity::default());
+            let ack = Greeting::acceptance("s", backend, limits, QueuePairAddress::default());
             ack.granted(Backend::Tcp, ASKED).map_err(|error| error.kind())
         };
-        assert_eq!(granted(Backend::Tcp, Limits { inflight: 1, request_bytes: 101, ..ASKED }), Ok(1));
+        assert_eq!(granted(Backend::Tcp, ConnectionLimits { inflight: 1, request_bytes: 101, ..ASKED }), Ok(1));
         assert_eq!(granted(Backend::Rdma, ASKED), Err(ErrorKind::Rejected));
         for limits in [
-            Limits { inflight: 0, ..ASKED },
-            Limits { inflight: 5, ..ASKED },
-            Limits { request_bytes: 99, ..ASKED },
-            Limits { reply_bytes: 49, ..ASKED },
+            ConnectionLimits { inflight: 0, ..ASKED },
+            ConnectionLimits { inflight: 5, ..ASKED },
+            ConnectionLimits { request_bytes: 99, ..ASKED },
+            ConnectionLimits { reply_bytes: 49, ..ASKED },
         ] {
             assert_eq!(granted(Backend::Tcp, limits), Err(ErrorKind::Rejected), "{limits:?}");
         }

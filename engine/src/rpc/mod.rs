@@ -28,14 +28,14 @@
 //! # }
 //! ```
 
-mod area;
 mod client;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod handshake;
+mod pieces;
 mod pipe;
-mod runs;
 mod server;
+mod slot_memory;
 mod socket;
 mod url;
 mod wire;
@@ -44,8 +44,7 @@ pub use client::{Call, Client, ClientConfig, ClientInfo, Reply};
 pub use server::{Request, Server, ServerConfig, ServerStats};
 pub use url::Backend;
 
-pub(crate) use client::{Clients, Desk, Desks, Letter, Manner, Occupant};
-pub(crate) use server::{Acceptor, Beacon, Census, Offer, Session};
+pub(crate) use client::{CallMode, ClientFront, ClientFronts, ClientService, ToClients};
 
 pub use crate::sys::verbs::{RdmaGid, rdma_gids};
 

@@ -1,71 +1,12 @@
-//! Cursors over scattered bytes, and the record of which parts of a reply have gone out early.
-//! Nothing here does I/O or touches the bytes.
+//! Arithmetic on the bytes of a reply: where each goes, and which have been sent early. Nothing here does
+//! I/O or touches the bytes.
 
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::MAX_PARTS;
-
-/// A request's parts that are sent from where they lie, and a run of its slot around each.
-pub(super) const MAX_RUNS: usize = 2 * MAX_PARTS + 1;
 /// Pieces past this many separate ones are not recorded, and so go out again with the rest.
 pub(super) const MAX_PIECES: usize = 64;
-
-/// Host memory that someone else keeps alive.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Run {
-    pub(super) address: usize,
-    pub(super) len: usize,
-}
-
-impl Run {
-    #[inline(always)]
-    pub(super) fn advance(&mut self, len: usize) {
-        (self.address, self.len) = (self.address + len, self.len - len);
-    }
-}
-
-/// What is left of one message. No run in it is empty.
-#[derive(Default)]
-pub(super) struct Runs {
-    runs: ArrayVec<Run, MAX_RUNS>,
-    next: usize,
-}
-
-impl Runs {
-    #[inline(always)]
-    pub(super) fn push(&mut self, run: Run) {
-        if run.len > 0 {
-            self.runs.push(run);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn rest(&self) -> &[Run] {
-        &self.runs[self.next..]
-    }
-
-    #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.runs.is_empty()
-    }
-
-    #[inline(always)]
-    pub(super) fn advance(&mut self, mut len: usize) {
-        while len > 0 {
-            let run = &mut self.runs[self.next];
-            let step = len.min(run.len);
-            run.advance(step);
-            len -= step;
-            self.next += usize::from(run.len == 0);
-        }
-        if self.next == self.runs.len() {
-            self.runs.clear();
-            self.next = 0;
-        }
-    }
-}
 
 /// Cuts `bytes` of a reply where its ranges end. Each cut is the range's number, the offset in
 /// that range, and the bytes of the reply that go there.
@@ -93,11 +34,11 @@ pub(super) fn chunks(mut bytes: Range<u32>, most: u32) -> impl Iterator<Item = R
     })
 }
 
-/// Sorted stretches that do not touch.
+/// The pieces of a reply that have gone out before its answer, sorted and merged.
 #[derive(Default)]
-pub(super) struct Pieces(ArrayVec<Range<u32>, MAX_PIECES>);
+pub(super) struct SentPieces(ArrayVec<Range<u32>, MAX_PIECES>);
 
-impl Pieces {
+impl SentPieces {
     #[inline(always)]
     pub(super) fn clear(&mut self) {
         self.0.clear();
@@ -134,7 +75,7 @@ mod tests {
 
         #[test]
         fn pieces_and_gaps_cover_every_byte(early in vec((0..1000u32, 1..9u32), 0..150), len in 0..1000u32) {
-            let (mut pieces, mut times) = (Pieces::default(), vec![0; 1010]);
+            let (mut pieces, mut times) = (SentPieces::default(), vec![0; 1010]);
             for &(start, len) in &early {
                 pieces.insert(start..start + len);
                 times[start as usize..][..len as usize].fill(1);
@@ -163,19 +104,6 @@ mod tests {
                 prop_assert!(found.len() as u32 == len.div_ceil(most) && found.iter().all(|chunk| chunk.len() as u32 <= most));
                 prop_assert!(found.into_iter().flatten().eq(start..start + len));
             }
-        }
-
-        #[test]
-        fn a_cursor_visits_each_byte_once(lens in vec(0..9usize, 0..MAX_RUNS), step in 1..20usize) {
-            let bytes = |runs: &[Run]| runs.iter().flat_map(|run| run.address..run.address + run.len).collect::<Vec<_>>();
-            let all: Vec<_> = lens.iter().enumerate().map(|(index, &len)| Run { address: 100 * index, len }).collect();
-            let mut runs = Runs::default();
-            all.iter().for_each(|&run| runs.push(run));
-            for expected in bytes(&all).chunks(step) {
-                prop_assert!(bytes(runs.rest()).starts_with(expected));
-                runs.advance(expected.len());
-            }
-            prop_assert!(runs.is_empty());
         }
     }
 }

@@ -1,96 +1,89 @@
 //! A connection's private memory: one slot for each call in flight.
 
-use std::ptr::null_mut;
+use std::ops::Range;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use spinlane_ring::fork::{Lineage, NoFork};
+use spinlane_ring::segment::Access;
 
 use crate::error::{Error, Result};
+use crate::memory::HostMapping;
 use crate::sys::cuda::{Context, HostRegistration};
-use crate::sys::verbs::{Domain, Local, Registration, Writer};
+use crate::sys::verbs::{Domain, RegisteredBytes, Registration, Writer};
 
 const CACHE_LINE_BYTES: usize = 64;
 
-/// Zeroed pages that take memory only once they are touched or pinned. A forked child does not get them.
-struct Mapping {
-    address: usize,
-    len: usize,
-    lineage: Lineage,
-}
-
-impl Mapping {
-    fn new(len: usize) -> Result<Self> {
-        let (lineage, _until_advised) = (Lineage::current(), NoFork::enter());
-        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
-        let failed = |cause| Error::system(format_args!("map {len} bytes for a connection's calls"), cause);
-        // SAFETY: the kernel picks a free range, and the advice changes none of its contents.
-        unsafe {
-            let start = mm::mmap_anonymous(null_mut(), len, protection, flags).map_err(failed)?;
-            let mapping = Self { address: start as usize, len, lineage };
-            mm::madvise(start, len, Advice::LinuxDontFork).map_err(failed)?;
-            Ok(mapping)
-        }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        if !self.lineage.is_inherited() {
-            // SAFETY: the range is ours, so this cannot fail, and its users have dropped before it.
-            let _ = unsafe { mm::munmap(self.address as *mut _, self.len) };
-        }
-    }
-}
-
-/// Each slot is a prefix, for what precedes a message on the wire, and then a body.
-pub(super) struct Area {
+/// Each slot is a prefix, for what precedes a message on the wire, and then a body. Offsets count from
+/// the start of a slot's prefix, and one that lies outside the slot panics.
+pub(super) struct SlotMemory {
+    /// Fields drop in their order, so the NIC and the GPU let go before the memory is unmapped.
     registration: Option<Registration>,
     _pinned: Option<HostRegistration>,
-    mapping: Mapping,
+    mapping: HostMapping,
     prefix_bytes: usize,
     stride: usize,
 }
 
-impl Area {
+impl SlotMemory {
     pub(super) fn new(slots: u32, prefix_bytes: usize, body_bytes: u32) -> Result<Self> {
         debug_assert!(prefix_bytes.is_multiple_of(CACHE_LINE_BYTES));
         let stride = (prefix_bytes + body_bytes as usize).next_multiple_of(CACHE_LINE_BYTES);
-        let mapping = Mapping::new(slots as usize * stride)?;
+        let len = slots as usize * stride;
+        let mapping = HostMapping::private(len)
+            .map_err(|cause| Error::system(format_args!("map {len} bytes for a connection's calls"), cause))?;
         Ok(Self { registration: None, _pinned: None, mapping, prefix_bytes, stride })
     }
 
     /// Lets a NIC reach it, if there is one.
     pub(super) fn registered(mut self, domain: Option<&Domain>, writer: Writer) -> Result<Self> {
+        let (address, len) = (self.mapping.as_ptr() as usize, self.mapping.len());
         // SAFETY: the mapping drops after the registration.
-        let register = |domain: &Domain| unsafe { domain.register(self.mapping.address, self.mapping.len, writer) };
-        self.registration = domain.map(register).transpose()?;
+        self.registration = domain.map(|domain| unsafe { domain.register(address, len, writer) }).transpose()?;
         Ok(self)
     }
 
     /// Lets a GPU's copy engines reach it, if there is one.
     pub(super) fn pinned(mut self, gpu: Option<&'static Context>) -> Result<Self> {
-        let (start, access) = (self.mapping.address as *mut u8, spinlane_ring::segment::Access::ReadWrite);
+        let (start, len) = (self.mapping.as_ptr(), self.mapping.len());
         // SAFETY: the mapping drops after the registration.
-        let pin = |context| unsafe { HostRegistration::new(context, start, self.mapping.len, access) };
+        let pin = |context| unsafe { HostRegistration::new(context, start, len, Access::ReadWrite) };
         self._pinned = gpu.map(pin).transpose()?;
         Ok(self)
     }
 
+    /// The offsets of the first `len` bytes of a body.
     #[inline(always)]
-    pub(super) fn prefix(&self, slot: usize) -> usize {
-        assert!((slot + 1) * self.stride <= self.mapping.len);
-        self.mapping.address + slot * self.stride
+    pub(super) fn body(&self, len: usize) -> Range<usize> {
+        self.prefix_bytes..self.prefix_bytes + len
     }
 
     #[inline(always)]
-    pub(super) fn body(&self, slot: usize) -> usize {
-        self.prefix(slot) + self.prefix_bytes
+    pub(super) fn address(&self, slot: usize, offsets: Range<usize>) -> usize {
+        let is_in_slot = offsets.start <= offsets.end && offsets.end <= self.stride;
+        assert!(is_in_slot && (slot + 1) * self.stride <= self.mapping.len());
+        self.mapping.as_ptr() as usize + slot * self.stride + offsets.start
     }
 
-    /// Bytes of the area as our NIC names them.
+    /// # Safety
+    /// No thread or device writes these bytes while the slice is used, and the process has not forked.
     #[inline(always)]
-    pub(super) fn local(&self, address: usize, len: usize) -> Local {
-        Local { address, len: len as u32, key: self.registration.as_ref().map_or(0, Registration::local_key) }
+    pub(super) unsafe fn bytes(&self, slot: usize, offsets: Range<usize>) -> &[u8] {
+        // SAFETY: `address` has checked the bounds, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.address(slot, offsets.clone()) as *const u8, offsets.len()) }
+    }
+
+    /// # Safety
+    /// As for [`bytes`](Self::bytes), and no other slice of them is in use.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "a slot's owner follows its call, not a borrow")]
+    pub(super) unsafe fn bytes_mut(&self, slot: usize, offsets: Range<usize>) -> &mut [u8] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.address(slot, offsets.clone()) as *mut u8, offsets.len()) }
+    }
+
+    /// Bytes of a slot as our NIC names them.
+    #[inline(always)]
+    pub(super) fn for_nic(&self, slot: usize, offsets: Range<usize>) -> RegisteredBytes {
+        let key = self.registration.as_ref().map_or(0, Registration::local_key);
+        RegisteredBytes { len: offsets.len() as u32, address: self.address(slot, offsets), key }
     }
 
     #[inline(always)]

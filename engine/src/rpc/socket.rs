@@ -9,26 +9,26 @@ use zerocopy::IntoBytes;
 
 use super::handshake::{GREETING_BYTES, Greeting};
 use super::pipe::peer_gone;
-use super::wire::{Kind, violation};
+use super::wire::{MessageKind, violation};
 use crate::error::{Error, Result};
 use crate::net;
 use crate::sys::{socket, tcp};
 
-pub(super) enum Socket {
+pub(super) enum HandshakeSocket {
     Tcp(tcp::TcpStream),
     Unix(socket::Socket),
 }
 
-/// A greeting as it arrives, with the descriptor of the shared memory if it is an ack.
+/// What has arrived of a greeting. An ack brings the descriptor of the shared memory with it.
 #[derive(Default)]
-pub(super) struct Incoming {
+pub(super) struct PartialGreeting {
     bytes: Vec<u8>,
     pub(super) fds: Vec<Fd>,
 }
 
-impl Socket {
-    /// A new socket has room for a whole greeting.
-    pub(super) fn greet(&self, greeting: &Greeting, fds: &[BorrowedFd<'_>]) -> Result<()> {
+impl HandshakeSocket {
+    /// It never waits, since a new socket has room for a whole greeting.
+    pub(super) fn send_greeting(&self, greeting: &Greeting, fds: &[BorrowedFd<'_>]) -> Result<()> {
         let is_sent = match self {
             Self::Tcp(stream) => stream.send(&[IoSlice::new(greeting.as_bytes())]) == Ok(GREETING_BYTES),
             Self::Unix(socket) => socket.send(greeting.as_bytes(), fds).is_ok(),
@@ -37,8 +37,12 @@ impl Socket {
     }
 
     /// Reads what has arrived of a greeting, and nothing past it.
-    pub(super) fn hear(&self, incoming: &mut Incoming, kind: Kind) -> Result<Option<Greeting>> {
-        let bytes = &mut incoming.bytes;
+    pub(super) fn receive_greeting(
+        &self,
+        partial: &mut PartialGreeting,
+        kind: MessageKind,
+    ) -> Result<Option<Greeting>> {
+        let bytes = &mut partial.bytes;
         let missing = GREETING_BYTES - bytes.len();
         match self {
             _ if missing == 0 => {}
@@ -50,7 +54,7 @@ impl Socket {
             Self::Unix(socket) => {
                 let mut packet = [0; GREETING_BYTES + 1];
                 match socket.receive(&mut packet) {
-                    Ok((GREETING_BYTES, fds)) => (*bytes, incoming.fds) = (packet[..GREETING_BYTES].into(), fds),
+                    Ok((GREETING_BYTES, fds)) => (*bytes, partial.fds) = (packet[..GREETING_BYTES].into(), fds),
                     Ok((1.., _)) => return Err(violation("the peer does not speak ofl")),
                     Err(Errno::AGAIN) => {}
                     Err(Errno::MFILE) => return Err(Error::system("receive the shared memory", Errno::MFILE)),
@@ -68,7 +72,7 @@ impl Socket {
     }
 }
 
-impl AsFd for Socket {
+impl AsFd for HandshakeSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Tcp(stream) => stream.as_fd(),

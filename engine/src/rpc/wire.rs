@@ -1,7 +1,7 @@
 //! ofl's messages, version 1, and the rules that each must meet. Nothing here does I/O.
 //!
 //! ```text
-//! hello, hello-ack   | Header 64 | PullTerms 240 |
+//! hello, hello-ack   | Header 64 | the rest of a Greeting 240 |
 //! stream request     | Header 64 | payload |
 //! stream response    | Header 64 | reply |
 //! RDMA request       | Header 64 | RemoteRange 16 x ranges | payload |
@@ -30,7 +30,7 @@ pub(super) mod status {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum MessageKind {
     Hello = 1,
     HelloAck = 2,
     Request = 3,
@@ -81,7 +81,7 @@ fn require(holds: bool, otherwise: &'static str) -> Result<()> {
 
 impl Header {
     #[inline(always)]
-    pub(super) fn new(kind: Kind, len: u32) -> Self {
+    pub(super) fn new(kind: MessageKind, len: u32) -> Self {
         Self {
             magic: MAGIC,
             version: VERSION.into(),
@@ -95,12 +95,12 @@ impl Header {
     #[inline(always)]
     pub(super) fn response(&self, status: i32, len: u32, server_ns: u64) -> Self {
         let (op, id, generation) = (self.op, self.id, self.generation);
-        let blank = Self::new(Kind::Response, if status < 0 { 0 } else { len });
+        let blank = Self::new(MessageKind::Response, if status < 0 { 0 } else { len });
         Self { op, id, generation, status: status.into(), server_ns: server_ns.into(), ..blank }
     }
 
     #[inline(always)]
-    pub(super) fn check_kind(&self, kind: Kind) -> Result<()> {
+    pub(super) fn check_kind(&self, kind: MessageKind) -> Result<()> {
         require(self.magic == MAGIC, "the peer does not speak ofl")?;
         require(self.version == VERSION, "the peer speaks another version of ofl than 1")?;
         require(self.kind == kind as u16, "the peer sent a message of the wrong kind")
@@ -108,7 +108,7 @@ impl Header {
 
     #[inline(always)]
     fn check_request(&self, max_request_bytes: u32) -> Result<()> {
-        self.check_kind(Kind::Request)?;
+        self.check_kind(MessageKind::Request)?;
         require(self.len <= max_request_bytes, "a request is longer than the connection's limit")
     }
 
@@ -121,7 +121,7 @@ impl Header {
     /// Checks that this answers `request`, and fits its ranges.
     #[inline(always)]
     pub(super) fn check_response(&self, request: &Self) -> Result<()> {
-        self.check_kind(Kind::Response)?;
+        self.check_kind(MessageKind::Response)?;
         require(self.id == request.id && self.op == request.op, "the server answered another request than the next")?;
         require(self.generation == request.generation, "the server echoed another generation than the request's")?;
         require(self.len <= request.capacity, "the server's reply is longer than its ranges")?;
@@ -152,7 +152,7 @@ mod tests {
     use super::*;
 
     fn rdma_request(lens: &[u32], payload: &[u8]) -> Vec<u8> {
-        let mut header = Header::new(Kind::Request, payload.len() as u32);
+        let mut header = Header::new(MessageKind::Request, payload.len() as u32);
         (header.ranges, header.capacity) = ((lens.len() as u16).into(), lens.iter().sum::<u32>().into());
         let ranges = lens.iter().map(|&len| RemoteRange { address: 0x1122.into(), key: 0x33.into(), len: len.into() });
         [header.as_bytes(), ranges.collect::<Vec<_>>().as_bytes(), payload].concat()

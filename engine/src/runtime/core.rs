@@ -33,7 +33,7 @@ pub(crate) struct Core {
 /// What a lane's caller shares with its core.
 pub(crate) struct CoreHandles {
     pub(crate) context: LaneContext,
-    pub(crate) client_letters: Arc<Mailbox<rpc::Letter>>,
+    pub(crate) rpc_mailbox: Arc<Mailbox<rpc::ToClients>>,
     pub(crate) shared: Arc<LaneShared>,
     pub(crate) argument_table: Arc<ArgumentTable>,
 }
@@ -63,11 +63,11 @@ impl Core {
         lane.poller.add(&*shared.waker, 0, Interest::IN)?;
         lane.poller.add(&alarm, 0, Interest::IN)?;
         let inbox = Arc::new(RelayInbox::new(&shared.waker));
-        let client_letters = Arc::new(Mailbox::new(shared.waker.clone()));
+        let rpc_mailbox = Arc::new(Mailbox::new(shared.waker.clone()));
         let services = Services {
             relay: Relay::new(inbox.clone()),
             blocks: BlockCopies::new(max_operations)?,
-            rpc: rpc::Clients::new(max_operations, client_letters.clone()),
+            rpc: rpc::ClientService::new(max_operations, rpc_mailbox.clone()),
         };
         let handles = CoreHandles {
             context: LaneContext {
@@ -78,7 +78,7 @@ impl Core {
                 control,
                 counters: lane.ops.counters.clone(),
             },
-            client_letters,
+            rpc_mailbox,
             shared: shared.clone(),
             argument_table: lane.ops.argument_table.clone(),
         };

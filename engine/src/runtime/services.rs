@@ -6,12 +6,12 @@ use crate::error::ErrorKind;
 use crate::ops::{Command, Service};
 use crate::relay::Relay;
 use crate::resources::Resources;
-use crate::rpc::Clients;
+use crate::rpc::ClientService;
 
 pub(super) struct Services {
     pub(super) relay: Relay,
     pub(super) blocks: BlockCopies,
-    pub(super) rpc: Clients,
+    pub(super) rpc: ClientService,
 }
 
 impl Services {
@@ -71,7 +71,7 @@ impl Services {
 
     /// Handles a key of the lane's poller other than 0.
     pub(super) fn on_ready(&mut self, lane: &mut Resources, key: u64) {
-        if Clients::owns_key(key) { self.rpc.on_ready(key) } else { self.relay.on_ready(lane, key) }
+        if ClientService::owns_key(key) { self.rpc.on_ready(key) } else { self.relay.on_ready(lane, key) }
     }
 
     /// Fails every operation.

@@ -1,7 +1,6 @@
 //! Non-blocking TCP sockets. Services make them through `net`.
 
 use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -113,23 +112,11 @@ impl TcpStream {
     #[inline]
     pub(crate) fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
         debug_assert!(!buffer.is_empty());
-        received(net::recv(&self.0, buffer, RecvFlags::empty()).map(|(_, len)| len))
-    }
-
-    /// [`receive`](Self::receive), into memory that need not be initialised.
-    #[inline]
-    pub(crate) fn receive_uninit(&self, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
-        debug_assert!(!buffer.is_empty());
-        received(net::recv(&self.0, buffer, RecvFlags::empty()).map(|(_, len)| len))
-    }
-}
-
-#[inline(always)]
-fn received(result: Result<usize>) -> Result<usize> {
-    match result {
-        Ok(0) => Err(Errno::CONNRESET),
-        Err(Errno::AGAIN) => Ok(0),
-        other => other,
+        match net::recv(&self.0, buffer, RecvFlags::empty()) {
+            Ok((_, 0)) => Err(Errno::CONNRESET),
+            Err(Errno::AGAIN) => Ok(0),
+            other => other.map(|(_, len)| len),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `calls`, `answers` | The right bytes in the right places, in order |
 //! | `refusals` | Limits, and handshakes that fail |
+//! | `causes` | A completion names the cause of its failure |
 //! | `deadlines` | No late reply lands, and abandoned calls give their room back |
 //! | `deaths` | A killed, stopped or forked peer harms only its own traffic |
 //! | `shortages` | Running out of descriptors fails only what needed one, and nothing leaks |
@@ -11,6 +12,7 @@
 //! | `over_tcp`, `over_verbs`, `over_memory` | ofl's bytes, and malformed ones, with a peer that shares no code with ours |
 //! | `rdma_device` | The device's limits, and one context of it for all connections |
 //! | `steady_state` | No allocation per call |
+//! | `threads` | No thread inherits a pinned core |
 //! | `gpu` | Parts and ranges in GPU memory |
 //!
 //! Those with `rdma` in their names are ignored. `tools/with-soft-roce TEST_BINARY --ignored rdma` runs
@@ -43,6 +45,7 @@ macro_rules! on_every_backend {
 
 mod answers;
 mod calls;
+mod causes;
 #[allow(dead_code, unused_imports, reason = "these tests need only a part of it")]
 #[path = "../gpu/cuda.rs"]
 mod cuda;
@@ -60,3 +63,4 @@ mod rdma_device;
 mod refusals;
 mod shortages;
 mod steady_state;
+mod threads;

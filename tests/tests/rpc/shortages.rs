@@ -8,7 +8,11 @@ use spinlane_tests::*;
 
 use crate::fixtures::*;
 
-on_every_backend!(a_client_waits_out_its_servers_shortage);
+on_every_backend!(
+    a_client_waits_out_its_servers_shortage,
+    a_client_without_descriptors_says_so_and_connects_later,
+    closed_clients_keep_no_descriptor,
+);
 
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
@@ -44,4 +48,31 @@ fn a_client_waits_out_its_servers_shortage(case: Case) {
     later.assert_works();
     server.tell(());
     server.finish();
+}
+
+fn a_client_without_descriptors_says_so_and_connects_later(case: Case) {
+    let service = case.serve();
+    isolated((case, service.url.clone()), |_, (case, url)| {
+        let mut caller = Caller::open(Node::open(case.driver), &client_config(&url));
+        let error = without_descriptors(|| caller.reconnect()).unwrap_err();
+        assert!(error.to_string().contains("ulimit -n"), "{error}");
+        caller.reconnect().unwrap();
+        caller.assert_works();
+    });
+}
+
+fn closed_clients_keep_no_descriptor(case: Case) {
+    isolated(case, |_, case| {
+        let (service, mut node) = (Service::start(&case.server_config().max_connections(2)), Node::open(case.driver));
+        let before = procfs::descriptors().len();
+        for _ in 0..6 {
+            let mut caller = Caller::connect(node, &service.client_config());
+            caller.assert_works();
+            node = caller.node;
+            node.lane.rpc_close(caller.client).unwrap();
+            node.catch_up();
+            service.await_open_connections(0);
+        }
+        node.drive_until("the descriptors are back", |_| procfs::descriptors().len() == before);
+    });
 }

@@ -5,8 +5,8 @@ use crate::api::submit::Draft;
 use crate::api::{Completion, Lane, Operation, Options, Refused};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Destination, Span};
-use crate::ops::{Action, Delivery};
-use crate::rpc::{Call, Client, ClientConfig, ClientInfo, Desk, Letter, Manner};
+use crate::ops::Action;
+use crate::rpc::{Call, CallMode, Client, ClientConfig, ClientFront, ClientInfo, ToClients};
 use crate::sys::{NEVER, now_ns};
 
 /// Clients of [`rpc`](crate::rpc) servers.
@@ -17,9 +17,9 @@ impl Lane {
         let state = &mut *self.0;
         state.check_alive()?;
         let (slots, gpu) = (&state.slots, state.core.context.locality.gpu);
-        let desk = state.clients.open(|occupant| slots.is_live(occupant), |index| Desk::new(index, config, gpu))?;
-        let (client, letter) = (desk.handle(), Letter::Open(desk.stage.clone()));
-        state.tell_clients(letter);
+        let front = state.clients.open(|op| slots.is_live(op), |index| ClientFront::new(index, config, gpu))?;
+        let (client, message) = (front.handle(), ToClients::Open(front.shared.clone()));
+        state.tell_clients(message);
         Ok(client)
     }
 
@@ -33,8 +33,7 @@ impl Lane {
 
     /// [`rpc_connect`](Self::rpc_connect), waiting for its completion.
     pub fn rpc_connect_blocking(&mut self, client: Client, options: &Options) -> Result<()> {
-        let connected = self.0.run(options, |state, options| state.draft_dial(client, options));
-        connected.map(drop).map_err(|error| self.0.explain(client, error))
+        self.0.run(options, |state, options| state.draft_dial(client, options)).map(drop)
     }
 
     /// Ends the client's connection, and fails its operations with `Closed`. Once they have
@@ -43,7 +42,10 @@ impl Lane {
         let state = &mut *self.0;
         state.check_alive()?;
         state.clients.get(client)?;
-        state.tell_clients(Letter::Disconnect { index: client.index(), generation: state.slots.next_generation() - 1 });
+        state.tell_clients(ToClients::Disconnect {
+            index: client.index(),
+            generation: state.slots.next_generation() - 1,
+        });
         Ok(())
     }
 
@@ -52,7 +54,7 @@ impl Lane {
         let state = &mut *self.0;
         state.check_alive()?;
         state.clients.close(client)?;
-        state.tell_clients(Letter::Close { index: client.index() });
+        state.tell_clients(ToClients::Close { index: client.index() });
         Ok(())
     }
 
@@ -60,14 +62,13 @@ impl Lane {
     #[inline]
     pub fn rpc_info(&self, client: Client) -> Result<ClientInfo> {
         self.0.check_alive()?;
-        Ok(self.0.clients.get(client)?.stage.info())
+        Ok(self.0.clients.get(client)?.shared.info())
     }
 
-    /// Why the client's last connect failed or its connection ended, at more length than a
-    /// completion's status. There is nothing while it is connected.
+    /// Why the client's last connect failed or its connection ended. There is nothing while it is connected.
     pub fn rpc_last_error(&self, client: Client) -> Result<Option<Error>> {
         self.0.check_alive()?;
-        Ok(self.0.clients.get(client)?.stage.last_error())
+        Ok(self.0.clients.get(client)?.shared.last_error())
     }
 
     /// Lets an RDMA server write replies straight into this host memory; other ranges are staged.
@@ -88,7 +89,7 @@ impl Lane {
     pub fn rpc_unregister(&mut self, client: Client, memory: &Buffer) -> Result<()> {
         let state = &mut *self.0;
         state.check_alive()?;
-        state.clients.get_mut(client)?.unregister(memory.span()?, |occupant| state.slots.is_live(occupant))
+        state.clients.get_mut(client)?.unregister(memory.span()?, |op| state.slots.is_live(op))
     }
 
     /// Where to build the next call's request, for [`Call::part_in_place`]. With a `max_inflight`
@@ -97,8 +98,7 @@ impl Lane {
     pub fn rpc_payload(&mut self, client: Client) -> Result<&mut [u8]> {
         let state = &mut *self.0;
         state.check_alive()?;
-        let desk = state.clients.get_mut(client)?;
-        Ok(desk.show(desk.next_slot(|occupant| state.slots.is_live(occupant))?))
+        state.clients.get_mut(client)?.payload_area(|op| state.slots.is_live(op))
     }
 
     /// Sends a request, and completes when its reply is in place. The completion has the reply's
@@ -130,36 +130,18 @@ impl Lane {
         buffer: impl Into<Destination<'a>>,
         options: &Options,
     ) -> Result<Completion> {
-        let (state, span) = (&mut *self.0, buffer.into().0?);
-        let mut is_launched = false;
-        let result = state.run(options, |state, options| {
+        let span = buffer.into().0?;
+        self.0.run(options, |state, options| {
             let options = state.wait_for_place(client, options)?;
-            state.draft_call(client, call, span, true, &options).inspect(|_| is_launched = true)
-        });
-        result.map_err(|error| match state.slots.awaited.delivery {
-            Delivery::Reply { status, .. } if is_launched && status < 0 => Error::remote(status),
-            _ if is_launched => state.explain(client, error),
-            _ => error,
+            state.draft_call(client, call, span, true, &options)
         })
     }
 }
 
 impl LaneState {
-    fn tell_clients(&mut self, letter: Letter) {
-        self.core.client_letters.post(letter);
+    fn tell_clients(&mut self, message: ToClients) {
+        self.core.rpc_mailbox.post(message);
         self.driver.deliver_mail();
-    }
-
-    /// Adds what the connection knows to an error that is only a kind.
-    #[cold]
-    fn explain(&self, client: Client, error: Error) -> Error {
-        let Some(desk) = self.clients.get(client).ok().filter(|_| error == error.kind().into()) else { return error };
-        match desk.stage.last_error() {
-            Some(cause) if cause.kind() == error.kind() => cause,
-            _ if error.kind() != ErrorKind::Closed => error,
-            Some(cause) => Error::new(error.kind(), format!("the client is not connected: {cause}")),
-            None => Error::fixed(error.kind(), "the client has not been connected"),
-        }
     }
 
     fn draft_dial(&mut self, client: Client, options: &Options) -> Result<Draft> {
@@ -172,7 +154,7 @@ impl LaneState {
 
     #[inline(always)]
     fn next_place(&self, client: Client) -> Result<u8> {
-        self.clients.get(client)?.next_slot(|occupant| self.slots.is_live(occupant))
+        self.clients.get(client)?.next_slot(|op| self.slots.is_live(op))
     }
 
     /// Returns the options with the time that is left.
@@ -204,10 +186,8 @@ impl LaneState {
         options: &Options,
     ) -> Result<Draft> {
         self.check_alive()?;
-        let slot = self.next_place(client)?;
-        let manner = Manner { is_blocking, path: options.path, is_ordered: options.then.is_some() };
-        // SAFETY: the slot has just been found free.
-        let on_gpu = unsafe { self.clients.get(client)?.plan(slot, call, buffer, manner) }?;
+        let mode = CallMode { is_blocking, path: options.path, is_ordered: options.then.is_some() };
+        let (slot, on_gpu) = self.clients.get_mut(client)?.plan(call, buffer, mode, |op| self.slots.is_live(op))?;
         let draft = self.draft(Action::Call { client: client.index(), slot }, Span { on_gpu, ..buffer }, options)?;
         // SAFETY: `call` is still borrowed, and nothing can refuse the draft any more.
         unsafe { self.clients.get_mut(client)?.commit(slot, (draft.command.op, self.slots.next_generation())) };

@@ -21,7 +21,7 @@ pub struct Reply {
 
 /// Where some of a call's bytes lie.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Place {
+pub(super) enum CallBytes {
     /// Ours only until the submitting call returns.
     Borrowed(Span),
     /// Ours until the operation lets go of it.
@@ -48,8 +48,8 @@ pub struct Call<'a> {
     pub(super) op: u16,
     pub(super) generation: u64,
     pub(super) abandons: bool,
-    pub(super) parts: ArrayVec<Place, MAX_PARTS>,
-    pub(super) ranges: ArrayVec<Place, MAX_RANGES>,
+    pub(super) parts: ArrayVec<CallBytes, MAX_PARTS>,
+    pub(super) ranges: ArrayVec<CallBytes, MAX_RANGES>,
     /// What went wrong in describing it, which refuses the call.
     fault: Option<(ErrorKind, &'static str)>,
     _parts: PhantomData<&'a [u8]>,
@@ -83,20 +83,20 @@ impl<'a> Call<'a> {
     /// returns, whatever its `after` stream, and so takes only host memory this way.
     #[inline]
     pub fn part(&mut self, source: impl Into<Source<'a>>) -> &mut Self {
-        self.add_part(source.into().0.map(Place::Borrowed))
+        self.add_part(source.into().0.map(CallBytes::Borrowed))
     }
 
     /// Appends these bytes of the buffer that the call is given. They may overlap its reply's ranges.
     #[inline]
     pub fn part_in(&mut self, bytes: Range<usize>) -> &mut Self {
-        self.add_part(Ok(Place::InBuffer { start: bytes.start, end: bytes.end }))
+        self.add_part(Ok(CallBytes::InBuffer { start: bytes.start, end: bytes.end }))
     }
 
     /// Says that the request's next `len` bytes are already where they belong in
     /// [`rpc_payload`](crate::Lane::rpc_payload).
     #[inline]
     pub fn part_in_place(&mut self, len: usize) -> &mut Self {
-        self.add_part(Ok(Place::InPayloadArea { len }))
+        self.add_part(Ok(CallBytes::InPayloadArea { len }))
     }
 
     /// Appends the bytes of another buffer, which the call does not own.
@@ -106,13 +106,13 @@ impl<'a> Call<'a> {
     /// not `held`. The `Buffer` itself need not last.
     #[inline]
     pub unsafe fn part_lent(&mut self, source: &Buffer) -> &mut Self {
-        self.add_part(source.span().map(Place::Lent))
+        self.add_part(source.span().map(CallBytes::Lent))
     }
 
     /// Appends these bytes of the buffer that the call is given to the reply's ranges.
     #[inline]
     pub fn reply_in(&mut self, bytes: Range<usize>) -> &mut Self {
-        self.add_range(Ok(Place::InBuffer { start: bytes.start, end: bytes.end }))
+        self.add_range(Ok(CallBytes::InBuffer { start: bytes.start, end: bytes.end }))
     }
 
     /// Appends the bytes of another buffer to the reply's ranges.
@@ -122,18 +122,18 @@ impl<'a> Call<'a> {
     /// with this has completed and is not `held`. The `Buffer` itself need not last.
     #[inline]
     pub unsafe fn reply_lent(&mut self, destination: &Buffer) -> &mut Self {
-        self.add_range(destination.span().map(Place::Lent))
+        self.add_range(destination.span().map(CallBytes::Lent))
     }
 
     #[inline(always)]
-    fn add_part(&mut self, place: Result<Place, ErrorKind>) -> &mut Self {
+    fn add_part(&mut self, place: Result<CallBytes, ErrorKind>) -> &mut Self {
         let added = append(&mut self.parts, place, "a request has at most 16 parts");
         self.fault = self.fault.or(added.err());
         self
     }
 
     #[inline(always)]
-    fn add_range(&mut self, place: Result<Place, ErrorKind>) -> &mut Self {
+    fn add_range(&mut self, place: Result<CallBytes, ErrorKind>) -> &mut Self {
         let added = append(&mut self.ranges, place, "a reply has at most 16 ranges");
         self.fault = self.fault.or(added.err());
         self
@@ -147,8 +147,8 @@ impl<'a> Call<'a> {
 
 #[inline(always)]
 fn append<const LIMIT: usize>(
-    places: &mut ArrayVec<Place, LIMIT>,
-    place: Result<Place, ErrorKind>,
+    places: &mut ArrayVec<CallBytes, LIMIT>,
+    place: Result<CallBytes, ErrorKind>,
     too_many: &'static str,
 ) -> Result<(), (ErrorKind, &'static str)> {
     let place = place.map_err(|kind| (kind, "the buffer was inherited through fork"))?;

@@ -1,20 +1,26 @@
-//! One connection's way of sending a planned call and receiving its response.
+//! One connection's way of sending a call's request and receiving its response.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use super::stage::{Passage, Plan, Stage};
+use super::active::ActiveCall;
+use super::shared::ClientShared;
 use crate::error::{Error, ErrorKind, Result};
-use crate::rpc::pipe::{FrameReader, Pipe, Reading, peer_gone};
-use crate::rpc::runs::{Run, Runs};
-use crate::rpc::wire::{HEADER_BYTES, Header, RemoteRange, violation};
+use crate::rpc::pipe::{FrameProgress, FrameReader, FrameSink, Pipe, peer_gone};
+use crate::rpc::wire::{Header, violation};
 use crate::sys::poll::Interest;
 use crate::sys::tcp;
-use crate::sys::verbs::{Domain, Local, QueuePair, Verb};
+use crate::sys::verbs::{Domain, QueuePair};
 
 /// Dropping it ends the connection, and after that no reply can land.
-#[expect(clippy::large_enum_variant, reason = "a link is boxed whole")]
-pub(super) enum Link {
-    Stream { pipe: Pipe, outgoing: Runs, reader: FrameReader },
+pub(super) enum ClientLink {
+    Stream {
+        pipe: Pipe,
+        reader: FrameReader,
+        /// The bytes of the last request's frame that have yet to leave.
+        unsent: Range<usize>,
+    },
     Rdma(RdmaLink),
 }
 
@@ -25,15 +31,31 @@ pub(super) struct RdmaLink {
     /// How many more sends the queue has room for.
     credits: u32,
     response: Header,
+    /// Fields drop in their order, so the queue pair goes before the memory that it can reach.
+    _memory: Arc<ClientShared>,
 }
 
-/// The call whose response is due.
-#[derive(Clone, Copy)]
-pub(super) struct Due<'a> {
-    pub(super) slot: u8,
-    pub(super) request: &'a Header,
-    /// None if the call has been abandoned.
-    pub(super) plan: Option<&'a Plan>,
+/// The call that the next response must answer, with its request's header as it was sent. It is empty
+/// if no response is due.
+pub(super) struct AwaitedCall<'a>(pub(super) Option<(ActiveCall<'a>, &'a Header)>);
+
+impl AwaitedCall<'_> {
+    #[inline(always)]
+    fn get(&self) -> Result<&(ActiveCall<'_>, &Header)> {
+        self.0.as_ref().ok_or_else(|| violation("the server sent a response that nobody had asked for"))
+    }
+}
+
+impl FrameSink for AwaitedCall<'_> {
+    #[inline(always)]
+    fn check(&self, response: &Header) -> Result<()> {
+        response.check_response(self.get()?.1)
+    }
+
+    #[inline(always)]
+    fn room(&mut self, offset: usize) -> Option<&mut [u8]> {
+        self.0.as_mut()?.0.reply_room(offset)
+    }
 }
 
 /// A send's completion may come after its response, so a full window can have two for each call.
@@ -41,133 +63,81 @@ fn send_depth(inflight: u32) -> u32 {
     2 * inflight
 }
 
-fn unasked() -> Error {
-    violation("the server sent a response that nobody had asked for")
-}
-
-impl Link {
+impl ClientLink {
+    /// Makes the queue pair for [`over_rdma`](Self::over_rdma), whose address goes into the hello.
     pub(super) fn queue_pair(domain: &Domain, inflight: u32) -> Result<QueuePair> {
         let queue_pair = domain.queue_pair(send_depth(inflight), inflight)?;
-        // SAFETY: the receives are empty.
-        (0..inflight).try_for_each(|_| unsafe { queue_pair.post_receive(Local::default()) })?;
+        (0..inflight).try_for_each(|_| queue_pair.expect_immediate())?;
         Ok(queue_pair)
     }
 
-    pub(super) fn over_rdma(queue_pair: QueuePair, socket: tcp::TcpStream, inflight: u32) -> Self {
-        let response = zerocopy::FromZeros::new_zeroed();
-        Self::Rdma(RdmaLink { queue_pair, socket, credits: send_depth(inflight), response })
+    pub(super) fn over_rdma(queue_pair: QueuePair, socket: tcp::TcpStream, shared: Arc<ClientShared>) -> Self {
+        let (credits, response) = (send_depth(shared.limits.inflight), zerocopy::FromZeros::new_zeroed());
+        Self::Rdma(RdmaLink { queue_pair, socket, credits, response, _memory: shared })
     }
 
     pub(super) fn over_pipe(pipe: Pipe) -> Self {
-        Self::Stream { pipe, outgoing: Runs::default(), reader: FrameReader::new() }
+        Self::Stream { pipe, reader: FrameReader::new(), unsent: 0..0 }
     }
 
     /// Whether the last request has not wholly left.
     #[inline(always)]
     pub(super) fn is_sending(&self) -> bool {
-        matches!(self, Self::Stream { outgoing, .. } if !outgoing.is_empty())
+        matches!(self, Self::Stream { unsent, .. } if !unsent.is_empty())
     }
 
     #[inline(always)]
     pub(super) fn can_begin(&mut self) -> Result<bool> {
         match self {
-            Self::Stream { outgoing, .. } => Ok(outgoing.is_empty()),
             Self::Rdma(link) => Ok(link.credits > 0 || link.reclaim()?),
+            _ => Ok(!self.is_sending()),
         }
     }
 
-    /// Starts on a request, after `can_begin`.
-    ///
-    /// # Safety
-    /// The plan is the slot's, with all but its direct parts copied. Those and its ranges stay
-    /// valid until the response is whole, or the link has dropped.
+    /// Starts to send a call whose parts have been copied, after `can_begin`.
     #[inline(always)]
-    pub(super) unsafe fn begin(&mut self, stage: &Stage, slot: u8, plan: &Plan, header: &Header) -> Result<()> {
-        let payload = stage.requests.body(slot.into());
-        let end = payload + header.len.get() as usize;
+    pub(super) fn begin(&mut self, mut call: ActiveCall<'_>, header: &Header) -> Result<()> {
         match self {
-            Self::Stream { outgoing, .. } => {
-                let mut start = payload - HEADER_BYTES;
-                // SAFETY: the slot's prefix has room for a header, which needs no alignment.
-                unsafe { (start as *mut Header).write(*header) };
-                for part in plan.parts.iter().filter(|part| part.passage == Passage::Direct) {
-                    outgoing.push(Run { address: start, len: payload + part.offset - start });
-                    outgoing.push(Run { address: part.source.address, len: part.source.len });
-                    start = payload + part.offset + part.source.len;
-                }
-                outgoing.push(Run { address: start, len: end - start });
-                Ok(())
+            Self::Stream { unsent, .. } => {
+                *unsent = 0..call.write_header(header);
+                self.send_more(call).map(drop)
             }
             Self::Rdma(link) => {
-                let ranges = payload - plan.ranges.len() * size_of::<RemoteRange>();
-                let (start, mut header) = (ranges - HEADER_BYTES, *header);
-                header.ranges = (plan.ranges.len() as u16).into();
-                header.response_address = (stage.replies.prefix(slot.into()) as u64).into();
-                header.response_key = stage.replies.remote_key().into();
-                // SAFETY: the slot's prefix has room for the header and every range, and the area
-                // stays registered for longer than the queue pair lives.
-                unsafe {
-                    (start as *mut Header).write(header);
-                    for (index, range) in plan.ranges.iter().enumerate() {
-                        let (address, len) = ((range.landing as u64).into(), (range.target.len as u32).into());
-                        (ranges as *mut RemoteRange).add(index).write(RemoteRange {
-                            address,
-                            key: range.remote_key.into(),
-                            len,
-                        });
-                    }
-                    link.queue_pair.post(&[(Verb::Send, stage.requests.local(start, end - start))], 0)?;
-                }
+                call.post(&link.queue_pair, *header)?;
                 link.credits -= 1;
                 link.reclaim().map(drop)
             }
         }
     }
 
-    /// Sends more of the last request, and says whether any of it left.
+    /// Sends more of `call`, which is the last that was begun, and says whether any of it left.
     #[inline(always)]
-    pub(super) fn flush(&mut self) -> Result<bool> {
-        match self {
-            // SAFETY: the caller of `begin` vouched for the runs.
-            Self::Stream { pipe, outgoing, .. } if !outgoing.is_empty() => unsafe { pipe.write(outgoing) },
-            _ => Ok(false),
-        }
+    pub(super) fn send_more(&mut self, mut call: ActiveCall<'_>) -> Result<bool> {
+        let Self::Stream { pipe, unsent, .. } = self else { return Ok(false) };
+        let len = call.write_frame(pipe, unsent.start)?;
+        unsent.start += len;
+        Ok(len > 0)
     }
 
-    /// Takes a turn at the next response. With no call due, it looks for the end of the connection.
+    /// Takes a turn at the next response. With no call awaited, it looks for the end of the connection.
     #[inline(always)]
-    pub(super) fn receive(&mut self, stage: &Stage, due: Option<Due<'_>>) -> Result<Reading> {
-        let (pipe, reader) = match self {
-            Self::Stream { pipe, reader, .. } => (pipe, reader),
-            Self::Rdma(link) => return link.receive(stage, due),
-        };
-        let plan = due.and_then(|due| due.plan);
-        let place = |response: &Header, body: &mut Runs| {
-            response.check_response(due.ok_or_else(unasked)?.request)?;
-            let mut left = response.len.get() as usize;
-            for range in plan.iter().flat_map(|plan| &plan.ranges) {
-                let len = left.min(range.target.len);
-                body.push(Run { address: range.landing, len });
-                left -= len;
-            }
-            // Only a reply that is not wanted has anything left.
-            body.push(Run { address: 0, len: left });
-            Ok(())
-        };
-        // SAFETY: the caller of `begin` vouched for the ranges, and an abandoned call stays so.
-        unsafe { reader.read(pipe, plan.is_some(), place) }
+    pub(super) fn receive(&mut self, mut awaited: AwaitedCall<'_>) -> Result<FrameProgress> {
+        match self {
+            Self::Stream { pipe, reader, .. } => reader.read(pipe, &mut awaited),
+            Self::Rdma(link) => link.receive(&awaited),
+        }
     }
 
     /// The checked header of the response that has just become whole.
     #[inline(always)]
     pub(super) fn response(&self) -> &Header {
         match self {
-            Self::Stream { reader, .. } => &reader.header,
+            Self::Stream { reader, .. } => reader.header(),
             Self::Rdma(link) => &link.response,
         }
     }
 
-    /// Whether a turn at `receive` notices that the server has gone. If not, only `clear` does.
+    /// Whether a turn at `receive` notices that the server has gone. If not, only `clear_wake_ups` does.
     #[inline(always)]
     pub(super) fn notices_death(&self) -> bool {
         matches!(self, Self::Stream { pipe: Pipe::Tcp(_), .. })
@@ -182,9 +152,10 @@ impl Link {
         [first].into_iter().chain(second)
     }
 
+    /// Asks for a descriptor to become readable at the connection's next step, before the lane sleeps.
     pub(super) fn arm(&self) {
         match self {
-            Self::Stream { pipe, outgoing, .. } => pipe.arm(!outgoing.is_empty()),
+            Self::Stream { pipe, .. } => pipe.arm(self.is_sending()),
             Self::Rdma(link) => link.queue_pair.arm(),
         }
     }
@@ -195,21 +166,21 @@ impl Link {
         }
     }
 
-    /// Silences the descriptors. False means that the server has gone, though its last replies count.
-    pub(super) fn clear(&self) -> bool {
+    /// Makes the descriptors unreadable again. False means that the server has gone, though its last replies count.
+    pub(super) fn clear_wake_ups(&self) -> bool {
         match self {
-            Self::Stream { pipe, .. } => pipe.clear(),
+            Self::Stream { pipe, .. } => pipe.clear_wake_ups(),
             Self::Rdma(link) => {
-                link.queue_pair.clear();
+                link.queue_pair.clear_wake_ups();
                 link.socket.receive(&mut [0]) == Ok(0)
             }
         }
     }
 
-    /// The true cause of a failure: a transfer also fails when the server has gone.
-    pub(super) fn blame(&self, error: Error) -> Error {
+    /// What lies behind `error`: an RDMA transfer also fails when the server has gone.
+    pub(super) fn root_cause(&self, error: Error) -> Error {
         match self {
-            Self::Rdma(_) if error.kind() == ErrorKind::Rdma && !self.clear() => peer_gone(),
+            Self::Rdma(_) if error.kind() == ErrorKind::Rdma && !self.clear_wake_ups() => peer_gone(),
             // A failed send flushes the receives, whose completions say nothing more.
             Self::Rdma(link) if error.kind() == ErrorKind::Rdma => {
                 std::iter::from_fn(|| link.queue_pair.next_sent().transpose()).find_map(Result::err).unwrap_or(error)
@@ -230,19 +201,15 @@ impl RdmaLink {
     }
 
     #[inline(always)]
-    fn receive(&mut self, stage: &Stage, due: Option<Due<'_>>) -> Result<Reading> {
-        let Some(arrival) = self.queue_pair.next_arrival()? else { return Ok(Reading::Idle) };
-        let due = due.ok_or_else(unasked)?;
-        if arrival.immediate != Some(due.request.id.get() as u32) {
+    fn receive(&mut self, awaited: &AwaitedCall<'_>) -> Result<FrameProgress> {
+        let Some(arrival) = self.queue_pair.next_arrival()? else { return Ok(FrameProgress::Idle) };
+        let (call, request) = awaited.get()?;
+        if arrival.immediate != Some(request.id.get() as u32) {
             return Err(violation("the server signalled another request than the next"));
         }
-        // SAFETY: the prefix is mapped, and any bytes are a header. It is read once, since the server
-        // can write it again. The receive is empty.
-        unsafe {
-            self.response = (stage.replies.prefix(due.slot.into()) as *const Header).read_volatile();
-            self.queue_pair.post_receive(Local::default())?;
-        }
-        self.response.check_response(due.request).map(|()| Reading::Whole)
+        self.response = call.rdma_response();
+        self.queue_pair.expect_immediate()?;
+        self.response.check_response(request).map(|()| FrameProgress::Whole)
     }
 }
 

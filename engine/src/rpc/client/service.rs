@@ -3,21 +3,21 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::connection::Connection;
-use super::dial::Attempt;
-use super::link::Link;
-use super::stage::Stage;
+use super::connect::ConnectAttempt;
+use super::core::ClientCore;
+use super::link::ClientLink;
+use super::shared::ClientShared;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::{Action, Command};
 use crate::resources::Resources;
 use crate::threads::Mailbox;
 
 /// Marks our keys in the lane's poller. The rest is a client's index.
-const KEY: u64 = 1 << 63;
+const POLLER_KEY: u64 = 1 << 63;
 
-/// To a lane. A client is named by its index, which is used again only once its operations have retired.
-pub(crate) enum Letter {
-    Open(Arc<Stage>),
+/// A message to a lane's core. A client is named by its index, which is used again only once its operations have retired.
+pub(crate) enum ToClients {
+    Open(Arc<ClientShared>),
     /// It applies to the operations up to this generation, which a worker may not have seen yet.
     Disconnect {
         index: u8,
@@ -26,75 +26,80 @@ pub(crate) enum Letter {
     Close {
         index: u8,
     },
-    Dialed(Box<Dialed>),
+    ConnectResult(Box<ConnectResult>),
 }
 
-pub(crate) struct Dialed {
+pub(crate) struct ConnectResult {
     index: u8,
     generation: u64,
-    result: Result<(Box<Link>, u32)>,
-    /// The link's queue pair must go before the memory that it can reach.
-    _stage: Arc<Stage>,
+    result: Result<(Box<ClientLink>, u32)>,
 }
 
 /// A connect in progress.
-struct Dial {
+struct PendingConnect {
     op: u16,
     generation: u64,
     is_wanted: Arc<AtomicBool>,
 }
 
-struct Entry {
-    connection: Connection,
-    dial: Option<Dial>,
+struct ClientEntry {
+    core: ClientCore,
+    connect: Option<PendingConnect>,
+    /// Operations up to this generation were submitted before a disconnect, and fail.
     disconnected_through: u64,
     is_closed: bool,
+    /// Whether it is in [`ClientService::listed`].
     is_listed: bool,
 }
 
-pub(crate) struct Clients {
-    entries: Vec<Option<Box<Entry>>>,
-    /// Those that a pass must visit.
+pub(crate) struct ClientService {
+    entries: Vec<Option<Box<ClientEntry>>>,
+    /// The clients that a pass must visit.
     listed: Vec<u8>,
-    /// The client of each operation's last start. It is empty until there is a client.
-    owners: Vec<u8>,
+    /// It is empty until there is a client, and stale for the operations of other services.
+    client_of_op: Vec<u8>,
     max_operations: usize,
-    letters: Arc<Mailbox<Letter>>,
+    mailbox: Arc<Mailbox<ToClients>>,
 }
 
-impl Entry {
-    fn break_off(&mut self, lane: &mut Resources, cause: Error) {
-        let (dial, reason) = (self.dial.take(), cause.kind());
-        self.connection.break_off(lane, cause);
-        if let Some(dial) = dial {
+impl ClientEntry {
+    fn disconnect(&mut self, lane: &mut Resources, cause: Error) {
+        self.core.disconnect(lane, cause.clone());
+        if let Some(connect) = self.connect.take() {
             // Relaxed: the flag publishes nothing.
-            dial.is_wanted.store(false, Ordering::Relaxed);
-            lane.ops.finish(dial.op, Err(reason));
+            connect.is_wanted.store(false, Ordering::Relaxed);
+            fail(lane, connect.op, cause);
         }
     }
+}
+
+#[cold]
+fn fail(lane: &mut Resources, op: u16, cause: Error) {
+    let reason = lane.ops.explain(op, cause);
+    lane.ops.finish(op, Err(reason));
 }
 
 fn disconnected() -> Error {
     Error::fixed(ErrorKind::Closed, "the connection was closed on this side")
 }
 
-impl Clients {
-    pub(crate) fn new(max_operations: usize, letters: Arc<Mailbox<Letter>>) -> Self {
-        Self { entries: Vec::new(), listed: Vec::new(), owners: Vec::new(), max_operations, letters }
+impl ClientService {
+    pub(crate) fn new(max_operations: usize, mailbox: Arc<Mailbox<ToClients>>) -> Self {
+        Self { entries: Vec::new(), listed: Vec::new(), client_of_op: Vec::new(), max_operations, mailbox }
     }
 
     pub(crate) fn owns_key(key: u64) -> bool {
-        key & !u64::from(u8::MAX) == KEY
+        key & !u64::from(u8::MAX) == POLLER_KEY
     }
 
     #[inline(always)]
-    fn entry(&mut self, index: u8) -> Option<&mut Entry> {
+    fn entry(&mut self, index: u8) -> Option<&mut ClientEntry> {
         self.entries.get_mut(usize::from(index))?.as_deref_mut()
     }
 
     /// The entry, which the next pass will visit.
     #[inline(always)]
-    fn visit(&mut self, index: u8) -> Option<&mut Entry> {
+    fn visit(&mut self, index: u8) -> Option<&mut ClientEntry> {
         let entry = self.entries.get_mut(usize::from(index))?.as_deref_mut()?;
         if !std::mem::replace(&mut entry.is_listed, true) {
             self.listed.push(index);
@@ -108,69 +113,70 @@ impl Clients {
     pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         let (Action::Call { client, .. } | Action::Dial { client }) = command.action else { return };
         let op = command.op;
-        self.owners[usize::from(op)] = client;
-        let is_open = |entry: &&mut Entry| !entry.is_closed && command.generation > entry.disconnected_through;
+        self.client_of_op[usize::from(op)] = client;
+        let is_open = |entry: &&mut ClientEntry| !entry.is_closed && command.generation > entry.disconnected_through;
         let Some(entry) = self.visit(client).filter(is_open) else {
-            return lane.ops.finish(op, Err(ErrorKind::Closed));
+            return fail(lane, op, disconnected());
         };
         match command.action {
-            Action::Call { slot, .. } if entry.connection.is_connected() || entry.dial.is_some() => {
+            Action::Call { slot, .. } if entry.core.is_connected() || entry.connect.is_some() => {
                 // SAFETY: the caller vouches for the plan.
-                unsafe { entry.connection.start(lane, op, slot) }
+                unsafe { entry.core.start(lane, op, slot) }
             }
-            Action::Call { .. } => lane.ops.finish(op, Err(entry.connection.refusal)),
-            _ => self.dial(lane, command, client),
+            Action::Call { .. } => fail(lane, op, entry.core.refusal.clone()),
+            _ => self.connect(lane, command, client),
         }
     }
 
     #[cold]
-    fn dial(&mut self, lane: &mut Resources, command: &Command, index: u8) {
-        let (letters, generation) = (self.letters.clone(), command.generation);
+    fn connect(&mut self, lane: &mut Resources, command: &Command, index: u8) {
+        let (mailbox, generation) = (self.mailbox.clone(), command.generation);
         let Some(entry) = self.entry(index) else { return };
-        entry.break_off(lane, disconnected());
-        let (stage, is_wanted) = (entry.connection.stage.clone(), Arc::new(AtomicBool::new(true)));
-        entry.dial = Some(Dial { op: command.op, generation, is_wanted: is_wanted.clone() });
+        entry.disconnect(lane, disconnected());
+        let (shared, is_wanted) = (entry.core.shared.clone(), Arc::new(AtomicBool::new(true)));
+        entry.connect = Some(PendingConnect { op: command.op, generation, is_wanted: is_wanted.clone() });
         let started = lane.cores.spawn("spinlane-dial", move || {
-            let result = Attempt { stage: &stage, is_wanted: &is_wanted }.run();
+            let result = ConnectAttempt { shared: &shared, is_wanted: &is_wanted }.run();
             let result = result.map(|(link, granted_inflight)| (Box::new(link), granted_inflight));
             if is_wanted.load(Ordering::Relaxed) {
-                letters.post(Letter::Dialed(Box::new(Dialed { index, generation, result, _stage: stage })));
+                mailbox.post(ToClients::ConnectResult(Box::new(ConnectResult { index, generation, result })));
             }
         });
         if let Err(error) = started {
-            entry.break_off(lane, error);
+            entry.disconnect(lane, error);
         }
     }
 
-    fn on_dialed(&mut self, lane: &mut Resources, Dialed { index, generation, result, _stage }: Dialed) {
-        let is_awaited = |entry: &&mut Entry| entry.dial.as_ref().is_some_and(|dial| dial.generation == generation);
-        let Some(entry) = self.visit(index).filter(is_awaited) else { return drop(result) };
-        let key = KEY | u64::from(index);
-        match result.and_then(|(link, granted_inflight)| entry.connection.attach(lane, link, granted_inflight, key)) {
-            Ok(()) => entry.dial.take().into_iter().for_each(|dial| lane.ops.finish(dial.op, Ok(()))),
-            Err(error) => entry.break_off(lane, error),
+    fn on_connect_result(&mut self, lane: &mut Resources, ConnectResult { index, generation, result }: ConnectResult) {
+        let is_awaited =
+            |entry: &&mut ClientEntry| entry.connect.as_ref().is_some_and(|connect| connect.generation == generation);
+        let Some(entry) = self.visit(index).filter(is_awaited) else { return };
+        let key = POLLER_KEY | u64::from(index);
+        match result.and_then(|(link, granted_inflight)| entry.core.attach(lane, link, granted_inflight, key)) {
+            Ok(()) => entry.connect.take().into_iter().for_each(|connect| lane.ops.finish(connect.op, Ok(()))),
+            Err(error) => entry.disconnect(lane, error),
         }
     }
 
     pub(crate) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
-        let Some(entry) = self.visit(self.owners[usize::from(op)]) else { return };
-        if entry.dial.as_ref().is_some_and(|dial| dial.op == op) {
-            let url = &entry.connection.stage.url;
+        let Some(entry) = self.visit(self.client_of_op[usize::from(op)]) else { return };
+        if entry.connect.as_ref().is_some_and(|connect| connect.op == op) {
+            let url = &entry.core.shared.url;
             let cause = match reason {
                 ErrorKind::TimedOut => Error::new(reason, format!("nothing answered at {url} in time")),
                 _ => reason.into(),
             };
-            entry.break_off(lane, cause);
-        } else if let Some(slot) = entry.connection.slot_of(op) {
-            entry.connection.abort(lane, slot, reason);
+            entry.disconnect(lane, cause);
+        } else if let Some(slot) = entry.core.slot_of(op) {
+            entry.core.abort(lane, slot, reason);
         }
     }
 
     pub(crate) fn on_signal(&mut self, lane: &mut Resources, op: u16, status: Result<(), ErrorKind>) {
-        if let Some(entry) = self.visit(self.owners[usize::from(op)])
-            && let Some(slot) = entry.connection.slot_of(op)
+        if let Some(entry) = self.visit(self.client_of_op[usize::from(op)])
+            && let Some(slot) = entry.core.slot_of(op)
         {
-            entry.connection.on_signal(lane, slot, status);
+            entry.core.on_signal(lane, slot, status);
         }
     }
 
@@ -185,13 +191,13 @@ impl Clients {
         while let Some(&index) = self.listed.get(position) {
             let place = &mut self.entries[usize::from(index)];
             if let Some(entry) = place {
-                worked |= entry.connection.is_busy() && entry.connection.drive(lane);
-                if entry.connection.is_busy() {
+                worked |= entry.core.is_busy() && entry.core.drive(lane);
+                if entry.core.is_busy() {
                     position += 1;
                     continue;
                 }
                 entry.is_listed = false;
-                if entry.is_closed && !entry.connection.has_calls() {
+                if entry.is_closed && !entry.core.has_calls() {
                     lane.reaper.free(place.take());
                 }
             }
@@ -202,45 +208,45 @@ impl Clients {
 
     #[inline(always)]
     pub(crate) fn read_mail(&mut self, lane: &mut Resources) -> bool {
-        let has_mail = !self.letters.is_empty();
+        let has_mail = !self.mailbox.is_empty();
         if has_mail {
-            self.deliver_letters(lane);
+            self.handle_messages(lane);
         }
         has_mail
     }
 
     #[cold]
-    fn deliver_letters(&mut self, lane: &mut Resources) {
-        while let Some(letter) = self.letters.take() {
-            match letter {
-                Letter::Open(stage) => self.open(lane, stage),
-                Letter::Disconnect { index, generation } => {
+    fn handle_messages(&mut self, lane: &mut Resources) {
+        while let Some(message) = self.mailbox.take() {
+            match message {
+                ToClients::Open(shared) => self.open(lane, shared),
+                ToClients::Disconnect { index, generation } => {
                     if let Some(entry) = self.entry(index) {
                         entry.disconnected_through = generation;
-                        entry.break_off(lane, disconnected());
+                        entry.disconnect(lane, disconnected());
                     }
                 }
-                Letter::Close { index } => self.close(lane, index),
-                Letter::Dialed(dialed) => self.on_dialed(lane, *dialed),
+                ToClients::Close { index } => self.close(lane, index),
+                ToClients::ConnectResult(result) => self.on_connect_result(lane, *result),
             }
         }
     }
 
-    fn open(&mut self, lane: &Resources, stage: Arc<Stage>) {
-        let index = stage.handle.index();
-        self.owners.resize(self.max_operations, 0);
+    fn open(&mut self, lane: &Resources, shared: Arc<ClientShared>) {
+        let index = shared.handle.index();
+        self.client_of_op.resize(self.max_operations, 0);
         self.entries.resize_with(self.entries.len().max(usize::from(index) + 1), || None);
         self.listed.retain(|&listed| listed != index);
         self.listed.reserve(self.entries.len());
-        let connection = Connection::new(stage);
-        let entry = Entry { connection, dial: None, disconnected_through: 0, is_closed: false, is_listed: false };
+        let core = ClientCore::new(shared);
+        let entry = ClientEntry { core, connect: None, disconnected_through: 0, is_closed: false, is_listed: false };
         self.entries[usize::from(index)].replace(Box::new(entry)).into_iter().for_each(|old| lane.reaper.free(old));
     }
 
     fn close(&mut self, lane: &mut Resources, index: u8) {
         if let Some(entry) = self.visit(index) {
             entry.is_closed = true;
-            entry.break_off(lane, disconnected());
+            entry.disconnect(lane, disconnected());
         }
     }
 
@@ -248,22 +254,22 @@ impl Clients {
         (0..self.entries.len()).for_each(|index| self.close(lane, index as u8));
     }
 
-    fn listed_connections(&self) -> impl Iterator<Item = &Connection> {
-        self.listed.iter().flat_map(|&index| &self.entries[usize::from(index)]).map(|entry| &entry.connection)
+    fn listed_connections(&self) -> impl Iterator<Item = &ClientCore> {
+        self.listed.iter().flat_map(|&index| &self.entries[usize::from(index)]).map(|entry| &entry.core)
     }
 
     pub(crate) fn arm(&self) {
-        self.listed_connections().for_each(Connection::arm);
+        self.listed_connections().for_each(ClientCore::arm);
     }
 
     pub(crate) fn disarm(&self) {
-        self.listed_connections().for_each(Connection::disarm);
+        self.listed_connections().for_each(ClientCore::disarm);
     }
 
     /// Handles one of our keys in the lane's poller.
     pub(crate) fn on_ready(&mut self, key: u64) {
         if let Some(entry) = self.visit(key as u8) {
-            entry.connection.on_ready();
+            entry.core.on_ready();
         }
     }
 }

@@ -12,8 +12,8 @@ use super::{Client, ClientConfig, ClientInfo};
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::ops::Path;
-use crate::rpc::area::Area;
-use crate::rpc::handshake::{Limits, check_service};
+use crate::rpc::handshake::{ConnectionLimits, check_service};
+use crate::rpc::slot_memory::SlotMemory;
 use crate::rpc::url::Url;
 use crate::rpc::wire::{HEADER_BYTES, Header, PREFIX_BYTES};
 use crate::rpc::{Backend, MAX_PARTS, MAX_RANGES};
@@ -23,7 +23,7 @@ use crate::sys::verbs::{Domain, MessageLimits, Writer};
 
 /// How a part of a request gets to the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Passage {
+pub(super) enum PartRoute {
     /// The caller's thread copies it into the slot as it submits.
     CopiedAtOnce,
     /// The lane or its GPU copies it into the slot when the call may start.
@@ -33,56 +33,57 @@ pub(super) enum Passage {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Part {
+pub(super) struct PlannedPart {
     pub(super) source: Span,
     /// Where it starts in the request.
     pub(super) offset: usize,
-    pub(super) passage: Passage,
+    pub(super) route: PartRoute,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Range {
+pub(super) struct PlannedRange {
     pub(super) target: Span,
-    /// The host memory that the backend writes: the target itself, or the slot's reply area.
-    pub(super) landing: usize,
+    /// The address of the host memory that the backend writes: the target itself, or the slot's room for replies.
+    pub(super) written_at: usize,
     pub(super) remote_key: u32,
 }
 
-impl Range {
+impl PlannedRange {
     #[inline(always)]
     pub(super) fn is_staged(&self) -> bool {
-        self.landing != self.target.address
+        self.written_at != self.target.address
     }
 }
 
 /// A checked call. No part or range in it is empty.
 #[repr(align(128))]
-pub(super) struct Plan {
-    /// Its header, but for the id.
+pub(super) struct CallPlan {
+    /// The request's header. The core adds the id to its own copy.
     pub(super) header: Header,
     pub(super) path: Path,
+    /// A time-out abandons the call, and keeps the connection.
     pub(super) abandons: bool,
-    /// Neither the wire nor the NIC is given the caller's memory past an abandonment.
+    /// The caller has its memory back as soon as the call is abandoned, so no stream or NIC may be given it.
     pub(super) is_detached: bool,
-    pub(super) parts: ArrayVec<Part, MAX_PARTS>,
-    pub(super) ranges: ArrayVec<Range, MAX_RANGES>,
+    pub(super) parts: ArrayVec<PlannedPart, MAX_PARTS>,
+    pub(super) ranges: ArrayVec<PlannedRange, MAX_RANGES>,
 }
 
-pub(crate) struct Stage {
+pub(crate) struct ClientShared {
     pub(super) handle: Client,
     pub(super) url: Url,
     pub(super) service: String,
-    pub(super) limits: Limits,
+    pub(super) limits: ConnectionLimits,
     /// What an error calls `limits.request_bytes`.
     pub(super) request_limit_name: &'static str,
     pub(super) stages_replies: bool,
     pub(super) allowed_users: Vec<u32>,
-    pub(super) requests: Area,
+    pub(super) requests: SlotMemory,
     /// Staged replies, and before each the place for an RDMA response's header.
-    pub(super) replies: Area,
+    pub(super) replies: SlotMemory,
     pub(super) domain: Option<Arc<Domain>>,
     /// A plan is written by the caller's side while its slot is free, and only read otherwise.
-    plans: Box<[UnsafeCell<Plan>]>,
+    plans: Box<[UnsafeCell<CallPlan>]>,
     /// These three are written by the core alone.
     pub(super) granted_inflight: AtomicU32,
     pub(super) has_unsent_requests: AtomicBool,
@@ -90,13 +91,13 @@ pub(crate) struct Stage {
 }
 
 // SAFETY: the command and the notice that retires it carry a plan between the sides.
-unsafe impl Sync for Stage {}
+unsafe impl Sync for ClientShared {}
 
-impl Stage {
+impl ClientShared {
     pub(super) fn new(handle: Client, config: &ClientConfig, gpu: Option<&'static Context>) -> Result<Self> {
         let mut url: Url = config.url.parse()?;
         check_service(&config.service)?;
-        let mut limits = Limits::new(
+        let mut limits = ConnectionLimits::new(
             url.request_bytes.unwrap_or(config.max_request_bytes),
             url.reply_bytes.unwrap_or(config.max_reply_bytes),
             config.max_inflight,
@@ -111,16 +112,25 @@ impl Stage {
         };
         let request_limit_name =
             limits.fit_requests_to(domain.as_deref().map_or(MessageLimits::NONE, Domain::message_limits));
-        let area = |prefix_bytes, body_bytes, writer| {
-            Area::new(limits.inflight, prefix_bytes, body_bytes)?.registered(domain.as_deref(), writer)?.pinned(gpu)
+        let memory = |prefix_bytes, body_bytes, writer| {
+            SlotMemory::new(limits.inflight, prefix_bytes, body_bytes)?
+                .registered(domain.as_deref(), writer)?
+                .pinned(gpu)
         };
         let blank = |_| {
             let (header, parts, ranges) = (Header::new_zeroed(), ArrayVec::new(), ArrayVec::new());
-            UnsafeCell::new(Plan { header, path: Path::HostSlot, abandons: false, is_detached: false, parts, ranges })
+            UnsafeCell::new(CallPlan {
+                header,
+                path: Path::HostSlot,
+                abandons: false,
+                is_detached: false,
+                parts,
+                ranges,
+            })
         };
         Ok(Self {
-            requests: area(PREFIX_BYTES, limits.request_bytes, Writer::Nic)?,
-            replies: area(HEADER_BYTES, if config.stages_replies { limits.reply_bytes } else { 0 }, Writer::Peer)?,
+            requests: memory(PREFIX_BYTES, limits.request_bytes, Writer::Nic)?,
+            replies: memory(HEADER_BYTES, if config.stages_replies { limits.reply_bytes } else { 0 }, Writer::Peer)?,
             handle,
             url,
             service: config.service.clone(),
@@ -139,7 +149,7 @@ impl Stage {
     /// # Safety
     /// The slot has a call in flight for as long as the reference is used.
     #[inline(always)]
-    pub(super) unsafe fn plan(&self, slot: u8) -> &Plan {
+    pub(super) unsafe fn plan(&self, slot: u8) -> &CallPlan {
         // SAFETY: nobody writes the plan of a call in flight.
         unsafe { &*self.plans[usize::from(slot)].get() }
     }
@@ -148,9 +158,25 @@ impl Stage {
     /// The slot is free for as long as the reference is used, and the caller holds no other.
     #[inline(always)]
     #[expect(clippy::mut_from_ref, reason = "ownership follows the call, not the borrow")]
-    pub(super) unsafe fn free_plan(&self, slot: u8) -> &mut Plan {
+    pub(super) unsafe fn free_plan(&self, slot: u8) -> &mut CallPlan {
         // SAFETY: the core does not look at a free slot.
         unsafe { &mut *self.plans[usize::from(slot)].get() }
+    }
+
+    /// Where a part belongs in its slot.
+    #[inline(always)]
+    pub(super) fn place_of(&self, slot: usize, part: &PlannedPart) -> Span {
+        let (start, len) = (PREFIX_BYTES + part.offset, part.source.len);
+        Span { address: self.requests.address(slot, start..start + len), len, on_gpu: false }
+    }
+
+    /// # Safety
+    /// The part's source is valid host memory, and no other thread uses the slot.
+    #[inline(always)]
+    pub(super) unsafe fn copy_part(&self, slot: usize, part: &PlannedPart) {
+        let to = self.place_of(slot, part);
+        // SAFETY: `place_of` has checked the bounds. A C caller's source may lie in this very slot.
+        unsafe { std::ptr::copy(part.source.address as *const u8, to.address as *mut u8, to.len) };
     }
 
     pub(crate) fn last_error(&self) -> Option<Error> {

@@ -3,13 +3,15 @@
 //!
 //! ```text
 //! 0         | layout |
-//! 128       | Side of the client: doorbell, consumed | Side of the server |
+//! 128       | the client's SideHeader: doorbell, consumed | the server's |
 //! 4 KiB     | 64 slots towards the server | 64 slots towards the client |
 //! 64 KiB    | 64 chunks of 32 KiB towards the server | 64 towards the client |
 //!
 //! slot      | stamp 4 | len 4 | the bytes, if they are 248 at most; else they are in its chunk |
 //! ```
 
+use std::io::IoSlice;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
@@ -24,7 +26,6 @@ use spinlane_ring::sync::Padded;
 use super::TURN_BYTES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{create_segment, join_segment};
-use crate::rpc::runs::{Run, Runs};
 use crate::rpc::wire::violation;
 use crate::sys::socket::Socket;
 
@@ -46,13 +47,13 @@ const BYTES: u8 = 1;
 const ROOM: u8 = 2;
 
 #[repr(C, align(256))]
-struct Slot {
+struct PipeSlot {
     stamp: AtomicU32,
     len: AtomicU32,
     inline: [AtomicU64; INLINE_BYTES / 8],
 }
 
-impl spsc::Slot for Slot {
+impl spsc::Slot for PipeSlot {
     #[inline(always)]
     fn stamp(&self) -> &AtomicU32 {
         &self.stamp
@@ -61,29 +62,29 @@ impl spsc::Slot for Slot {
 
 /// What one side writes, besides its slots and chunks.
 #[repr(C)]
-struct Side {
+struct SideHeader {
     doorbell: Padded<Doorbell>,
     consumed: Padded<AtomicU64>,
 }
 
-const _: () = assert!(SIDES_AT + 2 * size_of::<Side>() <= SLOTS_AT);
-const _: () = assert!(SLOTS_AT + 2 * SLOTS * size_of::<Slot>() <= CHUNKS_AT);
+const _: () = assert!(SIDES_AT + 2 * size_of::<SideHeader>() <= SLOTS_AT);
+const _: () = assert!(SLOTS_AT + 2 * SLOTS * size_of::<PipeSlot>() <= CHUNKS_AT);
 
 pub(crate) struct ShmPipe {
     /// It carries wake-ups, and closes when the peer dies.
-    pub(crate) socket: Socket,
-    producer: Producer<Slot>,
-    consumer: Consumer<Slot>,
+    pub(super) socket: Socket,
+    producer: Producer<PipeSlot>,
+    consumer: Consumer<PipeSlot>,
     slots_read: u64,
-    /// What is left of the slot at the consumer's position.
-    unread: Run,
+    /// The addresses of what is left of the slot at the consumer's position.
+    unread: Range<usize>,
     ringer: Ringer,
     /// 0 for the client and 1 for the server.
     side: usize,
     segment: Segment,
 }
 
-fn sides(segment: &Segment) -> &[Side] {
+fn sides(segment: &Segment) -> &[SideHeader] {
     // SAFETY: a side is atomics alone.
     unsafe { segment.view(SIDES_AT, 2) }
 }
@@ -120,23 +121,14 @@ impl ShmPipe {
     fn new(socket: Socket, segment: Segment, side: usize) -> Self {
         // SAFETY: a slot is atomics alone, and the segment lives as long as the rings' ends.
         let (producer, consumer) = unsafe {
-            let slots = |writer: usize| &segment.view::<Slot>(SLOTS_AT, 2 * SLOTS)[writer * SLOTS..][..SLOTS];
+            let slots = |writer: usize| &segment.view::<PipeSlot>(SLOTS_AT, 2 * SLOTS)[writer * SLOTS..][..SLOTS];
             let sides = sides(&segment);
             (
                 Producer::new(slots(side), &sides[1 - side].consumed),
                 Consumer::new(slots(1 - side), &sides[side].consumed),
             )
         };
-        Self {
-            socket,
-            producer,
-            consumer,
-            slots_read: 0,
-            unread: Run::default(),
-            ringer: Ringer::default(),
-            side,
-            segment,
-        }
+        Self { socket, producer, consumer, slots_read: 0, unread: 0..0, ringer: Ringer::default(), side, segment }
     }
 
     #[inline(always)]
@@ -144,24 +136,24 @@ impl ShmPipe {
         self.segment.as_ptr() as usize + CHUNKS_AT + (writer * SLOTS + position as usize % SLOTS) * CHUNK_BYTES
     }
 
-    /// # Safety
-    /// As for [`Pipe::write`](super::Pipe::write).
     #[inline(always)]
-    pub(super) unsafe fn write(&mut self, runs: &mut Runs) -> bool {
-        let total: usize = runs.rest().iter().map(|run| run.len).sum();
-        let (turn, mut moved) = (total.min(TURN_BYTES), 0);
+    pub(super) fn write(&mut self, parts: &[IoSlice<'_>]) -> usize {
+        let turn = parts.iter().map(|part| part.len()).sum::<usize>().min(TURN_BYTES);
+        let (mut later_parts, mut part, mut moved) = (parts.iter(), &[][..], 0);
         while moved < turn {
             let chunk = self.chunk(self.side, self.producer.position());
             let Some(slot) = self.producer.reserve() else { break };
             let len = (turn - moved).min(CHUNK_BYTES);
-            let mut to = Run { address: if len <= INLINE_BYTES { slot.inline.as_ptr() as usize } else { chunk }, len };
-            while to.len > 0 {
-                let from = runs.rest()[0];
-                let step = to.len.min(from.len);
-                // SAFETY: the caller vouches for the run, and the slot or its chunk has room for `len`.
-                unsafe { std::ptr::copy_nonoverlapping(from.address as *const u8, to.address as *mut u8, step) };
-                to.advance(step);
-                runs.advance(step);
+            let start = if len <= INLINE_BYTES { slot.inline.as_ptr() as usize } else { chunk };
+            let mut filled = 0;
+            while filled < len {
+                if part.is_empty() {
+                    part = later_parts.next().expect("the parts hold the whole turn");
+                }
+                let (step, rest) = part.split_at(part.len().min(len - filled));
+                // SAFETY: the slot or its chunk has room for `len` bytes, and the peer reads them only after `commit`.
+                unsafe { ((start + filled) as *mut u8).copy_from_nonoverlapping(step.as_ptr(), step.len()) };
+                (part, filled) = (rest, filled + step.len());
             }
             // Relaxed: `commit` publishes it.
             slot.len.store(len as u32, Ordering::Relaxed);
@@ -171,34 +163,40 @@ impl ShmPipe {
         if moved > 0 {
             self.wake_peer(BYTES);
         }
-        moved > 0
+        moved
     }
 
-    /// # Safety
-    /// As for [`Pipe::read`](super::Pipe::read).
     #[inline(always)]
-    pub(super) unsafe fn read(&mut self, into: Run, wanted: bool) -> Result<usize> {
-        if self.unread.len == 0 {
+    pub(super) fn read(&mut self, into: &mut [u8]) -> Result<usize> {
+        // SAFETY: `consume` gives bytes of the segment, and no more than `into` holds. A peer that writes
+        // them meanwhile garbles only its own message.
+        self.consume(into.len(), |from, len| unsafe { into.as_mut_ptr().copy_from_nonoverlapping(from, len) })
+    }
+
+    pub(super) fn skip(&mut self, most: usize) -> Result<usize> {
+        self.consume(most, |_, _| {})
+    }
+
+    /// Shows `take` up to `most` bytes of the next slot, and returns how many they were.
+    #[inline(always)]
+    fn consume(&mut self, most: usize, take: impl FnOnce(*const u8, usize)) -> Result<usize> {
+        if self.unread.is_empty() {
             let Some(slot) = self.consumer.peek() else { return Ok(0) };
             // Relaxed: `peek` has acquired it.
             let len = slot.len.load(Ordering::Relaxed) as usize;
-            let address = match len {
+            let start = match len {
                 1..=INLINE_BYTES => slot.inline.as_ptr() as usize,
                 _ if len == 0 || len > CHUNK_BYTES => {
                     return Err(violation("the peer wrote a length that no slot has"));
                 }
                 _ => self.chunk(1 - self.side, self.slots_read),
             };
-            self.unread = Run { address, len };
+            self.unread = start..start + len;
         }
-        let len = into.len.min(self.unread.len);
-        if wanted {
-            // SAFETY: the caller vouches for the run, and the checked length lies within the segment.
-            // A peer that writes meanwhile garbles only its own bytes.
-            unsafe { std::ptr::copy_nonoverlapping(self.unread.address as *const u8, into.address as *mut u8, len) };
-        }
-        self.unread.advance(len);
-        if self.unread.len == 0 {
+        let len = most.min(self.unread.len());
+        take(self.unread.start as *const u8, len);
+        self.unread.start += len;
+        if self.unread.is_empty() {
             self.consumer.advance();
             self.slots_read += 1;
             if self.slots_read.is_multiple_of(RELEASE_BATCH) {
@@ -226,8 +224,8 @@ impl ShmPipe {
         sides(&self.segment)[self.side].doorbell.disarm();
     }
 
-    pub(super) fn clear(&self) -> bool {
-        // A few at most, since a peer may ring without end.
+    pub(super) fn clear_wake_ups(&self) -> bool {
+        // It reads a few wake-ups at most, since a peer may send them without end.
         let ring = || rustix::net::recv(self.socket.as_fd(), &mut [0; 1], RecvFlags::DONTWAIT);
         matches!((0..8).map(|_| ring()).find(|rung| !matches!(rung, Ok((1.., _)))), None | Some(Err(Errno::AGAIN)))
     }

@@ -27,13 +27,13 @@ pub struct ServerStats {
 /// One connection's counters, written by its worker alone.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Tally {
+pub(super) struct ConnectionCounters {
     pub(super) requests: Counter,
     pub(super) reply_bytes: Counter,
     pub(super) errors: Counter,
 }
 
-impl Tally {
+impl ConnectionCounters {
     fn add_to(&self, stats: &mut ServerStats) {
         stats.requests += self.requests.get();
         stats.reply_bytes += self.reply_bytes.get();
@@ -42,59 +42,62 @@ impl Tally {
 }
 
 #[derive(Default)]
-struct Books {
-    /// With the tallies of the connections that have gone.
-    closed: ServerStats,
-    open: HashMap<u64, Arc<Tally>>,
+struct CounterState {
+    /// A connection's own counters are added to these when it closes.
+    totals: ServerStats,
+    /// The counters of the open connections, by their numbers.
+    open: HashMap<u64, Arc<ConnectionCounters>>,
 }
 
+/// It is locked when connections come and go and when it is read, never for a request.
 #[derive(Default)]
-pub(crate) struct Census(Mutex<Books>);
+pub(super) struct ServerCounters(Mutex<CounterState>);
 
-impl Census {
-    fn books(&self) -> MutexGuard<'_, Books> {
+impl ServerCounters {
+    fn lock(&self) -> MutexGuard<'_, CounterState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn stats(&self) -> ServerStats {
-        let books = self.books();
-        let mut stats = ServerStats { open_connections: books.open.len() as u64, ..books.closed };
-        books.open.values().for_each(|tally| tally.add_to(&mut stats));
+    pub(super) fn stats(&self) -> ServerStats {
+        let state = self.lock();
+        let mut stats = ServerStats { open_connections: state.open.len() as u64, ..state.totals };
+        state.open.values().for_each(|counters| counters.add_to(&mut stats));
         stats
     }
 
     pub(super) fn open_connections(&self) -> usize {
-        self.books().open.len()
+        self.lock().open.len()
     }
 
     pub(super) fn count_refusal(&self) {
-        let closed = &mut self.books().closed;
-        closed.errors += 1;
-        closed.refused_handshakes += 1;
+        let totals = &mut self.lock().totals;
+        totals.errors += 1;
+        totals.refused_handshakes += 1;
     }
 
-    pub(super) fn seat(self: &Arc<Self>) -> Seat {
-        let (mut books, tally) = (self.books(), Arc::<Tally>::default());
-        books.closed.connections += 1;
-        let connection = books.closed.connections;
-        books.open.insert(connection, tally.clone());
-        Seat { connection, tally, lineage: Lineage::current(), census: self.clone() }
+    /// Counts a new connection, which is open until its permit drops.
+    pub(super) fn admit(self: &Arc<Self>) -> ConnectionPermit {
+        let (mut state, counters) = (self.lock(), Arc::<ConnectionCounters>::default());
+        state.totals.connections += 1;
+        let number = state.totals.connections;
+        state.open.insert(number, counters.clone());
+        ConnectionPermit { number, counters, lineage: Lineage::current(), server: self.clone() }
     }
 }
 
-/// One connection's place under the limit.
-pub(super) struct Seat {
-    /// From 1.
-    pub(super) connection: u64,
-    pub(super) tally: Arc<Tally>,
+/// One connection's place under the server's `max_connections`.
+pub(super) struct ConnectionPermit {
+    /// Connections are numbered from 1.
+    pub(super) number: u64,
+    pub(super) counters: Arc<ConnectionCounters>,
     pub(super) lineage: Lineage,
-    census: Arc<Census>,
+    server: Arc<ServerCounters>,
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        let mut books = self.census.books();
-        books.open.remove(&self.connection);
-        self.tally.add_to(&mut books.closed);
+        let mut state = self.server.lock();
+        state.open.remove(&self.number);
+        self.counters.add_to(&mut state.totals);
     }
 }

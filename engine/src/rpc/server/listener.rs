@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use crate::error::{Result, check_range};
 use crate::net::{self, Accept};
 use crate::rpc::Backend;
-use crate::rpc::handshake::{Limits, check_service};
-use crate::rpc::socket::Socket;
+use crate::rpc::handshake::{ConnectionLimits, check_service};
+use crate::rpc::socket::HandshakeSocket;
 use crate::rpc::url::Url;
 use crate::sys::verbs::Domain;
 use crate::sys::{socket, tcp};
@@ -16,102 +16,104 @@ const MAX_CONNECTIONS: usize = 1 << 16;
 
 /// The settings of a server that do not concern its threads.
 #[derive(Clone, Debug)]
-pub(crate) struct Offer {
-    pub(crate) service: String,
-    pub(crate) urls: Vec<String>,
-    pub(crate) max_request_bytes: usize,
-    pub(crate) max_reply_bytes: usize,
-    pub(crate) max_inflight: usize,
-    pub(crate) max_connections: usize,
-    pub(crate) allowed_users: Vec<u32>,
-    pub(crate) requires_rdma: bool,
+pub(super) struct ServerSettings {
+    pub(super) service: String,
+    pub(super) urls: Vec<String>,
+    pub(super) max_request_bytes: usize,
+    pub(super) max_reply_bytes: usize,
+    pub(super) max_inflight: usize,
+    pub(super) max_connections: usize,
+    pub(super) allowed_users: Vec<u32>,
+    pub(super) requires_rdma: bool,
 }
 
-enum Listener {
+enum ListeningSocket {
     Tcp(tcp::TcpListener),
     Unix(socket::Listener),
 }
 
 /// One listening socket. TCP and RDMA share it if their URLs have the same host and port.
-pub(super) struct Door {
-    listener: Listener,
-    /// As they were given, so with any port 0.
-    terms: Vec<(Url, Limits)>,
+pub(super) struct Listener {
+    socket: ListeningSocket,
+    /// One for each backend. A URL is as it was given, so its port may be 0.
+    offers: Vec<(Url, ConnectionLimits)>,
 }
 
-impl Offer {
-    /// Returns the doors, and each URL as a client would give it.
-    pub(super) fn open_doors(&self) -> Result<(Vec<Door>, Vec<String>)> {
+impl ServerSettings {
+    /// Returns the listeners, and each URL as a client would give it.
+    pub(super) fn listen(&self) -> Result<(Vec<Listener>, Vec<String>)> {
         check_service(&self.service)?;
         check_range("max_connections", self.max_connections, 1..=MAX_CONNECTIONS)?;
-        let (mut doors, mut urls) = (Vec::<Door>::new(), Vec::new());
+        let (mut listeners, mut urls) = (Vec::<Listener>::new(), Vec::new());
         for text in &self.urls {
             let url: Url = text.parse()?;
-            let limits = Limits::new(
+            let limits = ConnectionLimits::new(
                 url.request_bytes.unwrap_or(self.max_request_bytes),
                 url.reply_bytes.unwrap_or(self.max_reply_bytes),
                 self.max_inflight,
             )?;
-            let index = match doors.iter().position(|door| door.can_share_with(&url)) {
+            let index = match listeners.iter().position(|listener| listener.can_share_with(&url)) {
                 Some(index) => index,
                 None => {
-                    doors.push(Door::open(&url, !self.allowed_users.is_empty())?);
-                    doors.len() - 1
+                    listeners.push(Listener::open(&url, !self.allowed_users.is_empty())?);
+                    listeners.len() - 1
                 }
             };
-            let door = &mut doors[index];
-            let specific = door.bound().map(|bound| bound.ip()).filter(|local| !local.is_unspecified());
+            let listener = &mut listeners[index];
+            let specific = listener.bound().map(|bound| bound.ip()).filter(|local| !local.is_unspecified());
             if let Some(local) = specific.filter(|_| url.backend == Backend::Rdma && self.requires_rdma) {
                 Domain::open(&url.rdma, local)?;
             }
-            urls.push(Url { port: door.bound().map_or(0, |bound| bound.port()), ..url.clone() }.to_string());
-            door.terms.push((url, limits));
+            urls.push(Url { port: listener.bound().map_or(0, |bound| bound.port()), ..url.clone() }.to_string());
+            listener.offers.push((url, limits));
         }
-        Ok((doors, urls))
+        Ok((listeners, urls))
     }
 }
 
-impl Door {
+impl Listener {
     fn open(url: &Url, open_to_all: bool) -> Result<Self> {
-        let listener = match url.backend {
-            Backend::SharedMemory => socket::Listener::bind(&url.location(), open_to_all).map(Listener::Unix),
-            _ => net::listen(&url.host_port().resolve()?).map(Listener::Tcp).map_err(Into::into),
+        let socket = match url.backend {
+            Backend::SharedMemory => socket::Listener::bind(&url.location(), open_to_all).map(ListeningSocket::Unix),
+            _ => net::listen(&url.host_port().resolve()?).map(ListeningSocket::Tcp).map_err(Into::into),
         };
-        Ok(Self { listener: listener.map_err(|cause| net::cannot_listen(url, cause))?, terms: Vec::new() })
+        Ok(Self { socket: socket.map_err(|cause| net::cannot_listen(url, cause))?, offers: Vec::new() })
     }
 
     fn bound(&self) -> Option<SocketAddr> {
-        if let Listener::Tcp(listener) = &self.listener { Some(listener.address()) } else { None }
+        if let ListeningSocket::Tcp(listener) = &self.socket { Some(listener.address()) } else { None }
     }
 
     fn can_share_with(&self, url: &Url) -> bool {
-        let is_twin = |(other, _): &(Url, _)| {
+        let differs_only_in_backend = |(other, _): &(Url, _)| {
             other.backend != url.backend && (&other.place, other.port) == (&url.place, url.port)
         };
-        self.bound().is_some() && url.backend != Backend::SharedMemory && self.terms.iter().all(is_twin)
+        self.bound().is_some()
+            && url.backend != Backend::SharedMemory
+            && self.offers.iter().all(differs_only_in_backend)
     }
 
-    pub(super) fn terms_for(&self, backend: Option<Backend>) -> Option<&(Url, Limits)> {
-        self.terms.iter().find(|(url, _)| Some(url.backend) == backend)
+    pub(super) fn offer_for(&self, backend: Option<Backend>) -> Option<&(Url, ConnectionLimits)> {
+        self.offers.iter().find(|(url, _)| Some(url.backend) == backend)
     }
 }
 
-impl Accept for Door {
-    type Connection = Socket;
+impl Accept for Listener {
+    type Connection = HandshakeSocket;
 
-    fn accept(&self) -> rustix::io::Result<Socket> {
-        match &self.listener {
-            Listener::Tcp(listener) => listener.accept().map(Socket::Tcp),
-            Listener::Unix(listener) => listener.accept().map(Socket::Unix),
+    fn accept(&self) -> rustix::io::Result<HandshakeSocket> {
+        match &self.socket {
+            ListeningSocket::Tcp(listener) => listener.accept().map(HandshakeSocket::Tcp),
+            ListeningSocket::Unix(listener) => listener.accept().map(HandshakeSocket::Unix),
         }
     }
 }
 
-impl AsFd for Door {
+impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        match &self.listener {
-            Listener::Tcp(listener) => listener.as_fd(),
-            Listener::Unix(listener) => listener.as_fd(),
+        match &self.socket {
+            ListeningSocket::Tcp(listener) => listener.as_fd(),
+            ListeningSocket::Unix(listener) => listener.as_fd(),
         }
     }
 }

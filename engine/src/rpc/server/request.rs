@@ -5,9 +5,8 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering;
 
-use super::table::{ANSWERED, Berth, Exchange, KEPT, Table};
+use super::slots::{ConnectionShared, Exchange, RequestSlot};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rpc::Backend;
 use crate::rpc::wire::status;
@@ -17,24 +16,24 @@ use crate::rpc::wire::status;
 /// A handler may keep it and answer later, from any thread. A connection's answers leave in the
 /// order of its requests. It stays usable after its client has gone or its server has stopped.
 /// Dropping it answers with the status -1.
-pub struct Request(NonNull<Berth>);
+pub struct Request(NonNull<RequestSlot>);
 
-// SAFETY: it has its exchange to itself, and the exchange keeps the table alive.
+// SAFETY: it has its exchange to itself, and the exchange keeps its connection alive.
 unsafe impl Send for Request {}
 // SAFETY: its shared methods only read.
 unsafe impl Sync for Request {}
 
 impl Request {
     /// # Safety
-    /// The exchange is filled in and has its table, and the caller leaves it alone until it is answered.
+    /// The exchange is filled in and has its connection, and the caller leaves it alone until it is answered.
     #[inline(always)]
-    pub(super) unsafe fn new(berth: &Berth) -> Self {
-        Self(berth.into())
+    pub(super) unsafe fn new(slot: &RequestSlot) -> Self {
+        Self(slot.into())
     }
 
     #[inline(always)]
     fn exchange(&self) -> &Exchange {
-        // SAFETY: the exchange is ours, and keeps its berth alive.
+        // SAFETY: the exchange is ours, and keeps its slot alive.
         unsafe { &*self.0.as_ref().exchange.get() }
     }
 
@@ -45,14 +44,14 @@ impl Request {
     }
 
     #[inline(always)]
-    fn table(&self) -> &Table {
-        self.exchange().table.as_deref().expect("a request has its table until it is answered")
+    fn shared(&self) -> &ConnectionShared {
+        self.exchange().connection.as_deref().expect("a request has its connection until it is answered")
     }
 
     /// A forked child does not get the connection's memory.
     #[inline(always)]
     fn is_inherited(&self) -> bool {
-        self.table().seat.lineage.is_inherited()
+        self.shared().permit.lineage.is_inherited()
     }
 
     /// The application's number for what is asked. It is never [`OP_ECHO`](crate::rpc::OP_ECHO).
@@ -76,29 +75,35 @@ impl Request {
     /// Its connection's number in this server, from 1.
     #[inline]
     pub fn connection(&self) -> u64 {
-        self.table().seat.connection
+        self.shared().permit.number
     }
 
     /// What carried it.
     #[inline]
     pub fn backend(&self) -> Backend {
-        self.table().backend
+        self.shared().backend
     }
 
     /// Its bytes, which the client cannot change any more.
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        let payload = self.exchange().payload;
-        // SAFETY: the table keeps the memory, which nothing writes until the answer.
-        unsafe { std::slice::from_raw_parts(payload.address as _, if self.is_inherited() { 0 } else { payload.len }) }
+        if self.is_inherited() {
+            return &[];
+        }
+        let exchange = self.exchange();
+        // SAFETY: nothing writes the payload until the answer.
+        unsafe { self.shared().requests.bytes(exchange.slot, exchange.payload.clone()) }
     }
 
     /// The room for the reply. It may hold earlier replies of the same connection.
     #[inline]
     pub fn reply(&mut self) -> &mut [u8] {
-        let reply = self.exchange().reply;
-        // SAFETY: the table keeps the memory, which is this request's alone until the answer.
-        unsafe { std::slice::from_raw_parts_mut(reply.address as _, if self.is_inherited() { 0 } else { reply.len }) }
+        if self.is_inherited() {
+            return &mut [];
+        }
+        let (exchange, replies) = (self.exchange(), &self.shared().replies);
+        // SAFETY: the room is this request's alone until the answer.
+        unsafe { replies.bytes_mut(exchange.slot, replies.body(exchange.reply_capacity)) }
     }
 
     /// Both at once.
@@ -117,21 +122,21 @@ impl Request {
             let asked = bytes.start.max(bytes.end);
             return Err(Error::limit(ErrorKind::InvalidArgument, "the reply's capacity", asked, capacity));
         }
-        let (table, bytes) = (self.table(), bytes.start as u32..bytes.end as u32);
-        let Some(outlet) = table.outlet.as_ref().filter(|_| !bytes.is_empty() && !table.is_gone()) else {
+        let (shared, bytes) = (self.shared(), bytes.start as u32..bytes.end as u32);
+        let Some(rdma) = shared.rdma.as_ref().filter(|_| !bytes.is_empty() && !shared.is_gone()) else {
             return Ok(());
         };
         // The worker may be this very thread, or blocked, so it cannot be left to make room.
-        let posted = outlet.reclaim().and_then(|has_reclaimed| {
+        let posted = rdma.reclaim().and_then(|has_reclaimed| {
             if has_reclaimed {
-                table.notify();
+                shared.wake_worker();
             }
-            outlet.post_piece(&table.replies, self.exchange(), bytes.clone())
+            rdma.post_piece(&shared.replies, self.exchange(), bytes.clone())
         });
         match posted {
             Ok(true) => self.exchange_mut().sent_early.insert(bytes),
             Ok(false) => {}
-            Err(_) => table.mark_gone(),
+            Err(_) => shared.mark_gone(),
         }
         Ok(())
     }
@@ -170,7 +175,7 @@ impl Request {
         Self(unsafe { NonNull::new_unchecked(raw.cast()) })
     }
 
-    /// After this the exchange is not ours.
+    /// Gives the exchange back to the worker, so `self` must not be used again.
     #[inline(always)]
     fn finish(&mut self, status: i32, len: usize) {
         if self.is_inherited() {
@@ -178,11 +183,11 @@ impl Request {
         }
         let exchange = self.exchange_mut();
         (exchange.status, exchange.reply_len) =
-            if len > exchange.reply.len { (status::TOO_BIG, 0) } else { (status, len as u32) };
-        let Some(table) = exchange.table.take() else { return };
-        // SAFETY: `table` keeps the berth. Release: the worker that sees this sees the answer.
-        if unsafe { self.0.as_ref() }.state.swap(ANSWERED, Ordering::Release) == KEPT {
-            table.notify();
+            if len > exchange.reply_capacity { (status::TOO_BIG, 0) } else { (status, len as u32) };
+        let Some(connection) = exchange.connection.take() else { return };
+        // SAFETY: `connection` keeps the slot alive, and this is our last use of the exchange.
+        if unsafe { self.0.as_ref().give_back() } {
+            connection.wake_worker();
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::{Arrival, Identity, Local, MessageLimits, RdmaOptions, Verb, Writer};
+use super::{Arrival, MessageLimits, QueuePairAddress, RdmaOptions, RegisteredBytes, Verb, Writer};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) enum Domain {}
@@ -41,14 +41,15 @@ unreachable_methods!(Registration {
 });
 
 unreachable_methods!(QueuePair {
-    [] identity() -> Identity;
-    [] connect(&Identity) -> Result<()>;
-    [unsafe] post(&[(Verb, Local)], u64) -> Result<()>;
-    [unsafe] post_receive(Local) -> Result<()>;
+    [] address() -> QueuePairAddress;
+    [] connect(&QueuePairAddress) -> Result<()>;
+    [unsafe] post(&[(Verb, RegisteredBytes)], u64) -> Result<()>;
+    [unsafe] post_receive(RegisteredBytes) -> Result<()>;
+    [] expect_immediate() -> Result<()>;
     [] next_sent() -> Result<Option<u64>>;
     [] next_arrival() -> Result<Option<Arrival>>;
     [] arm() -> ();
-    [] clear() -> ();
+    [] clear_wake_ups() -> ();
     [] fail() -> ();
 });
 

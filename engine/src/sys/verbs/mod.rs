@@ -29,7 +29,7 @@ pub(crate) const MAX_CHAIN: usize = 100;
 
 /// What the other end needs to know of a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Identity {
+pub(crate) struct QueuePairAddress {
     pub(crate) number: u32,
     pub(crate) first_sequence_number: u32,
     pub(crate) gid: [u8; 16],
@@ -71,7 +71,7 @@ pub(crate) enum Writer {
 /// Registered bytes of ours.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only a NIC reads it"))]
-pub(crate) struct Local {
+pub(crate) struct RegisteredBytes {
     pub(crate) address: usize,
     pub(crate) len: u32,
     pub(crate) key: u32,

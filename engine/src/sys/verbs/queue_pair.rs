@@ -12,7 +12,7 @@ use rdma_mummy_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as Stat
 use super::domain::Domain;
 use super::library::VerbsLibrary;
 use super::object::{VerbsObject, check};
-use super::{Arrival, Identity, Local, MAX_CHAIN, Verb};
+use super::{Arrival, MAX_CHAIN, QueuePairAddress, RegisteredBytes, Verb};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::random;
 
@@ -27,7 +27,7 @@ pub(crate) struct QueuePair {
     arrived: VerbsObject<sys::ibv_cq>,
     channel: VerbsObject<sys::ibv_comp_channel>,
     domain: Domain,
-    identity: Identity,
+    address: QueuePairAddress,
     inline_bytes: u32,
 }
 
@@ -71,13 +71,13 @@ impl QueuePair {
                 }
             }
             let raw = VerbsObject::new("ibv_create_qp", raw, library.ibv_destroy_qp)?;
-            let identity = Identity {
+            let address = QueuePairAddress {
                 number: (*raw.get()).qp_num,
                 first_sequence_number: random::seed()? as u32 & 0xff_ffff,
                 gid: gid.octets(),
                 mtu: port.active_mtu,
             };
-            let pair = Self { raw, sent, arrived, channel, domain, identity, inline_bytes };
+            let pair = Self { raw, sent, arrived, channel, domain, address, inline_bytes };
             let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
             pair.move_to(State::IBV_QPS_INIT, mask, |attributes| {
                 attributes.port_num = pair.domain.gid.port;
@@ -101,19 +101,19 @@ impl QueuePair {
         check("ibv_modify_qp", unsafe { (self.library().ibv_modify_qp)(self.raw.get(), &mut attributes, mask) })
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        self.identity
+    pub(crate) fn address(&self) -> QueuePairAddress {
+        self.address
     }
 
     /// Readies it to exchange with `peer`, with the settings that ofl's peers use.
-    pub(crate) fn connect(&self, peer: &Identity) -> Result<()> {
+    pub(crate) fn connect(&self, peer: &QueuePairAddress) -> Result<()> {
         if !(sys::ibv_mtu::IBV_MTU_256..=sys::ibv_mtu::IBV_MTU_4096).contains(&peer.mtu) {
             return Err(Error::new(ErrorKind::Protocol, format!("the peer's MTU code is {}, not 1 to 5", peer.mtu)));
         }
         let route = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
         let mask = route | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
         self.move_to(State::IBV_QPS_RTR, mask, |attributes| {
-            attributes.path_mtu = self.identity.mtu.min(peer.mtu);
+            attributes.path_mtu = self.address.mtu.min(peer.mtu);
             (attributes.dest_qp_num, attributes.rq_psn) = (peer.number, peer.first_sequence_number & 0xff_ffff);
             (attributes.max_dest_rd_atomic, attributes.min_rnr_timer) = (1, 12);
             (attributes.ah_attr.is_global, attributes.ah_attr.port_num) = (1, self.domain.gid.port);
@@ -126,7 +126,7 @@ impl QueuePair {
         let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
         self.move_to(State::IBV_QPS_RTS, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC, |attributes| {
             (attributes.timeout, attributes.retry_cnt, attributes.rnr_retry) = (14, 7, 7);
-            (attributes.sq_psn, attributes.max_rd_atomic) = (self.identity.first_sequence_number, 1);
+            (attributes.sq_psn, attributes.max_rd_atomic) = (self.address.first_sequence_number, 1);
         })
     }
 
@@ -135,7 +135,7 @@ impl QueuePair {
     /// # Safety
     /// The bytes stay registered until then, or until the queue pair has gone.
     #[inline]
-    pub(crate) unsafe fn post(&self, chain: &[(Verb, Local)], id: u64) -> Result<()> {
+    pub(crate) unsafe fn post(&self, chain: &[(Verb, RegisteredBytes)], id: u64) -> Result<()> {
         let mut works = ArrayVec::<(sys::ibv_send_wr, sys::ibv_sge), MAX_CHAIN>::new();
         for &(verb, local) in chain {
             // SAFETY: zero is valid in every field.
@@ -168,12 +168,19 @@ impl QueuePair {
         }
     }
 
-    /// Receives complete in the order of their posting. An empty one takes an immediate.
+    /// Posts an empty receive, which the peer's next write with an immediate uses up.
+    #[inline]
+    pub(crate) fn expect_immediate(&self) -> Result<()> {
+        // SAFETY: it gives the NIC no bytes.
+        unsafe { self.post_receive(RegisteredBytes::default()) }
+    }
+
+    /// Receives complete in the order of their posting.
     ///
     /// # Safety
     /// The bytes are the NIC's until the receive has completed, or the queue pair has gone.
     #[inline]
-    pub(crate) unsafe fn post_receive(&self, into: Local) -> Result<()> {
+    pub(crate) unsafe fn post_receive(&self, into: RegisteredBytes) -> Result<()> {
         let mut element = element(into);
         let mut work =
             sys::ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: &mut element, num_sge: (into.len > 0).into() };
@@ -205,7 +212,7 @@ impl QueuePair {
     }
 
     /// Makes the descriptor unreadable again.
-    pub(crate) fn clear(&self) {
+    pub(crate) fn clear_wake_ups(&self) {
         let (mut queue, mut context) = (null_mut(), null_mut());
         // SAFETY: the channel lives and does not block, and each event names one of our queues.
         unsafe {
@@ -240,7 +247,7 @@ impl QueuePair {
 }
 
 #[inline(always)]
-fn element(local: Local) -> sys::ibv_sge {
+fn element(local: RegisteredBytes) -> sys::ibv_sge {
     sys::ibv_sge { addr: local.address as u64, length: local.len, lkey: local.key }
 }
 
@@ -265,7 +272,7 @@ mod tests {
             let domain =
                 Domain::open(&RdmaOptions { traffic_class, service_level, ..RdmaOptions::default() }, local).unwrap();
             let (near, far) = (domain.queue_pair(1, 1).unwrap(), domain.queue_pair(1, 1).unwrap());
-            near.connect(&far.identity()).unwrap();
+            near.connect(&far.address()).unwrap();
             // SAFETY: zero is valid in every attribute, and the call writes one struct of each kind.
             let route = unsafe {
                 let (mut attributes, mut init): (sys::ibv_qp_attr, _) = (zeroed(), zeroed());
