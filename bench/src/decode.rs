@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use spinlane::rpc::{Call, Client, ClientConfig, OP_ECHO, Request, ServerConfig};
 use spinlane::{Blocks, Buffer, Device, Engine, Event, Idle, KvCache, KvLayout, KvShape, LaneConfig, Offer, Ticket};
 
-use crate::harness::{Common, Line, Partner, Report, Row, Samples, pin};
+use crate::harness::{Common, ControlSocket, Partner, Report, Row, Samples, pin};
 use crate::relay::floor::Slot;
 use crate::relay::forms::{Link, PLAIN};
 use crate::relay::{Pair, Payload};
@@ -36,7 +36,7 @@ pub struct Decode {
 }
 
 /// A link on which the second process offers its cache, and the first may keep pulling it.
-struct Station {
+struct Puller {
     link: Link,
     cache: KvCache,
     ids: Vec<u32>,
@@ -46,7 +46,7 @@ struct Station {
     _memory: Buffer,
 }
 
-impl Station {
+impl Puller {
     fn new(pair: &Pair<'_>, device: Device) -> Result<Self> {
         let mut link = Link::new(pair, &LaneConfig::new().device(device).idle(Idle::Spin))?;
         let memory = Buffer::zeroed(device, SHAPE.block_count * LAYERS as usize * 2 * SHAPE.piece_bytes)?;
@@ -94,39 +94,39 @@ impl Station {
 }
 
 /// Tickets cross in shared memory. The count that ends the second process's work has no ticket.
-struct Mailbox {
+struct TicketMailbox {
     slot: Slot,
     count: u64,
 }
 
 const END: u64 = u64::MAX;
 
-struct Stepper {
-    station: Station,
+struct DecodeSteps {
+    puller: Puller,
     client: Client,
-    mailbox: Mailbox,
+    mailbox: TicketMailbox,
     request: Payload,
     tensor: Payload,
 }
 
-impl Stepper {
+impl DecodeSteps {
     fn step(&mut self, samples: &mut [Samples; 2]) -> Result<()> {
-        let (link, count) = (&mut self.station.link, self.mailbox.count + 1);
+        let (link, count) = (&mut self.puller.link, self.mailbox.count + 1);
         self.request.stamp(count);
         self.tensor.stamp(count);
         let start = Instant::now();
         // SAFETY: each operation is waited for, and after an error the lane is dropped first.
         let (request, tensor) = unsafe { (self.request.lend(0, CALL_BYTES), self.tensor.lend(0, PUT_BYTES)) };
         link.lane.rpc_call(SMALL, self.client, Call::new(OP_ECHO).part_in(0..CALL_BYTES), request, &PLAIN)?;
-        self.station.complete()?;
-        let (called, link) = (Instant::now(), &mut self.station.link);
+        self.puller.complete()?;
+        let (called, link) = (Instant::now(), &mut self.puller.link);
         let ticket = link.lane.put(SMALL, link.endpoint, tensor, &PLAIN)?.1;
         let bytes = ticket.as_bytes();
         // SAFETY: any ticket fits, and the last one has been read since its put has completed.
         unsafe { self.mailbox.slot.data(Ticket::MAX_BYTES).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         self.mailbox.count = count;
         self.mailbox.slot.written().set(count << 16 | bytes.len() as u64);
-        self.station.complete()?;
+        self.puller.complete()?;
         samples[1].push(called.elapsed());
         samples[0].push(called - start);
         Ok(())
@@ -139,17 +139,17 @@ impl Stepper {
         report: &mut Report,
         name: &str,
         time: Duration,
-        mut load: impl FnMut(&mut Station, bool) -> Result<u64>,
+        mut load: impl FnMut(&mut Puller, bool) -> Result<u64>,
     ) -> Result<()> {
         let (mut samples, mut loaded_time, mut bytes) = (<[[Samples; 2]; 2]>::default(), Duration::ZERO, 0);
         // The first two rounds only warm up.
         for round in 0..2 * (ROUNDS + 1) {
             let (is_loaded, start) = (round % 2 == 1, Instant::now());
-            let bytes_before = load(&mut self.station, is_loaded)?;
+            let bytes_before = load(&mut self.puller, is_loaded)?;
             while start.elapsed() < time.max(Duration::from_millis(8)) / 2 {
                 self.step(&mut samples[usize::from(is_loaded)])?;
             }
-            let bytes_after = load(&mut self.station, false)?;
+            let bytes_after = load(&mut self.puller, false)?;
             match round {
                 1 => samples = Default::default(),
                 _ if is_loaded => {
@@ -175,7 +175,7 @@ impl Stepper {
 
 /// What the two threads of a process share.
 #[derive(Default)]
-struct Switches {
+struct ThreadFlags {
     is_wanted: AtomicBool,
     is_pulling: AtomicBool,
     is_over: AtomicBool,
@@ -183,23 +183,23 @@ struct Switches {
 }
 
 /// Ends the other thread, or its wait, however this one ends.
-struct Over<'a>(&'a Switches);
+struct StopOnDrop<'a>(&'a ThreadFlags);
 
-impl Drop for Over<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.is_over.store(true, Ordering::SeqCst);
     }
 }
 
-impl Switches {
-    fn drive(&self, station: &mut Station, core: usize) -> Result<()> {
-        let _over = Over(self);
+impl ThreadFlags {
+    fn drive(&self, puller: &mut Puller, core: usize) -> Result<()> {
+        let _stop = StopOnDrop(self);
         pin(core)?;
         while !self.is_over.load(Ordering::SeqCst) {
-            station.is_loaded = self.is_wanted.load(Ordering::SeqCst);
-            station.poll()?;
-            self.pulled_bytes.store(station.pulled_bytes, Ordering::SeqCst);
-            self.is_pulling.store(station.is_loaded || station.is_pulling, Ordering::SeqCst);
+            puller.is_loaded = self.is_wanted.load(Ordering::SeqCst);
+            puller.poll()?;
+            self.pulled_bytes.store(puller.pulled_bytes, Ordering::SeqCst);
+            self.is_pulling.store(puller.is_loaded || puller.is_pulling, Ordering::SeqCst);
         }
         Ok(())
     }
@@ -217,8 +217,8 @@ impl Decode {
     /// Runs the benchmark and prints its results.
     pub fn run(self) -> Result<()> {
         let cores = self.common.cores()?;
-        if let Some((_, line)) = Line::to_parent()? {
-            return self.play(&line, &cores, None);
+        if let Some((_, control_socket)) = ControlSocket::to_parent()? {
+            return self.play(&control_socket, &cores, None);
         }
         let mut report = self.common.report()?;
         if !report.has_cores("decode", 5, &cores)? {
@@ -226,80 +226,81 @@ impl Decode {
         }
         Buffer::zeroed(self.device, 1)?;
         let partner = Partner::spawn("owner")?;
-        self.play(&partner.line, &cores, Some(&mut report))?;
+        self.play(&partner.control_socket, &cores, Some(&mut report))?;
         partner.finish()
     }
 
-    fn play(&self, line: &Line, cores: &[usize], report: Option<&mut Report>) -> Result<()> {
-        let pair = Pair { line, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
-        let (station, mut bulk) = (Station::new(&pair, self.device)?, Station::new(&pair, self.device)?);
-        let (mailbox, switches) =
-            (Mailbox { slot: Slot::new(&pair, Ticket::MAX_BYTES)?, count: 0 }, Switches::default());
+    fn play(&self, control_socket: &ControlSocket, cores: &[usize], report: Option<&mut Report>) -> Result<()> {
+        let pair =
+            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
+        let (puller, mut bulk) = (Puller::new(&pair, self.device)?, Puller::new(&pair, self.device)?);
+        let (mailbox, flags) =
+            (TicketMailbox { slot: Slot::new(&pair, Ticket::MAX_BYTES)?, count: 0 }, ThreadFlags::default());
         let bulk_core = pair.core(1);
-        let station = std::thread::scope(|scope| {
-            let (driver, over) = (scope.spawn(|| switches.drive(&mut bulk, bulk_core)), Over(&switches));
+        let puller = std::thread::scope(|scope| {
+            let (driver, over) = (scope.spawn(|| flags.drive(&mut bulk, bulk_core)), StopOnDrop(&flags));
             pin(pair.core(0))?;
             let played = match report {
-                Some(report) => lead(&pair, station, mailbox, &switches, report),
-                None => follow(&pair, station, &mailbox),
+                Some(report) => lead(&pair, puller, mailbox, &flags, report),
+                None => follow(&pair, puller, &mailbox),
             };
             drop(over);
             driver.join().expect("the thread does not panic").and(played)
         })?;
         // Neither side may hang up while the other still polls.
-        line.swap::<_, ()>(&())?;
-        drop(station);
+        control_socket.swap::<_, ()>(&())?;
+        drop(puller);
         Ok(())
     }
 }
 
 fn lead(
     pair: &Pair<'_>,
-    mut station: Station,
-    mailbox: Mailbox,
-    switches: &Switches,
+    mut puller: Puller,
+    mailbox: TicketMailbox,
+    flags: &ThreadFlags,
     report: &mut Report,
-) -> Result<Station> {
-    let client = station
+) -> Result<Puller> {
+    let client = puller
         .link
         .lane
-        .rpc_open(&ClientConfig::new(pair.line.recv::<String>()?, "decode").max_request_bytes(CALL_BYTES))?;
-    station.link.lane.rpc_connect_blocking(client, &PLAIN)?;
+        .rpc_open(&ClientConfig::new(pair.control_socket.recv::<String>()?, "decode").max_request_bytes(CALL_BYTES))?;
+    puller.link.lane.rpc_connect_blocking(client, &PLAIN)?;
     let (request, tensor) = (Payload::new(Device::Cpu, CALL_BYTES)?, Payload::new(Device::Cpu, PUT_BYTES)?);
-    let mut stepper = Stepper { station, client, mailbox, request, tensor };
-    stepper.measure(report, "other-lane", pair.time, |_, is_loaded| switches.set(is_loaded))?;
-    stepper.measure(report, "same-lane", pair.time, |station, is_loaded| {
-        station.unload()?;
-        station.is_loaded = is_loaded;
-        Ok(station.pulled_bytes)
+    let mut steps = DecodeSteps { puller, client, mailbox, request, tensor };
+    steps.measure(report, "other-lane", pair.time, |_, is_loaded| flags.set(is_loaded))?;
+    steps.measure(report, "same-lane", pair.time, |puller, is_loaded| {
+        puller.unload()?;
+        puller.is_loaded = is_loaded;
+        Ok(puller.pulled_bytes)
     })?;
-    stepper.mailbox.slot.written().set(END);
-    Ok(stepper.station)
+    steps.mailbox.slot.written().set(END);
+    Ok(steps.puller)
 }
 
-fn follow(pair: &Pair<'_>, station: Station, mailbox: &Mailbox) -> Result<Station> {
+fn follow(pair: &Pair<'_>, puller: Puller, mailbox: &TicketMailbox) -> Result<Puller> {
     let config = ServerConfig::new(format!("o1shm://bench-{}", std::process::id()), "decode");
     let server = pair.engine.rpc_server(&config.workers_on([pair.cores[4]]).idle(Idle::Spin))?;
     server.start(|request: Request| drop(request))?;
-    pair.line.send(&server.urls()[0])?;
+    pair.control_socket.send(&server.urls()[0])?;
     let mut tensor = Payload::new(Device::Cpu, PUT_BYTES)?;
     // After the tensor, so that an error drops the lane first.
-    let mut station = station;
+    let mut puller = puller;
     for count in 1..END >> 16 {
         let heading = loop {
             match mailbox.slot.written().0.load(Ordering::Acquire) {
-                END => return Ok(station),
+                END => return Ok(puller),
                 heading if heading >> 16 == count => break heading,
-                _ => drop(station.poll()?),
+                _ => drop(puller.poll()?),
             }
         };
         let len = usize::from(heading as u16).min(Ticket::MAX_BYTES);
         // SAFETY: the first process leaves the mailbox alone until the get has ended, and that is waited for.
         let (ticket, room) =
             unsafe { (std::slice::from_raw_parts(mailbox.slot.data(len), len), tensor.lend(0, PUT_BYTES)) };
-        station.link.lane.get(SMALL, station.link.endpoint, &Ticket::from_bytes(ticket)?, room, &PLAIN)?;
-        station.complete()?;
+        puller.link.lane.get(SMALL, puller.link.endpoint, &Ticket::from_bytes(ticket)?, room, &PLAIN)?;
+        puller.complete()?;
         ensure!(tensor.has_stamp(count), "a put arrived with wrong bytes");
     }
-    Ok(station)
+    Ok(puller)
 }

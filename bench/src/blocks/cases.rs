@@ -6,7 +6,7 @@ use anyhow::Result;
 use spinlane::{Device, Path};
 
 use super::name_of;
-use super::rig::{Direction, Load, Method, Rig};
+use super::setup::{CopySetup, Direction, Load, Method};
 use crate::harness::{Report, alternate};
 
 const PIECE_BYTES: usize = 4096;
@@ -50,17 +50,23 @@ impl Case {
     }
 }
 
-pub(super) fn throughput(rig: &mut Rig, load: Load, cases: &[Case], caps: &[u32], report: &mut Report) -> Result<()> {
+pub(super) fn throughput(
+    setup: &mut CopySetup,
+    load: Load,
+    cases: &[Case],
+    caps: &[u32],
+    report: &mut Report,
+) -> Result<()> {
     let settings: Vec<_> = cases.iter().flat_map(|case| case.settings(caps)).collect();
     if settings.is_empty() {
         return Ok(());
     }
-    let (scatter, peers) = (rig.scatter(load)?, rig.peers());
+    let (scatter, peers) = (setup.scatter(load)?, setup.peers());
     let mut methods: Vec<_> = settings.iter().map(|setting| setting.1).chain(peers.iter().map(|peer| peer.1)).collect();
-    let paths = methods.iter().map(|&method| rig.check(&scatter, method).map(|()| rig.path));
+    let paths = methods.iter().map(|&method| setup.check(&scatter, method).map(|()| setup.path));
     let paths = paths.collect::<Result<Vec<_>>>()?;
     methods.push(Method::Contiguous);
-    let timings = rig.race(&scatter, &methods)?;
+    let timings = setup.race(&scatter, &methods)?;
     let floor = timings[methods.len() - 1];
     for (((name, _), &timing), path) in settings.iter().zip(&timings).zip(paths) {
         let mut row = load.row(name, timing).floor(floor);
@@ -74,27 +80,27 @@ pub(super) fn throughput(rig: &mut Rig, load: Load, cases: &[Case], caps: &[u32]
     Ok(())
 }
 
-pub(super) fn latency(rig: &mut Rig, direction: Direction, report: &mut Report) -> Result<()> {
+pub(super) fn latency(setup: &mut CopySetup, direction: Direction, report: &mut Report) -> Result<()> {
     let (load, method) = (Load { direction, piece_bytes: PIECE_BYTES, pieces: 1 }, Method::Lane(None, None));
-    let scatter = rig.scatter(load)?;
-    rig.check(&scatter, method)?;
-    let timings = rig.race(&scatter, &[method, Method::Contiguous])?;
+    let scatter = setup.scatter(load)?;
+    setup.check(&scatter, method)?;
+    let timings = setup.race(&scatter, &[method, Method::Contiguous])?;
     report.row(&load.row(&name_of(Case::Latency), timings[0]).floor(timings[1]))
 }
 
 /// The floor is the call that queues one contiguous copy, with its event. The CPU has none.
-pub(super) fn submit(rig: &mut Rig, direction: Direction, report: &mut Report) -> Result<()> {
+pub(super) fn submit(setup: &mut CopySetup, direction: Direction, report: &mut Report) -> Result<()> {
     let load = Load { direction, piece_bytes: PIECE_BYTES, pieces: SUBMITTED_PIECES };
     let methods = [Method::Lane(None, None), Method::Contiguous];
-    let scatter = rig.scatter(load)?;
-    rig.check(&scatter, methods[0])?;
+    let scatter = setup.scatter(load)?;
+    setup.check(&scatter, methods[0])?;
     let timings =
-        alternate(rig.time, 1 + usize::from(direction != Direction::WithinHost), |contender, count, samples| {
+        alternate(setup.time, 1 + usize::from(direction != Direction::WithinHost), |contender, count, samples| {
             (0..count).try_for_each(|_| {
                 let start = Instant::now();
-                rig.start(&scatter, methods[contender])?;
+                setup.start(&scatter, methods[contender])?;
                 samples.push(start.elapsed());
-                rig.finish(methods[contender])
+                setup.finish(methods[contender])
             })
         })?;
     let row = load.row(&name_of(Case::Submit), timings[0]);

@@ -3,7 +3,7 @@
 mod cases;
 mod cuda;
 mod product;
-mod rig;
+mod setup;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
@@ -12,7 +12,7 @@ use spinlane::Device;
 use crate::harness::{Common, Report, pin};
 use crate::{format_size, parse_size};
 use cases::Case;
-use rig::{Direction, Load, MAX_BYTES, Rig};
+use setup::{CopySetup, Direction, Load, MAX_BYTES};
 
 /// The options of `bench blocks`.
 #[derive(Debug, clap::Args)]
@@ -69,15 +69,15 @@ impl Blocks {
         let directions = select(&self.directions, self.device, Direction::suits)?;
         let loads = self.loads(&directions);
         let largest = loads.iter().map(Load::bytes).chain([cases::SUBMITTED_BYTES]).max().unwrap_or(0);
-        let mut rig =
-            Rig::new(self.device, largest, self.common.time).with_context(|| format!("cannot use {}", self.device))?;
+        let mut setup = CopySetup::new(self.device, largest, self.common.time)
+            .with_context(|| format!("cannot use {}", self.device))?;
         pin(cores[0])?;
         let mut report = self.common.report()?;
         if let Device::Cuda(ordinal) = self.device {
             let gpu = spinlane::gpus()?.into_iter().find(|gpu| gpu.ordinal == ordinal);
             report.note(format_args!("{}: {}", self.device, gpu.map(|gpu| gpu.name).unwrap_or_default()))?;
         }
-        self.run_cases(&mut rig, &cases, &directions, &loads, &mut report)
+        self.run_cases(&mut setup, &cases, &directions, &loads, &mut report)
     }
 
     fn loads(&self, directions: &[Direction]) -> Vec<Load> {
@@ -94,25 +94,25 @@ impl Blocks {
 
     fn run_cases(
         &self,
-        rig: &mut Rig,
+        setup: &mut CopySetup,
         cases: &[Case],
         directions: &[Direction],
         loads: &[Load],
         report: &mut Report,
     ) -> Result<()> {
         for &load in loads {
-            cases::throughput(rig, load, cases, &self.sms, report)?;
+            cases::throughput(setup, load, cases, &self.sms, report)?;
         }
         for &direction in directions {
             if cases.contains(&Case::Latency) {
-                cases::latency(rig, direction, report)?;
+                cases::latency(setup, direction, report)?;
             }
             if cases.contains(&Case::Submit) {
-                cases::submit(rig, direction, report)?;
+                cases::submit(setup, direction, report)?;
             }
         }
         if cases.contains(&Case::Product) {
-            product::run(rig, self.device, loads, &self.sms, report)?;
+            product::run(setup, self.device, loads, &self.sms, report)?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use spinlane::{Buffer, Device};
 
 use super::cases::Case;
 use super::cuda::Queue;
-use super::rig::{Load, Method, Rig, Scatter};
+use super::setup::{CopySetup, Load, Method, Scatter};
 use crate::harness::{Report, alternate};
 
 const LIBRARIES: [&CStr; 3] = [c"libcublas.so.13", c"libcublas.so.12", c"libcublas.so"];
@@ -32,7 +32,7 @@ type Gemm = unsafe extern "C" fn(
 ) -> c_int;
 
 /// cuBLAS and its handle last as long as the process.
-struct Product {
+struct MatrixProduct {
     queue: Queue,
     handle: Handle,
     gemm: Gemm,
@@ -40,8 +40,8 @@ struct Product {
     matrices: [Buffer; 3],
 }
 
-impl Product {
-    fn load(rig: &mut Rig, device: Device) -> Result<Option<Self>> {
+impl MatrixProduct {
+    fn load(setup: &mut CopySetup, device: Device) -> Result<Option<Self>> {
         // SAFETY: the names end with a zero, and cuBLAS is safe to load.
         let open = |name: &CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
         let Some(library) = LIBRARIES.into_iter().map(open).find(|library| !library.is_null()) else { return Ok(None) };
@@ -60,7 +60,8 @@ impl Product {
             std::mem::transmute::<*mut c_void, Gemm>(find(c"cublasGemmEx")?)
         };
         // Zeros would draw less power than real weights, and run faster.
-        let noise: Vec<u8> = (0..1 << 22).flat_map(|_| (rig.random() as u16 & 0x8fff | 0x2000).to_le_bytes()).collect();
+        let noise: Vec<u8> =
+            (0..1 << 22).flat_map(|_| (setup.random() as u16 & 0x8fff | 0x2000).to_le_bytes()).collect();
         let [weights, input, output] =
             [HIDDEN * PROJECTED, HIDDEN * MAX_TOKENS, PROJECTED * MAX_TOKENS].map(|elements| {
                 let mut matrix = Buffer::zeroed(device, (2 * elements).next_multiple_of(noise.len()))?;
@@ -103,10 +104,10 @@ impl Product {
     }
 
     /// Copies back to back until the products have run. Returns the copies, and how long they took.
-    fn copy_beside(&self, rig: &mut Rig, scatter: &Scatter, method: Method) -> Result<(usize, Duration)> {
+    fn copy_beside(&self, setup: &mut CopySetup, scatter: &Scatter, method: Method) -> Result<(usize, Duration)> {
         let (start, mut copies) = (Instant::now(), 0);
         while !self.queue.has_ended()? {
-            rig.copy(scatter, method)?;
+            setup.copy(scatter, method)?;
             copies += 1;
         }
         Ok((copies, start.elapsed()))
@@ -114,22 +115,28 @@ impl Product {
 }
 
 /// A row's time is that of one product, and its floor the same with no copy beside it.
-pub(super) fn run(rig: &mut Rig, device: Device, loads: &[Load], caps: &[u32], report: &mut Report) -> Result<()> {
-    let Some(product) = Product::load(rig, device)? else {
+pub(super) fn run(
+    setup: &mut CopySetup,
+    device: Device,
+    loads: &[Load],
+    caps: &[u32],
+    report: &mut Report,
+) -> Result<()> {
+    let Some(product) = MatrixProduct::load(setup, device)? else {
         return report
             .note(format_args!("{:<20} skipped: put the folder of libcublas.so on LD_LIBRARY_PATH", "product"));
     };
     let settings = [Case::Default, Case::Kernel, Case::CopyEngine].into_iter().flat_map(|case| case.settings(caps));
-    let peers = rig.peers().into_iter().chain([("contiguous", Method::Contiguous)]);
+    let peers = setup.peers().into_iter().chain([("contiguous", Method::Contiguous)]);
     let methods: Vec<_> = settings.chain(peers.map(|(name, method)| (name.into(), method))).collect();
     for (phase, tokens) in PHASES {
         let products = product.calibrate(tokens)?;
         for &load in loads {
-            let (scatter, mut moved) = (rig.scatter(load)?, vec![(0, Duration::ZERO); methods.len()]);
-            let timings = alternate(rig.time, methods.len() + 1, |contender, _, samples| {
+            let (scatter, mut moved) = (setup.scatter(load)?, vec![(0, Duration::ZERO); methods.len()]);
+            let timings = alternate(setup.time, methods.len() + 1, |contender, _, samples| {
                 product.launch(tokens, products)?;
                 if let Some(&(_, method)) = methods.get(contender) {
-                    let (copies, time) = product.copy_beside(rig, &scatter, method)?;
+                    let (copies, time) = product.copy_beside(setup, &scatter, method)?;
                     moved[contender] = (moved[contender].0 + copies, moved[contender].1 + time);
                 }
                 product.queue.await_end()?;

@@ -1,15 +1,15 @@
 //! What the benchmarks share. Like the rest of this crate, it promises no stable API.
 //!
 //! ```no_run
-//! use spinlane_bench::harness::{Common, Line, Partner, Row, alternate, pin};
+//! use spinlane_bench::harness::{Common, ControlSocket, Partner, Row, alternate, pin};
 //!
 //! fn run(common: &Common) -> anyhow::Result<()> {
 //!     let cores = common.cores()?;
 //!     // The second process has the same arguments, so it comes here too.
-//!     if let Some((_role, line)) = Line::to_parent()? {
+//!     if let Some((_role, control_socket)) = ControlSocket::to_parent()? {
 //!         pin(cores[1])?;
-//!         while let Some(number) = line.recv::<Option<u32>>()? {
-//!             line.send(&number)?;
+//!         while let Some(number) = control_socket.recv::<Option<u32>>()? {
+//!             control_socket.send(&number)?;
 //!         }
 //!         return Ok(());
 //!     }
@@ -20,10 +20,10 @@
 //!     let partner = Partner::spawn("echo")?;
 //!     pin(cores[0])?;
 //!     let timings = alternate(common.time, 2, |_contender, count, samples| {
-//!         samples.time_each(count, |_| partner.line.swap::<_, u32>(&Some(7)).map(drop))
+//!         samples.time_each(count, |_| partner.control_socket.swap::<_, u32>(&Some(7)).map(drop))
 //!     })?;
 //!     report.row(&Row::new("echo", 4, timings[0]).floor(timings[1]))?;
-//!     partner.line.send(&None::<u32>)?;
+//!     partner.control_socket.send(&None::<u32>)?;
 //!     partner.finish()
 //! }
 //! ```
@@ -41,7 +41,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 pub use cores::{choose_cores, pin, spin_until};
-pub use process::{Line, Partner};
+pub use process::{ControlSocket, Partner};
 pub use report::{Report, Row, time as format_time};
 pub use rounds::{Samples, Timing, alternate};
 

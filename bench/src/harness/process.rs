@@ -1,4 +1,4 @@
-//! A second process, which is this program with the same arguments, and the line to it.
+//! A second process, which is this program with the same arguments, and the control socket to it.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -22,10 +22,10 @@ const GONE: &str = "the benchmark's other process has ended";
 
 /// Carries values of up to 64 KiB as JSON, and descriptors. It is for set-up, not for timed work.
 #[derive(Debug)]
-pub struct Line(OwnedFd);
+pub struct ControlSocket(OwnedFd);
 
-impl Line {
-    /// In a process that [`Partner::spawn`] started, its role and its end of the line.
+impl ControlSocket {
+    /// In a process that [`Partner::spawn`] started, its role and its end of the control socket.
     pub fn to_parent() -> Result<Option<(String, Self)>> {
         let Ok(role) = std::env::var(ROLE) else { return Ok(None) };
         let socket = std::io::stdin().as_fd().try_clone_to_owned()?;
@@ -37,7 +37,11 @@ impl Line {
     /// Sends one value.
     pub fn send<T: Serialize + ?Sized>(&self, value: &T) -> Result<()> {
         let bytes = serde_json::to_vec(value)?;
-        ensure!(bytes.len() <= MAX_MESSAGE_BYTES, "a message of {} bytes is too long for the line", bytes.len());
+        ensure!(
+            bytes.len() <= MAX_MESSAGE_BYTES,
+            "a message of {} bytes is too long for the control socket",
+            bytes.len()
+        );
         retry_on_intr(|| rustix::net::send(&self.0, &bytes, SendFlags::NOSIGNAL)).context(GONE).map(drop)
     }
 
@@ -83,14 +87,14 @@ impl Line {
 /// A child process. It is killed when this is dropped, or when the thread that started it ends.
 #[derive(Debug)]
 pub struct Partner {
-    /// Our end of the line.
-    pub line: Line,
+    /// Our end of the control socket.
+    pub control_socket: ControlSocket,
     child: Child,
 }
 
 impl Partner {
     /// Runs this program again, with the arguments and the CPU mask that it started with. There,
-    /// [`Line::to_parent`] gives `role`.
+    /// [`ControlSocket::to_parent`] gives `role`.
     pub fn spawn(role: &str) -> Result<Self> {
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -104,7 +108,10 @@ impl Partner {
                 Ok(rustix::thread::sched_setaffinity(None, &mask)?)
             });
         }
-        Ok(Self { line: Line(ours), child: command.spawn().context("cannot start the benchmark's other process")? })
+        Ok(Self {
+            control_socket: ControlSocket(ours),
+            child: command.spawn().context("cannot start the benchmark's other process")?,
+        })
     }
 
     /// Its process id.
@@ -115,7 +122,7 @@ impl Partner {
     /// Hangs up, waits for it to exit, and fails if it did.
     pub fn finish(mut self) -> Result<()> {
         // It fails only if the child has gone already.
-        let _ = rustix::net::shutdown(&self.line.0, rustix::net::Shutdown::Write);
+        let _ = rustix::net::shutdown(&self.control_socket.0, rustix::net::Shutdown::Write);
         let status = self.child.wait()?;
         ensure!(status.success(), "the benchmark's other process ended with {status}");
         Ok(())

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use spinlane::{Buffer, Device, Engine};
 
-use super::floor::{Bare, Ping};
+use super::floor::{BareNixl, Ping};
 use super::forms::{Channel, Control, Fetcher, Gets, Link, Pages, Tickets};
 use super::{Case, Nixl, omni};
-use crate::harness::{Line, Partner, Report, Row, Timing, pin};
+use crate::harness::{ControlSocket, Partner, Report, Row, Timing, pin};
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 use crate::relay::{gpu, usage};
@@ -28,8 +28,8 @@ impl Nixl {
         ensure!(is_suited, "the case wake does not run on {}; change --device", self.device);
         // Now, so that a bad device is reported once, and the driver's threads are not pinned.
         Buffer::zeroed(self.device, 1).with_context(|| format!("cannot use {}", self.device))?;
-        if let Some((_, line)) = Line::to_parent()? {
-            return self.run_cases(&line, &cores, None);
+        if let Some((_, control_socket)) = ControlSocket::to_parent()? {
+            return self.run_cases(&control_socket, &cores, None);
         }
         let mut report = self.common.report()?;
         if !report.has_cores("nixl", 2, &cores)? {
@@ -48,13 +48,19 @@ impl Nixl {
             setting("UCX_NET_DEVICES")
         ))?;
         let partner = Partner::spawn("second")?;
-        self.run_cases(&partner.line, &cores, Some(&mut report))?;
+        self.run_cases(&partner.control_socket, &cores, Some(&mut report))?;
         partner.finish()
     }
 
     /// The first process is the one that has the report.
-    fn run_cases(&self, line: &Line, cores: &[usize], mut report: Option<&mut Report>) -> Result<()> {
-        let pair = Pair { line, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
+    fn run_cases(
+        &self,
+        control_socket: &ControlSocket,
+        cores: &[usize],
+        mut report: Option<&mut Report>,
+    ) -> Result<()> {
+        let pair =
+            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
         if let Device::Cuda(ordinal) = self.device {
             gpu::enter(ordinal)?;
         }
@@ -77,7 +83,7 @@ impl Nixl {
     fn ticket(&self, pair: &Pair<'_>, len: usize) -> Result<Row> {
         let mut payload = Payload::new(self.device, len)?;
         let tickets = Tickets::new(pair, self.device, &payload)?;
-        let (path, bare) = (tickets.link.path.clone(), Bare::new(pair, self.device, &payload)?);
+        let (path, bare) = (tickets.link.path.clone(), BareNixl::new(pair, self.device, &payload)?);
         let mut carriers: [Box<dyn Carrier>; 2] = [Box::new((Control::new(pair)?, bare)), Box::new(tickets)];
         let timings = pair.compare(&mut carriers, &mut payload, None)?;
         drop(carriers);
@@ -90,14 +96,14 @@ impl Nixl {
         } else if self.device != Device::Cpu {
             row = row.with("speedup", timings[0].p50_ns / timings[1].p50_ns);
         }
-        Ok(row.with("path", pair.line.swap::<_, String>(&path.name())?))
+        Ok(row.with("path", pair.control_socket.swap::<_, String>(&path.name())?))
     }
 }
 
 fn get(pair: &Pair<'_>, device: Device, len: usize) -> Result<Row> {
     let mut payload = Payload::new(device, len)?;
-    let (mut gets, mut bare) = (Gets::new(pair, device, &payload)?, Bare::new(pair, device, &payload)?);
-    let mut ping = Ping(Bare::new(pair, device, &payload)?);
+    let (mut gets, mut bare) = (Gets::new(pair, device, &payload)?, BareNixl::new(pair, device, &payload)?);
+    let mut ping = Ping(BareNixl::new(pair, device, &payload)?);
     let timings = compare(pair, &mut [&mut gets, &mut bare, &mut ping], &mut payload)?;
     Ok(Row::new("get", len, timings[0])
         .floor(timings[1])
@@ -109,7 +115,7 @@ fn get(pair: &Pair<'_>, device: Device, len: usize) -> Result<Row> {
 fn pages(pair: &Pair<'_>, device: Device, page_bytes: usize) -> Result<Row> {
     let mut payload = Payload::new(device, CACHE_BYTES)?;
     let (mut pages, mut gets) = (Pages::new(pair, device, &payload, page_bytes)?, Gets::new(pair, device, &payload)?);
-    let mut bare = Bare::new(pair, device, &payload)?;
+    let mut bare = BareNixl::new(pair, device, &payload)?;
     let timings = compare(pair, &mut [&mut pages, &mut bare, &mut gets], &mut payload)?;
     Ok(Row::new("pages", CACHE_BYTES, timings[0])
         .floor(timings[1])
@@ -126,7 +132,7 @@ fn wake(pair: &Pair<'_>) -> Result<Row> {
         ensure!(link.lane.wait(Some(PARKED_TIME))?.is_none(), "an idle lane had an event");
         Ok(())
     })?;
-    let theirs: f64 = pair.line.swap(&cpu_percent)?;
+    let theirs: f64 = pair.control_socket.swap(&cpu_percent)?;
     let mut carriers: [Box<dyn Carrier>; 1] = [Box::new(Channel(link))];
     let parked = pair.compare(&mut carriers, &mut payload, Some(PAUSE))?[0];
     let awake = pair.compare(&mut carriers, &mut payload, None)?[0];
@@ -139,10 +145,10 @@ fn compare(pair: &Pair<'_>, fetchers: &mut [&mut dyn Fetcher], payload: &mut Pay
         let fetcher = &mut *fetchers[round.contender];
         if !pair.is_sender {
             payload.fill(round.seed)?;
-            pair.line.send(&())?;
+            pair.control_socket.send(&())?;
             return (0..round.count).try_for_each(|_| fetcher.serve(payload));
         }
-        pair.line.recv::<()>()?;
+        pair.control_socket.recv::<()>()?;
         for number in 0..round.count {
             let time = fetcher.fetch(payload)?;
             // The first ones warm the caches that the last contender took over.

@@ -15,7 +15,7 @@ use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 
 /// An agent on each side, and a prepared READ of the other side's payload into this side's.
-pub(super) struct Bare {
+pub(super) struct BareNixl {
     read: XferRequest,
     _registration: RegistrationHandle,
     agent: Agent,
@@ -52,7 +52,7 @@ impl NixlDescriptor for Memory {
     }
 }
 
-impl Bare {
+impl BareNixl {
     /// The payload must outlive the result.
     pub(super) fn new(pair: &Pair<'_>, device: Device, payload: &Payload) -> Result<Self> {
         let config = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };
@@ -63,7 +63,8 @@ impl Bare {
         agent.create_backend("UCX", &parameters)?;
         let memory = Memory { address: payload.as_ptr().addr(), len: payload.len(), device };
         let registration = agent.register_memory(&memory, None).context("NIXL cannot register the payload")?;
-        let (metadata, far_address): (Vec<u8>, usize) = pair.line.swap(&(agent.get_local_md()?, memory.address))?;
+        let (metadata, far_address): (Vec<u8>, usize) =
+            pair.control_socket.swap(&(agent.get_local_md()?, memory.address))?;
         let remote = agent.load_remote_md(&metadata)?;
 
         let list = |address| {
@@ -122,7 +123,7 @@ impl Bare {
     }
 }
 
-impl Fetcher for Bare {
+impl Fetcher for BareNixl {
     fn serve(&mut self, _: &mut Payload) -> Result<()> {
         self.await_notification()
     }
@@ -134,7 +135,7 @@ impl Fetcher for Bare {
 }
 
 /// A word over the control plane, the READ, and its notification.
-impl Carrier for (Control, Bare) {
+impl Carrier for (Control, BareNixl) {
     fn send(&mut self, _: &mut Payload) -> Result<()> {
         self.0.tell(b"go")?;
         self.1.await_notification()
@@ -147,7 +148,7 @@ impl Carrier for (Control, Bare) {
 }
 
 /// A notification, and one back.
-pub(super) struct Ping(pub(super) Bare);
+pub(super) struct Ping(pub(super) BareNixl);
 
 impl Fetcher for Ping {
     fn serve(&mut self, _: &mut Payload) -> Result<()> {

@@ -42,10 +42,10 @@ impl Control {
     pub(super) fn new(pair: &Pair<'_>) -> Result<Self> {
         let socket = if pair.is_sender {
             let (ours, theirs) = UnixDatagram::pair()?;
-            pair.line.send_fd(theirs.as_fd())?;
+            pair.control_socket.send_fd(theirs.as_fd())?;
             ours
         } else {
-            pair.line.recv_fd()?.into()
+            pair.control_socket.recv_fd()?.into()
         };
         socket.set_nonblocking(true)?;
         Ok(Self(socket))
@@ -94,7 +94,7 @@ impl Link {
         let endpoint = lane.open(&config)?;
         // SAFETY: every case makes its payload first, so drops it last.
         unsafe { lane.register_memory(endpoint, payload.as_ptr(), payload.len(), device) }?;
-        let metadata: Vec<u8> = pair.line.swap(&lane.metadata(endpoint)?)?;
+        let metadata: Vec<u8> = pair.control_socket.swap(&lane.metadata(endpoint)?)?;
         let peer = if pair.is_sender {
             lane.connect_by_metadata_blocking(endpoint, &metadata, &PLAIN.path(Path::Nixl).timeout(CONNECT_TIMEOUT))?
         } else {

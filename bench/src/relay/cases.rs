@@ -94,7 +94,7 @@ fn wake(pair: &Pair<'_>) -> Result<Row> {
         if pair.is_sender { link.send(&mut payload) } else { link.recv(&mut payload) }?;
     }
     let memory_bytes = usage::resident_bytes_beyond_pools()?;
-    let theirs: (f64, u64) = pair.line.swap(&(cpu_percent, memory_bytes))?;
+    let theirs: (f64, u64) = pair.control_socket.swap(&(cpu_percent, memory_bytes))?;
     let mut carriers: [Box<dyn Carrier>; 2] = [Box::new(SleepingFloor::new(pair, SMALL_BYTES)?), Box::new(link)];
     let timings = pair.compare(&mut carriers, &mut payload, Some(PAUSE))?;
     Ok(Row::new("wake", SMALL_BYTES, timings[1])

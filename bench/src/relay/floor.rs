@@ -110,10 +110,13 @@ pub(crate) struct SleepingFloor {
 
 impl SleepingFloor {
     pub(crate) fn new(pair: &Pair<'_>, len: usize) -> Result<Self> {
-        let bell =
-            if pair.is_sender { rustix::event::eventfd(0, EventfdFlags::CLOEXEC)? } else { pair.line.recv_fd()? };
+        let bell = if pair.is_sender {
+            rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?
+        } else {
+            pair.control_socket.recv_fd()?
+        };
         if pair.is_sender {
-            pair.line.send_fd(bell.as_fd())?;
+            pair.control_socket.send_fd(bell.as_fd())?;
         }
         Ok(Self { floor: Floor::new(pair, len)?, bell })
     }

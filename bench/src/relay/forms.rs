@@ -24,7 +24,7 @@ impl Link {
     pub(crate) fn new(pair: &Pair<'_>, config: &LaneConfig) -> Result<Self> {
         let mut lane = pair.engine.lane(config)?;
         let endpoint = lane.open(&EndpointConfig::new())?;
-        let address: String = pair.line.swap(&lane.endpoint_info(endpoint)?.address)?;
+        let address: String = pair.control_socket.swap(&lane.endpoint_info(endpoint)?.address)?;
         let peer = if pair.is_sender {
             lane.accept_blocking(endpoint, Some(CONNECT_TIMEOUT))?
         } else {

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use spinlane::{Buffer, Device, Engine};
 
-use crate::harness::{Common, Line, Partner, Report, pin};
+use crate::harness::{Common, ControlSocket, Partner, Report, pin};
 use crate::{format_size, parse_size};
 use cases::Case;
 pub use pair::{Carrier, Pair, Rival};
@@ -60,8 +60,8 @@ impl Relay {
         }
         // Now, so that a bad device is reported once, and the driver's threads are not pinned.
         Buffer::zeroed(self.device, 1).with_context(|| format!("cannot use {}", self.device))?;
-        if let Some((_, line)) = Line::to_parent()? {
-            return self.run_cases(&line, &cores, rival, None);
+        if let Some((_, control_socket)) = ControlSocket::to_parent()? {
+            return self.run_cases(&control_socket, &cores, rival, None);
         }
         let mut report = self.common.report()?;
         if let Device::Cuda(ordinal) = self.device {
@@ -72,19 +72,20 @@ impl Relay {
             report.note(format_args!("Round trips from core {sender} to core {receiver}, with the bytes checked"))?;
         }
         let receiver = Partner::spawn("receiver")?;
-        self.run_cases(&receiver.line, &cores, rival, Some(&mut report))?;
+        self.run_cases(&receiver.control_socket, &cores, rival, Some(&mut report))?;
         receiver.finish()
     }
 
     /// The sender is the process that has the report.
     fn run_cases(
         &self,
-        line: &Line,
+        control_socket: &ControlSocket,
         cores: &[usize],
         rival: Option<Rival>,
         mut report: Option<&mut Report>,
     ) -> Result<()> {
-        let pair = Pair { line, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
+        let pair =
+            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
         if let Device::Cuda(ordinal) = self.device {
             gpu::enter(ordinal)?;
         }

@@ -9,7 +9,7 @@ use spinlane::Engine;
 use spinlane_ring::segment::{Access, HUGE_PAGE_BYTES, Segment};
 
 use super::payload::Payload;
-use crate::harness::{Line, Samples, Timing, alternate};
+use crate::harness::{ControlSocket, Samples, Timing, alternate};
 
 /// One way to get a payload from the first process to the second.
 pub trait Carrier {
@@ -71,7 +71,7 @@ impl Round {
 /// One process's view of the run.
 pub struct Pair<'a> {
     /// To the other process.
-    pub line: &'a Line,
+    pub control_socket: &'a ControlSocket,
     /// Whether this is the first.
     pub is_sender: bool,
     pub(crate) engine: Engine,
@@ -91,10 +91,10 @@ impl Pair<'_> {
         if self.is_sender {
             let (segment, fd) = Segment::create("bench", len, Access::ReadWrite)?;
             segment.populate()?;
-            self.line.send_fd(fd.as_fd())?;
+            self.control_socket.send_fd(fd.as_fd())?;
             return Ok(segment);
         }
-        let segment = Segment::join(self.line.recv_fd()?.as_fd(), len, Access::ReadWrite)?;
+        let segment = Segment::join(self.control_socket.recv_fd()?.as_fd(), len, Access::ReadWrite)?;
         segment.prefault();
         Ok(segment)
     }
@@ -130,24 +130,24 @@ impl Pair<'_> {
         mut play: impl FnMut(Round, &mut Samples) -> Result<()>,
     ) -> Result<Vec<Timing>> {
         if !self.is_sender {
-            while let Some(round) = self.line.recv::<Option<Round>>()? {
-                self.line.send(&())?;
+            while let Some(round) = self.control_socket.recv::<Option<Round>>()? {
+                self.control_socket.send(&())?;
                 let result = play(round, &mut Samples::default());
-                self.line.send(&result.as_ref().map_err(|error| format!("{error:#}")))?;
+                self.control_socket.send(&result.as_ref().map_err(|error| format!("{error:#}")))?;
                 result?;
             }
-            return self.line.recv();
+            return self.control_socket.recv();
         }
         let mut seed = 0;
         let timings = alternate(self.time, contenders, |contender, count, samples| {
             seed += 1;
             let round = Round { contender, count, seed };
-            self.line.swap::<_, ()>(&Some(round))?;
+            self.control_socket.swap::<_, ()>(&Some(round))?;
             play(round, samples)?;
-            self.line.recv::<Result<(), String>>()?.map_err(|error| anyhow!("the receiver failed: {error}"))
+            self.control_socket.recv::<Result<(), String>>()?.map_err(|error| anyhow!("the receiver failed: {error}"))
         })?;
-        self.line.send(&None::<Round>)?;
-        self.line.send(&timings)?;
+        self.control_socket.send(&None::<Round>)?;
+        self.control_socket.send(&timings)?;
         Ok(timings)
     }
 }

@@ -114,7 +114,7 @@ impl Carrier for BareRing {
 }
 
 /// One thread's part in [`scale`]. The payload is dropped last.
-struct Strand {
+struct ThreadStreams {
     carriers: [Box<dyn Carrier + Send>; 2],
     payload: Payload,
 }
@@ -122,17 +122,20 @@ struct Strand {
 /// The time for each message of all that are sent, by the floor and by the channel: on one pair
 /// of threads, and then on `pairs`.
 pub(super) fn scale(pair: &Pair<'_>, pairs: usize) -> Result<Vec<Timing>> {
-    let strand = |_| -> Result<Strand> {
-        Ok(Strand { carriers: [Box::new(BareRing::new(pair)?), Box::new(Stream::new(pair)?)], payload: payload()? })
+    let streams = |_| -> Result<ThreadStreams> {
+        Ok(ThreadStreams {
+            carriers: [Box::new(BareRing::new(pair)?), Box::new(Stream::new(pair)?)],
+            payload: payload()?,
+        })
     };
-    let mut strands = (0..pairs).map(strand).collect::<Result<Vec<_>>>()?;
+    let mut all_streams = (0..pairs).map(streams).collect::<Result<Vec<_>>>()?;
     let threads_of = |contender| if contender < 2 { 1 } else { pairs };
     let timings = pair.rounds(4, |round, samples| {
         let threads = threads_of(round.contender);
         let waiting = &AtomicUsize::new(threads);
         let spans = std::thread::scope(|scope| {
-            let start = |(thread, strand)| scope.spawn(move || play(pair, round, thread, strand, waiting));
-            let started: Vec<_> = strands[..threads].iter_mut().enumerate().map(start).collect();
+            let start = |(thread, streams)| scope.spawn(move || play(pair, round, thread, streams, waiting));
+            let started: Vec<_> = all_streams[..threads].iter_mut().enumerate().map(start).collect();
             started
                 .into_iter()
                 .map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
@@ -153,11 +156,11 @@ fn play(
     pair: &Pair<'_>,
     round: Round,
     thread: usize,
-    strand: &mut Strand,
+    streams: &mut ThreadStreams,
     waiting: &AtomicUsize,
 ) -> Result<(Instant, Instant)> {
     pin(pair.core(thread))?;
-    let (carrier, payload) = (&mut *strand.carriers[round.contender % 2], &mut strand.payload);
+    let (carrier, payload) = (&mut *streams.carriers[round.contender % 2], &mut streams.payload);
     if !pair.is_sender {
         let start = Instant::now();
         return round.receive(carrier, payload).map(|()| (start, Instant::now()));

@@ -13,10 +13,10 @@ pub(super) struct Socket(TcpStream);
 impl Socket {
     pub(super) fn new(pair: &Pair<'_>) -> Result<Self> {
         let stream = if pair.is_sender {
-            TcpStream::connect(pair.line.recv::<String>()?)?
+            TcpStream::connect(pair.control_socket.recv::<String>()?)?
         } else {
             let listener = TcpListener::bind("127.0.0.1:0")?;
-            pair.line.send(&listener.local_addr()?.to_string())?;
+            pair.control_socket.send(&listener.local_addr()?.to_string())?;
             listener.accept()?.0
         };
         stream.set_nodelay(true)?;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use spinlane::rpc::{Call, Client, ClientConfig, Request, Server, ServerConfig};
 use spinlane::{Device, Engine, Idle, Lane, LaneConfig};
 
-use crate::harness::{Common, Line, Partner, Report, Row, Timing, pin};
+use crate::harness::{Common, ControlSocket, Partner, Report, Row, Timing, pin};
 use crate::relay::floor::Floor;
 use crate::relay::forms::PLAIN;
 use crate::relay::{Carrier, Pair, Payload};
@@ -49,12 +49,12 @@ fn stamp_reply(request: &[u8], reply: &mut [u8]) {
 }
 
 /// The clients in the first process, and their server in the second.
-enum Native {
+enum NativeRpc {
     Calling { lane: Box<Lane>, client: Client },
     Serving { _server: Box<Server> },
 }
 
-impl Native {
+impl NativeRpc {
     /// One of the connections is used, and the others stay idle.
     fn new(pair: &Pair<'_>, is_tcp: bool, connections: usize) -> Result<Self> {
         if !pair.is_sender {
@@ -70,22 +70,23 @@ impl Native {
                 stamp_reply(payload, reply);
                 request.answer(0, len);
             })?;
-            pair.line.swap::<_, ()>(&server.urls()[0])?;
+            pair.control_socket.swap::<_, ()>(&server.urls()[0])?;
             return Ok(Self::Serving { _server: Box::new(server) });
         }
-        let config = ClientConfig::new(pair.line.recv::<String>()?, SERVICE).max_reply_bytes(16 << 20).max_inflight(1);
+        let config =
+            ClientConfig::new(pair.control_socket.recv::<String>()?, SERVICE).max_reply_bytes(16 << 20).max_inflight(1);
         let mut lane = pair.engine.lane(&LaneConfig::new().idle(Idle::Spin))?;
         let mut connect = || {
             let client = lane.rpc_open(&config)?;
             lane.rpc_connect_blocking(client, &PLAIN).map(|()| client)
         };
         let client = (1..connections).try_fold(connect()?, |_, _| connect())?;
-        pair.line.send(&())?;
+        pair.control_socket.send(&())?;
         Ok(Self::Calling { lane: Box::new(lane), client })
     }
 }
 
-impl Exchange for Native {
+impl Exchange for NativeRpc {
     fn call(&mut self, request: &mut Payload, reply: &mut Payload) -> Result<()> {
         let Self::Calling { lane, client } = self else { unreachable!("only the first process calls") };
         let op = if request.len() == reply.len() { spinlane::rpc::OP_ECHO } else { OP_STAMP };
@@ -128,8 +129,8 @@ impl Rpc {
     /// Runs the benchmark and prints its results.
     pub fn run(self) -> Result<()> {
         let (cores, library) = (self.common.cores()?, ofl::Library::find(self.libofl.as_deref())?);
-        if let Some((_, line)) = Line::to_parent()? {
-            return self.run_cases(&line, &cores, library.as_ref(), None);
+        if let Some((_, control_socket)) = ControlSocket::to_parent()? {
+            return self.run_cases(&control_socket, &cores, library.as_ref(), None);
         }
         let mut report = self.common.report()?;
         if !report.has_cores("rpc", 2, &cores)? {
@@ -139,18 +140,19 @@ impl Rpc {
             report.note("tcp-libofl           skipped: there is no libofl.so beside this program; give --libofl")?;
         }
         let server = Partner::spawn("server")?;
-        self.run_cases(&server.line, &cores, library.as_ref(), Some(&mut report))?;
+        self.run_cases(&server.control_socket, &cores, library.as_ref(), Some(&mut report))?;
         server.finish()
     }
 
     fn run_cases(
         &self,
-        line: &Line,
+        control_socket: &ControlSocket,
         cores: &[usize],
         library: Option<&ofl::Library>,
         mut report: Option<&mut Report>,
     ) -> Result<()> {
-        let pair = Pair { line, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
+        let pair =
+            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
         pin(pair.core(0))?;
         // The second of the contenders is the floor.
         let mut case = |name: &str, sizes: [usize; 2], contenders: &mut [&mut dyn Exchange]| {
@@ -160,14 +162,14 @@ impl Rpc {
             report.as_mut().map_or(Ok(()), |report| report.row(&row))
         };
         let (mut socket, small) = (bare::Socket::new(&pair)?, [SMALL_BYTES; 2]);
-        let (mut tcp, mut shm) = (Native::new(&pair, true, 1)?, Native::new(&pair, false, 1)?);
+        let (mut tcp, mut shm) = (NativeRpc::new(&pair, true, 1)?, NativeRpc::new(&pair, false, 1)?);
         case("tcp", small, &mut [&mut tcp, &mut socket])?;
         if let Some(library) = library {
             case("tcp-libofl", small, &mut [&mut ofl::Connection::new(&pair, library)?, &mut socket])?;
         }
         case("shm", small, &mut [&mut shm, &mut Floor::new(&pair, SMALL_BYTES)?])?;
-        case("tcp-64-connections", small, &mut [&mut Native::new(&pair, true, CONNECTIONS)?, &mut tcp])?;
-        case("shm-64-connections", small, &mut [&mut Native::new(&pair, false, CONNECTIONS)?, &mut shm])?;
+        case("tcp-64-connections", small, &mut [&mut NativeRpc::new(&pair, true, CONNECTIONS)?, &mut tcp])?;
+        case("shm-64-connections", small, &mut [&mut NativeRpc::new(&pair, false, CONNECTIONS)?, &mut shm])?;
         LARGE_SIZES
             .into_iter()
             .try_for_each(|len| case("request", [len, SMALL_BYTES], &mut [&mut tcp, &mut socket]))?;

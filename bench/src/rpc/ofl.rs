@@ -82,7 +82,7 @@ impl Connection {
                 let config = ClientConfig(
                     TCP,
                     LOOPBACK,
-                    pair.line.recv()?,
+                    pair.control_socket.recv()?,
                     LOOPBACK,
                     null(),
                     [0, -1],
@@ -103,7 +103,7 @@ impl Connection {
                 let start: unsafe extern "C" fn(Handle) -> c_int = library.function(c"ofl_server_start")?;
                 let server = create(&config, null_mut(), null_mut(), reason.as_mut_ptr(), reason.len());
                 ensure!(server.is_null() || start(server) == 0, "libofl's server did not start");
-                pair.line.send(&port)?;
+                pair.control_socket.send(&port)?;
                 server
             };
             ensure!(!handle.is_null(), "libofl failed: {:?}", CStr::from_bytes_until_nul(&reason)?);

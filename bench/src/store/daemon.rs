@@ -9,7 +9,7 @@ use spinlane::Device;
 use spinlane::store::{Client, ClientConfig, Lock, Server, ServerConfig, StoreConfig};
 use tempfile::TempDir;
 
-use crate::harness::{Line, Partner, pin};
+use crate::harness::{ControlSocket, Partner, pin};
 
 pub(super) const ROLE: &str = "daemon";
 
@@ -23,7 +23,7 @@ impl Daemon {
     pub(super) fn start(core: Option<usize>) -> Result<Self> {
         let folder = tempfile::tempdir().context("cannot make a folder for the store's socket")?;
         let (socket, process) = (folder.path().join("store"), Partner::spawn(ROLE)?);
-        process.line.swap::<_, ()>(&(&socket, core))?;
+        process.control_socket.swap::<_, ()>(&(&socket, core))?;
         Ok(Self { socket, process, _folder: folder })
     }
 
@@ -40,13 +40,13 @@ impl Daemon {
 }
 
 /// Runs until the parent hangs up.
-pub(super) fn serve(line: &Line, device: Device) -> Result<()> {
+pub(super) fn serve(control_socket: &ControlSocket, device: Device) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    let (socket, core): (PathBuf, Option<usize>) = line.recv()?;
+    let (socket, core): (PathBuf, Option<usize>) = control_socket.recv()?;
     let store = StoreConfig::new().device(device).retry_timeout(Some(std::time::Duration::from_secs(5)));
     let server = Server::bind(socket, &ServerConfig::new().store(store))?;
     core.map(pin).transpose()?;
-    line.send(&())?;
+    control_socket.send(&())?;
     Ok(server.run(std::io::stdin().as_fd(), |_| {})?)
 }

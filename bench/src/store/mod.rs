@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use spinlane::{Buffer, Device};
 
-use crate::harness::{Common, Line};
+use crate::harness::{Common, ControlSocket};
 use crate::parse_size;
 use model::Model;
 
@@ -57,11 +57,11 @@ impl Store {
     pub(crate) fn run(self) -> Result<()> {
         let cores = self.common.cores()?;
         ensure!(self.size / self.tensors as usize >= model::WORD_BYTES, "--size must give each tensor 8 bytes or more");
-        if let Some((role, line)) = Line::to_parent()? {
+        if let Some((role, control_socket)) = ControlSocket::to_parent()? {
             return match role.as_str() {
-                daemon::ROLE => daemon::serve(&line, self.device),
-                requests::ECHO_ROLE => requests::echo(&line),
-                weights::READER_ROLE => weights::attach_once(&line, self.device),
+                daemon::ROLE => daemon::serve(&control_socket, self.device),
+                requests::ECHO_ROLE => requests::echo(&control_socket),
+                weights::READER_ROLE => weights::attach_once(&control_socket, self.device),
                 _ => bail!("the benchmark has no role {role:?}"),
             };
         }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use spinlane::store::Lock;
 
 use super::daemon::Daemon;
-use crate::harness::{Line, Partner, Report, Row, Samples, alternate, pin};
+use crate::harness::{ControlSocket, Partner, Report, Row, Samples, alternate, pin};
 
 pub(super) const ECHO_ROLE: &str = "echo";
 const KEY: &str = "model.layers.17.self_attn.q_proj.weight";
@@ -26,8 +26,8 @@ pub(super) fn measure_metadata(time: Duration, cores: &[usize], report: &mut Rep
         }
         let (daemon, echo) = (Daemon::start(Some(cores[far_core]))?, Partner::spawn(ECHO_ROLE)?);
         let (mut bare, far) = UnixStream::pair()?;
-        echo.line.send(&cores[far_core])?;
-        echo.line.send_fd(far.as_fd())?;
+        echo.control_socket.send(&cores[far_core])?;
+        echo.control_socket.send_fd(far.as_fd())?;
         drop(far);
         pin(cores[0])?;
         let mut client = daemon.connect(Lock::Write)?;
@@ -49,9 +49,9 @@ pub(super) fn measure_metadata(time: Duration, cores: &[usize], report: &mut Rep
 }
 
 /// The floor's far side: a blocking read, then a write.
-pub(super) fn echo(line: &Line) -> Result<()> {
-    pin(line.recv()?)?;
-    let mut socket = UnixStream::from(line.recv_fd()?);
+pub(super) fn echo(control_socket: &ControlSocket) -> Result<()> {
+    pin(control_socket.recv()?)?;
+    let mut socket = UnixStream::from(control_socket.recv_fd()?);
     while socket.read_exact(&mut [0; REQUEST_BYTES]).is_ok() {
         socket.write_all(&[0; RESPONSE_BYTES])?;
     }

@@ -12,7 +12,7 @@ use spinlane::{Buffer, Device};
 use super::daemon::Daemon;
 use super::model::{self, Model};
 use super::torch::Torch;
-use crate::harness::{Line, Partner, Report, Row, Samples};
+use crate::harness::{ControlSocket, Partner, Report, Row, Samples};
 
 pub(super) const READER_ROLE: &str = "reader";
 
@@ -33,7 +33,7 @@ pub(super) fn measure(model: &Model, rounds: u32, mut torch: Option<Torch>, repo
             }
         }
         let reader = Partner::spawn(READER_ROLE)?;
-        let (attach, remap) = reader.line.swap(&daemon.socket)?;
+        let (attach, remap) = reader.control_socket.swap(&daemon.socket)?;
         reader.finish()?;
         attaches.push(attach);
         remaps.push(remap);
@@ -75,8 +75,8 @@ fn run_command(model: &Model, daemon: &Daemon) -> Result<()> {
 }
 
 /// A new process, which has a CUDA context and nothing else, as a restarted worker would.
-pub(super) fn attach_once(line: &Line, device: Device) -> Result<()> {
-    let socket: PathBuf = line.recv()?;
+pub(super) fn attach_once(control_socket: &ControlSocket, device: Device) -> Result<()> {
+    let socket: PathBuf = control_socket.recv()?;
     Buffer::zeroed(device, 1)?;
     let (attach, (mut client, weights)) = time(|| {
         let mut client = Client::connect(&socket, &ClientConfig::new())?;
@@ -88,5 +88,5 @@ pub(super) fn attach_once(line: &Line, device: Device) -> Result<()> {
     client.unmap()?;
     let (remap, ()) = time(|| Ok(client.remap(None)?))?;
     model::check(&weights)?;
-    line.send(&(attach, remap))
+    control_socket.send(&(attach, remap))
 }

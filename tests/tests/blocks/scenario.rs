@@ -20,12 +20,12 @@ pub fn shuffled(rng: &mut Rng, count: usize) -> Vec<u32> {
 }
 
 /// Random numbers, of which the lengths and offsets are multiples of one grain.
-struct Dice {
+struct GrainedRng {
     rng: Rng,
     grain: usize,
 }
 
-impl Dice {
+impl GrainedRng {
     fn length(&mut self, limits: &[usize]) -> usize {
         let limit = self.rng.pick(limits);
         (1 + self.rng.below(limit)).next_multiple_of(self.grain)
@@ -77,31 +77,31 @@ impl Dice {
 impl Scenario {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::new(seed);
-        let mut dice = Dice { grain: rng.pick(&[1, 1, 2, 4, 16, 256]), rng };
-        let cut = (dice.rng.below(3) == 0).then(|| dice.cut());
-        let (groups, layers) = (1 + dice.rng.below(GROUPS), 1 + dice.rng.below(6) as u32);
+        let mut random = GrainedRng { grain: rng.pick(&[1, 1, 2, 4, 16, 256]), rng };
+        let cut = (random.rng.below(3) == 0).then(|| random.cut());
+        let (groups, layers) = (1 + random.rng.below(GROUPS), 1 + random.rng.below(6) as u32);
         let mut sides = [Vec::new(), Vec::new()];
         for layer in 0..layers {
-            let group = dice.rng.below(groups) as u32;
-            for _ in 0..1 + dice.rng.below(2) {
-                let whole_bytes = dice.length(&[40, 700, 700, 13_000]);
+            let group = random.rng.below(groups) as u32;
+            for _ in 0..1 + random.rng.below(2) {
+                let whole_bytes = random.length(&[40, 700, 700, 13_000]);
                 for (side, regions) in sides.iter_mut().enumerate() {
                     let cut_end = |cut: Cut| cut.offsets[side] + (cut.rows - 1) * cut.pitches[side] + cut.row_bytes;
-                    let piece_bytes = cut.map_or(whole_bytes, |cut| cut_end(cut) + dice.gap());
+                    let piece_bytes = cut.map_or(whole_bytes, |cut| cut_end(cut) + random.gap());
                     regions.push(Region { offset: 0, stride: 0, piece_bytes, layer, group });
                 }
             }
         }
-        let Region { layer, group, .. } = dice.rng.pick(&sides[0]);
-        let layers = match dice.rng.below(2) {
+        let Region { layer, group, .. } = random.rng.pick(&sides[0]);
+        let layers = match random.rng.below(2) {
             0 => 0..u32::MAX,
-            _ => dice.rng.below(layer as usize + 1) as u32..layer + 1 + dice.rng.below(3) as u32,
+            _ => random.rng.below(layer as usize + 1) as u32..layer + 1 + random.rng.below(3) as u32,
         };
         let [from, to] = sides.map(|regions| {
-            let block_count = 1 + dice.rng.below(24);
-            dice.arrange(regions, block_count)
+            let block_count = 1 + random.rng.below(24);
+            random.arrange(regions, block_count)
         });
-        let (from_ids, to_ids) = dice.ids(from.block_count, to.block_count);
+        let (from_ids, to_ids) = random.ids(from.block_count, to.block_count);
         Self { from, to, selection: Selection { from_ids, to_ids, group, layers, cut } }
     }
 }

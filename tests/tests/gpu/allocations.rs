@@ -13,13 +13,13 @@ gpu_tests!(no_allocation_per_message);
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 
-struct Tally;
+struct CountingAllocator;
 
 #[global_allocator]
-static TALLY: Tally = Tally;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 // SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Tally {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the caller keeps the same contract.

@@ -43,7 +43,7 @@ impl Partner {
         let child = Child::spawn((node.address.clone(), driver, device), |parent, (address, driver, device)| {
             let mut node = Node::with(&lane_config(driver, device), &endpoint_config(device));
             let peer = node.connect(&address);
-            Servant { node, peer, spare: Vec::new(), loan: None }.serve(parent);
+            PartnerProcess { node, peer, spare: Vec::new(), loan: None }.serve(parent);
         });
         Self { child, peer: node.accept(), memory: device }
     }
@@ -191,7 +191,7 @@ fn encoded(answer: Answer) -> impl Message {
 }
 
 /// The partner's own side.
-struct Servant {
+struct PartnerProcess {
     node: Node,
     peer: Peer,
     /// Reused, because zeroing a new one waits for a time slice of the GPU.
@@ -199,7 +199,7 @@ struct Servant {
     loan: Option<(Loan, Path)>,
 }
 
-impl Servant {
+impl PartnerProcess {
     fn serve(&mut self, parent: &mut Line) -> ! {
         loop {
             let (verb, (seed, len), memory, path, mut tickets): Order = self.node.hear(parent);

@@ -50,9 +50,9 @@ impl Iceoryx2 {
         let name = format!("spinlane-bench/{}/{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
         let max_len = if pair.is_sender { message_bytes } else { 1 };
         let publisher = service(&name)?.publisher_builder().initial_max_slice_len(max_len).create()?;
-        let subscriber = service(&pair.line.swap::<_, String>(&name)?)?.subscriber_builder().create()?;
+        let subscriber = service(&pair.control_socket.swap::<_, String>(&name)?)?.subscriber_builder().create()?;
         // A sample that is sent before its subscriber exists is lost.
-        pair.line.swap::<_, ()>(&())?;
+        pair.control_socket.swap::<_, ()>(&())?;
         Ok(Box::new(Self { publisher, subscriber, message_bytes, _node: node }))
     }
 

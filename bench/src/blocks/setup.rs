@@ -32,7 +32,7 @@ impl Direction {
         (self == Self::WithinHost) == (device == Device::Cpu)
     }
 
-    /// Which of the rig's buffers are the source and the destination.
+    /// Which of the setup's buffers are the source and the destination.
     fn ends(self) -> [usize; 2] {
         match self {
             Self::ToHost => [1, 0],
@@ -92,7 +92,7 @@ pub(super) struct Scatter {
     lengths: Vec<usize>,
 }
 
-pub(super) struct Rig {
+pub(super) struct CopySetup {
     /// These two come first, so that their copies have ended when the buffers are freed.
     lane: Lane,
     queue: Option<Queue>,
@@ -104,7 +104,7 @@ pub(super) struct Rig {
     random: u64,
 }
 
-impl Rig {
+impl CopySetup {
     pub(super) fn new(device: Device, max_bytes: usize, time: Duration) -> Result<Self> {
         let lane = Engine::new()?.lane(&LaneConfig::new().device(device).idle(Idle::Spin))?;
         let len = 2 * max_bytes;
