@@ -13,8 +13,9 @@ pub fn parse_size(text: &str) -> Result<usize> {
     let (number, unit) = lower.split_at(lower.trim_end_matches(char::is_alphabetic).len());
     let number = number.strip_prefix('+').unwrap_or(number).trim_end();
     // The crate would read `1 5g` as 15 GiB, `4ib` as 4 bytes and `1.500` as 2.
-    let has_fraction_of_a_byte = matches!(unit, "" | "b") && number.contains('.') && !number.contains('e');
-    if number.contains(' ') || unit.starts_with('i') || has_fraction_of_a_byte {
+    let has_fraction_of_a_byte = matches!(unit, "" | "b") && number.contains('.');
+    let is_plain = number.chars().all(|character| character.is_ascii_digit() || character == '.');
+    if !is_plain || unit.starts_with('i') || has_fraction_of_a_byte {
         return Err(not_a_size());
     }
     if number.trim_start_matches('0').matches(char::is_numeric).count() > MAX_DIGITS {
@@ -46,7 +47,7 @@ mod tests {
 
     #[test]
     fn a_count_of_bytes_is_exact() {
-        for (text, bytes) in [("0", 0), ("64 B", 64), ("1_000_000", 1_000_000), ("1.5e9", 1_500_000_000)] {
+        for (text, bytes) in [("0", 0), ("64 B", 64), ("1000000", 1_000_000)] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
         assert_eq!(parse_size(&usize::MAX.to_string()), Ok(usize::MAX));
@@ -54,10 +55,10 @@ mod tests {
 
     #[test]
     fn what_could_be_misread_is_refused() {
-        for text in ["", "k", "-1", "1,5G", "1 5g", "1.500", "80%", "4x", "4ib", "4kk", "1g5", "４"] {
+        for text in ["", "k", "-1", "1,5G", "1 5g", "1_5g", "1e9", "1.500", "80%", "4x", "4ib", "4kk", "1g5", "４"] {
             assert!(parse_size(text).unwrap_err().to_string().contains("is not a size"), "{text}");
         }
-        for text in ["18446744073709551616", "184467440737095516159", "99999999999T", "1e99"] {
+        for text in ["18446744073709551616", "184467440737095516159", "99999999999T"] {
             assert!(parse_size(text).unwrap_err().to_string().contains("too large"), "{text}");
         }
     }
