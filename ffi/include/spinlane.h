@@ -42,7 +42,7 @@
 
 // The ABI that this header describes. It rises when functions or fields are added; none is ever
 // changed or removed.
-#define SPL_ABI_VERSION 1
+#define SPL_ABI_VERSION 2
 
 // A time-out that never passes.
 #define SPL_FOREVER 18446744073709551615ull
@@ -190,6 +190,9 @@ typedef struct spl_weights spl_weights;
 // `SPL_OK` or an `SPL_ERROR_` number. The numbers never change.
 typedef int32_t spl_status;
 
+// Takes one warning: a line of UTF-8 with no control characters, which lasts until the call returns.
+typedef void (*spl_log_callback)(void *user, const char *line);
+
 // Where memory lies: `SPL_DEVICE_CPU`, or `SPL_DEVICE_CUDA + N`.
 typedef uint32_t spl_device;
 
@@ -266,6 +269,7 @@ typedef struct spl_event {
     // An `SPL_EVENT_` constant. Ignore those that you do not know.
     uint32_t kind;
     // How the operation ended. Success means that all the sender's bytes are in place at the receiver.
+    // `spl_lane_last_failure` gives the cause of a failure.
     spl_status status;
     // The number that the caller gave the operation.
     uint64_t token;
@@ -1073,6 +1077,16 @@ spl_status spl_engine_new(struct spl_engine **engine);
 // Frees an engine, or ignores null. Its lanes carry on, and the control thread ends with the last.
 void spl_engine_free(struct spl_engine *engine);
 
+// Sets the process's one receiver of warnings, such as why a client was turned away. Null, which is the
+// default, discards them. Since ABI 2.
+//
+// The calls come in order from a thread of their own, in a forked child too, so a slow callback holds
+// nothing else up. While 256 warnings wait, further ones are only counted, in a last line.
+//
+// It returns when the previous callback has had every earlier warning, and will not run again. So set
+// null before you free `user`, and before you exit. Called from the callback, it does not wait.
+spl_status spl_set_log_callback(spl_log_callback callback, void *user);
+
 // Makes a lane, and its worker if it has one.
 spl_status spl_lane_new(const struct spl_engine *engine,
                         const struct spl_lane_config *config,
@@ -1106,6 +1120,10 @@ spl_status spl_poll(struct spl_lane *lane, struct spl_event *event);
 // Takes the next event, waiting as the lane's idle policy says for `timeout_ns`, which may be 0 or
 // `SPL_FOREVER`. At the time-out the kind is `SPL_EVENT_NONE`.
 spl_status spl_wait(struct spl_lane *lane, uint64_t timeout_ns, struct spl_event *event);
+
+// Fails as the last failed completion from `spl_poll` or `spl_wait` did, so that `spl_last_error` has
+// its cause. It gives `SPL_OK` if there has been none. Since ABI 2.
+spl_status spl_lane_last_failure(const struct spl_lane *lane);
 
 // Wraps a `CUstream` or `cudaStream_t`; null is CUDA's legacy default stream. During each call that
 // is given it, it must be a live stream in the primary context of that lane's GPU.

@@ -39,6 +39,7 @@ pub struct spl_event {
     /// An `SPL_EVENT_` constant. Ignore those that you do not know.
     pub kind: u32,
     /// How the operation ended. Success means that all the sender's bytes are in place at the receiver.
+    /// `spl_lane_last_failure` gives the cause of a failure.
     pub status: spl_status,
     /// The number that the caller gave the operation.
     pub token: u64,
@@ -131,10 +132,18 @@ impl LaneState {
         (event.data, event.device) = (data.cast(), from_device(device));
     }
 
+    #[cold]
+    fn keep_failure(&mut self, completion: &Completion) {
+        self.last_failure = completion.error();
+    }
+
     #[inline(always)]
     fn translate(&mut self, event: Option<Event>) -> spl_event {
         match event {
             Some(Event::Completed(completion)) => {
+                if completion.status.is_err() {
+                    self.keep_failure(&completion);
+                }
                 let key = completion.token as usize;
                 let (token, purpose) = if completion.held { self.started[key] } else { self.started.remove(key) };
                 self.describe(completion, token, purpose)
@@ -191,6 +200,14 @@ pub unsafe extern "C" fn spl_poll(lane: *mut spl_lane, event: *mut spl_event) ->
 pub unsafe extern "C" fn spl_wait(lane: *mut spl_lane, timeout_ns: u64, event: *mut spl_event) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
     unsafe { next_event(lane, event, |lane| lane.wait(timeout(timeout_ns))) }
+}
+
+/// Fails as the last failed completion from `spl_poll` or `spl_wait` did, so that `spl_last_error` has
+/// its cause. It gives `SPL_OK` if there has been none. Since ABI 2.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spl_lane_last_failure(lane: *const spl_lane) -> spl_status {
+    // SAFETY: the header's conventions cover the pointer.
+    unsafe { spl_lane::with(lane, |state| state.last_failure.clone().map_or(Ok(()), |error| Err(error.into()))) }
 }
 
 /// Runs the body of a blocking function whose result is a completion.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use slab::Slab;
-use spinlane::{Endpoint, Idle, Lane, LaneConfig, Operation};
+use spinlane::{Endpoint, Error, Idle, Lane, LaneConfig, Operation};
 
 use crate::argument::{Growable, Output, StructOutput, unknown_value};
 use crate::engine::spl_engine;
@@ -154,6 +154,8 @@ pub(crate) struct LaneState {
     pub(crate) started: Slab<(u64, Purpose)>,
     /// Those that are open, which tells a sender that is an endpoint from one that is a peer.
     pub(crate) endpoints: Vec<Endpoint>,
+    /// Of the last failed completion that the caller has taken from the queue.
+    pub(crate) last_failure: Option<Error>,
 }
 
 /// Runs the body of a function that starts an operation. `submit` is given the engine's token.
@@ -207,7 +209,8 @@ pub unsafe extern "C" fn spl_lane_new(
             let lane = engine.lane(&config.to_rust()?)?;
             let capacity = config.max_operations();
             let (holdings, started) = (Holdings::new(capacity), Slab::with_capacity(capacity));
-            output.finish(spl_lane::create(LaneState { holdings, lane, started, endpoints: Vec::new() }))
+            let state = LaneState { holdings, lane, started, endpoints: Vec::new(), last_failure: None };
+            output.finish(spl_lane::create(state))
         })
     }
 }

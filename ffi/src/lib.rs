@@ -12,6 +12,8 @@ pub mod status;
 
 pub mod engine;
 
+pub mod log;
+
 pub mod lane;
 
 pub mod event;

@@ -54,6 +54,7 @@ bool is_filled(const void *bytes, size_t len, unsigned seed);
 
 void test_arguments(void);
 void test_lanes(void);
+void test_causes(void);
 void test_channel(uint32_t driven_by);
 void test_tickets(uint32_t driven_by);
 void test_in_place(uint32_t driven_by);

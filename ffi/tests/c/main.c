@@ -4,6 +4,7 @@
 int main(void) {
     test_arguments();
     test_lanes();
+    test_causes();
     test_store(CPU);
     for (uint32_t driven_by = SPL_DRIVEN_BY_CALLER; driven_by <= SPL_DRIVEN_BY_WORKER; driven_by++) {
         puts(driven_by == SPL_DRIVEN_BY_CALLER ? "driven by the caller:" : "driven by a worker:");
