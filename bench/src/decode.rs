@@ -67,7 +67,7 @@ impl Puller {
         }
         match self.link.lane.poll()? {
             Some(Event::Completed(done)) => {
-                done.status?;
+                done.error().map_or(Ok(()), Err)?;
                 if done.token == BULK {
                     (self.is_pulling, self.pulled_bytes) = (false, self.pulled_bytes + done.len as u64);
                 }

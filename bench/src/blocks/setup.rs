@@ -194,7 +194,7 @@ impl CopySetup {
         loop {
             if let Some(Event::Completed(completion)) = self.lane.poll()? {
                 self.path = completion.path;
-                return Ok(completion.status?);
+                return Ok(completion.error().map_or(Ok(()), Err)?);
             }
         }
     }

@@ -107,7 +107,7 @@ impl Link {
     #[inline(always)]
     fn complete(&mut self) -> Result<Option<Path>> {
         match self.lane.wait(None)? {
-            Some(Event::Completed(completion)) => Ok(completion.status.map(|()| completion.path)?),
+            Some(Event::Completed(completion)) => Ok(completion.error().map_or(Ok(completion.path), Err)?),
             other => bail!("the lane gave {other:?} instead of a completion"),
         }
     }

@@ -51,9 +51,10 @@ impl Link {
 #[cold]
 fn unexpected(event: &spinlane::Result<Option<Event>>) -> anyhow::Error {
     match event {
-        Ok(Some(Event::Completed(Completion { status: Err(reason), .. }) | Event::PeerLeft { reason, .. })) => {
-            (*reason).into()
+        Ok(Some(Event::Completed(failed @ Completion { status: Err(reason), .. }))) => {
+            failed.error().unwrap_or((*reason).into()).into()
         }
+        Ok(Some(Event::PeerLeft { reason, .. })) => (*reason).into(),
         Ok(other) => anyhow!("the lane gave {other:?} instead of a completion"),
         Err(error) => error.clone().into(),
     }

@@ -3,14 +3,20 @@
 mod commands;
 mod file;
 mod placement;
+mod signals;
 mod terminal;
 mod transfer;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
+use spinlane::bindings::{flush_warnings, forward_warnings};
 
 use commands::{demo, doctor, observe, recv, rpc, send, soak, store};
+
+/// How long the exit waits for a standard error that does not take the last warnings.
+const LOG_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Moves tensors between processes and GPUs at close to the hardware's latency.
 #[derive(Parser)]
@@ -37,14 +43,22 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    signals::obey_as_first_process();
+    let command = Command::parse();
     // UCX would log among the results, and NIXL whenever a peer leaves.
-    for (name, value) in [("UCX_LOG_FILE", "stderr"), ("NIXL_LOG_LEVEL", "FATAL")] {
+    let mut variables = vec![("UCX_LOG_FILE", "stderr"), ("NIXL_LOG_LEVEL", "FATAL")];
+    match command {
+        // Its own faults would bury its verdict in warnings.
+        Command::Soak(_) => variables.push(("UCX_LOG_LEVEL", "fatal")),
+        _ => forward_warnings(|line| terminal::warn(line)),
+    }
+    for (name, value) in variables {
         if std::env::var_os(name).is_none() {
             // SAFETY: there is no other thread yet.
             unsafe { std::env::set_var(name, value) };
         }
     }
-    let result = match Command::parse() {
+    let result = match command {
         Command::Demo(command) => command.run(),
         Command::Send(command) => command.run(),
         Command::Recv(command) => command.run(),
@@ -57,6 +71,7 @@ fn main() -> ExitCode {
         Command::Soak(command) => command.run(),
         Command::DemoEcho(command) => command.run(),
     };
+    flush_warnings(LOG_TIMEOUT);
     let Err(error) = result else { return ExitCode::SUCCESS };
     terminal::warn(format_args!("{error:#}"));
     ExitCode::FAILURE

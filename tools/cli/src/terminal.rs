@@ -6,20 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-
-/// Spells out whatever could steer a terminal or forge a line.
-pub fn escape(text: impl Display) -> String {
-    let mut escaped = String::new();
-    for character in text.to_string().chars() {
-        let reorders_text = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders_text {
-            escaped.extend(character.escape_default());
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
-}
+pub use spinlane::bindings::printable as escape;
 
 /// Prints one line of a result. A reader that has gone, such as `head`, is no error.
 pub fn print(line: impl Display) -> Result<()> {

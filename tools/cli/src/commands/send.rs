@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
-use spinlane::{Device, EndpointConfig, ErrorKind, Idle, Options};
+use anyhow::{Context, Result, anyhow};
+use spinlane::{Device, EndpointConfig, ErrorKind, Event, Idle, Options};
 use zerocopy::IntoBytes;
 
 use super::parse_seconds;
@@ -12,7 +12,9 @@ use crate::file::JoinedFile;
 use crate::placement::Placement;
 use crate::terminal;
 use crate::transfer::protocol::{ACCEPT, COMMIT, DONE, HEADER, OFFER, Terms};
-use crate::transfer::{Link, Network, Paths, Staging, Step, Summary, TOKEN_VARIABLE, is_network, max_piece_bytes};
+use crate::transfer::{
+    Link, Network, Paths, Staging, Step, Summary, TOKEN_VARIABLE, details, is_network, max_piece_bytes,
+};
 
 /// Even a time-out of zero must leave time for one handshake.
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
@@ -53,18 +55,33 @@ impl Send {
         let endpoint = lane.open(&self.network.configure(config, address)?)?;
         terminal::hint(format_args!("connecting to {address}"));
         let options = Options::new().timeout(self.timeout.max(MIN_CONNECT_TIMEOUT));
-        let peer = lane.connect_blocking(endpoint, address, &options).map_err(|error| match error.kind() {
+        lane.connect(0, endpoint, address, &options)?;
+        let connected = loop {
+            if let Some(Event::Completed(completion)) = lane.wait(None)? {
+                break completion;
+            }
+        };
+        if let Some(error) = connected.error() {
+            return Err(self.explain_connect(address, &error));
+        }
+        let peer = connected.peer.context("the connect completed without its peer")?;
+        Ok(Link::new(lane, peer, is_network(address).then_some(endpoint), "receiver"))
+    }
+
+    fn explain_connect(&self, address: &str, error: &spinlane::Error) -> anyhow::Error {
+        match error.kind() {
             ErrorKind::TimedOut => anyhow!(
-                "timed out: no receiver answered at {address} within {} s; start `spinlane recv`, or raise --timeout",
-                self.timeout.as_secs_f64()
+                "timed out: no receiver answered at {address} within {} s{}; check the address, start `spinlane recv`, \
+                 or raise --timeout",
+                self.timeout.as_secs_f64(),
+                details(error)
             ),
             ErrorKind::Full => anyhow!("the receiver at {address} is busy with another sender"),
             ErrorKind::PermissionDenied if is_network(address) => {
                 anyhow!("{error}; give both sides the same --token-file or {TOKEN_VARIABLE}")
             }
-            _ => error.into(),
-        })?;
-        Ok(Link::new(lane, peer, is_network(address).then_some(endpoint), "receiver"))
+            _ => anyhow!("cannot connect to {address}: {error}"),
+        }
     }
 
     fn transfer(&self, link: &mut Link, input: &JoinedFile) -> Result<Summary> {

@@ -7,7 +7,6 @@ use spinlane::{Buffer, Device, Endpoint, ErrorKind, Event, Lane, Options, Path, 
 
 use super::buffer_count;
 use super::protocol::{FAILURE, MAX_CONTROL_BYTES};
-use crate::terminal;
 
 const SEND_TOKEN: u64 = 0;
 const RECV_TOKEN: u64 = 1;
@@ -88,12 +87,16 @@ impl Link {
             match self.lane.wait(deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))? {
                 None => bail!("the {role} connected but did not answer in time"),
                 Some(Event::Completed(completion)) => break completion,
-                Some(Event::PeerLeft { peer, reason, .. }) if peer == self.peer => return Err(self.explain(reason)),
+                Some(Event::PeerLeft { peer, reason, .. }) if peer == self.peer => {
+                    return Err(self.explain(&reason.into()));
+                }
                 Some(Event::PeerRefused { reason, .. }) => report_refusal(reason),
                 Some(_) => {}
             }
         };
-        completion.status.map_err(|reason| self.explain(reason))?;
+        if let Some(error) = completion.error() {
+            return Err(self.explain(&error));
+        }
         let buffer = completion.buffer.context("a message completed without its buffer")?;
         let message = Message { tag: completion.tag, len: completion.len, path: completion.path, buffer };
         if completion.token == SEND_TOKEN {
@@ -121,15 +124,16 @@ impl Link {
         anyhow!("the {} broke the file-transfer protocol: a message came out of turn", self.peer_role)
     }
 
-    fn explain(&mut self, reason: ErrorKind) -> Error {
+    fn explain(&mut self, cause: &spinlane::Error) -> Error {
         let role = self.peer_role;
-        self.has_ended = reason != ErrorKind::TooSmall;
-        match reason {
-            ErrorKind::PeerGone => {
-                anyhow!("the peer is gone: the {role} died, disconnected or was cut off before the transfer ended")
-            }
+        self.has_ended = cause.kind() != ErrorKind::TooSmall;
+        match cause.kind() {
+            ErrorKind::PeerGone => anyhow!(
+                "the peer is gone: the {role} died, disconnected or was cut off before the transfer ended{}",
+                details(cause)
+            ),
             ErrorKind::TooSmall => anyhow!("the {role} broke the file-transfer protocol: a message is too long"),
-            _ => anyhow!("the connection to the {role} failed: {reason}"),
+            _ => anyhow!("the connection to the {role} failed: {cause}"),
         }
     }
 
@@ -147,11 +151,16 @@ impl Link {
     }
 }
 
-/// Mentions a process that was turned away, which does no harm to the transfer.
+/// What an error says beyond its kind, in brackets, to follow our own words for that kind.
+pub fn details(error: &spinlane::Error) -> String {
+    if *error == error.kind().into() { String::new() } else { format!(" ({error})") }
+}
+
+/// Mentions a process that was turned away. As a warning, so that a stuck log does not stop the transfer.
 pub fn report_refusal(reason: ErrorKind) {
     match reason {
-        ErrorKind::Full => terminal::warn("refused a second sender"),
-        ErrorKind::PermissionDenied => terminal::warn("refused a peer that runs as another user, or has another token"),
-        _ => terminal::warn(format_args!("refused a connection: {reason}")),
+        ErrorKind::Full => tracing::warn!("refused a second sender"),
+        ErrorKind::PermissionDenied => tracing::warn!("refused a peer that runs as another user, or has another token"),
+        _ => tracing::warn!("refused a connection: {reason}"),
     }
 }

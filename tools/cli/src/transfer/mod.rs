@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use spinlane::{Device, Path};
 
-pub use link::{Link, Message, Step, report_refusal};
+pub use link::{Link, Message, Step, details, report_refusal};
 pub use network::{Network, TOKEN_VARIABLE, is_network};
 pub use staging::Staging;
 

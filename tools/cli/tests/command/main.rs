@@ -2,6 +2,7 @@
 
 mod bench_blocks;
 mod bench_rpc;
+mod containers;
 mod demo;
 mod doctor;
 mod failures;
@@ -17,3 +18,6 @@ mod running;
 mod soak;
 mod store;
 mod transfers;
+mod warnings;
+#[cfg(not(feature = "nixl"))]
+mod without_nixl;

@@ -116,6 +116,25 @@ mod namespaces {
 
     #[test]
     #[ignore = "needs network namespaces"]
+    fn a_wrong_host_name_or_network_device_is_named() {
+        isolated((), |_, ()| {
+            let (network, mut scene) = (Network::enter(), mixed_scene());
+            let send = |scene: &Scene, device| on_device(scene.send(), device).args(["--timeout", "2"]).start();
+            scene.address = "nixl://no-such-host.invalid:7700".into();
+            send(&scene, DEVICE).fails_with("resolve");
+
+            scene.address = format!("nixl://{FAR_HOST}:7700");
+            send(&scene, DEVICE).fails_with("refused");
+            send(&scene, "eth9").fails_with("eth9");
+            // The handshake finds its way, and UCX does not.
+            let _receiver = network.on_far_host(&mut on_device(scene.recv(), DEVICE)).start();
+            let said = send(&scene, "lo").fails_with("UCX");
+            assert!(said.lines().last().unwrap().contains("UCX"), "{said}");
+        });
+    }
+
+    #[test]
+    #[ignore = "needs network namespaces"]
     fn distilgpt2_reaches_a_late_receiver_on_another_host() {
         isolated(files::distilgpt2().to_str().unwrap().to_owned(), |_, model| {
             let network = Network::enter();

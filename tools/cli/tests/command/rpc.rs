@@ -1,6 +1,7 @@
 //! `spinlane rpc serve` and `ping`.
 
 use std::io::{BufRead, BufReader};
+use std::process::Command;
 
 use rustix::process::Signal;
 use spinlane::rpc::{Call, ClientConfig};
@@ -10,14 +11,18 @@ use crate::running::{Running, Start, spinlane};
 
 /// Returns the URLs that it has printed.
 fn serve(urls: &[&str]) -> (Running, Vec<String>) {
-    let mut server = spinlane(&["rpc", "serve", "--service", "rows"]).args(urls).start();
+    serve_with(urls, |command| command)
+}
+
+pub fn serve_with(urls: &[&str], prepare: impl FnOnce(&mut Command) -> &mut Command) -> (Running, Vec<String>) {
+    let mut server = prepare(spinlane(&["rpc", "serve", "--service", "rows"]).args(urls)).start();
     // One byte at a time, so that the last line stays in the pipe.
     let lines = BufReader::with_capacity(1, server.0.stdout.as_mut().unwrap()).lines().take(urls.len());
     let urls = lines.map(|line| line.unwrap().strip_prefix("serving rows at ").unwrap().to_owned()).collect();
     (server, urls)
 }
 
-fn ping(url: &str, options: &[&str]) -> Running {
+pub fn ping(url: &str, options: &[&str]) -> Running {
     spinlane(&["rpc", "ping", url, "--service", "rows", "--timeout", "30"]).args(options).start()
 }
 

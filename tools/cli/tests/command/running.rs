@@ -16,7 +16,7 @@ pub fn binary() -> PathBuf {
     std::env::var_os("SPINLANE_BIN").map_or(env!("CARGO_BIN_EXE_spinlane").into(), PathBuf::from)
 }
 
-fn captured(program: impl AsRef<OsStr>) -> Command {
+pub fn captured(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
