@@ -2,7 +2,7 @@
 //!
 //! `engine/formats.txt` has the samples' bytes, which must never change, and then what fuzzing has found.
 
-use crate::{relay, rpc, store};
+use crate::{memory, metrics, relay, rpc, store};
 
 /// Says whether the bytes were accepted, and panics if something that must hold then does not.
 pub type Parser = fn(&[u8]) -> bool;
@@ -16,7 +16,15 @@ pub(crate) struct Target {
 }
 
 fn targets() -> impl Iterator<Item = &'static Target> {
-    [relay::wire::fuzzing::TARGETS, rpc::fuzzing::TARGETS, store::fuzzing::TARGETS].into_iter().flatten()
+    [
+        relay::wire::fuzzing::TARGETS,
+        rpc::fuzzing::TARGETS,
+        store::fuzzing::TARGETS,
+        memory::fuzzing::TARGETS,
+        metrics::fuzzing::TARGETS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// The parser of this name.

@@ -4,6 +4,8 @@ mod atomic;
 mod buffer;
 mod device;
 mod dtype;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod hold;
 mod loan;
 mod pool;

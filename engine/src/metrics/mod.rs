@@ -9,6 +9,8 @@
 //! ```
 
 mod discovery;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod histogram;
 mod prometheus;
 

@@ -218,7 +218,7 @@ pub(super) fn malformed(text: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("the store broke the protocol: {text}"))
 }
 
-fn decode<R: StoreRequest>(body: &[u8]) -> Result<Result<R::Response>> {
+pub(super) fn decode<R: StoreRequest>(body: &[u8]) -> Result<Result<R::Response>> {
     match frame::type_of(body)? {
         kind if kind == R::Response::TYPE => frame::unpack(body).map(Ok).map_err(malformed),
         kind if kind == ErrorResponse::TYPE => {

@@ -1,5 +1,6 @@
 //! The store's parsers, for [`crate::fuzzing`].
 
+use super::connection::decode;
 use super::frame::{self, FrameBuffer};
 use super::lock::WantedLock;
 use super::service::StoreService;
@@ -8,6 +9,7 @@ use crate::fuzzing::Target;
 
 pub(crate) const TARGETS: &[Target] = &[
     Target { name: "store-requests", samples: requests, parse: serve },
+    Target { name: "store-response", samples: responses, parse: parse_response },
     Target { name: "store-manifest", samples: manifests, parse: parse_manifest },
 ];
 
@@ -64,6 +66,54 @@ fn serve(bytes: &[u8]) -> bool {
     }
     service.leave(1);
     true
+}
+
+fn responses() -> Vec<Vec<u8>> {
+    let allocation = wire::GetAllocationResponse {
+        allocation_id: "id".into(),
+        size: 300,
+        aligned_size: 4096,
+        tag: "tag".into(),
+        layout_slot: 1,
+    };
+    let frames = [
+        frame::encode(&wire::ErrorResponse { error: "no".into(), code: Some(1), spinlane_kind: Some(2) }),
+        frame::encode(&wire::HandshakeResponse {
+            success: true,
+            committed: true,
+            granted_lock_type: None,
+            spinlane_site: Some(wire::StoreDevice { gpu_uuid: Some([9; 16].into()), ordinal: 1, capacity_bytes: 4096 }),
+        }),
+        frame::encode(&wire::ListAllocationsResponse { allocations: Some(vec![allocation]) }),
+        frame::encode(&wire::MetadataGetResponse {
+            found: true,
+            allocation_id: Some("id".into()),
+            offset_bytes: Some(3),
+            value: Some(b"value".to_vec().into()),
+        }),
+    ];
+    frames.map(|frame| frame[4..].to_vec()).into()
+}
+
+/// Reads a body as the answer to each request whose response has a shape of its own.
+fn parse_response(body: &[u8]) -> bool {
+    fn answers<R: wire::StoreRequest>(body: &[u8]) -> bool {
+        let (is_accepted, error) = match decode::<R>(body) {
+            Ok(answer) => (true, answer.err()),
+            Err(error) => (false, Some(error)),
+        };
+        assert!(error.is_none_or(|error| !error.to_string().contains(char::is_control)));
+        is_accepted
+    }
+    answers::<wire::HandshakeRequest>(body)
+        | answers::<wire::GetRuntimeStateRequest>(body)
+        | answers::<wire::GetEventHistoryRequest>(body)
+        | answers::<wire::AllocateRequest>(body)
+        | answers::<wire::CommitRequest>(body)
+        | answers::<wire::CommitLayoutRequest>(body)
+        | answers::<wire::ListAllocationsRequest>(body)
+        | answers::<wire::MetadataGetRequest>(body)
+        | answers::<wire::MetadataListRequest>(body)
 }
 
 fn manifests() -> Vec<Vec<u8>> {

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::MAX_HEADER_BYTES;
 use super::input::{explain_open, foreign_format};
 
-pub(super) struct Index {
+pub struct Index {
     pub path: PathBuf,
     /// Each tensor's file, by a path that starts with the index's folder.
     pub file_of: BTreeMap<String, PathBuf>,

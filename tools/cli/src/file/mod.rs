@@ -10,6 +10,8 @@ mod model;
 mod output;
 mod plan;
 
+#[cfg(any(test, fuzzing))]
+pub use index::Index;
 pub use joined::JoinedFile;
 pub use layout::{Layout, MAX_HEADER_BYTES};
 pub use model::Model;
