@@ -1,29 +1,40 @@
 //! One process of the run. It streams numbered messages to each peer, and checks theirs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use spinlane::rpc::{self, Client};
 use spinlane::{
     Buffer, Completion, Device, Endpoint, EndpointConfig, Engine, ErrorKind, Event, Lane, LaneConfig, NixlConfig,
-    Options, Peer,
+    Operation, Options, Peer,
 };
 
+use super::deliveries::{Deliveries, id_of_put};
 use super::errands::{self, Caches};
-use super::jobs::{Job, Jobs, PATIENCE, Tally};
+use super::jobs::{Entry, Job, Jobs, Message, Tally};
 use super::pattern;
 
 /// Twice a peer's quota, so that long messages stream.
 pub(super) const MAX_MESSAGE_BYTES: usize = 512 << 10;
 const POOL_BYTES: usize = 1 << 20;
+/// Longer than any stop of the run.
+pub(super) const NIXL_PEER_TIMEOUT: Duration = Duration::from_secs(20);
+/// Enough for the windows of all peers, and of those whose death is not known yet.
+const MAX_OPERATIONS: usize = 8192;
 const WINDOW: usize = 96;
+/// One send or receive in this many has a time-out, and may be cancelled.
+const HASTY_PERIOD: u32 = 32;
 /// One message in this many is followed by an errand.
 const ERRAND_PERIOD: u32 = 400;
 const MAX_ERRANDS: usize = 16;
 /// A tag has the kind of message, the sender's process id, and the message's number.
 const KIND_SHIFT: u32 = 60;
 const SENDER_SHIFT: u32 = 38;
+/// The kinds of message, besides the notes of errands.
+const PAYLOAD: u64 = 0;
+const LONG: u64 = 1;
+const MISSED: u64 = 2;
 
 #[derive(Default)]
 pub(super) struct Link {
@@ -33,7 +44,11 @@ pub(super) struct Link {
     /// Known from its first message.
     sender: Option<u64>,
     sends: usize,
-    recvs: usize,
+    /// How many long messages have yet to get through.
+    pub(super) long_sends: usize,
+    /// The receives in flight with their tokens, oldest first.
+    recvs: VecDeque<(u64, Operation)>,
+    pub(super) deliveries: Deliveries,
     pub(super) errands: usize,
     pub(super) client: Option<Client>,
     is_broken: bool,
@@ -51,8 +66,9 @@ pub(super) struct Actor {
     pub(super) rng: fastrand::Rng,
     pub(super) device: Device,
     pub(super) tally: Tally,
-    /// How many peers have gone, and by which endpoints messages have come.
-    pub(super) departures: u64,
+    /// This process or its peer is short of descriptors, so whatever needs one may fail.
+    pub(super) expects_shortage: bool,
+    /// By which endpoints messages have come.
     heard_on: [bool; 2],
     spare: Vec<Buffer>,
     spare_on_gpu: Vec<Buffer>,
@@ -62,6 +78,7 @@ pub(super) struct Actor {
 fn length_of(tag: u64) -> usize {
     let mut rng = fastrand::Rng::with_seed(tag);
     match rng.u32(..2000) {
+        _ if tag >> KIND_SHIFT == LONG => MAX_MESSAGE_BYTES,
         0 => rng.usize(..=MAX_MESSAGE_BYTES),
         1..100 => rng.usize(..=8 << 10),
         _ => rng.usize(..=200),
@@ -72,7 +89,7 @@ impl Actor {
     /// With a token, it has an endpoint for NIXL too.
     pub(super) fn new(device: Device, seed: u64, name: &str, token: Option<&str>) -> Result<Self> {
         let (engine, mut rng) = (Engine::new()?, fastrand::Rng::with_seed(seed));
-        let config = LaneConfig::new().device(device);
+        let config = LaneConfig::new().device(device).max_operations(MAX_OPERATIONS);
         let mut lane = engine.lane(&if rng.u8(..4) == 0 { config.worker_unpinned() } else { config })?;
         let near = EndpointConfig::new().pool_bytes(POOL_BYTES).device_pool_bytes(if device == Device::Cpu {
             0
@@ -80,7 +97,8 @@ impl Actor {
             4 * POOL_BYTES
         });
         let far = token.map(|token| {
-            let nixl = NixlConfig::new().token(token).parameter("UCX_NET_DEVICES", "lo");
+            let nixl =
+                NixlConfig::new().token(token).peer_timeout(NIXL_PEER_TIMEOUT).parameter("UCX_NET_DEVICES", "lo");
             near.clone().address("nixl://127.0.0.1:0").nixl(nixl)
         });
         let endpoints =
@@ -97,7 +115,7 @@ impl Actor {
             rng,
             device,
             tally: Tally::default(),
-            departures: 0,
+            expects_shortage: false,
             heard_on: [false; 2],
             spare: Vec::new(),
             spare_on_gpu: Vec::new(),
@@ -108,16 +126,29 @@ impl Actor {
         self.endpoints.iter().map(|&endpoint| Ok(self.lane.endpoint_info(endpoint)?.address)).collect()
     }
 
-    pub(super) fn connect(&mut self, endpoint: usize, address: &str) -> Result<()> {
-        let peer = self.lane.connect_blocking(self.endpoints[endpoint], address, &Options::new().timeout(PATIENCE))?;
+    pub(super) fn connect(&mut self, endpoint: usize, address: &str, timeout: Duration) -> Result<()> {
+        let peer = self.lane.connect_blocking(self.endpoints[endpoint], address, &Options::new().timeout(timeout))?;
         self.welcome(endpoint, peer)
     }
 
     fn welcome(&mut self, endpoint: usize, peer: Peer) -> Result<()> {
         self.links.insert(peer, Link { endpoint, ..Link::default() });
         let url = self.server.urls()[self.rng.usize(..2)].clone();
-        self.tell(peer, errands::SERVER, url.as_bytes())?;
+        self.tell(peer, Message::Note { kind: errands::SERVER }, url.as_bytes())?;
         self.fill_windows(peer)
+    }
+
+    /// The connection to this process, once a message has come from it.
+    pub(super) fn peer_of(&self, process: u32) -> Option<Peer> {
+        let is_its = |link: &Link| link.sender == Some(process.into()) && !link.is_broken;
+        self.links.iter().find_map(|(&peer, link)| is_its(link).then_some(peer))
+    }
+
+    pub(super) fn send_long(&mut self, process: u32) -> Result<Peer> {
+        let peer = self.peer_of(process).context("a peer that is alive lost its connection")?;
+        self.links.entry(peer).and_modify(|link| link.long_sends += 1);
+        self.tell(peer, Message::Long, &[])?;
+        Ok(peer)
     }
 
     pub(super) fn has_done_everything(&self) -> bool {
@@ -157,35 +188,50 @@ impl Actor {
         }
     }
 
-    /// Sends the next message: an errand's note, or with kind 0 a payload.
-    pub(super) fn tell(&mut self, peer: Peer, kind: u64, note: &[u8]) -> Result<()> {
-        let Some(link) = self.links.get_mut(&peer) else { return Ok(()) };
+    /// Sends the next message. Only a note has its bytes given.
+    pub(super) fn tell(&mut self, peer: Peer, message: Message, note: &[u8]) -> Result<()> {
+        let Some(link) = self.links.get_mut(&peer).filter(|link| !link.is_broken) else { return Ok(()) };
         (link.sent, link.sends) = (link.sent + 1, link.sends + 1);
-        let tag = kind << KIND_SHIFT | u64::from(self.caches.owner) << SENDER_SHIFT | link.sent;
-        let len = if kind == 0 { length_of(tag) } else { note.len() };
+        let number = link.sent;
+        link.deliveries.begin(number);
+        let (kind, bytes) = match message {
+            Message::Payload => (PAYLOAD, None),
+            Message::Long => (LONG, None),
+            Message::Missed { id } => (MISSED, Some(&id.to_le_bytes()[..])),
+            Message::Note { kind } => (kind, Some(note)),
+        };
+        let tag = kind << KIND_SHIFT | u64::from(self.caches.owner) << SENDER_SHIFT | number;
+        let len = bytes.map_or_else(|| length_of(tag), <[u8]>::len);
         let mut buffer = self.buffer(len, len > 8 << 10)?;
-        if kind == 0 {
-            pattern::fill_in(&mut buffer, 0, len, tag)?
-        } else {
-            buffer.write(0, note)?
+        match bytes {
+            Some(bytes) => buffer.write(0, bytes)?,
+            None => pattern::fill_in(&mut buffer, 0, len, tag)?,
         }
-        let token = self.jobs.begin(peer, Job::Send { is_checked: kind == 0 });
-        self.lane.send(token, peer, buffer, tag, &Options::new())?;
+        let is_hasty = message == Message::Payload && self.rng.u32(..HASTY_PERIOD) == 0;
+        let options = if is_hasty { self.hasty() } else { Options::new() };
+        let token = self.jobs.begin(peer, Job::Send { message, number });
+        let send = self.lane.send(token, peer, buffer, tag, &options)?;
+        if is_hasty { self.maybe_cancel(send) } else { Ok(()) }
+    }
+
+    fn receive(&mut self, peer: Peer) -> Result<()> {
+        let options = if self.rng.u32(..HASTY_PERIOD) == 0 { self.hasty() } else { Options::new() };
+        let (buffer, token) = (self.buffer(MAX_MESSAGE_BYTES, false)?, self.jobs.begin(peer, Job::Recv));
+        let recv = self.lane.recv(token, peer, buffer, &options)?;
+        self.links.entry(peer).and_modify(|link| link.recvs.push_back((token, recv)));
         Ok(())
     }
 
     fn fill_windows(&mut self, peer: Peer) -> Result<()> {
-        while let Some(link) = self.links.get_mut(&peer).filter(|link| !link.is_broken) {
-            if link.recvs < WINDOW {
-                link.recvs += 1;
-                let (buffer, token) = (self.buffer(MAX_MESSAGE_BYTES, false)?, self.jobs.begin(peer, Job::Recv));
-                self.lane.recv(token, peer, buffer, &Options::new())?;
+        while let Some(link) = self.links.get(&peer).filter(|link| !link.is_broken) {
+            if link.recvs.len() < WINDOW {
+                self.receive(peer)?;
             } else if link.sends >= WINDOW {
                 break;
             } else if link.errands < MAX_ERRANDS && self.rng.u32(..ERRAND_PERIOD) == 0 {
                 self.start_errand(peer)?;
             } else {
-                self.tell(peer, 0, &[])?;
+                self.tell(peer, Message::Payload, &[])?;
             }
         }
         Ok(())
@@ -206,8 +252,7 @@ impl Actor {
                     self.welcome(usize::from(endpoint != self.endpoints[0]), peer)?
                 }
                 Some(Event::PeerLeft { peer, reason, .. }) => {
-                    ensure!(reason == ErrorKind::PeerGone, "a connection ended: {reason}");
-                    self.departures += 1;
+                    ensure!(self.may_end_a_connection(reason), "a connection ended: {reason}");
                     if let Some(client) = self.links.remove(&peer).and_then(|link| link.client) {
                         self.lane.rpc_close(client)?;
                     }
@@ -215,44 +260,57 @@ impl Actor {
                 Some(_) => {}
             }
         }
+        // The oldest receive is the one that may be in the middle of a message.
+        for &(_, oldest) in self.links.values().filter_map(|link| link.recvs.front()) {
+            if self.rng.u32(..HASTY_PERIOD) == 0 {
+                self.lane.cancel(oldest)?;
+            }
+        }
         self.jobs.check_for_hangs()
     }
 
-    fn on_completion(&mut self, completion: Completion) -> Result<()> {
-        let entry = self.jobs.complete(completion.token, completion.held)?;
-        let is_message = matches!(entry.job, Job::Send { .. } | Job::Recv);
-        if let Some(link) = self.links.get_mut(&entry.peer) {
-            link.is_broken |= is_message && completion.status.is_err();
-            match entry.job {
-                Job::Send { .. } => link.sends -= 1,
-                Job::Recv => link.recvs -= 1,
-                _ => link.errands -= 1,
-            }
-        }
-        use ErrorKind::{Aborted, Cancelled, Closed, Declined, PeerGone, Stale, TimedOut, Unreachable};
-        match (completion.status, entry.job) {
-            (Ok(()), Job::Send { is_checked }) => self.count(is_checked, completion.len),
-            (Ok(()), Job::Recv) => self.on_message(entry.peer, &completion).context("a message")?,
-            (Ok(()), job) => {
-                self.check_errand(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?
-            }
-            (Err(PeerGone), _) => self.tally.failures += 1,
-            (Err(Aborted | Cancelled | Closed | Declined | Stale | TimedOut | Unreachable), _) if !is_message => {
-                self.tally.failures += 1
-            }
-            (Err(reason), job) => bail!("{job:?} failed: {reason}"),
-        }
-        if !completion.held {
-            self.caches.free_slot_of(entry.job);
-        }
-        self.recycle(completion.buffer);
-        self.fill_windows(entry.peer)
+    fn may_end_a_connection(&self, reason: ErrorKind) -> bool {
+        reason == ErrorKind::PeerGone || (self.expects_shortage && reason == ErrorKind::System)
     }
 
-    fn count(&mut self, is_checked: bool, len: usize) {
-        if is_checked {
-            (self.tally.messages, self.tally.bytes) = (self.tally.messages + 1, self.tally.bytes + len as u64);
+    fn on_completion(&mut self, completion: Completion) -> Result<()> {
+        let Entry { job, peer, .. } = self.jobs.complete(completion.token, completion.held)?;
+        let ends_connection = completion.status.is_err_and(|reason| self.may_end_a_connection(reason));
+        if let Some(link) = self.links.get_mut(&peer) {
+            link.is_broken |= ends_connection && matches!(job, Job::Send { .. } | Job::Recv);
+            link.on_completion(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?;
         }
+        match (completion.error(), job) {
+            (None, Job::Send { message: Message::Payload | Message::Long, .. }) => self.count(completion.len),
+            (None, Job::Recv) => self.on_message(peer, &completion).context("a message")?,
+            (None, job) => {
+                self.check_errand(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?
+            }
+            (Some(error), job) => {
+                ensure!(ends_connection || may_fail(job, error.kind()), "{job:?} failed: {error}");
+                self.on_failure(peer, job)?;
+            }
+        }
+        if !completion.held {
+            self.caches.free_slot_of(job);
+        }
+        self.recycle(completion.buffer);
+        self.fill_windows(peer)
+    }
+
+    fn on_failure(&mut self, peer: Peer, job: Job) -> Result<()> {
+        self.tally.failures += 1;
+        match job {
+            Job::Send { message: message @ (Message::Long | Message::Missed { .. }), .. } => {
+                self.tell(peer, message, &[])
+            }
+            Job::Get { seed, .. } => self.tell(peer, Message::Missed { id: id_of_put(seed) }, &[]),
+            _ => Ok(()),
+        }
+    }
+
+    fn count(&mut self, len: usize) {
+        (self.tally.messages, self.tally.bytes) = (self.tally.messages + 1, self.tally.bytes + len as u64);
     }
 
     fn on_message(&mut self, peer: Peer, completion: &Completion) -> Result<()> {
@@ -260,20 +318,57 @@ impl Actor {
         let bytes = &completion.buffer.as_ref().and_then(Buffer::as_slice).context("it came with no buffer")?[..len];
         let (kind, sender, number) =
             (tag >> KIND_SHIFT, tag << 4 >> (SENDER_SHIFT + 4), tag & ((1 << SENDER_SHIFT) - 1));
-        if let Some(link) = self.links.get_mut(&peer).filter(|link| !link.is_broken) {
-            link.received += 1;
-            ensure!(number == link.received, "number {number} came OUT OF ORDER, in place of {}", link.received);
-            ensure!(*link.sender.get_or_insert(sender) == sender, "it came from ANOTHER PEER");
-            self.heard_on[link.endpoint] = true;
-            if kind != 0 {
-                return self.on_note(peer, sender as u32, kind, bytes);
-            }
-        }
-        if kind == 0 {
+        if let PAYLOAD | LONG = kind {
             ensure!(len == length_of(tag), "it has the WRONG LENGTH");
             pattern::check(bytes, tag)?;
-            self.count(true, len);
+            self.count(len);
+        }
+        let Some(link) = self.links.get_mut(&peer).filter(|link| !link.is_broken) else { return Ok(()) };
+        let last = std::mem::replace(&mut link.received, number);
+        ensure!(number > last, "number {number} came OUT OF ORDER OR TWICE, after {last}");
+        ensure!(*link.sender.get_or_insert(sender) == sender, "it came from ANOTHER PEER");
+        self.heard_on[link.endpoint] = true;
+        match kind {
+            PAYLOAD | LONG => {}
+            MISSED => {
+                self.tally.missed += 1;
+                link.deliveries.on_missed(u64::from_le_bytes(bytes.try_into()?))?;
+            }
+            _ => self.on_note(peer, sender as u32, kind, bytes)?,
+        }
+        (last + 1..number).try_for_each(|id| self.tell(peer, Message::Missed { id }, &[]))
+    }
+}
+
+impl Link {
+    fn on_completion(&mut self, job: Job, completion: &Completion) -> Result<()> {
+        let has_succeeded = completion.status.is_ok();
+        match job {
+            Job::Send { message, number } => {
+                self.sends -= 1;
+                self.long_sends -= usize::from(message == Message::Long && has_succeeded);
+                self.deliveries.complete(number, has_succeeded)?;
+            }
+            Job::Recv => {
+                let place = self.recvs.iter().position(|&(token, _)| token == completion.token);
+                self.recvs.remove(place.context("it is not among its peer's receives")?);
+            }
+            Job::Put { seed } => {
+                self.errands -= 1;
+                self.deliveries.complete(id_of_put(seed), has_succeeded)?;
+            }
+            _ => self.errands -= 1,
         }
         Ok(())
+    }
+}
+
+/// Whether a time-out or a cancel, on either side, explains the failure.
+fn may_fail(job: Job, reason: ErrorKind) -> bool {
+    use ErrorKind::{Aborted, Cancelled, Closed, Declined, Stale, TimedOut, Unreachable};
+    match reason {
+        Aborted | Cancelled | TimedOut => true,
+        Closed | Declined | Stale | Unreachable => !matches!(job, Job::Send { .. } | Job::Recv),
+        _ => false,
     }
 }

@@ -11,13 +11,14 @@ use spinlane::{
 };
 
 use super::actor::{Actor, MAX_MESSAGE_BYTES};
-use super::jobs::{Job, Shelf};
+use super::deliveries::id_of_put;
+use super::jobs::{Job, Message, Shelf};
 use super::pattern;
 
-/// The kinds of note.
-pub(super) const SERVER: u64 = 1;
-const TICKET: u64 = 2;
-const LEASE: u64 = 3;
+/// The kinds of note, which follow the actor's own kinds of message.
+pub(super) const SERVER: u64 = 3;
+const TICKET: u64 = 4;
+const LEASE: u64 = 5;
 
 const MAX_CALL_BYTES: usize = 64 << 10;
 const PIECE_BYTES: usize = 16 << 10;
@@ -99,12 +100,12 @@ impl Actor {
     }
 
     /// Often so short that it races the peer.
-    fn hasty(&mut self) -> Options {
+    pub(super) fn hasty(&mut self) -> Options {
         let most_us = if self.rng.u8(..4) == 0 { 2000 } else { 1_000_000 };
         Options::new().timeout(Duration::from_micros(self.rng.u64(..most_us)))
     }
 
-    fn maybe_cancel(&mut self, operation: Operation) -> Result<()> {
+    pub(super) fn maybe_cancel(&mut self, operation: Operation) -> Result<()> {
         if self.rng.u8(..16) == 0 {
             self.lane.cancel(operation)?;
         }
@@ -123,10 +124,11 @@ impl Actor {
                 let mut source = self.buffer(len, true)?;
                 pattern::fill_in(&mut source, 0, len, seed)?;
                 let by_device = source.device() != Device::Cpu && endpoint == self.endpoints[0] && self.rng.bool();
-                let (token, options) =
-                    (self.begin(peer, Job::Chore), if by_device { options.path(Path::DeviceSlot) } else { options });
+                let options = if by_device { options.path(Path::DeviceSlot) } else { options };
+                let token = self.begin(peer, Job::Put { seed });
+                self.links.entry(peer).and_modify(|link| link.deliveries.begin(id_of_put(seed)));
                 let (put, ticket) = self.lane.put(token, endpoint, source, &options)?;
-                self.tell(peer, TICKET, &[&seed.to_le_bytes(), ticket.as_bytes()].concat())?;
+                self.tell(peer, Message::Note { kind: TICKET }, &[&seed.to_le_bytes(), ticket.as_bytes()].concat())?;
                 self.maybe_cancel(put)
             }
             3 => {
@@ -138,7 +140,7 @@ impl Actor {
                     &Offer::new(&self.caches.source, &ids),
                     &options,
                 )?;
-                self.tell(peer, LEASE, &seed.to_le_bytes())?;
+                self.tell(peer, Message::Note { kind: LEASE }, &seed.to_le_bytes())?;
                 self.maybe_cancel(offer)
             }
             4 => {
@@ -184,7 +186,11 @@ impl Actor {
             let config = ClientConfig::new(std::str::from_utf8(note)?, &self.name)
                 .max_request_bytes(MAX_CALL_BYTES)
                 .max_inflight(16);
-            let (client, token) = (self.lane.rpc_open(&config)?, self.begin(peer, Job::Chore));
+            let client = match self.lane.rpc_open(&config) {
+                Err(error) if self.expects_shortage && error.kind() == ErrorKind::System => return Ok(()),
+                client => client?,
+            };
+            let token = self.begin(peer, Job::Chore);
             self.links.entry(peer).and_modify(|link| link.client = Some(client));
             self.lane.rpc_connect(token, client, &Options::new().timeout(Duration::from_secs(5)))?;
             return Ok(());

@@ -16,12 +16,29 @@ pub(super) struct Shelf {
     pub(super) seed: u64,
 }
 
+/// What a message of the channel is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Message {
+    /// A payload whose length follows from its tag.
+    Payload,
+    /// A payload of the greatest length. It is sent again until that succeeds.
+    Long,
+    /// The report of a message that this side missed. It too is sent again.
+    Missed { id: u64 },
+    /// The peer's part in an errand of this kind.
+    Note { kind: u64 },
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Job {
     Send {
-        is_checked: bool,
+        message: Message,
+        number: u64,
     },
     Recv,
+    Put {
+        seed: u64,
+    },
     /// What may fail or succeed, and brings nothing to check.
     Chore,
     Get {
@@ -48,6 +65,8 @@ pub(super) struct Tally {
     pub(super) copies: u64,
     pub(super) calls: u64,
     pub(super) failures: u64,
+    /// The peers' reports of messages that they missed.
+    pub(super) missed: u64,
 }
 
 #[derive(Clone, Copy, Debug)]

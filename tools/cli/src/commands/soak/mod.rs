@@ -1,7 +1,9 @@
 //! `spinlane soak`: every service at once, between this process and peers that it kills and stops.
 
 mod actor;
+mod deliveries;
 mod errands;
+mod faults;
 mod jobs;
 mod pattern;
 mod peers;
@@ -13,9 +15,10 @@ use anyhow::{Context, Result, bail, ensure};
 use spinlane::Device;
 
 use super::parse_seconds;
-use crate::terminal::{hint, print, size};
+use crate::terminal::{count, hint, print, size};
 use actor::Actor;
-use peers::{Invitation, Peers};
+use faults::{FaultCounts, Faults};
+use peers::{Invitation, PeerStarter};
 
 /// The allocator and NIXL keep some of what they have once needed.
 const MAX_GROWTH_BYTES: u64 = 32 << 20;
@@ -80,8 +83,9 @@ impl Soak {
         let token = lacks_nixl.is_none().then(|| format!("{:032x}", fastrand::u128(..)));
         let mut actor = Actor::new(self.device, seed, &name, token.as_deref())?;
         let store = weights::Daemon::start(&name, self.device)?;
-        let invitation = Invitation { name, addresses: actor.addresses()?, store: store.path.clone() };
-        let mut peers = Peers::new(&invitation, token, self.device, seed)?;
+        let invitation =
+            Invitation { name, addresses: actor.addresses()?, store: store.path.clone(), expects_shortage: false };
+        let mut faults = Faults::new(PeerStarter::new(invitation, token, self.device, seed), self.device, seed);
         print(format_args!(
             "Soaking the relay, leases, block copies, rpc and the store on {}, with --seed {seed}.",
             self.device
@@ -91,13 +95,11 @@ impl Soak {
         }
 
         // Libraries open what they keep on first use, so the first peers do not count.
-        let start = Instant::now();
-        peers.run(&mut actor, false, |actor, _| actor.has_done_everything() || start.elapsed() > jobs::PATIENCE)?;
-        ensure!(actor.has_done_everything(), "some kind of operation never succeeded: {:?}", actor.tally);
+        faults.warm_up(&mut actor)?;
         let (before, memory_before) = settle(&mut actor, &store, None)?;
 
         let (start, mut next_hint) = (Instant::now(), Duration::from_secs(10));
-        peers.run(&mut actor, true, |actor, kills| {
+        faults.run(&mut actor, |actor, FaultCounts { kills, .. }| {
             if start.elapsed() > next_hint {
                 next_hint += Duration::from_secs(10);
                 hint(format_args!("{} messages and {kills} kills so far", actor.tally.messages));
@@ -110,8 +112,13 @@ impl Soak {
         let memory = format!("{} before and {} after", size(memory_before), size(memory.max(1)));
         ensure!(measure()?.1 < memory_before + MAX_GROWTH_BYTES, "private memory grew: {memory}");
 
-        let jobs::Tally { messages, bytes, gets, pulls, copies, calls, failures } = actor.tally;
-        print(format_args!("{elapsed:.1} s, {} kills and {} stops.", peers.kills, peers.stops))?;
+        let jobs::Tally { messages, bytes, gets, pulls, copies, calls, failures, missed } = actor.tally;
+        let FaultCounts { kills, stops, group_stops, shortages } = faults.counts;
+        print(format_args!(
+            "{elapsed:.1} s, {kills} kills and {stops} stops, {} of several peers at once, and {} of descriptors.",
+            count(group_stops as usize, "stop"),
+            count(shortages as usize, "shortage"),
+        ))?;
         print(format_args!(
             "Checked {messages} messages, {gets} tickets, {pulls} pulls, {copies} block copies and {calls} calls: {}.",
             size(bytes)
@@ -120,6 +127,7 @@ impl Soak {
             "The store took {} commits. {failures} operations failed as their faults allow.",
             store.commits()
         ))?;
+        print(format_args!("Peers missed {}, and no such send succeeded.", count(missed as usize, "message")))?;
         print("No byte was wrong, and every operation completed once.")?;
         print(format_args!(
             "All credit is back, and there are {} descriptors as before. Private memory: {memory}.",

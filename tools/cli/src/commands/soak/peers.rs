@@ -1,4 +1,4 @@
-//! The peers' processes, and the faults that they suffer.
+//! The peers' processes.
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
@@ -10,11 +10,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use spinlane::Device;
 
 use super::actor::Actor;
+use super::jobs::PATIENCE;
 use super::weights;
 
-const PEERS: usize = 2;
 /// Not on the command line, where other users could read it.
 const TOKEN: &str = "SPINLANE_SOAK_TOKEN";
+/// A connect that a shortage has hit may fail only at its time-out.
+const RETRIED_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(super) struct Invitation {
@@ -22,32 +24,77 @@ pub(super) struct Invitation {
     /// Of shared memory, and then of NIXL if there is one.
     pub(super) addresses: Vec<String>,
     pub(super) store: PathBuf,
+    /// The first process will run short of descriptors, so calls to it may fail and are tried again.
+    pub(super) expects_shortage: bool,
 }
 
 /// The life of a peer, which ends by a signal or with a failure.
 pub(super) fn join(invitation: &Invitation, device: Device, seed: u64) -> Result<()> {
-    let token = std::env::var(TOKEN).ok();
+    let (token, expects_shortage) = (std::env::var(TOKEN).ok(), invitation.expects_shortage);
     let (mut actor, endpoint) =
         (Actor::new(device, seed, &invitation.name, token.as_deref())?, usize::from(token.is_some()));
+    actor.expects_shortage = expects_shortage;
+    let address = invitation.addresses.get(endpoint).context("the run has no such address")?;
     let path = invitation.store.clone();
-    let store = std::thread::spawn(move || weights::use_for_ever(&path, seed));
-    actor.connect(endpoint, invitation.addresses.get(endpoint).context("the run has no such address")?)?;
+    let store = std::thread::spawn(move || weights::use_for_ever(&path, seed, expects_shortage));
+    if !expects_shortage {
+        actor.connect(endpoint, address, PATIENCE)?;
+    }
     while !store.is_finished() {
+        if actor.links.is_empty() {
+            ensure!(expects_shortage, "it lost its connection to a process that is alive");
+            // The first process notices if this never succeeds.
+            let _ = actor.connect(endpoint, address, RETRIED_CONNECT_TIMEOUT);
+        }
         actor.step()?;
-        ensure!(actor.departures == 0, "it lost its connection to a process that is alive");
     }
     store.join().ok().context("its thread for the store panicked")?.context("the store")
 }
 
-struct Running {
+/// Keeps the actor busy until `is_done`. It fails if a peer does, or after `timeout`.
+pub(super) fn step_until(
+    actor: &mut Actor,
+    peers: &mut [PeerProcess],
+    timeout: Duration,
+    mut is_done: impl FnMut(&Actor) -> bool,
+) -> Result<()> {
+    let start = Instant::now();
+    while !is_done(actor) {
+        ensure!(start.elapsed() < timeout, "waited for {timeout:?}");
+        actor.step()?;
+        peers.iter_mut().try_for_each(PeerProcess::check_alive)?;
+    }
+    Ok(())
+}
+
+pub(super) struct PeerProcess {
     child: Child,
-    due: Instant,
     is_stopped: bool,
 }
 
-impl Running {
+impl PeerProcess {
+    pub(super) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    pub(super) fn signal(&mut self, signal: Signal) -> Result<()> {
+        self.is_stopped = signal == Signal::STOP;
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+    }
+
+    pub(super) fn check_alive(&mut self) -> Result<()> {
+        match self.child.try_wait()? {
+            Some(status) => bail!("a peer ended with {status}"),
+            None => Ok(()),
+        }
+    }
+
     /// Fails if it had ended by itself.
-    fn kill(mut self) -> Result<()> {
+    pub(super) fn kill(mut self) -> Result<()> {
         self.child.kill()?;
         let status = self.child.wait()?;
         ensure!(status.signal() == Some(libc::SIGKILL), "a peer ended with {status}");
@@ -55,89 +102,40 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for PeerProcess {
     fn drop(&mut self) {
         // Both do nothing once it has been waited for.
         let _ = (self.child.kill(), self.child.wait());
     }
 }
 
-pub(super) struct Peers {
-    invitation: String,
+pub(super) struct PeerStarter {
+    invitation: Invitation,
+    /// None without NIXL.
     token: Option<String>,
     device: Device,
-    rng: fastrand::Rng,
-    started: u64,
-    pub(super) kills: u64,
-    pub(super) stops: u64,
+    seeds: fastrand::Rng,
 }
 
-impl Peers {
-    pub(super) fn new(invitation: &Invitation, token: Option<String>, device: Device, seed: u64) -> Result<Self> {
-        let (invitation, rng) = (serde_json::to_string(invitation)?, fastrand::Rng::with_seed(!seed));
-        Ok(Self { invitation, token, device, rng, started: 0, kills: 0, stops: 0 })
+impl PeerStarter {
+    pub(super) fn new(invitation: Invitation, token: Option<String>, device: Device, seed: u64) -> Self {
+        Self { invitation, token, device, seeds: fastrand::Rng::with_seed(seed.rotate_left(32) ^ 1) }
     }
 
-    /// Some come while a peer is still starting, which on a GPU takes a second or two.
-    fn next_moment(&mut self) -> Instant {
-        let most_ms = if self.device == Device::Cpu { 500 } else { 6000 };
-        Instant::now() + Duration::from_millis(self.rng.u64(..most_ms) >> [0, 0, 0, 4][self.rng.usize(..4)])
+    pub(super) fn has_nixl(&self) -> bool {
+        self.token.is_some()
     }
 
-    fn start(&mut self) -> Result<Running> {
+    /// Without NIXL, every peer uses shared memory.
+    pub(super) fn start(&mut self, over_nixl: bool, expects_shortage: bool) -> Result<PeerProcess> {
+        self.invitation.expects_shortage = expects_shortage;
+        let invitation = serde_json::to_string(&self.invitation)?;
         let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
-        command.args(["soak", "--join", &self.invitation, "--device", &self.device.to_string()]);
-        command.args(["--seed", &self.rng.u64(..).to_string()]).stdin(Stdio::null()).env_remove(TOKEN);
-        self.started += 1;
-        command.envs(self.token.iter().filter(|_| self.started % 3 == 1).map(|token| (TOKEN, token)));
+        command.args(["soak", "--join", &invitation, "--device", &self.device.to_string()]);
+        command.args(["--seed", &self.seeds.u64(..).to_string()]).stdin(Stdio::null()).env_remove(TOKEN);
+        command.envs(self.token.iter().filter(|_| over_nixl).map(|token| (TOKEN, token)));
         // SAFETY: it is a bare system call, which may be made between fork and exec.
         unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        Ok(Running {
-            child: command.spawn().context("cannot start a peer")?,
-            due: self.next_moment(),
-            is_stopped: false,
-        })
-    }
-
-    /// Keeps peers busy until `is_enough`, which is given the count of kills, and then kills them.
-    pub(super) fn run(
-        &mut self,
-        actor: &mut Actor,
-        has_faults: bool,
-        mut is_enough: impl FnMut(&Actor, u64) -> bool,
-    ) -> Result<()> {
-        let mut peers = (0..PEERS).map(|_| self.start()).collect::<Result<Vec<_>>>()?;
-        while !is_enough(actor, self.kills) {
-            actor.step()?;
-            for peer in &mut peers {
-                if let Some(status) = peer.child.try_wait()? {
-                    bail!("a peer ended with {status}");
-                }
-                if has_faults && Instant::now() >= peer.due {
-                    self.disturb(peer)?;
-                }
-            }
-        }
-        peers.into_iter().try_for_each(Running::kill)
-    }
-
-    fn disturb(&mut self, peer: &mut Running) -> Result<()> {
-        let pid = Pid::from_child(&peer.child);
-        match (peer.is_stopped, self.rng.u8(..4)) {
-            (false, 0) => {
-                kill_process(pid, Signal::STOP)?;
-                self.stops += 1;
-                (peer.is_stopped, peer.due) = (true, Instant::now() + Duration::from_millis(self.rng.u64(..200)));
-            }
-            (true, 1..) => {
-                kill_process(pid, Signal::CONT)?;
-                (peer.is_stopped, peer.due) = (false, self.next_moment());
-            }
-            _ => {
-                std::mem::replace(peer, self.start()?).kill()?;
-                self.kills += 1;
-            }
-        }
-        Ok(())
+        Ok(PeerProcess { child: command.spawn().context("cannot start a peer")?, is_stopped: false })
     }
 }

@@ -86,16 +86,22 @@ fn check(mut client: Client) -> Result<()> {
 }
 
 /// Returns only with a failure.
-pub(super) fn use_for_ever(path: &Path, seed: u64) -> Result<()> {
+pub(super) fn use_for_ever(path: &Path, seed: u64, expects_shortage: bool) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(seed);
     loop {
         std::thread::sleep(Duration::from_millis(rng.u64(..40)));
         let lock = if rng.u8(..3) == 0 { Lock::Write } else { Lock::Read };
-        match Client::connect(path, &ClientConfig::new().lock(lock).timeout(Duration::from_millis(100))) {
+        let result = match Client::connect(path, &ClientConfig::new().lock(lock).timeout(Duration::from_millis(100))) {
             // A stopped peer keeps its lock.
-            Err(error) if error.kind() == ErrorKind::TimedOut => {}
-            client if lock == Lock::Write => replace(client?, rng.u64(..))?,
-            client => check(client?)?,
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(()),
+            Err(error) => Err(error.into()),
+            Ok(client) if lock == Lock::Write => replace(client, rng.u64(..)),
+            Ok(client) => check(client),
+        };
+        match result {
+            // A daemon that lacks descriptors may refuse any call. Wrong bytes are an error of another type.
+            Err(error) if expects_shortage && error.is::<spinlane::Error>() => {}
+            result => result?,
         }
     }
 }
