@@ -62,6 +62,8 @@ pub use memory::{Buffer, DType, Destination, Device, Loan, ScratchPool, Source, 
 pub use ops::{Endpoint, LaneStats, Path, Peer, Sender};
 pub use relay::{EndpointConfig, EndpointInfo, NixlConfig, Ticket};
 pub use sys::cuda::{GpuInfo, Stream, gpus};
+#[doc(hidden)]
+pub use sys::diagnosis;
 pub use sys::nixl::nixl_library;
 pub use threads::Idle;
 

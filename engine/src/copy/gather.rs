@@ -4,12 +4,12 @@ use std::sync::OnceLock;
 
 use spinlane_ring::segment::{Access, HUGE_PAGE_BYTES};
 
-use super::StagingPool;
 use super::method::Method;
+use super::{StagingBuffer, StagingPool, copy_by_cpu};
 use crate::error::{Error, Result};
 use crate::kv::{Plan, RangeCursor, max_runs, next_run};
-use crate::memory::{Locality, SharedMemory, create_filled_segment};
-use crate::sys::cuda::{Context, CopyList, Kernel, MAX_GPUS, Stream};
+use crate::memory::{Locality, SharedMemory, Span, create_filled_segment};
+use crate::sys::cuda::{Context, CopyList, Kernel, MAX_GPUS, Residence, Stream};
 
 const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
 /// These two mirror copy.cu.
@@ -46,12 +46,18 @@ struct KernelHeader {
 /// Descriptors in an array of the pool, which must be launched.
 #[must_use]
 pub(crate) struct Batch {
-    pub(super) array: u32,
+    pub(super) lent: Lent,
     pub(crate) pieces: usize,
     pub(crate) bytes: usize,
     longest: usize,
     words: usize,
     header: KernelHeader,
+}
+
+/// What a batch has of the launcher's pools, until the GPU has run it.
+pub(super) struct Lent {
+    array: u32,
+    staging: Option<StagingBuffer>,
 }
 
 /// How far the launches of a copy by block ids have come.
@@ -96,7 +102,7 @@ pub(crate) struct GatherLauncher {
     /// How many arrays the copies that a stream waits for may have.
     pub(crate) ordered_arrays: usize,
     /// An array comes back when the event behind its launch has fired.
-    pub(super) free_arrays: Vec<u32>,
+    free_arrays: Vec<u32>,
     pub(crate) staging: StagingPool,
     pub(crate) batch_pieces: usize,
     list: CopyList,
@@ -157,7 +163,43 @@ impl GatherLauncher {
             *entry = run;
             (pieces, bytes, longest) = (pieces + 1, bytes + len, longest.max(len));
         }
-        Some(Batch { array, pieces, bytes, longest, words: pieces * LIST_WORDS, header: KernelHeader::default() })
+        Some(Batch {
+            lent: Lent { array, staging: None },
+            pieces,
+            bytes,
+            longest,
+            words: pieces * LIST_WORDS,
+            header: KernelHeader::default(),
+        })
+    }
+
+    /// As `list`, out of a peer's memory. If that is host memory which could not be pinned, the CPU
+    /// first copies as much as one staging buffer holds. None if either pool is empty.
+    ///
+    /// # Safety
+    /// `from` is mapped.
+    #[inline]
+    #[allow(dead_code)]
+    pub(crate) unsafe fn list_from_peer(&mut self, mut from: Span, to: &mut impl RangeCursor) -> Option<Batch> {
+        let is_pinned = || matches!(self.context.locate(from.address), Ok((Residence::Pinned, _)));
+        if from.on_gpu || self.context.abilities.pins_read_only || is_pinned() {
+            return self.list(&mut from, to, usize::MAX, usize::MAX);
+        }
+        let buffer = self.staging.take()?;
+        let Some(mut batch) = self.list(&mut buffer.span(), to, usize::MAX, from.len) else {
+            self.staging.give_back(buffer);
+            return None;
+        };
+        // SAFETY: the caller vouches for the source, and the buffer is free.
+        unsafe { copy_by_cpu(&mut from, &mut Span { len: batch.bytes, ..buffer.span() }, usize::MAX) };
+        batch.lent.staging = Some(buffer);
+        Some(batch)
+    }
+
+    /// The batch has run, or will never be launched.
+    pub(super) fn take_back(&mut self, lent: Lent) {
+        self.free_arrays.push(lent.array);
+        lent.staging.into_iter().for_each(|buffer| self.staging.give_back(buffer));
     }
 
     /// The most strips that one launch by block ids takes, beside its blocks.
@@ -210,14 +252,21 @@ impl GatherLauncher {
             ..KernelHeader::default()
         };
         let (pieces, words) = (strips.len() * blocks.len(), strips.len() * STRIP_WORDS + blocks.len());
-        Some(Batch { array, pieces, bytes: block_bytes * blocks.len(), longest, words, header })
+        Some(Batch {
+            lent: Lent { array, staging: None },
+            pieces,
+            bytes: block_bytes * blocks.len(),
+            longest,
+            words,
+            header,
+        })
     }
 
     /// # Safety
     /// The GPU can reach all that the batch describes until the stream has run it. Only a kernel
     /// is given a tile.
     pub(super) unsafe fn launch(&mut self, stream: Stream, batch: &Batch, method: Method) -> Result<()> {
-        let address = self.array_address(batch.array);
+        let address = self.array_address(batch.lent.array);
         let Method::Kernel(max_sms) = method else {
             // SAFETY: `list` wrote these entries, and the caller vouches for the ranges.
             return unsafe {

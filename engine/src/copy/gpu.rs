@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::gather::{Batch, GatherLauncher};
+use super::gather::{Batch, GatherLauncher, Lent};
 use super::method::{Direction, Method};
 use crate::error::Result;
 use crate::memory::Span;
@@ -40,8 +40,8 @@ pub(crate) enum StreamClass {
 struct PendingEvent {
     event: Arc<Event>,
     signal: GpuSignal,
-    /// The descriptors that the GPU reads until then.
-    array: Option<u32>,
+    /// What the GPU reads until then.
+    lent: Option<Lent>,
 }
 
 /// The unfired events of one stream. They fire in order, so only the first is polled, and a slow
@@ -118,9 +118,10 @@ impl GpuQueue {
     /// Both spans stay valid until `signal` comes back.
     pub(crate) unsafe fn copy(&mut self, stream: Stream, to: Span, from: Span, signal: GpuSignal) -> Result<()> {
         // SAFETY: the caller vouches for the spans.
-        self.queue(stream, signal, None, |gpu_queue| unsafe {
-            gpu_queue.context.copy(stream, to.address, from.address, from.len)
-        })
+        let event = self
+            .queue(stream, |gpu_queue| unsafe { gpu_queue.context.copy(stream, to.address, from.address, from.len) })?;
+        self.enqueue_event(stream, PendingEvent { event, signal, lent: None });
+        Ok(())
     }
 
     /// The same for scattered pieces.
@@ -135,25 +136,26 @@ impl GpuQueue {
         signal: GpuSignal,
     ) -> Result<()> {
         // SAFETY: the caller vouches for the pieces.
-        self.queue(stream, signal, Some(batch.array), |gpu_queue| unsafe {
-            gpu_queue.launcher.launch(stream, &batch, method)
-        })
-        .inspect_err(|_| self.discard(batch))
+        match self.queue(stream, |gpu_queue| unsafe { gpu_queue.launcher.launch(stream, &batch, method) }) {
+            Ok(event) => {
+                self.enqueue_event(stream, PendingEvent { event, signal, lent: Some(batch.lent) });
+                Ok(())
+            }
+            Err(error) => {
+                self.discard(batch);
+                Err(error)
+            }
+        }
     }
 
     /// Takes back a batch that is not in flight.
     pub(crate) fn discard(&mut self, batch: Batch) {
-        self.launcher.free_arrays.push(batch.array);
+        self.launcher.take_back(batch.lent);
     }
 
+    /// Queues `work`, and returns an event that fires behind it.
     #[inline]
-    fn queue(
-        &mut self,
-        stream: Stream,
-        signal: GpuSignal,
-        array: Option<u32>,
-        work: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
+    fn queue(&mut self, stream: Stream, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Arc<Event>> {
         let event = match self.spare_events.pop() {
             Some(event) => event,
             None => Arc::new(Event::new(self.context)?),
@@ -164,8 +166,7 @@ impl GpuQueue {
             self.spare_events.push(event);
             return Err(error);
         }
-        self.enqueue_event(stream, PendingEvent { event, signal, array });
-        Ok(())
+        Ok(event)
     }
 
     /// Makes `waiter` wait for the copies queued on `stream` so far.
@@ -178,7 +179,7 @@ impl GpuQueue {
 
     /// Brings `signal` back once `event`, which was recorded on `stream`, has fired.
     pub(crate) fn watch(&mut self, stream: Stream, event: Arc<Event>, signal: GpuSignal) {
-        self.enqueue_event(stream, PendingEvent { event, signal, array: None });
+        self.enqueue_event(stream, PendingEvent { event, signal, lent: None });
     }
 
     fn enqueue_event(&mut self, stream: Stream, pending: PendingEvent) {
@@ -204,8 +205,8 @@ impl GpuQueue {
                 *cursor += 1;
                 continue;
             }
-            let PendingEvent { event, signal, array } = events.pending.pop_front()?;
-            self.launcher.free_arrays.extend(array);
+            let PendingEvent { event, signal, lent } = events.pending.pop_front()?;
+            lent.into_iter().for_each(|lent| self.launcher.take_back(lent));
             self.pending -= 1;
             if matches!(signal, GpuSignal::Copied { .. }) {
                 self.spare_events.push(event);

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::gpu_mapping::allocate_on_gpu;
 use super::shared::zero_on_gpu;
 use super::{Device, Hold, Region, Span};
 use crate::error::{Error, ErrorKind, Result};
@@ -42,7 +43,7 @@ impl Buffer {
             bytes.resize(len, 0);
             return Ok(bytes.into());
         };
-        let memory = DeviceMemory::new(context, len)?;
+        let memory = allocate_on_gpu(|| DeviceMemory::new(context, len))?;
         // SAFETY: the memory is ours.
         unsafe { zero_on_gpu(context, memory.address(), len) }?;
         Ok(Self::new(memory.address(), len, device, Owner::Gpu { _memory: memory }))

@@ -6,6 +6,7 @@ mod device;
 mod dtype;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod gpu_mapping;
 mod hold;
 mod loan;
 mod pool;
@@ -27,6 +28,7 @@ pub use tensor::TensorInfo;
 pub(crate) use atomic::{AtomicLayout, AtomicMemory, load_bytes, store_bytes};
 pub(crate) use buffer::{Owner, checked_part, copy_now};
 pub(crate) use device::Span;
+pub(crate) use gpu_mapping::GpuMapping;
 pub(crate) use hold::{Hold, LaneShared};
 pub(crate) use pool::{Locality, Pool, check_fits_in_memory};
 pub(crate) use region::{Region, reopen_read_only};

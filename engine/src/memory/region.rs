@@ -41,7 +41,7 @@ impl Region {
         let fd = Fd::from(fd);
         if let Some(context) = device.context()? {
             let memory = VirtualMemory::import(context, fd.as_fd(), len, Access::ReadWrite)?;
-            return Ok(Self::new(SharedMemory::Gpu(memory), fd, Some(context.uuid)));
+            return Ok(Self::new(SharedMemory::Gpu(memory.into()), fd, Some(context.uuid)));
         }
         // If this fails and the seal is missing, joining says so.
         let _ = rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK);

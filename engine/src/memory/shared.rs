@@ -1,12 +1,13 @@
 //! Memory that several processes map, in the host or on a GPU.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::{Access, Filled, Segment};
 
-use super::{Span, check_fits_in_memory};
+use super::gpu_mapping::allocate_on_gpu;
+use super::{GpuMapping, Span, check_fits_in_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cpu;
 use crate::sys::cuda::{Context, HostRegistration, OwnedStream, VirtualMemory};
@@ -21,7 +22,7 @@ pub(crate) enum SharedMemory {
         _pinned: Option<HostRegistration>,
         segment: Segment,
     },
-    Gpu(VirtualMemory),
+    Gpu(GpuMapping),
     /// Mapped by a service, for as long as its keeper lives.
     Kept {
         span: Span,
@@ -62,24 +63,33 @@ impl SharedMemory {
 
     /// Allocates GPU memory, zeroed so that peers learn nothing of its earlier use.
     pub(crate) fn create_on_gpu(context: &'static Context, len: usize) -> Result<(Self, Fd)> {
-        let (memory, fd) = VirtualMemory::create(context, len)?;
+        let (memory, fd) = allocate_on_gpu(|| VirtualMemory::create(context, len))?;
         // SAFETY: the memory is ours.
         unsafe { zero_on_gpu(context, memory.address(), memory.len()) }?;
-        Ok((Self::Gpu(memory), fd))
+        Ok((Self::Gpu(memory.into()), fd))
     }
 
-    /// Maps a peer's host memory for reading.
+    /// Maps a peer's host memory for reading, and pins it if the GPU can pin what it may not write.
     pub(crate) fn join_host(fd: BorrowedFd<'_>, len: usize, gpu: Option<&'static Context>) -> Result<Self> {
         let segment = join_segment(fd, len, Access::Read)?;
         if len <= MAX_PREFAULT_BYTES {
             segment.prefault();
         }
-        Self::host(segment, Access::Read, gpu)
+        let pinned_for = gpu.filter(|gpu| gpu.abilities.pins_read_only);
+        if gpu.is_some() && pinned_for.is_none() {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!(
+                    "the GPU cannot pin read-only memory, so the CPU stages what peers send it through the host"
+                )
+            });
+        }
+        Self::host(segment, Access::Read, pinned_for)
     }
 
     /// Maps a peer's GPU memory for reading.
     pub(crate) fn join_gpu(fd: BorrowedFd<'_>, len: usize, context: &'static Context) -> Result<Self> {
-        VirtualMemory::import(context, fd, len, Access::Read).map(Self::Gpu)
+        VirtualMemory::import(context, fd, len, Access::Read).map(|memory| Self::Gpu(memory.into()))
     }
 
     #[inline]

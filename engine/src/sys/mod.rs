@@ -2,7 +2,7 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
-
+pub mod diagnosis;
 pub(crate) mod nixl;
 pub(crate) mod poll;
 pub(crate) mod random;
@@ -26,6 +26,12 @@ pub(crate) const NEVER: u64 = u64::MAX;
 #[inline]
 pub(crate) fn duration_ns(duration: Option<std::time::Duration>) -> u64 {
     duration.and_then(|duration| u64::try_from(duration.as_nanos()).ok()).unwrap_or(NEVER)
+}
+
+/// Whether a switch in the environment is on, which it is unless set to `0`, `off`, `no` or `false`.
+fn switch(variable: &str) -> bool {
+    let value = std::env::var(variable).unwrap_or_default();
+    !["0", "off", "no", "n", "false"].iter().any(|off| value.trim().eq_ignore_ascii_case(off))
 }
 
 fn timespec(ns: u64) -> Timespec {

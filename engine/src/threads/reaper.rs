@@ -10,6 +10,8 @@ use spinlane_ring::fork::{Lineage, NoFork};
 use crate::error::Result;
 use crate::sys::cpu::CpuMask;
 
+const THREAD_NAME: &str = "spinlane-free";
+
 type Garbage = Box<dyn Send>;
 
 /// A handle of the process's one reaper. The thread ends when the last handle is dropped.
@@ -33,10 +35,15 @@ impl Reaper {
             return Ok(Self(thread));
         }
         let (garbage, incoming) = crossbeam::channel::unbounded();
-        let thread = cores.spawn("spinlane-free", move || incoming.into_iter().for_each(drop))?;
+        let thread = cores.spawn(THREAD_NAME, move || incoming.into_iter().for_each(drop))?;
         let thread = Arc::new(ReaperThread { running: Some((garbage, thread)), lineage: Lineage::current() });
         *current = Arc::downgrade(&thread);
         Ok(Self(thread))
+    }
+
+    /// Whether the caller is some garbage that is being dropped, and so may take its time.
+    pub(crate) fn is_current_thread() -> bool {
+        std::thread::current().name() == Some(THREAD_NAME)
     }
 
     /// Drops `garbage` on the reaper's thread, after all that was handed over before.

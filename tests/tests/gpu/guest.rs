@@ -35,7 +35,10 @@ fn live_a_life(driver: Driver, partners_device: Device, check: impl Fn(&str)) {
     assert_eq!(node.departure(partner.peer), ErrorKind::PeerGone);
     linger(&mut node);
     check("losing a peer");
-    drop((buffer, Buffer::shareable(GPU, LEN).unwrap()));
+    let shareable = Buffer::shareable(GPU, LEN).unwrap();
+    let address = shareable.as_ptr();
+    drop((buffer, shareable));
+    spinlane_tests::eventually("the buffer is unmapped", || !crate::unmapping::is_mapped(address));
     check("freeing buffers");
     drop(node);
     check("closing");

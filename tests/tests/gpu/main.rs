@@ -17,6 +17,7 @@ macro_rules! gpu_tests {
     )+};
 }
 
+mod abilities;
 mod allocations;
 mod cuda;
 mod deaths;
@@ -26,4 +27,5 @@ mod in_place;
 mod ordering;
 mod partner;
 mod transfers;
+mod unmapping;
 mod waiting_streams;

@@ -1,5 +1,7 @@
 //! Finding NIXL, doing without it, and leaving a process that has loaded it.
 
+use std::os::fd::AsRawFd;
+
 use spinlane::{ErrorKind, nixl_library};
 use spinlane_tests::*;
 
@@ -33,6 +35,39 @@ fn a_wheel_is_found_with_no_setting() {
         }
         assert!(nixl_library().unwrap().starts_with(packages));
     });
+}
+
+#[test]
+fn the_nixl_that_the_host_has_loaded_wins_and_then_the_wheel_for_its_cuda() {
+    let (library, packages) =
+        (nixl_library().unwrap().canonicalize().unwrap(), std::env::temp_dir().join(unique_name()));
+    std::fs::create_dir(&packages).unwrap();
+    for wheel in [".nixl_cu12.mesonpy.libs", ".nixl_cu13.mesonpy.libs"] {
+        std::os::unix::fs::symlink(library.parent().unwrap(), packages.join(wheel)).unwrap();
+    }
+    // Only their names are looked at.
+    for runtime in ["libcudart.so.12.8.90", "libcudart-0a1b2c3d.so.13"] {
+        std::fs::write(packages.join(runtime), "-").unwrap();
+    }
+    let text = |path: &std::path::Path| path.to_str().unwrap().to_owned();
+    for (loaded, expected) in [
+        (packages.join("libcudart.so.12.8.90"), packages.join(".nixl_cu12.mesonpy.libs")),
+        (packages.join("libcudart-0a1b2c3d.so.13"), packages.join(".nixl_cu13.mesonpy.libs")),
+        (library.with_file_name("libnixl.so"), library.parent().unwrap().into()),
+    ] {
+        isolated((text(&packages), text(&loaded), text(&expected)), |_, (packages, loaded, expected)| {
+            let file = std::fs::File::open(&loaded).unwrap();
+            // SAFETY: there is one thread, and nothing touches the mapping.
+            unsafe {
+                std::env::remove_var("SPINLANE_NIXL_LIB");
+                std::env::set_var("PYTHONPATH", packages);
+                libc::mmap(std::ptr::null_mut(), 1, libc::PROT_READ, libc::MAP_PRIVATE, file.as_raw_fd(), 0);
+            }
+            let chosen = nixl_library().unwrap();
+            assert!(chosen.starts_with(expected), "{chosen:?} beside {loaded}");
+        });
+    }
+    std::fs::remove_dir_all(packages).unwrap();
 }
 
 on_both_drivers!(a_process_exits_cleanly_with_its_endpoint_open_or_closed);

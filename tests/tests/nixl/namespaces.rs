@@ -81,3 +81,29 @@ fn a_link_that_stays_cut_gives_a_held_buffer_back() {
         owner.assert_reachable(&mut reader, 2);
     });
 }
+
+#[test]
+#[ignore = "needs to make namespaces"]
+fn an_unusable_dev_shm_is_done_without_or_named() {
+    for options in ["ro", "size=32m"] {
+        isolated(options.to_owned(), |_, options| {
+            let _private_mounts = Network::enter();
+            let mut mount = std::process::Command::new("mount");
+            assert!(mount.args(["-t", "tmpfs", "-o", &options, "none", "/dev/shm"]).status().unwrap().success());
+            std::fs::write("/dev/shm/filling", vec![1; 33 << 20]).unwrap_err();
+            let nixl = spinlane::NixlConfig::new().parameter("UCX_NET_DEVICES", "lo");
+            let config = small_endpoint().address(crate::hosts::ANY_PORT);
+            let [mut writer, mut reader] =
+                [(); 2].map(|()| Node::with(&Driver::Worker.config(), &config.clone().nixl(nixl.clone())));
+            let ticket = writer.lane.put_blocking(writer.endpoint, &payload(1, 5000), &patient()).unwrap();
+            assert_payload(&reader.get(&ticket).unwrap(), 1, 5000);
+
+            // A UCX of today does without a full one by itself.
+            let insistent = config.nixl(nixl.parameter("UCX_TLS", "all"));
+            match Node::open(Driver::Caller).lane.open(&insistent) {
+                Ok(_) => assert_ne!(options, "ro"),
+                Err(error) => assert!(error.to_string().contains("/dev/shm"), "{error}"),
+            }
+        });
+    }
+}

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstreamCaptureMode};
 use spinlane_ring::fork::Lineage;
 
-use super::call;
+use super::{Abilities, call};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) const MAX_GPUS: usize = 64;
@@ -36,6 +36,15 @@ fn load_driver() -> Result<()> {
         return Err(Error::fixed(ErrorKind::Forked, "CUDA cannot be used after a fork; spawn the process instead"));
     }
     Ok(())
+}
+
+/// The newest CUDA that the driver runs, if there is a driver. This does not start it.
+#[cfg(feature = "nixl")]
+pub(crate) fn driver_major_version() -> Option<u32> {
+    let mut version = 0;
+    // SAFETY: the library is looked for before it is used, and writes one integer.
+    unsafe { sys::is_culib_present() && call!(cuDriverGetVersion(&mut version)).is_ok() }
+        .then_some(version as u32 / 1000)
 }
 
 fn devices() -> Result<Vec<CUdevice>> {
@@ -105,6 +114,7 @@ pub(crate) struct Context {
     pub(super) device: CUdevice,
     pub(crate) ordinal: u32,
     pub(crate) uuid: Uuid,
+    pub(crate) abilities: Abilities,
     lineage: Lineage,
 }
 
@@ -124,7 +134,8 @@ impl Context {
         let mut raw = null_mut();
         // SAFETY: the driver writes one handle.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
-        let context = Self { raw, device, ordinal, uuid: uuid_of(device)?, lineage: Lineage::current() };
+        let (uuid, abilities) = (uuid_of(device)?, Abilities::of_device(device));
+        let context = Self { raw, device, ordinal, uuid, abilities, lineage: Lineage::current() };
         Ok(CONTEXTS[ordinal as usize].get_or_init(|| context))
     }
 
@@ -159,6 +170,11 @@ impl Context {
             }
             Ok(entered)
         }
+    }
+
+    /// Whether this process came by the context through a fork, and so cannot use it.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.lineage.is_inherited()
     }
 
     /// Runs a clean-up call. After a fork, or once the driver has shut down, there is nothing

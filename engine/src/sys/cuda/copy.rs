@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUpointer_attribute, CUresult};
 
 use super::{Context, Stream, call, check};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Below this, the batched call costs more than it saves.
 const MIN_BATCHED_COPIES: usize = 4;
@@ -72,13 +72,51 @@ impl Context {
             _ => Residence::Gpu(ordinal),
         };
         // Small allocations share a mapping, and one reservation may hold many mappings.
+        let reservation = self.reservation_around(address)?;
+        Ok((residence, mapping.start.max(reservation.start)..mapping.end.min(reservation.end).max(address + 1)))
+    }
+
+    /// The addresses that were allocated or reserved in one call with `address`.
+    fn reservation_around(&self, address: usize) -> Result<Range<usize>> {
+        let _entered = self.enter()?;
+        let (mut start, mut len) = (0usize, 0usize);
         let mut attributes = [
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
-        // SAFETY: as above.
-        unsafe { call!(cuPointerGetAttributes(2, attributes.as_mut_ptr(), values[3..].as_mut_ptr(), address as u64)) }?;
-        Ok((residence, mapping.start.max(start)..mapping.end.min(start + len).max(address + 1)))
+        let mut values = [(&raw mut start).cast(), (&raw mut len).cast()];
+        // SAFETY: each value has its attribute's type. The address is only looked up.
+        unsafe { call!(cuPointerGetAttributes(2, attributes.as_mut_ptr(), values.as_mut_ptr(), address as u64)) }?;
+        Ok(start..start + len)
+    }
+
+    fn has_fabric_handle(&self, address: usize) -> Result<bool> {
+        let _entered = self.enter()?;
+        let (mut attribute, mut kinds) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 0u64);
+        // SAFETY: the attribute has 64 bits. The address is only looked up.
+        unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut (&raw mut kinds).cast(), address as u64)) }?;
+        Ok(kinds & sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC as u64 != 0)
+    }
+
+    /// How many of `len` bytes at `address` one registration with a NIC can take: those that are GPU
+    /// memory without a hole, as far as their reservation goes. That may be many mappings.
+    #[allow(dead_code)]
+    pub(crate) fn registrable_len(&self, address: usize, len: usize) -> Result<usize> {
+        let limit = self.reservation_around(address)?.end.min(address + len);
+        let mut end = address;
+        while end < limit
+            && let (Residence::Gpu(_), allocation) = self.locate(end)?
+        {
+            // UCX shares such memory over NVLink by the handle of a registration's first mapping alone.
+            if end > address && (self.has_fabric_handle(address)? || self.has_fabric_handle(end)?) {
+                break;
+            }
+            end = allocation.end.min(limit);
+        }
+        if end == address {
+            return Err(Error::invalid(format!("the address {address:#x} is not GPU memory")));
+        }
+        Ok(end - address)
     }
 
     /// Queues a copy between any two of host and GPU memory.

@@ -64,14 +64,3 @@ impl Kernel {
         }
     }
 }
-
-impl Context {
-    /// How many SMs the GPU has.
-    pub(crate) fn multiprocessors(&self) -> Result<u32> {
-        let mut count = 0;
-        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        // SAFETY: the driver writes one integer.
-        unsafe { call!(cuDeviceGetAttribute(&mut count, attribute, self.device)) }?;
-        Ok(count as u32)
-    }
-}

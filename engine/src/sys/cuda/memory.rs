@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 
 use cudarc::driver::sys;
+use spinlane_ring::mapping::HostMapping;
 use spinlane_ring::segment::Access;
 
 use super::{Context, call};
@@ -62,6 +63,20 @@ impl Drop for HostRegistration {
     fn drop(&mut self) {
         // SAFETY: we registered this address.
         self.context.clean_up(|| unsafe { call!(cuMemHostUnregister(self.address as *mut c_void)) });
+    }
+}
+
+impl Context {
+    /// Waits for the work that is queued now, on every stream of this process.
+    ///
+    /// `cuCtxSynchronize` would invalidate any graph that is being captured, and the driver cannot be
+    /// asked whether one is. Unpinning waits for the same work and leaves captures alone, so this pins
+    /// a page and unpins it.
+    pub(super) fn wait_for_queued_work(&'static self) -> Result<()> {
+        let page = HostMapping::private(rustix::param::page_size())
+            .map_err(|cause| Error::system("map a page to wait for the GPU with", cause))?;
+        // SAFETY: the registration drops before the page.
+        unsafe { HostRegistration::new(self, page.as_ptr(), page.len(), Access::ReadWrite) }.map(drop)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The CUDA driver API, loaded at run time.
 
+mod abilities;
 mod context;
 mod copy;
 mod kernel;
@@ -11,9 +12,10 @@ mod vmm;
 pub use context::{GpuInfo, gpus};
 pub use stream::Stream;
 
-#[cfg(feature = "nixl")]
-pub(crate) use context::Entered;
+pub(crate) use abilities::Abilities;
 pub(crate) use context::{Context, MAX_GPUS, Uuid};
+#[cfg(feature = "nixl")]
+pub(crate) use context::{Entered, driver_major_version};
 pub(crate) use copy::{CopyList, Residence, has_batched_copy};
 pub(crate) use kernel::Kernel;
 pub(crate) use memory::{DeviceMemory, HostRegistration};

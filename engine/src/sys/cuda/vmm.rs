@@ -10,7 +10,7 @@ use spinlane_ring::segment::Access;
 
 use super::context::device_numbered;
 use super::memory::cannot_allocate;
-use super::{Context, call};
+use super::{Abilities, Context, call};
 use crate::error::{Error, Result};
 
 const BY_DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -25,15 +25,17 @@ pub(super) fn location(device: CUdevice) -> sys::CUmemLocation {
 pub(crate) struct PhysicalAllocator {
     device: CUdevice,
     ordinal: u32,
+    is_for_nics: bool,
 }
 
 impl PhysicalAllocator {
     pub(crate) fn new(ordinal: u32) -> Result<Self> {
-        Ok(Self { device: device_numbered(ordinal)?, ordinal })
+        let device = device_numbered(ordinal)?;
+        Ok(Self { device, ordinal, is_for_nics: Abilities::of_device(device).gpu_direct_with_vmm })
     }
 
     fn of(context: &Context) -> Self {
-        Self { device: context.device, ordinal: context.ordinal }
+        Self { device: context.device, ordinal: context.ordinal, is_for_nics: context.abilities.gpu_direct_with_vmm }
     }
 
     fn properties(self) -> sys::CUmemAllocationProp {
@@ -42,6 +44,8 @@ impl PhysicalAllocator {
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.requestedHandleTypes = BY_DESCRIPTOR;
         properties.location = location(self.device);
+        // Without this, no NIC can register the memory.
+        properties.allocFlags.gpuDirectRDMACapable = self.is_for_nics.into();
         properties
     }
 
@@ -159,15 +163,22 @@ impl VirtualMemory {
         unsafe { call!(cuMemSetAccess(self.address, self.len, &rights, 1)) }.inspect_err(|_| drop(self.unmap()))
     }
 
-    /// Lets go of the memory, and keeps the addresses.
+    /// Lets go of the memory, and keeps the addresses. It first waits for the work that this process
+    /// has queued: `cuMemUnmap` does not, and a kernel that touches a vacant address breaks the context.
     pub(crate) fn unmap(&mut self) -> Result<()> {
         if self.is_mapped {
+            self.context.wait_for_queued_work()?;
             let _entered = self.context.enter()?;
             // SAFETY: we own the mapping.
             unsafe { call!(cuMemUnmap(self.address, self.len)) }?;
             self.is_mapped = false;
         }
         Ok(())
+    }
+
+    /// Whether unmapping or dropping it may wait for kernels.
+    pub(crate) fn may_wait(&self) -> bool {
+        self.is_mapped && !self.context.is_inherited()
     }
 
     pub(crate) fn address(&self) -> usize {

@@ -8,7 +8,10 @@ use std::slice;
 
 use spinlane_ring::fork::Lineage;
 
+use super::agent_count::Counted;
 use super::capi::{self, Handle, IN_PROGRESS, Owned, SUCCESS, Status};
+use super::obstacles::{check_descriptors_to_start, lack_of_descriptors};
+use super::ucx::OwnCall;
 use super::{Place, backend, library};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::{Context, Entered};
@@ -38,6 +41,7 @@ struct Objects {
     sources: [Owned; 2],
     destinations: [Owned; 2],
     agent: Owned,
+    _counted: Counted,
 }
 
 #[derive(Debug)]
@@ -71,13 +75,15 @@ impl Agent {
         parameters: &[(String, String)],
         gpu: Option<&'static Context>,
     ) -> Result<Self> {
+        let counted = Counted::new()?;
         library::load()?;
-        let _entered = gpu.map(Context::enter).transpose()?;
+        check_descriptors_to_start()?;
+        let _call = (gpu.map(Context::enter).transpose()?, OwnCall::begin());
         let objects = library::keeping_signal_handlers(|| {
             let objects =
-                Objects::new(name).ok_or(Error::fixed(ErrorKind::Unavailable, "NIXL cannot make an agent"))?;
+                Objects::new(name, counted).ok_or(Error::fixed(ErrorKind::Unavailable, "NIXL cannot make an agent"))?;
             // SAFETY: the agent is new.
-            unsafe { backend::create(objects.agent.raw, backend, parameters) }.map(|()| objects)
+            unsafe { backend::create(objects.agent.raw, backend, parameters, gpu.is_some()) }.map(|()| objects)
         })?;
         Ok(Self {
             objects: ManuallyDrop::new(objects),
@@ -92,12 +98,12 @@ impl Agent {
 
     /// Every call starts here. A forked child shares its parent's sockets, and must leave them alone.
     #[inline]
-    fn enter(&self) -> Result<(Handle, Option<Entered>), ErrorKind> {
+    fn enter(&self) -> Result<(Handle, (Option<Entered>, OwnCall)), ErrorKind> {
         if self.lineage.is_inherited() {
             return Err(ErrorKind::Forked);
         }
         let entered = self.gpu.filter(|_| self.has_gpu_memory).map(Context::enter).transpose();
-        Ok((self.objects.agent.raw, entered.map_err(Error::logged)?))
+        Ok((self.objects.agent.raw, (entered.map_err(Error::logged)?, OwnCall::begin())))
     }
 
     /// # Safety
@@ -139,10 +145,13 @@ impl Agent {
         // SAFETY: on success NIXL returns a C string from `malloc`, which is ours to free.
         unsafe {
             if capi::load_remote_md(agent, metadata.as_ptr(), metadata.len(), &mut name) != SUCCESS {
-                return Err(Error::fixed(
+                let cause = lack_of_descriptors().unwrap_or(
+                    "no network device of this host reaches it, it uses another backend, or the metadata is damaged"
+                        .into(),
+                );
+                return Err(Error::new(
                     ErrorKind::Unreachable,
-                    "NIXL cannot use the peer's metadata: no network device of this host reaches it, \
-                     it uses another backend, or the metadata is damaged",
+                    format!("NIXL cannot use the peer's metadata: {cause}"),
                 ));
             }
             let remote = CStr::from_ptr(name).to_owned();
@@ -299,7 +308,7 @@ impl Slot {
 }
 
 impl Objects {
-    fn new(name: &CStr) -> Option<Self> {
+    fn new(name: &CStr, counted: Counted) -> Option<Self> {
         let config = capi::AgentConfig::default();
         // SAFETY: the library is loaded, and each object is destroyed by the function that goes with it.
         unsafe {
@@ -314,6 +323,7 @@ impl Objects {
                     |out| capi::create_configured_agent(name.as_ptr(), &config, out),
                     capi::destroy_agent,
                 )?,
+                _counted: counted,
             })
         }
     }

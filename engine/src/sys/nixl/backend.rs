@@ -1,131 +1,95 @@
-//! Giving an agent its backend, and checking the backend's parameters, which NIXL would ignore if misspelt.
+//! Giving an agent its backend.
 
-use std::ffi::{CStr, CString};
-use std::ptr::null;
+use std::ffi::CString;
 
-use super::capi::{self, Handle, Owned, SUCCESS};
-use super::lost_reader;
+use super::capi::{self, Handle, Owned};
+use super::obstacles::{lack_of_descriptors, missing_devices, unusable_shared_memory};
+use super::parameters::Parameters;
+use super::ucx::{UcxSettings, apply_patch, is_ucx};
 use crate::error::{Error, ErrorKind, Result};
-
-/// The UCX backend reads these too, though it does not list them.
-const UNLISTED_BY_UCX: [&str; 3] = ["device_list", ENGINE_CONFIG, "ucx_num_device_channels"];
-/// UCX's own settings, as `NAME=value,NAME=value`.
-const ENGINE_CONFIG: &str = "engine_config";
-/// The caller's parameters, and the environment, win over these.
-const UCX_DEFAULTS: [&str; 6] = [
-    // With segments of 8 KiB, large reads are four times slower.
-    "TCP_TX_SEG_SIZE=256K",
-    "TCP_RX_SEG_SIZE=256K",
-    // Or else loading the metadata of a peer that is cut off blocks for minutes.
-    "TCP_CONN_NB=y",
-    // A read over a cut link cannot be revoked. It ends when its socket does.
-    "TCP_USER_TIMEOUT=10s",
-    "TCP_KEEPIDLE=2s",
-    "TCP_KEEPINTVL=1s",
-];
 
 /// # Safety
 /// `agent` must be a live agent that no other thread is using.
-pub(super) unsafe fn create(agent: Handle, backend: &str, parameters: &[(String, String)]) -> Result<()> {
+pub(super) unsafe fn create(agent: Handle, backend: &str, given: &[(String, String)], has_gpu: bool) -> Result<()> {
     let backend = backend.to_ascii_uppercase();
-    let name = c_string(&backend)?;
-    // SAFETY: the agent is live, and each object is destroyed by the function that goes with it.
-    unsafe {
-        let mut kinds = std::ptr::null_mut();
+    let (name, mut kinds) = (c_string(&backend)?, std::ptr::null_mut());
+    // SAFETY: the agent is live, and each object is destroyed by the function that goes with it. This loads the plug-in.
+    let params = unsafe {
         let defaults = |out| capi::get_plugin_params(agent, name.as_ptr(), &mut kinds, out);
-        let Some(params) = Owned::create(defaults, capi::destroy_params) else {
-            let installed = installed(agent).join(", ");
-            let text = format!("NIXL cannot load a backend named {backend:?}; those installed are: {installed}");
-            return Err(Error::new(ErrorKind::Unavailable, text));
-        };
-        capi::destroy_mem_list(kinds);
-        lost_reader::protect();
-        for (key, value) in checked(&backend, keys(&params), parameters)? {
+        Owned::create(defaults, capi::destroy_params).inspect(|_| _ = capi::destroy_mem_list(kinds))
+    }
+    .ok_or_else(|| not_installed(&backend))?;
+
+    let (mut given, mut settings) = (given.to_vec(), UcxSettings::default());
+    if is_ucx(&backend) {
+        avoid_unusable_shared_memory(&mut given);
+        if has_gpu && UcxSettings::new(&given).get("CUDA_COPY_REG_WHOLE_ALLOC").is_none() {
+            // With it, some releases cut a registration of many mappings down to the first.
+            given.push(("UCX_CUDA_COPY_REG_WHOLE_ALLOC".into(), "off".into()));
+        }
+        settings = UcxSettings::new(&given);
+        apply_patch(&settings);
+    } else {
+        tracing::warn!(
+            "spinlane is proven on NIXL's UCX backend alone; on {backend}, a dead peer may block all traffic over NIXL"
+        );
+    }
+    let Parameters { passed, warnings } = Parameters::check(&backend, &given, &settings, || listed_by(&backend))?;
+    let missing_devices = missing_devices(&settings);
+    warnings.iter().chain(&missing_devices).for_each(|warning| tracing::warn!("{warning}"));
+    // SAFETY: as above. The agent keeps the backend, and only our handle on it is destroyed.
+    let created = unsafe {
+        for (key, value) in passed {
             capi::params_add(params.raw, c_string(&key)?.as_ptr(), c_string(&value)?.as_ptr());
         }
-        // The agent keeps the backend. Only our handle on it is destroyed.
         Owned::create(|out| capi::create_backend(agent, name.as_ptr(), params.raw, out), capi::destroy_backend)
+    };
+    if created.is_some() {
+        return Ok(());
     }
-    .map(drop)
-    .ok_or_else(|| {
-        let text = format!(
-            "NIXL cannot start its {backend} backend with the parameters {parameters:?}; it wrote the cause to \
-             standard error; check them, and any UCX_ variables"
-        );
-        Error::new(ErrorKind::Unavailable, text)
-    })
+    let shared_memory = || unusable_shared_memory(&settings).filter(|_| is_ucx(&backend));
+    let cause = lack_of_descriptors()
+        .or_else(|| shared_memory().map(|cause| format!("{cause}; leave posix, sm and shm out of UCX_TLS")))
+        .or(missing_devices)
+        .unwrap_or("it wrote the cause to standard error; check them, and any UCX_ variables".into());
+    let text = format!("NIXL cannot start its {backend} backend with the parameters {given:?}: {cause}");
+    Err(Error::new(ErrorKind::Unavailable, text))
 }
 
-/// What to pass to a backend that lists the keys `known`. For UCX, a key such as `UCX_NET_DEVICES`
-/// does for one agent what that variable does for the process.
-fn checked(backend: &str, mut known: Vec<String>, parameters: &[(String, String)]) -> Result<Vec<(String, String)>> {
-    let is_ucx = backend == "UCX";
-    let (mut passed, mut settings) = (Vec::new(), Vec::new());
-    if is_ucx {
-        known.extend(UNLISTED_BY_UCX.map(String::from));
-        let is_given = |default: &&str| {
-            let name = default.split('=').next();
-            parameters.iter().any(|(key, _)| key.strip_prefix("UCX_") == name)
-        };
-        settings.extend(UCX_DEFAULTS.into_iter().filter(|default| !is_given(default)).map(String::from));
+/// Peers on this host do without UCX's shared memory, so it goes unless the caller has chosen the transports.
+fn avoid_unusable_shared_memory(parameters: &mut Vec<(String, String)>) {
+    let settings = UcxSettings::new(parameters);
+    if settings.get("TLS").is_none()
+        && let Some(cause) = unusable_shared_memory(&settings)
+    {
+        tracing::warn!("{cause}, so it runs without its posix transport");
+        parameters.push(("UCX_TLS".into(), "^posix".into()));
     }
-    for (key, value) in parameters {
-        if is_ucx && key.eq_ignore_ascii_case(ENGINE_CONFIG) {
-            settings.push(value.clone());
-        } else if let Some(key) = known.iter().find(|known| known.eq_ignore_ascii_case(key)) {
-            passed.push((key.clone(), value.clone()));
-        } else if is_ucx && let Some(setting) = key.strip_prefix("UCX_") {
-            if value.contains(',') {
-                let text = format!("NIXL cannot pass UCX a value with a comma; set {key:?} in the environment instead");
-                return Err(Error::invalid(text));
-            }
-            settings.push(format!("{setting}={value}"));
-        } else {
-            known.sort();
-            let others = if is_ucx { ", and UCX's variables, such as UCX_NET_DEVICES" } else { "" };
-            let known = known.join(", ");
-            return Err(Error::invalid(format!(
-                "NIXL's {backend} backend has no parameter {key:?}; it has: {known}{others}"
-            )));
-        }
-    }
-    if !settings.is_empty() {
-        passed.push((ENGINE_CONFIG.into(), settings.join(",")));
-    }
-    Ok(passed)
 }
 
 fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Error::invalid(format!("the NIXL setting {text:?} has a zero byte")))
 }
 
-unsafe fn installed(agent: Handle) -> Vec<String> {
-    // SAFETY: the caller's agent is live, and each name lasts as long as the list.
-    unsafe {
-        let list = Owned::create(|out| capi::get_available_plugins(agent, out), capi::destroy_string_list);
-        let Some(list) = list else { return Vec::new() };
-        let mut len = 0;
-        capi::string_list_size(list.raw, &mut len);
-        let name_at = |index| {
-            let mut name = null();
-            (capi::string_list_get(list.raw, index, &mut name) == SUCCESS)
-                .then(|| CStr::from_ptr(name).to_string_lossy().into())
-        };
-        (0..len).filter_map(name_at).collect()
-    }
+/// An agent without a backend, to ask about plug-ins. The bindings cannot be given one of ours.
+fn inquirer() -> Option<nixl_sys::Agent> {
+    let config = nixl_sys::AgentConfig { enable_prog_thread: false, ..Default::default() };
+    nixl_sys::Agent::new_configured("spinlane-inquirer", &config).ok()
 }
 
-unsafe fn keys(params: &Owned) -> Vec<String> {
-    // SAFETY: the caller passes parameters, and each key lasts until the iterator's next step.
-    unsafe {
-        let iterator =
-            Owned::create(|out| capi::params_create_iterator(params.raw, out), capi::params_destroy_iterator);
-        let Some(iterator) = iterator else { return Vec::new() };
-        let next = || {
-            let mut key = null();
-            capi::params_iterator_next(iterator.raw, &mut key, &mut null(), &mut false);
-            (!key.is_null()).then(|| CStr::from_ptr(key).to_string_lossy().into())
-        };
-        std::iter::from_fn(next).collect()
-    }
+fn listed_by(backend: &str) -> Vec<String> {
+    let listed = inquirer().and_then(|agent| agent.get_plugin_params(backend).ok());
+    let names = listed.iter().flat_map(|(_, params)| params.iter().into_iter().flatten().flatten());
+    names.map(|(name, _)| name.into()).collect()
+}
+
+#[cold]
+fn not_installed(backend: &str) -> Error {
+    let plugins = inquirer().and_then(|agent| agent.get_available_plugins().ok());
+    let installed: Vec<_> = plugins.iter().flat_map(|plugins| plugins.iter().flatten()).collect();
+    let cause = lack_of_descriptors().unwrap_or_else(|| match installed.contains(&backend) {
+        true => "its plug-in is there, but lacks a library; NIXL wrote which to standard error".into(),
+        false => format!("those installed are: {}", installed.join(", ")),
+    });
+    Error::new(ErrorKind::Unavailable, format!("NIXL cannot load a backend named {backend:?}; {cause}"))
 }

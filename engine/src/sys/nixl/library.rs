@@ -7,8 +7,9 @@ use std::sync::OnceLock;
 use std::{env, mem, ptr};
 
 use super::capi;
-use super::lost_reader::is_libucs;
+use super::obstacles::lack_of_descriptors;
 use super::search::{self, LIBRARY};
+use super::ucx::is_libucs;
 use crate::error::{Error, ErrorKind, Result};
 
 const VARIABLE: &str = "SPINLANE_NIXL_LIB";
@@ -21,9 +22,13 @@ pub(super) fn load() -> Result<PathBuf> {
     }
     // The wheel has its own libnl. If the system's verbs come in after it, the process crashes at exit.
     let _ = open(Path::new("libibverbs.so.1"));
-    open_any()?;
+    open_any().map_err(|error| lack_of_descriptors().map_or(error, cannot_load))?;
     let path = check_functions()?;
     Ok(LOADED.get_or_init(|| path).clone())
+}
+
+fn cannot_load(cause: String) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("cannot load NIXL: {cause}"))
 }
 
 fn unavailable(problem: String) -> Error {

@@ -5,6 +5,8 @@ mod absent;
 #[cfg(feature = "nixl")]
 mod agent;
 #[cfg(feature = "nixl")]
+mod agent_count;
+#[cfg(feature = "nixl")]
 mod backend;
 #[cfg(feature = "nixl")]
 mod capi;
@@ -12,17 +14,20 @@ mod gpu_direct;
 #[cfg(feature = "nixl")]
 mod library;
 #[cfg(feature = "nixl")]
-mod lost_reader;
+mod obstacles;
+#[cfg(feature = "nixl")]
+mod parameters;
 #[cfg(feature = "nixl")]
 mod search;
 #[cfg(all(test, feature = "nixl"))]
 mod tests;
+mod ucx;
 
 #[cfg(not(feature = "nixl"))]
 pub(crate) use absent::{Agent, Request};
 #[cfg(feature = "nixl")]
 pub(crate) use agent::{Agent, Request};
-pub(crate) use gpu_direct::has_gpu_direct;
+pub(crate) use gpu_direct::{gpu_direct_obstacle, has_gpu_direct};
 
 /// Where memory is: on the host, or on the GPU with this ordinal in the process that registered it.
 pub(crate) type Place = Option<u32>;
@@ -30,10 +35,18 @@ pub(crate) type Place = Option<u32>;
 /// Loads NIXL, and tells which `libnixl_capi.so` that took. The error says how to get it.
 ///
 /// That is the one at `SPINLANE_NIXL_LIB` if the variable is set. Otherwise it is the first that
-/// loads of: the NIXL that the process uses already, a system install, and a `nixl` wheel.
+/// loads of: the NIXL that the process has loaded already, a system install, and a `nixl` wheel.
+/// Among wheels it takes the one for the CUDA that the process uses.
 pub fn nixl_library() -> crate::Result<std::path::PathBuf> {
     #[cfg(feature = "nixl")]
     return library::load();
     #[cfg(not(feature = "nixl"))]
     Err(absent::not_built())
+}
+
+pub(super) fn ucx_patch() -> Option<super::diagnosis::UcxPatch> {
+    #[cfg(feature = "nixl")]
+    return ucx::patch_state();
+    #[cfg(not(feature = "nixl"))]
+    None
 }

@@ -18,11 +18,27 @@ pub(super) fn candidates() -> impl Iterator<Item = PathBuf> {
     in_use().into_iter().chain([LIBRARY.into()]).chain(elsewhere.filter(|path| path.is_file()))
 }
 
+/// The files that this process has mapped.
+fn mapped_files() -> Vec<PathBuf> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let path_in = |line: &[u8]| Some(OsStr::from_bytes(&line[line.iter().position(|&byte| byte == b'/')?..]).into());
+    maps.split(|&byte| byte == b'\n').filter_map(path_in).collect()
+}
+
 /// Two NIXLs in one process would share some of their libraries, so one that is loaded comes first.
+/// That is also how a host program chooses: it loads the one that it wants.
 fn in_use() -> Option<PathBuf> {
-    let maps = fs::read_to_string("/proc/self/maps").ok()?;
-    let line = maps.lines().find(|line| line.ends_with("/libnixl.so"))?;
-    Some(Path::new(&line[line.find('/')?..]).with_file_name(LIBRARY)).filter(|path| path.is_file())
+    let loaded = mapped_files().into_iter().find(|path| path.ends_with("libnixl.so"))?;
+    Some(loaded.with_file_name(LIBRARY)).filter(|path| path.is_file())
+}
+
+/// The major version of the CUDA runtime that is loaded, or else the newest that the driver runs.
+fn cuda_in_use() -> Option<u32> {
+    let version_of = |path: &PathBuf| {
+        let name = path.file_name()?.to_str()?.strip_prefix("libcudart")?;
+        name.split_once(".so.")?.1.split('.').next()?.parse().ok()
+    };
+    mapped_files().iter().find_map(version_of).or_else(crate::sys::cuda::driver_major_version)
 }
 
 /// The file that holds the code at `address`.
@@ -54,11 +70,16 @@ fn python_packages() -> Vec<PathBuf> {
         .collect()
 }
 
-/// A wheel keeps the library in a folder such as `.nixl_cu13.mesonpy.libs`. The newest CUDA comes first.
+/// A wheel keeps the library in a folder such as `.nixl_cu13.mesonpy.libs`. The one for the CUDA in use
+/// comes first, then those for an older CUDA, which its driver runs too. Otherwise the newest comes first.
 fn wheels_in(packages: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(packages).into_iter().flatten().flatten();
-    let wheels = entries.filter(|entry| entry.file_name().as_bytes().starts_with(b".nixl"));
-    let mut libraries: Vec<_> = wheels.map(|entry| entry.path().join(LIBRARY)).collect();
-    libraries.sort_by(|first, second| second.cmp(first));
-    libraries
+    let mut wheels: Vec<_> = entries.filter(|entry| entry.file_name().as_bytes().starts_with(b".nixl")).collect();
+    let in_use = if wheels.len() > 1 { cuda_in_use() } else { None };
+    wheels.sort_by_cached_key(|wheel| {
+        let name = wheel.file_name().to_string_lossy().into_owned();
+        let cuda = name.strip_prefix(".nixl_cu").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+        (in_use.is_some() && cuda > in_use, std::cmp::Reverse(cuda))
+    });
+    wheels.iter().map(|wheel| wheel.path().join(LIBRARY)).collect()
 }

@@ -124,3 +124,12 @@ fn ucx_leaves_no_signal_handler() {
         assert_eq!(caught >> (signal - 1) & 1, 0, "signal {signal}");
     }
 }
+
+/// When this fails, UCX has mended the fault, and its version can do without that part of the patch.
+#[test]
+fn without_the_patch_this_ucx_aborts() {
+    let mut test = std::process::Command::new("sh");
+    test.args(["-c", r#"ulimit -c 0; exec "$0" an_owner_outlives_readers"#]).arg(std::env::current_exe().unwrap());
+    let output = test.env("SPINLANE_PATCH_UCX", "off").output().unwrap();
+    assert_eq!(std::os::unix::process::ExitStatusExt::signal(&output.status), Some(libc::SIGABRT), "{output:?}");
+}

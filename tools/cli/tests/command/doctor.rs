@@ -34,3 +34,20 @@ fn a_nixl_that_does_not_load_is_a_lack() {
     let cure = if cfg!(feature = "nixl") { "pip install nixl" } else { "--features nixl" };
     assert!(finding(&report, "NIXL").starts_with("lacking") && report.contains(cure), "{report}");
 }
+
+#[test]
+#[cfg(feature = "nixl")]
+fn the_patch_of_ucx_is_shown_and_has_a_switch() {
+    let patch =
+        |switch| finding(&spinlane(&["doctor"]).env("SPINLANE_PATCH_UCX", switch).start().succeeds(), "UCX patch");
+    assert!(patch("").starts_with("ok UCX 1."), "{}", patch(""));
+    assert!(patch("0").contains("is not patched"), "{}", patch("0"));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_gpu_that_cannot_pin_read_only_memory_is_a_lack() {
+    let report = spinlane(&["doctor"]).env("SPINLANE_READ_ONLY_PINNING", "0").start().succeeds();
+    assert!(finding(&report, "GPU pinning").starts_with("lacking cuda:0"), "{report}");
+    assert!(finding(&report, "GPUDirect").contains("cuda:0"), "{report}");
+}

@@ -1,5 +1,6 @@
 //! `spinlane doctor`.
 
+mod gpu;
 mod network;
 mod nixl;
 
@@ -46,8 +47,11 @@ impl Doctor {
             locked_memory(pool).print("locked memory")?;
             huge_pages(pool).print("huge pages")?;
         }
-        cuda().print("CUDA")?;
+        gpu::cuda().print("CUDA")?;
+        gpu::read_only_pinning().try_for_each(|finding| finding.print("GPU pinning"))?;
         nixl::nixl().print("NIXL")?;
+        nixl::ucx_patch().iter().try_for_each(|finding| finding.print("UCX patch"))?;
+        gpu::gpu_direct().try_for_each(|finding| finding.print("GPUDirect"))?;
         network::rdma().print("RDMA")?;
         network::gids().try_for_each(|gid| gid.print("RoCE v2 GID"))?;
         print("")?;
@@ -122,22 +126,4 @@ fn huge_pages(pool: &EndpointInfo) -> Finding {
             pool.pool_bytes.div_ceil(2 << 20)
         ),
     )
-}
-
-fn cuda() -> Finding {
-    match spinlane::gpus() {
-        Ok(gpus) if gpus.is_empty() => {
-            Finding::lacking("the driver shows no GPU", "check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
-        }
-        Ok(gpus) => {
-            let gpus =
-                gpus.iter().map(|gpu| format!("cuda:{} is {} ({})", gpu.ordinal, gpu.name, size(gpu.memory_bytes)));
-            Finding::present(gpus.collect::<Vec<_>>().join("; "))
-        }
-        // The engine's errors give the cause, then the cure.
-        Err(error) => match error.to_string().split_once("; ") {
-            Some((cause, cure)) => Finding::lacking(cause, cure),
-            None => Finding::lacking(error.to_string(), "check `nvidia-smi`"),
-        },
-    }
 }

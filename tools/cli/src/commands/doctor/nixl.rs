@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use spinlane::diagnosis::UcxPatch;
 use spinlane::{EndpointConfig, Engine, LaneConfig, NixlConfig, Options};
 
 use super::Finding;
@@ -24,6 +25,23 @@ pub(super) fn nixl() -> Finding {
             "check the UCX_ variables, that NIXL has its UCX plug-in, and that the loopback device is up",
         ),
     }
+}
+
+/// It has a finding only after [`nixl`] has opened an endpoint.
+pub(super) fn ucx_patch() -> Option<Finding> {
+    let UcxPatch { version, is_applied, is_checked } = spinlane::diagnosis::ucx_patch()?;
+    let applied = format!("UCX {version} calls spinlane's wrappers for the TCP sockets of spinlane's endpoints");
+    Some(match (is_applied, is_checked) {
+        (true, true) => Finding::present(format!("{applied}; SPINLANE_PATCH_UCX=0 turns that off")),
+        (true, false) => Finding::lacking(
+            format!("{applied}, which were not tested with that version"),
+            "use the NIXL that the manual names, or turn them off with SPINLANE_PATCH_UCX=0",
+        ),
+        (false, _) => Finding::lacking(
+            format!("UCX {version} is not patched, so over TCP a peer that dies in a read may abort this process"),
+            "unset SPINLANE_PATCH_UCX, and use a NIXL that links UCX as a shared library",
+        ),
+    })
 }
 
 fn try_loopback() -> Result<()> {

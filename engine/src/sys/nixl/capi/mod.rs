@@ -1,5 +1,6 @@
-//! The C functions that `nixl-sys` links, declared here because its Rust methods allocate and lock.
-//! Each aborts the process unless `library::load` has succeeded.
+//! The C functions that `nixl-sys` links. Its Rust methods allocate and lock on every call, and keep the
+//! agent's handle to themselves, so all that takes that handle is declared here. `declarations.rs` checks
+//! this file against the crate's header. Each function aborts unless `library::load` has succeeded.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
@@ -7,24 +8,27 @@ use std::ptr::null_mut;
 pub(super) type Handle = *mut c_void;
 pub(super) type Status = c_int;
 
-pub(super) const SUCCESS: Status = 0;
-pub(super) const IN_PROGRESS: Status = 1;
-pub(super) const HOST_MEMORY: c_uint = 0;
-pub(super) const GPU_MEMORY: c_uint = 1;
-pub(super) const READ: c_uint = 0;
+pub(super) const SUCCESS: Status = nixl_sys::NIXL_CAPI_SUCCESS;
+pub(super) const IN_PROGRESS: Status = nixl_sys::NIXL_CAPI_IN_PROG;
+pub(super) const HOST_MEMORY: c_uint = nixl_sys::MemType::Dram as c_uint;
+pub(super) const GPU_MEMORY: c_uint = nixl_sys::MemType::Vram as c_uint;
+pub(super) const READ: c_uint = nixl_sys::XferOp::Read as c_uint;
+
+#[cfg(test)]
+mod declarations;
 
 /// All zero, it asks for no threads, no locks and no telemetry.
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct AgentConfig {
-    progress_thread: bool,
-    listen_thread: bool,
+    enable_prog_thread: bool,
+    enable_listen_thread: bool,
     listen_port: c_int,
     thread_sync: c_uint,
-    workers: c_uint,
-    progress_delay_us: u64,
-    listen_delay_us: u64,
-    telemetry: bool,
+    num_workers: c_uint,
+    pthr_delay_us: u64,
+    lthr_delay_us: u64,
+    capture_telemetry: bool,
 }
 
 macro_rules! functions {
@@ -36,6 +40,9 @@ macro_rules! functions {
 
         /// What the library must have, each ending in a zero byte.
         pub(super) const SYMBOLS: &[&str] = &[$(concat!("nixl_capi_", stringify!($name), "\0")),*];
+
+        #[cfg(test)]
+        const SIGNATURES: &[(&str, &[u64])] = &[$((stringify!($name), &[$(<$type as declarations::Shape>::CODE),*])),*];
     };
 }
 
@@ -43,16 +50,9 @@ functions! {
     create_configured_agent(name: *const c_char, config: *const AgentConfig, agent: *mut Handle);
     destroy_agent(agent: Handle);
 
-    get_available_plugins(agent: Handle, names: *mut Handle);
-    string_list_size(list: Handle, len: *mut usize);
-    string_list_get(list: Handle, index: usize, text: *mut *const c_char);
-    destroy_string_list(list: Handle);
     get_plugin_params(agent: Handle, plugin: *const c_char, kinds: *mut Handle, params: *mut Handle);
     destroy_mem_list(kinds: Handle);
     params_add(params: Handle, key: *const c_char, value: *const c_char);
-    params_create_iterator(params: Handle, iterator: *mut Handle);
-    params_iterator_next(iterator: Handle, key: *mut *const c_char, value: *mut *const c_char, more: *mut bool);
-    params_destroy_iterator(iterator: Handle);
     destroy_params(params: Handle);
     create_backend(agent: Handle, plugin: *const c_char, params: Handle, backend: *mut Handle);
     destroy_backend(backend: Handle);

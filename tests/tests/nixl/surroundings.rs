@@ -1,0 +1,71 @@
+//! A host that lacks something: descriptors for a moment, or the network device that is named.
+
+use std::fs::File;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use spinlane::{NixlConfig, Options};
+use spinlane_tests::*;
+
+use crate::hosts::{ANY_PORT, Host};
+
+/// Takes all descriptors but `spare`.
+fn exhaust_descriptors(spare: usize) -> Vec<File> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
+    let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    taken.truncate(taken.len() - spare);
+    taken
+}
+
+#[test]
+fn an_endpoint_hears_again_after_a_shortage_of_descriptors() {
+    let mut child = Child::spawn((), |parent, ()| {
+        let mut node = Host::any().open(Driver::Worker);
+        parent.tell(node.address.clone());
+        loop {
+            let taken = exhaust_descriptors(parent.hear());
+            parent.tell(());
+            parent.hear::<()>();
+            drop(taken);
+            let ticket = node.lane.put_blocking(node.endpoint, &payload(1, 5000), &patient()).unwrap();
+            parent.tell(ticket);
+        }
+    });
+    let address: String = child.hear();
+    // Each step of a connection needs one more.
+    for spare in [0usize, 1, 2, 5] {
+        let mut caller = Host::any().open(Driver::Worker);
+        child.tell(spare);
+        child.hear::<()>();
+        let brief = Options::new().timeout(Duration::from_millis(300));
+        drop(caller.lane.connect_blocking(caller.endpoint, &address, &brief));
+        child.tell(());
+        let ticket = child.hear();
+        assert_payload(&Host::any().open(Driver::Worker).get(&ticket).unwrap(), 1, 5000);
+        caller.connect(&address);
+    }
+}
+
+#[test]
+fn opening_without_descriptors_says_so_and_works_later() {
+    isolated((), |_, ()| {
+        let mut node = Node::open(Driver::Caller);
+        spinlane::nixl_library().unwrap();
+        for spare in 0.. {
+            let _taken = exhaust_descriptors(spare);
+            let Err(error) = node.lane.open(&Host::any().endpoint()) else { return };
+            assert!(spare < 64 && error.to_string().contains("ulimit -n"), "with {spare}: {error}");
+        }
+    });
+}
+
+#[test]
+fn a_network_device_that_is_not_there_is_named() {
+    isolated((), |_, ()| {
+        // SAFETY: there is one thread.
+        unsafe { std::env::remove_var("UCX_NET_DEVICES") };
+        let config = small_endpoint().address(ANY_PORT).nixl(NixlConfig::new().parameter("UCX_NET_DEVICES", "eth99"));
+        let text = Node::open(Driver::Caller).lane.open(&config).unwrap_err().to_string();
+        assert!(text.contains("\"eth99\"") && text.contains(" lo"), "{text}");
+    });
+}
