@@ -8,11 +8,10 @@ pub mod relay;
 mod rpc;
 mod size;
 mod store;
-mod time;
 
 pub use harness::format_time;
 pub use size::{format_size, parse_size};
-pub use time::parse_seconds;
+pub use spinlane::bindings::parse_seconds;
 
 /// The benchmarks, which a program mounts as its subcommand `bench`.
 #[derive(Debug, clap::Subcommand)]

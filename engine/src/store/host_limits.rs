@@ -28,6 +28,11 @@ impl HostLimits {
     }
 }
 
+/// How many more bytes of host memory this process can have, within the machine and its cgroups.
+pub fn available_host_bytes() -> usize {
+    Headroom::new().available_bytes()
+}
+
 /// With no `/proc` there is no known limit.
 fn machine_bytes(name: &str) -> usize {
     let kibibytes = read_to_string("/proc/meminfo").ok().and_then(|table| field(&table, name));

@@ -39,7 +39,7 @@ mod connection;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
-mod host_limits;
+pub(crate) mod host_limits;
 mod layout;
 mod limits;
 mod load;

@@ -4,9 +4,11 @@
 mod idle;
 mod mailbox;
 mod reaper;
+mod seconds;
 mod warnings;
 
 pub use idle::Idle;
+pub use seconds::parse_seconds;
 pub use warnings::{LineLog, flush_warnings, forward_warnings, printable};
 
 pub(crate) use idle::{IdleStep, Idler};

@@ -8,6 +8,8 @@ yields to asyncio instead:
         peer.send(hidden_states).wait()
 """
 
+# The native half needs these in the middle of a wait, when there may be no descriptor left to import them with.
+from . import _asyncio, _unawaited  # noqa: F401
 from ._errors import ArgumentError, Error, PeerError, Timeout
 from ._native import VERSION as __version__
 from ._native import (

@@ -22,6 +22,7 @@ __all__ = [
     "Tensor",
     "metrics",
     "serve_store",
+    "take_latest_read",
     "zeros",
 ]
 
@@ -30,12 +31,16 @@ VERSION: str
 _T_co = TypeVar("_T_co", covariant=True)
 # Anything with DLPack or the buffer protocol, contiguous in row-major order.
 _AnyTensor: TypeAlias = Any
-# `"cpu"`, `"cuda:N"`, or a torch device.
+# `"cpu"`, `"cuda:N"`, `"cuda"` for the current GPU of torch or CuPy, or a torch device.
 _Device: TypeAlias = object
+# A number of bytes, or text such as `"1.5g"` or `"2Gi"`. Every unit is a power of 1,024.
+_Size: TypeAlias = int | str
+# A number of seconds, or text such as `"500ms"` or `"2m"`.
+_Seconds: TypeAlias = float | str
 _Ids: TypeAlias = Iterable[int] | _AnyTensor
 
 class _Options(TypedDict, total=False):
-    timeout: float | None
+    timeout: _Seconds | None
     """Seconds until the operation fails with `Timeout`. There is no limit unless set."""
     path: str | None
     """The path to insist on, such as `"device-slot"`."""
@@ -43,6 +48,8 @@ class _Options(TypedDict, total=False):
     """A torch or CuPy stream, or its handle, to follow in place of the current one."""
     ordered: bool
     """Makes that stream wait for the copy too, or refuses the call with `NotReady`."""
+    strict: bool
+    """Makes a receive into another dtype, or any write to a JAX array, an error rather than a warning."""
     background: bool
     """Lets other block copies overtake this one."""
     max_sms: int | None
@@ -65,9 +72,9 @@ class Operation(Generic[_T_co]):
 
     def __class_getitem__(cls, key: object) -> Any: ...
     def wait(self) -> _T_co:
-        """Blocks for the result, or raises its error. Ctrl-C cancels the operation."""
+        """Blocks for the result, or raises its error. Ctrl-C cancels the operation, and loses no message."""
     def __await__(self) -> Generator[Any, None, _T_co]:
-        """The same in asyncio. Cancelling the task cancels the operation."""
+        """The same in asyncio. Cancelling the task cancels the operation, and loses no message."""
     def done(self) -> bool:
         """Whether `wait` would return at once."""
     def cancel(self) -> None:
@@ -77,6 +84,13 @@ class Operation(Generic[_T_co]):
     @property
     def ticket(self) -> bytes:
         """A put's ticket, which may be handed over at once."""
+    @property
+    def _asyncio_future_blocking(self) -> None: ...
+    @property
+    def _is_awaited(self) -> bool: ...
+    @property
+    def _destination(self) -> Literal["out", "result", "nowhere"] | None: ...
+    def _abandon(self) -> None: ...
     def _ends_soon(self) -> bool: ...
     def _lane_key(self) -> int: ...
 
@@ -153,7 +167,7 @@ class Lane:
         *,
         worker: bool = False,
         core: int | None = None,
-        spin: float | None = ...,
+        spin: _Seconds | None = ...,
         max_operations: int = 2048,
     ) -> Self:
         """With `worker`, a thread drives it, which `core` pins. Otherwise it advances only inside calls and waits.
@@ -166,8 +180,8 @@ class Lane:
         self,
         address: str | None = None,
         *,
-        pool_bytes: int | None = None,
-        device_pool_bytes: int | None = None,
+        pool_bytes: _Size | None = None,
+        device_pool_bytes: _Size | None = None,
         peer_quota_percent: int | None = None,
         max_peers: int | None = None,
         must_lock: bool = False,
@@ -200,8 +214,8 @@ class Lane:
         url: str,
         service: str,
         *,
-        max_request_bytes: int | None = None,
-        max_reply_bytes: int | None = None,
+        max_request_bytes: _Size | None = None,
+        max_reply_bytes: _Size | None = None,
         max_inflight: int | None = None,
         allow_users: Sequence[int] = ...,
     ) -> RpcClient: ...
@@ -224,7 +238,7 @@ class Endpoint:
         """What a peer needs to connect to an endpoint with NIXL. Treat it as a secret."""
     def connect(self, target: str | bytes, **options: Unpack[_Options]) -> Operation[Peer]:
         """Connects to an address, once something listens there, or to an endpoint's metadata."""
-    def accept(self, *, timeout: float | None = None) -> Operation[Peer]: ...
+    def accept(self, *, timeout: _Seconds | None = None) -> Operation[Peer]: ...
     def register_memory(self, tensor: _AnyTensor) -> None:
         """Lets NIXL move the tensor's bytes with no staging copy, and keeps it until the endpoint closes."""
     def recv(self, out: _AnyTensor | None = None, **options: Unpack[_Options]) -> Operation[Completion]:
@@ -255,7 +269,7 @@ class Endpoint:
 
 @final
 class Peer:
-    """One connection of an endpoint."""
+    """One connection of an endpoint. It stays connected if it is dropped."""
 
     def send(self, tensor: _AnyTensor, tag: int = 0, **options: Unpack[_Options]) -> Operation[Completion]:
         """Sends the tensor with its dtype and shape, and ends when the receiver has it."""
@@ -277,7 +291,7 @@ class Peer:
         **options: Unpack[_Options],
     ) -> Operation[Completion]:
         """Copies the blocks at these positions of the peer's offer into these blocks of `cache`."""
-    def renew(self, key: str | bytes, seconds: float, **options: Unpack[_Options]) -> Operation[Completion]: ...
+    def renew(self, key: str | bytes, seconds: _Seconds, **options: Unpack[_Options]) -> Operation[Completion]: ...
     def release_lease(self, key: str | bytes, **options: Unpack[_Options]) -> Operation[Completion]: ...
     def disconnect(self) -> None: ...
     def __eq__(self, other: object, /) -> bool: ...
@@ -292,6 +306,8 @@ class KvCache:
 
 @final
 class RpcClient:
+    """A connection to a server. If it is dropped, it closes once its calls have ended."""
+
     def connect(self, **options: Unpack[_Options]) -> Operation[Completion]:
         """Connects, or connects again."""
     def call(
@@ -314,8 +330,8 @@ class RpcServer:
         url: str,
         service: str,
         *,
-        max_request_bytes: int | None = None,
-        max_reply_bytes: int | None = None,
+        max_request_bytes: _Size | None = None,
+        max_reply_bytes: _Size | None = None,
         max_inflight: int | None = None,
         max_connections: int | None = None,
         allow_users: Sequence[int] = ...,
@@ -327,7 +343,7 @@ class RpcServer:
         """Where it listens, with the port that it got."""
     def fileno(self) -> int:
         """A descriptor that is readable while `next` would not wait."""
-    def next(self, *, timeout: float | None = None) -> RpcRequest | None:
+    def next(self, *, timeout: _Seconds | None = None) -> RpcRequest | None:
         """The next request, or None at the time-out."""
     def close(self) -> None: ...
 
@@ -357,7 +373,7 @@ class Store:
         path: str | PathLike[str],
         lock: Literal["read", "write", "write-if-empty"] = "read",
         *,
-        timeout: float | None = None,
+        timeout: _Seconds | None = None,
         device: _Device = None,
     ) -> Self:
         """Waits for the lock. Unless the daemon keeps its last commit, a writer's entry clears the store."""
@@ -374,7 +390,7 @@ class Store:
     def metadata(self) -> dict[str, str]: ...
     def sleep(self) -> None:
         """Waits for torch's current stream, and takes the memory out. Touching a tensor then ends the process."""
-    def wake(self, *, timeout: float | None = None) -> None:
+    def wake(self, *, timeout: _Seconds | None = None) -> None:
         """Puts the latest commit at the same addresses, or fails with `Stale` if its layout differs."""
     def close(self) -> None: ...
 
@@ -382,8 +398,8 @@ def serve_store(
     path: str | PathLike[str],
     device: _Device = None,
     *,
-    capacity_bytes: int | None = None,
-    retry_timeout: float | None = ...,
+    capacity_bytes: _Size | None = None,
+    retry_timeout: _Seconds | None = ...,
     keep_last_commit: bool = False,
     allow_users: Sequence[int] = ...,
 ) -> None:
@@ -397,3 +413,6 @@ class LoopWaiter:
     def fileno(self) -> int: ...
     def listen(self, operation: Operation[Any], key: int) -> bool: ...
     def poll(self, waiting: int) -> tuple[list[int], float | None]: ...
+
+def take_latest_read() -> Operation[Any] | None:
+    """Private: this thread's latest read in an event loop, unless somebody has waited for it."""

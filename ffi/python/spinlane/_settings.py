@@ -9,13 +9,13 @@ class Nixl:
     """Lets an endpoint reach other hosts."""
 
     token: str | bytes | None = field(default=None, repr=False)
-    """The secret that a listener and its callers prove to each other."""
+    """The secret that a listener and its callers prove to each other. It is `SPINLANE_TOKEN` unless set."""
     backend: str = "UCX"
     parameters: Mapping[str, str] = field(default_factory=dict)
     """The backend's parameters. For UCX, also variables such as `UCX_NET_DEVICES`."""
     advertise: str | None = None
     """The `HOST` or `HOST:PORT` at which peers reach the listener, where that is not what it binds."""
-    peer_timeout: float = 5.0
+    peer_timeout: float | str = 5.0
     """For how many seconds a peer may be silent."""
     gpu_direct: bool | None = None
     """Whether NIXL touches GPU memory itself. It is detected unless set."""

@@ -65,6 +65,16 @@ impl KvCache {
         settings.follow(this.py(), shared.device, this.get().device, this.get().framework)?;
         Ok(KeepAlive::Object(this.clone().into_any().unbind()))
     }
+
+    /// The same for the cache that the operation writes.
+    pub(crate) fn lend_to_write(
+        this: &Bound<'_, Self>,
+        shared: &SharedLane,
+        settings: &mut Settings,
+    ) -> Result<KeepAlive> {
+        this.get().framework.check_mutable(this.py(), settings.is_strict)?;
+        Self::lend(this, shared, settings)
+    }
 }
 
 #[pymethods]

@@ -18,6 +18,7 @@ const COPIED: u64 = 2;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
+const CUDA_MANAGED: i32 = 13;
 
 /// `DLTensor`.
 #[derive(Clone, Copy)]
@@ -54,10 +55,11 @@ pub(crate) fn device_code(device: Device) -> (i32, i32) {
     if let Device::Cuda(ordinal) = device { (CUDA, ordinal as i32) } else { (CPU, 0) }
 }
 
-pub(crate) fn device_of(producer: &Bound<'_, PyAny>) -> Result<Device> {
+/// Also says whether the memory is managed. Every GPU reaches that, and its ordinal may be 0 for all.
+pub(crate) fn device_of(producer: &Bound<'_, PyAny>) -> Result<(Device, bool)> {
     match producer.call_method0("__dlpack_device__")?.extract::<(i32, u32)>()? {
-        (CPU | CUDA_HOST, _) => Ok(Device::Cpu),
-        (CUDA, ordinal) => Ok(Device::Cuda(ordinal)),
+        (CPU | CUDA_HOST, _) => Ok((Device::Cpu, false)),
+        (code @ (CUDA | CUDA_MANAGED), ordinal) => Ok((Device::Cuda(ordinal), code == CUDA_MANAGED)),
         (other, _) => Err(Failure::invalid(format_args!("DLPack's device type {other} is neither the CPU nor CUDA"))),
     }
 }

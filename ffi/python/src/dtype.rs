@@ -7,6 +7,9 @@ use spinlane::{DType, TensorInfo};
 
 use crate::errors::{Failure, Result};
 
+/// DLPack's code for complex numbers.
+pub(crate) const COMPLEX: u8 = 5;
+
 /// Takes `float32`, `torch.float32` and `F32` alike.
 pub(crate) fn named(name: &str) -> Option<DType> {
     let name = name.trim().trim_start_matches("torch.");
@@ -64,7 +67,7 @@ pub(crate) fn of_format(format: &[u8], item_bytes: usize) -> Option<DType> {
         b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => 0,
         b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" | b"c" => 1,
         b"e" | b"f" | b"d" => 2,
-        b"Zf" | b"Zd" => 5,
+        b"Zf" | b"Zd" => COMPLEX,
         b"?" => 6,
         _ => return None,
     };

@@ -21,6 +21,63 @@ impl Failure {
     pub(crate) fn invalid(text: impl Display) -> Self {
         Self::new(ErrorKind::InvalidArgument, text)
     }
+
+    /// Says which of a mapping's values it is about. An exception keeps its class if that takes a text.
+    pub(crate) fn about(self, py: Python<'_>, key: &str) -> Self {
+        match self {
+            Self::Engine(kind, text) => Self::new(kind, format_args!("{key:?}: {text}")),
+            Self::Python(error) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => error.into(),
+            Self::Python(error) => {
+                let text = format!("{key:?}: {}", error.value(py));
+                let renamed =
+                    error.get_type(py).call1((&text,)).map_or_else(|_| Self::invalid(text).into(), PyErr::from_value);
+                renamed.set_cause(py, Some(error));
+                renamed.into()
+            }
+        }
+    }
+}
+
+/// Why an operation failed. It holds no Python object, so it can be kept and dropped anywhere.
+#[derive(Clone)]
+pub(crate) struct Fault {
+    pub(crate) kind: ErrorKind,
+    pub(crate) text: String,
+}
+
+impl Fault {
+    pub(crate) fn new(kind: ErrorKind, text: impl Display) -> Self {
+        Self { kind, text: text.to_string() }
+    }
+
+    pub(crate) fn too_small(len: usize) -> Self {
+        Self::new(ErrorKind::TooSmall, format_args!("{}: {len} bytes needed", ErrorKind::TooSmall))
+    }
+
+    pub(crate) fn passed_on() -> Self {
+        Self::new(ErrorKind::Cancelled, "the wait was cancelled, and what it had taken has been passed on")
+    }
+}
+
+impl From<ErrorKind> for Fault {
+    fn from(kind: ErrorKind) -> Self {
+        Self::new(kind, kind)
+    }
+}
+
+impl From<Failure> for Fault {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Engine(kind, text) => Self { kind, text },
+            Failure::Python(error) => Self::new(ErrorKind::InvalidArgument, error),
+        }
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Engine(fault.kind, fault.text)
+    }
 }
 
 pub(crate) fn exception(py: Python<'_>, kind: ErrorKind, text: &str, completion: Option<Py<PyAny>>) -> PyErr {
@@ -81,7 +138,7 @@ impl<T> From<std::sync::PoisonError<T>> for Failure {
 }
 
 /// Comes before any lock is taken, since a thread that the child lacks may have held it.
-pub(crate) fn check_process(lineage: spinlane_ring::fork::Lineage) -> Result<()> {
+pub(crate) fn check_process(lineage: spinlane::bindings::Lineage) -> Result<()> {
     if lineage.is_inherited() {
         return Err(Failure::new(
             ErrorKind::Forked,

@@ -1,18 +1,21 @@
-//! What is asked of torch and CuPy. Neither is ever imported here.
+//! What is asked of torch, CuPy and JAX. None of them is ever imported here.
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyType};
-use spinlane::DType;
+use spinlane::{DType, Device};
 
-use crate::errors::Failure;
+use crate::errors::{Failure, Result};
+use crate::warnings::warn;
 
 /// Whose current stream orders a GPU tensor.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Framework {
     Torch,
     Cupy,
+    /// Its streams are as any other producer's.
+    Jax,
     /// Any other DLPack producer, which is asked to order its work on the default stream.
     Other,
     /// Memory of our own, or no memory, which either framework may be working on.
@@ -56,7 +59,22 @@ pub(crate) fn torch_dtype(dtype: &Bound<'_, PyAny>) -> PyResult<Option<DType>> {
 impl Framework {
     pub(crate) fn of_producer(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let module = object.get_type().module()?;
-        Ok(if module.to_str()?.split('.').next() == Some("cupy") { Self::Cupy } else { Self::Other })
+        Ok(match module.to_str()?.split('.').next() {
+            Some("cupy") => Self::Cupy,
+            Some("jax" | "jaxlib") => Self::Jax,
+            _ => Self::Other,
+        })
+    }
+
+    /// Comes before a tensor is written. JAX's DLPack capsules do not say that its arrays are read-only.
+    pub(crate) fn check_mutable(self, py: Python<'_>, is_strict: bool) -> Result<()> {
+        const TEXT: &str = "a JAX array is immutable, and JAX may share its memory or go on using its old values; \
+                            receive with no `out`, and take the result with jax.dlpack.from_dlpack";
+        match self {
+            Self::Jax if is_strict => Err(Failure::invalid(TEXT)),
+            Self::Jax => Ok(warn(py, TEXT)?),
+            _ => Ok(()),
+        }
     }
 
     /// The handle of this thread's current stream on a GPU.
@@ -70,7 +88,7 @@ impl Framework {
             }
             Self::Torch => loaded(intern!(py, "torch"))?,
             Self::Cupy => loaded(intern!(py, "cupy"))?,
-            Self::Other => None,
+            Self::Jax | Self::Other => None,
         };
         let Some(module) = module else { return Ok(0) };
         if self == Self::Cupy {
@@ -86,6 +104,32 @@ impl Framework {
             Err(_) => cuda.call_method1("current_stream", (ordinal,))?.getattr("cuda_stream")?.extract(),
         }
     }
+}
+
+/// CuPy's current stream, if CuPy has been imported.
+pub(crate) fn current_cupy_stream(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
+    loaded(intern!(py, "cupy"))?.map(|cupy| cupy.getattr("cuda")?.call_method0("get_current_stream")).transpose()
+}
+
+/// Takes `"cpu"`, `"cuda:N"` or a torch device. A bare `"cuda"` is the frameworks' current GPU.
+pub(crate) fn parse_device(device: &Bound<'_, PyAny>) -> Result<Device> {
+    parse_device_name(device.py(), &device.to_string())
+}
+
+pub(crate) fn parse_device_name(py: Python<'_>, name: &str) -> Result<Device> {
+    if !name.trim().eq_ignore_ascii_case("cuda") {
+        return Ok(name.parse()?);
+    }
+    // Choosing a device initialises torch's CUDA, so if that has not happened, none has been chosen there.
+    if let Some(cuda) = loaded(intern!(py, "torch"))?.map(|torch| torch.getattr("cuda")).transpose()?
+        && cuda.call_method0("is_initialized")?.is_truthy()?
+    {
+        return Ok(Device::Cuda(cuda.call_method0("current_device")?.extract()?));
+    }
+    // CuPy fails if there is no driver, and the engine's error for that names the cure.
+    let of_cupy =
+        |cupy: Bound<'_, PyAny>| cupy.getattr("cuda")?.getattr("runtime")?.call_method0("getDevice")?.extract();
+    Ok(Device::Cuda(loaded(intern!(py, "cupy"))?.and_then(|cupy| of_cupy(cupy).ok()).unwrap_or(0)))
 }
 
 /// An operation can follow only one stream.

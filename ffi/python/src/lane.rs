@@ -10,10 +10,11 @@ use spinlane::{Device, EndpointConfig, Engine, Idle, LaneConfig, NixlConfig, Str
 
 use crate::blocks::KvCache;
 use crate::errors::{Failure, Result};
-use crate::frameworks::Framework;
-use crate::operation::Operation;
-use crate::options::{Settings, to_duration};
+use crate::frameworks::{Framework, parse_device};
+use crate::operation::{Operation, ResultKind};
+use crate::options::Settings;
 use crate::pending::OnCompletion;
+use crate::quantities::{seconds, size, to_duration};
 use crate::relay::Endpoint;
 use crate::rpc_client::RpcClient;
 use crate::shared_lane::SharedLane;
@@ -37,6 +38,7 @@ pub(crate) fn metrics(py: Python<'_>) -> Result<String> {
 pub(crate) struct Lane(Arc<SharedLane>);
 
 fn nixl_config(nixl: &Bound<'_, PyAny>) -> Result<NixlConfig> {
+    nixl.py().import("spinlane._nixl")?.call_method0("load_library")?;
     let token = nixl.getattr("token")?;
     let token = token
         .extract::<String>()
@@ -46,7 +48,7 @@ fn nixl_config(nixl: &Bound<'_, PyAny>) -> Result<NixlConfig> {
     config = with(config, token, NixlConfig::token);
     config = with(config, nixl.getattr("advertise")?.extract::<Option<String>>()?, NixlConfig::advertise);
     config = with(config, nixl.getattr("gpu_direct")?.extract()?, NixlConfig::gpu_direct);
-    let peer_timeout = to_duration("peer_timeout", Some(nixl.getattr("peer_timeout")?.extract()?))?;
+    let peer_timeout = to_duration("peer_timeout", seconds(&nixl.getattr("peer_timeout")?)?)?;
     config = config.peer_timeout(peer_timeout.unwrap_or(Duration::MAX));
     for item in nixl.getattr("parameters")?.call_method0("items")?.try_iter()? {
         let (name, value): (String, String) = item?.extract()?;
@@ -64,16 +66,16 @@ impl Lane {
         device: Option<&Bound<'_, PyAny>>,
         worker: bool,
         core: Option<usize>,
-        spin: Option<f64>,
+        #[pyo3(from_py_with = seconds)] spin: Option<f64>,
         max_operations: usize,
     ) -> Result<Self> {
-        let device: Device = device.map_or(Ok(Device::Cpu), |device| device.to_string().parse())?;
+        let device: Device = device.map_or(Ok(Device::Cpu), parse_device)?;
         let spin = to_duration("spin", spin)?;
         let config = LaneConfig::new().device(device).max_operations(max_operations);
         let config = config.idle(spin.map_or(Idle::Spin, Idle::SpinThenPark));
         let config = with(if worker { config.worker_unpinned() } else { config }, core, LaneConfig::worker_on);
         let lane = py.detach(|| Engine::new()?.lane(&config))?;
-        Ok(Self(Arc::new(SharedLane::new(lane, device, spin.unwrap_or(Duration::MAX)))))
+        Ok(Self(Arc::new(SharedLane::new(lane, device, spin.unwrap_or(Duration::MAX))?)))
     }
 
     #[getter]
@@ -90,8 +92,8 @@ impl Lane {
         &self,
         py: Python<'_>,
         address: Option<String>,
-        pool_bytes: Option<usize>,
-        device_pool_bytes: Option<usize>,
+        #[pyo3(from_py_with = size)] pool_bytes: Option<usize>,
+        #[pyo3(from_py_with = size)] device_pool_bytes: Option<usize>,
         peer_quota_percent: Option<usize>,
         max_peers: Option<usize>,
         must_lock: bool,
@@ -134,7 +136,7 @@ impl Lane {
         let mut settings = Settings::parse(options)?;
         let keep = KeepAlive::Many(vec![
             KvCache::lend(source, &self.0, &mut settings)?,
-            KvCache::lend(destination, &self.0, &mut settings)?,
+            KvCache::lend_to_write(destination, &self.0, &mut settings)?,
         ]);
         let (from, to) = (&source.get().handle, &destination.get().handle);
         Operation::start(source.py(), &self.0, keep, OnCompletion::default(), |lane, token| {
@@ -158,9 +160,10 @@ impl Lane {
         settings.follow(py, self.0.device, tensor.device, Framework::Unknown)?;
         // An operation that has ended may not have let go of the tensor yet.
         self.0.with_ops(py, |ops| ops.drain())?;
-        Operation::start(py, &self.0, KeepAlive::Nothing, OnCompletion::default(), |lane, token| {
+        let release = |lane: &mut spinlane::Lane, token| {
             tensor.memory.end_loan(|loan| lane.release(token, loan, &settings.options()))
-        })
+        };
+        Ok(Operation::new(&self.0, self.0.with_ops(py, |ops| ops.start_or_succeed(release))?, ResultKind::Completion))
     }
 
     #[pyo3(signature = (
@@ -172,8 +175,8 @@ impl Lane {
         py: Python<'_>,
         url: String,
         service: String,
-        max_request_bytes: Option<usize>,
-        max_reply_bytes: Option<usize>,
+        #[pyo3(from_py_with = size)] max_request_bytes: Option<usize>,
+        #[pyo3(from_py_with = size)] max_reply_bytes: Option<usize>,
         max_inflight: Option<usize>,
         allow_users: Vec<u32>,
     ) -> Result<RpcClient> {

@@ -1,21 +1,31 @@
-//! An operation in flight, its result, and what an event loop watches it with.
+//! An operation in flight, and how its result reaches the caller.
 
-use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
-use spinlane::{ErrorKind, Lane, Ticket};
+use spinlane::{Lane, Ticket};
 
-use crate::dtype;
+use crate::completion::Completion;
 use crate::errors::{Failure, Result, exception};
-use crate::pending::{Goal, OnCompletion, Outcome, Progress};
+use crate::pending::{OnCompletion, PendingOps, Started};
+use crate::progress::{Goal, Progress, Undelivered};
+use crate::read::Stage;
 use crate::relay::Peer;
 use crate::shared_lane::SharedLane;
-use crate::tensor::Tensor;
+use crate::unawaited;
 use crate::view::KeepAlive;
-use crate::waker::Sleeper;
+use crate::warnings::warn;
+
+/// Where an operation puts the message or the peer that it takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Destination {
+    /// The caller can look there without asking for the result.
+    Out,
+    Result,
+    Nowhere,
+}
 
 /// What waiting gives.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,22 +36,44 @@ pub(crate) enum ResultKind {
     Released,
 }
 
-#[pyclass(frozen, generic, module = "spinlane")]
+#[pyclass(frozen, generic, weakref, module = "spinlane")]
 pub(crate) struct Operation {
     pub(crate) shared: Arc<SharedLane>,
     pub(crate) token: usize,
     pub(crate) progress: Arc<Progress>,
     pub(crate) result_kind: ResultKind,
     pub(crate) ticket: Option<Box<Ticket>>,
+    /// None unless it is a read or an accept.
+    destination: Option<Destination>,
+    is_awaited: AtomicBool,
 }
 
 impl Operation {
-    pub(crate) fn new(
+    pub(crate) fn new(shared: &Arc<SharedLane>, (token, progress): Started, result_kind: ResultKind) -> Self {
+        let (shared, is_awaited) = (shared.clone(), AtomicBool::new(false));
+        Self { shared, token, progress, result_kind, ticket: None, destination: None, is_awaited }
+    }
+
+    /// Starts a read or an accept. `start` is told whether an event loop is running.
+    pub(crate) fn take<'py>(
+        py: Python<'py>,
         shared: &Arc<SharedLane>,
-        (token, progress): (usize, Arc<Progress>),
-        result_kind: ResultKind,
-    ) -> Self {
-        Self { shared: shared.clone(), token, progress, result_kind, ticket: None }
+        (result_kind, destination): (ResultKind, Destination),
+        start: impl FnOnce(&mut PendingOps, bool) -> Result<Started>,
+    ) -> Result<Bound<'py, Self>> {
+        let is_in_loop = unawaited::prepare_read(py)?;
+        let started = shared.with_ops(py, |ops| start(ops, is_in_loop))?;
+        let this = Bound::new(py, Self { destination: Some(destination), ..Self::new(shared, started, result_kind) })?;
+        // A signal that is still pending would raise as soon as this call returns, and nobody would
+        // have the operation.
+        if let Err(error) = py.check_signals() {
+            this.get().interrupt(py);
+            return Err(error.into());
+        }
+        if is_in_loop {
+            unawaited::note_read(&this);
+        }
+        Ok(this)
     }
 
     /// Starts what `submit` makes of a token. `keep` lasts until nothing touches its memory.
@@ -52,8 +84,9 @@ impl Operation {
         on_completion: OnCompletion,
         submit: impl FnOnce(&mut Lane, u64) -> Result<spinlane::Operation>,
     ) -> Result<Self> {
-        let started =
-            shared.with_ops(py, |ops| ops.start(keep, on_completion, |lane, token| submit(lane, token).map(Some)))?;
+        let started = shared.with_ops(py, |ops| {
+            ops.start(keep, on_completion, |ops, token| submit(ops.lane()?, token as u64).map(Some))
+        })?;
         Ok(Self::new(shared, started, ResultKind::Completion))
     }
 
@@ -66,25 +99,32 @@ impl Operation {
         Self::start(py, shared, KeepAlive::Nothing, OnCompletion::default(), |lane, token| Ok(submit(lane, token)?))
     }
 
-    fn goal(&self) -> Goal {
+    pub(crate) fn goal(&self) -> Goal {
         if self.result_kind == ResultKind::Released { Goal::Released } else { Goal::Completed }
     }
-}
 
-#[pymethods]
-impl Operation {
-    fn wait(&self, py: Python<'_>) -> Result<Py<PyAny>> {
-        if let Err(failure) = self.shared.wait(py, self.token, &self.progress, self.goal()) {
-            // An interrupted receive must not take the next message.
-            let _ = self.cancel(py);
-            return Err(failure);
+    fn mark_awaited(this: &Bound<'_, Self>) {
+        this.get().is_awaited.store(true, Ordering::Relaxed);
+        if this.get().destination.is_some() {
+            unawaited::forget_read(this);
         }
+    }
+
+    fn result(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        let delivered = self.shared.wait(py, self.token, &self.progress, self.goal()).and_then(|()| {
+            match (self.destination, self.result_kind) {
+                (None, _) => Ok(()),
+                (_, ResultKind::Released) => self.deliver_out(py),
+                _ => self.deliver(py),
+            }
+        });
+        delivered.inspect_err(|_| self.interrupt(py))?;
         let Some(outcome) = self.progress.outcome.get().filter(|_| self.result_kind != ResultKind::Released) else {
             return Ok(py.None());
         };
         let completion = || Completion { shared: self.shared.clone(), progress: self.progress.clone() }.into_py_any(py);
         match (&outcome.failure, outcome.peer) {
-            (Some((kind, text)), _) => Err(exception(py, *kind, text, Some(completion()?)).into()),
+            (Some(fault), _) => Err(exception(py, fault.kind, &fault.text, Some(completion()?)).into()),
             (None, Some(handle)) if self.result_kind == ResultKind::Peer => {
                 Ok(Peer { shared: self.shared.clone(), handle }.into_py_any(py)?)
             }
@@ -92,19 +132,70 @@ impl Operation {
         }
     }
 
+    /// Abandons it, and waits until a message in its `out` has been saved, since the caller is about
+    /// to have that tensor back. A second signal ends this wait.
+    fn interrupt(&self, py: Python<'_>) {
+        self._abandon(py);
+        if self.destination == Some(Destination::Out) {
+            let _ = self.shared.wait(py, self.token, &self.progress, Goal::Completed);
+        }
+    }
+
+    /// Makes the message or the peer that it has taken the caller's for good.
+    fn deliver(&self, py: Python<'_>) -> Result<()> {
+        let mismatch = match (&self.progress.payload().undelivered, self.progress.outcome.get()) {
+            (Some(Undelivered::Message(read)), Some(outcome)) => read.mismatch(outcome),
+            (None, _) => return Ok(()),
+            _ => None,
+        };
+        if let Some(mismatch) = mismatch {
+            warn(py, &format!("{mismatch}; its bytes were copied as they are"))?;
+        }
+        // A pending signal would raise as soon as this call returns, and the result would be lost.
+        py.check_signals()?;
+        let mut payload = self.progress.payload();
+        if payload.is_returned() {
+            drop(payload);
+            return self.shared.with_ops(py, |ops| ops.reclaim(&self.progress));
+        }
+        let delivered = (payload.undelivered.take(), std::mem::take(&mut payload.keep));
+        drop(payload);
+        drop(delivered);
+        Ok(())
+    }
+
+    /// A caller who has seen that a receive is over may use its `out` without asking for the result.
+    fn deliver_out(&self, py: Python<'_>) -> Result<()> {
+        let is_in_out = self.destination == Some(Destination::Out) && !self.progress.payload().is_returned();
+        if is_in_out { self.deliver(py) } else { Ok(()) }
+    }
+}
+
+#[pymethods]
+impl Operation {
+    fn wait(this: &Bound<'_, Self>) -> Result<Py<PyAny>> {
+        Self::mark_awaited(this);
+        this.get().result(this.py())
+    }
+
     fn done(&self, py: Python<'_>) -> Result<bool> {
         if !self.progress.has_reached(self.goal()) {
             self.shared.with_ops(py, |ops| ops.drain())?;
         }
-        Ok(self.progress.has_reached(self.goal()))
+        let is_done = self.progress.has_reached(self.goal());
+        if is_done {
+            self.deliver_out(py)?;
+        }
+        Ok(is_done)
     }
 
     fn cancel(&self, py: Python<'_>) -> Result<()> {
-        self.shared.with_ops(py, |ops| ops.cancel(self.token, &self.progress))
+        self.shared.with_ops(py, |ops| ops.cancel(self.token, &self.progress, Stage::Cancelled))
     }
 
     fn released(&self) -> Self {
-        Self::new(&self.shared, (self.token, self.progress.clone()), ResultKind::Released)
+        let started = (self.token, self.progress.clone());
+        Self { destination: self.destination, ..Self::new(&self.shared, started, ResultKind::Released) }
     }
 
     #[getter(ticket)]
@@ -114,7 +205,33 @@ impl Operation {
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         static WAIT: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+        Self::mark_awaited(this);
         WAIT.import(this.py(), "spinlane._asyncio", "wait_for")?.call1((this,))
+    }
+
+    /// asyncio asks for this just before it wraps an awaitable in a task. None says that it is no future.
+    #[getter]
+    fn _asyncio_future_blocking(this: &Bound<'_, Self>) -> PyResult<Option<bool>> {
+        unawaited::follow(this).map(|()| None)
+    }
+
+    #[getter]
+    fn _is_awaited(&self) -> bool {
+        self.is_awaited.load(Ordering::Relaxed)
+    }
+
+    #[getter]
+    fn _destination(&self) -> Option<&'static str> {
+        self.destination.map(|destination| match destination {
+            Destination::Out => "out",
+            Destination::Result => "result",
+            Destination::Nowhere => "nowhere",
+        })
+    }
+
+    /// Cancels it for a waiter who has left. If the lane is closed or broken, there is no next read to help.
+    fn _abandon(&self, py: Python<'_>) {
+        let _ = self.shared.with_ops(py, |ops| ops.abandon(self.token, &self.progress));
     }
 
     /// Spins for some microseconds, which is less than a trip through the event loop takes.
@@ -125,105 +242,5 @@ impl Operation {
     /// No other lane has it while this one, or a listener of it, lives.
     fn _lane_key(&self) -> usize {
         Arc::as_ptr(&self.shared) as usize
-    }
-}
-
-#[pyclass(frozen, module = "spinlane")]
-pub(crate) struct Completion {
-    shared: Arc<SharedLane>,
-    progress: Arc<Progress>,
-}
-
-impl Completion {
-    fn outcome(&self) -> &Outcome {
-        self.progress.outcome.get().expect("a completion is made from an outcome")
-    }
-}
-
-#[pymethods]
-impl Completion {
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.outcome().len
-    }
-
-    #[getter]
-    fn path(&self) -> Option<String> {
-        self.outcome().path.map(|path| path.to_string())
-    }
-
-    #[getter]
-    fn peer(&self) -> Option<Peer> {
-        self.outcome().peer.map(|handle| Peer { shared: self.shared.clone(), handle })
-    }
-
-    #[getter]
-    fn tag(&self) -> u64 {
-        self.outcome().tag
-    }
-
-    #[getter]
-    fn dtype(&self) -> Option<&'static str> {
-        dtype::name_of(self.outcome().info?.dtype())
-    }
-
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        self.outcome().info.map(|info| PyTuple::new(py, dtype::shape_of(&info))).transpose()
-    }
-
-    #[getter]
-    fn data(&self) -> Result<Tensor> {
-        let tensor = self.outcome().tensor.as_ref().map(Tensor::share);
-        tensor.ok_or_else(|| Failure::invalid("only a borrow, or a read with no `out`, brings a tensor"))
-    }
-
-    #[getter]
-    fn reply_status(&self) -> Option<i32> {
-        self.outcome().reply.map(|reply| reply.status)
-    }
-
-    fn __repr__(&self) -> String {
-        format!("<spinlane.Completion of {} bytes by {}>", self.nbytes(), self.path().as_deref().unwrap_or("no path"))
-    }
-}
-
-/// One event loop's place among those who wait on a lane.
-#[pyclass(frozen, module = "spinlane._native")]
-pub(crate) struct LoopWaiter {
-    /// Weak, since an idle loop must not keep a lane open.
-    shared: Weak<SharedLane>,
-    sleeper: Arc<Sleeper>,
-}
-
-#[pymethods]
-impl LoopWaiter {
-    #[new]
-    fn new(py: Python<'_>, operation: &Operation) -> Result<Self> {
-        Ok(Self {
-            shared: Arc::downgrade(&operation.shared),
-            sleeper: operation.shared.with_ops(py, |ops| ops.new_sleeper())?,
-        })
-    }
-
-    fn fileno(&self) -> i32 {
-        self.sleeper.as_fd().as_raw_fd()
-    }
-
-    fn listen(&self, py: Python<'_>, operation: &Operation, key: u64) -> Result<bool> {
-        let listener = (self.sleeper.clone(), operation.goal(), Some(key));
-        operation.shared.with_ops(py, |ops| Ok(ops.listen(operation.token, &operation.progress, listener)))
-    }
-
-    /// Returns the keys that have finished, of `waiting`, and for how long to sleep.
-    fn poll(&self, py: Python<'_>, waiting: usize) -> Result<(Vec<u64>, Option<f64>)> {
-        self.shared.upgrade().ok_or(ErrorKind::Closed)?.with_ops(py, |ops| {
-            ops.unregister_sleeper(&self.sleeper);
-            ops.drain_while_busy(|| self.sleeper.has_finished())?;
-            let finished = self.sleeper.take_finished();
-            // If the lane cannot be armed, unlocking wakes the sleeper, and the loop comes straight back.
-            let limit = if finished.len() < waiting { ops.register_sleeper(&self.sleeper) } else { None };
-            Ok((finished, limit.map(|limit| limit.as_secs_f64())))
-        })
     }
 }

@@ -8,17 +8,10 @@ use pyo3::types::{PyDict, PyString};
 use spinlane::{Device, Options, Path, Stream};
 
 use crate::errors::{Failure, Result};
-use crate::frameworks::{Framework, one_stream, stream_handle};
+use crate::frameworks::{Framework, current_cupy_stream, one_stream, stream_handle};
+use crate::lane::with;
+use crate::quantities::{seconds, to_duration};
 use crate::view::{Purpose, View};
-
-/// None means for ever, as does a time that is too long to count.
-pub(crate) fn to_duration(name: &str, seconds: Option<f64>) -> Result<Option<Duration>> {
-    match seconds {
-        Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
-        Some(seconds) => Err(Failure::invalid(format_args!("{name} is {seconds}; give seconds from 0 up, or None"))),
-        None => Ok(None),
-    }
-}
 
 fn parse_path(name: &str) -> Result<Path> {
     let (paths, wanted) = (|| (1..).map_while(Path::from_code), name.trim().replace('_', "-"));
@@ -34,7 +27,10 @@ pub(crate) struct Settings {
     pub(crate) timeout: Option<Duration>,
     pub(crate) stream: Option<usize>,
     is_named: bool,
-    is_ordered: bool,
+    wants_order: bool,
+    pub(crate) path: Option<Path>,
+    /// What would be a warning about a tensor is an error.
+    pub(crate) is_strict: bool,
 }
 
 impl Settings {
@@ -43,12 +39,13 @@ impl Settings {
         for (name, value) in keywords.into_iter().flatten() {
             let options = settings.options;
             match name.cast::<PyString>().map_err(PyErr::from)?.to_str()? {
-                "timeout" => settings.timeout = to_duration("timeout", value.extract()?)?,
+                "timeout" => settings.timeout = to_duration("timeout", seconds(&value)?)?,
                 "stream" | "path" | "max_sms" if value.is_none() => {}
                 "stream" => (settings.stream, settings.is_named) = (Some(stream_handle(&value)?), true),
-                "path" => settings.options = options.path(parse_path(&value.extract::<String>()?)?),
+                "path" => settings.path = Some(parse_path(&value.extract::<String>()?)?),
                 "max_sms" => settings.options = options.max_sms(value.extract()?),
-                "ordered" => settings.is_ordered = value.is_truthy()?,
+                "ordered" => settings.wants_order = value.is_truthy()?,
+                "strict" => settings.is_strict = value.is_truthy()?,
                 "background" => settings.options = if value.is_truthy()? { options.background() } else { options },
                 other => return Err(PyTypeError::new_err(format!("unexpected keyword argument {other:?}")).into()),
             }
@@ -71,16 +68,44 @@ impl Settings {
 
     /// A tensor of the operation, for a lane with this device.
     pub(crate) fn view(&mut self, tensor: &Bound<'_, PyAny>, purpose: Purpose, lane: Device) -> Result<View> {
-        let view = View::new(tensor, purpose, self.stream.filter(|_| self.is_named))?;
+        let mut view = View::new(tensor, purpose, self.stream.filter(|_| self.is_named))?;
+        if view.is_managed && lane != Device::Cpu {
+            view.device = lane;
+        }
         self.follow(tensor.py(), lane, view.device, view.framework)?;
         Ok(view)
     }
 
-    pub(crate) fn options(&self) -> Options {
-        let options = self.timeout.map_or(self.options, |timeout| self.options.timeout(timeout));
+    /// The object that would destroy the stream if it were dropped. A read keeps that, since it may
+    /// use the stream again after its call has returned.
+    pub(crate) fn stream_owner(
+        &self,
+        py: Python<'_>,
+        keywords: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Option<Py<PyAny>>> {
+        let owner = match (self.stream, keywords) {
+            (None | Some(0), _) => None,
+            (_, Some(keywords)) if self.is_named => keywords.get_item("stream")?,
+            // torch never destroys its streams.
+            _ => current_cupy_stream(py)?,
+        };
+        Ok(owner.map(Bound::unbind))
+    }
+
+    pub(crate) fn stream(&self) -> Option<Stream> {
         // SAFETY: the handle is a framework's live stream, or a number that the user vouches for.
-        match self.stream.map(|handle| unsafe { Stream::from_raw(handle as *mut _) }) {
-            Some(stream) if self.is_ordered => options.after(stream).then(stream),
+        self.stream.map(|handle| unsafe { Stream::from_raw(handle as *mut _) })
+    }
+
+    /// Whether the stream is to wait for the operation.
+    pub(crate) fn is_ordered(&self) -> bool {
+        self.wants_order && self.stream.is_some()
+    }
+
+    pub(crate) fn options(&self) -> Options {
+        let options = with(with(self.options, self.timeout, Options::timeout), self.path, Options::path);
+        match self.stream() {
+            Some(stream) if self.wants_order => options.after(stream).then(stream),
             Some(stream) => options.after(stream),
             None => options,
         }

@@ -2,101 +2,95 @@
 //! the GIL, or drops a Python object.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use spinlane::rpc::{Client, Reply};
-use spinlane::{Buffer, Completion, Device, Endpoint, ErrorKind, Event, Lane, Options, Path, Peer, Sender, TensorInfo};
+use spinlane::rpc::Client;
+use spinlane::{Buffer, Completion, Endpoint, ErrorKind, Event, Lane, Peer};
 
 use crate::acceptors::Acceptors;
-use crate::errors::{Failure, Result};
+use crate::allocation::trim;
+use crate::errors::{Failure, Fault, Result};
+use crate::progress::{Goal, Outcome, Payload, Progress, Undelivered};
+use crate::read::{Read, Source, Stage};
+use crate::reads::{EndedRead, Reads};
+use crate::registrations::Registrations;
+use crate::rpc_clients::RpcClients;
+use crate::sleepers::{Listener, Sleepers};
 use crate::tensor::{Tensor, info_or_bytes};
 use crate::view::KeepAlive;
 use crate::waker::Sleeper;
 
 const MAX_BUSY_DRAIN: Duration = Duration::from_micros(500);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Goal {
-    Completed,
-    /// Nothing touches its tensors any more.
-    Released,
-}
-
-#[derive(Default)]
-pub(crate) struct Outcome {
-    pub(crate) failure: Option<(ErrorKind, String)>,
-    pub(crate) len: usize,
-    pub(crate) path: Option<Path>,
-    pub(crate) peer: Option<Peer>,
-    pub(crate) tag: u64,
-    pub(crate) info: Option<TensorInfo>,
-    pub(crate) tensor: Option<Tensor>,
-    pub(crate) reply: Option<Reply>,
-}
-
-/// What is known of an operation. It is read without the lane's lock.
-#[derive(Default)]
-pub(crate) struct Progress {
-    pub(crate) outcome: OnceLock<Outcome>,
-    is_released: AtomicBool,
-}
-
-impl Progress {
-    pub(crate) fn has_reached(&self, goal: Goal) -> bool {
-        // Acquire: the writes to its tensors have been made.
-        if goal == Goal::Released { self.is_released.load(Ordering::Acquire) } else { self.outcome.get().is_some() }
-    }
-}
-
 /// What to do with an operation's completion, besides recording it.
 #[derive(Default)]
-pub(crate) struct OnCompletion {
-    /// Its buffer is ours, and becomes the result's tensor.
-    pub(crate) owns_buffer: bool,
-    /// A receive with no room yet, to be made again with these options once the length is known.
-    pub(crate) retry: Option<(Sender, Options, Option<Instant>)>,
-    /// What its errors begin with.
-    pub(crate) context: Option<String>,
-    /// The rpc client whose last error may explain a failure.
-    pub(crate) client: Option<Client>,
+pub(crate) enum OnCompletion {
+    #[default]
+    Nothing,
+    /// Notes the new peer's endpoint, or names the target in the error.
+    Connect { endpoint: Endpoint, target: String },
+    /// There is none: [`Acceptors`] ends the operation.
+    Accept,
+    /// Passes it to [`Reads`].
+    Read,
+    /// Counts it for its client, and makes a tensor of the reply if the call had no `out`.
+    Rpc { client: Client, returns_reply: bool },
 }
 
 struct Pending {
     progress: Arc<Progress>,
-    /// None for an accept.
+    /// None for an accept or a read.
     operation: Option<spinlane::Operation>,
     keep: KeepAlive,
     on_completion: OnCompletion,
-    listeners: Vec<(Arc<Sleeper>, Goal, Option<u64>)>,
+    listeners: Vec<(Goal, Listener)>,
 }
+
+/// An operation's token, and its progress, which tells it from later ones with that token.
+pub(crate) type Started = (usize, Arc<Progress>);
 
 pub(crate) struct PendingOps {
     /// First, so that it has stopped before any tensor is let go.
     lane: Option<Lane>,
     pending: Slab<Pending>,
+    completions: u64,
     acceptors: Acceptors,
-    /// The senders of the receives that may be made again, by token.
-    sizing: Vec<(Sender, usize)>,
-    /// Memory that endpoints have registered.
-    pub(crate) registered: Vec<(Endpoint, KeepAlive)>,
-    /// The waiters that are asleep, and so rely on the lane's descriptor being armed.
-    asleep: Vec<Arc<Sleeper>>,
-    sleepers: Vec<Weak<Sleeper>>,
+    reads: Reads,
+    clients: RpcClients,
+    pub(crate) registrations: Registrations,
+    pub(crate) sleepers: Sleepers,
+    /// The deadline that the sleepers know of.
+    announced_deadline: Option<Instant>,
     /// Python objects to drop, which only a thread with the GIL and without the lock may do.
     pub(crate) garbage: Vec<KeepAlive>,
 }
 
+fn open(lane: &mut Option<Lane>) -> Result<&mut Lane> {
+    lane.as_mut().ok_or_else(|| Failure::new(ErrorKind::Closed, "the lane has been closed"))
+}
+
 impl PendingOps {
-    pub(crate) fn new(lane: Lane) -> Self {
-        let (pending, acceptors, sizing, registered, asleep, sleepers, garbage) = Default::default();
-        Self { lane: Some(lane), pending, acceptors, sizing, registered, asleep, sleepers, garbage }
+    pub(crate) fn new(lane: Lane) -> Result<Self> {
+        let (pending, completions, acceptors, reads, clients, registrations, garbage) = Default::default();
+        let (sleepers, lane, announced_deadline) = (Sleepers::new(&lane)?, Some(lane), None);
+        Ok(Self {
+            lane,
+            pending,
+            completions,
+            acceptors,
+            reads,
+            clients,
+            registrations,
+            sleepers,
+            announced_deadline,
+            garbage,
+        })
     }
 
     pub(crate) fn lane(&mut self) -> Result<&mut Lane> {
-        self.lane.as_mut().ok_or_else(|| Failure::new(ErrorKind::Closed, "the lane has been closed"))
+        open(&mut self.lane)
     }
 
     /// Records the operation that `submit` starts under the token that it is given.
@@ -104,16 +98,17 @@ impl PendingOps {
         &mut self,
         keep: KeepAlive,
         on_completion: OnCompletion,
-        submit: impl FnOnce(&mut Lane, u64) -> Result<Option<spinlane::Operation>>,
-    ) -> Result<(usize, Arc<Progress>)> {
+        submit: impl FnOnce(&mut Self, usize) -> Result<Option<spinlane::Operation>>,
+    ) -> Result<Started> {
         // Operations that nobody waits for would otherwise keep their slots and tensors.
         let drained = if self.pending.is_empty() { Ok(()) } else { self.drain() };
         let token = self.pending.vacant_key();
-        match drained.and_then(|()| submit(self.lane()?, token as u64)) {
+        match drained.and_then(|()| submit(self, token)) {
             Ok(operation) => {
-                let progress = Arc::<Progress>::default();
-                let listeners = Vec::new();
-                self.sizing.extend(on_completion.retry.map(|(from, ..)| (from, token)));
+                if let OnCompletion::Rpc { client, .. } = on_completion {
+                    self.clients.on_started(client);
+                }
+                let (progress, listeners) = (Arc::<Progress>::default(), Vec::new());
                 self.pending.insert(Pending { progress: progress.clone(), operation, keep, on_completion, listeners });
                 Ok((token, progress))
             }
@@ -124,29 +119,37 @@ impl PendingOps {
         }
     }
 
-    /// Refuses a read that could overtake a receive with no room yet. An endpoint's receives have
-    /// no order among its peers, so there may be many such.
-    pub(crate) fn refuse_overtaking(&mut self, from: Sender, is_sizing: bool) -> Result<()> {
-        let is_behind = |ops: &Self| ops.sizing.iter().any(|&(other, _)| other == from);
-        if is_behind(self) && !(is_sizing && matches!(from, Sender::Any(_))) {
-            self.drain()?;
-            if is_behind(self) {
-                return Err(Failure::new(
-                    ErrorKind::NotReady,
-                    "a receive with no `out` is in flight; wait for it first",
-                ));
-            }
+    /// The same for an operation that succeeds at once if `submit` gives the engine nothing to do.
+    pub(crate) fn start_or_succeed(
+        &mut self,
+        submit: impl FnOnce(&mut Lane, u64) -> Result<Option<spinlane::Operation>>,
+    ) -> Result<Started> {
+        let submit = |ops: &mut Self, token| submit(ops.lane()?, token as u64);
+        let (token, progress) = self.start(KeepAlive::Nothing, OnCompletion::Nothing, submit)?;
+        if self.operation(token, &progress).is_none() {
+            self.record(token, Outcome::default(), Payload::default(), false);
         }
-        Ok(())
+        Ok((token, progress))
     }
 
-    pub(crate) fn accept(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Result<(usize, Arc<Progress>)> {
+    pub(crate) fn read(&mut self, mut read: Read, keep: KeepAlive, is_in_loop: bool) -> Result<Started> {
+        if let Source::Peer(peer, endpoint) = &mut read.source {
+            *endpoint = self.acceptors.endpoint_of(*peer);
+        }
+        let started = self.start(keep, OnCompletion::Read, |ops, token| {
+            ops.reads.start(open(&mut ops.lane)?, token, read, is_in_loop).map(|()| None)
+        });
+        self.advance_reads();
+        started
+    }
+
+    pub(crate) fn accept(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Result<Started> {
         self.drain()?;
-        let is_open = |lane: &mut Lane, _| Ok(lane.endpoint_info(endpoint).map(|_| None)?);
-        let (token, progress) = self.start(KeepAlive::Nothing, OnCompletion::default(), is_open)?;
+        let is_open = |ops: &mut Self, _| Ok(ops.lane()?.endpoint_info(endpoint).map(|_| None)?);
+        let (token, progress) = self.start(KeepAlive::Nothing, OnCompletion::Accept, is_open)?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if let Some(peer) = self.acceptors.accept(endpoint, token, deadline) {
-            self.record(token, Some(Outcome { peer: Some(peer), ..Outcome::default() }), true);
+            self.record_accepted(token, endpoint, peer);
         }
         Ok((token, progress))
     }
@@ -160,48 +163,100 @@ impl PendingOps {
         self.find(token, progress)?.operation
     }
 
-    pub(crate) fn cancel(&mut self, token: usize, progress: &Arc<Progress>) -> Result<()> {
+    /// `stage` says what becomes of a read: it is `Cancelled` or `Abandoned`.
+    pub(crate) fn cancel(&mut self, token: usize, progress: &Arc<Progress>, stage: Stage) -> Result<()> {
         let Some(pending) = self.find(token, progress) else { return Ok(()) };
-        pending.on_completion.retry = None;
-        match pending.operation {
-            Some(operation) => self.lane()?.cancel(operation)?,
-            None => self.fail_accepts(ErrorKind::Cancelled, |_, other, _| other == token),
+        match (&pending.on_completion, pending.operation) {
+            (_, Some(operation)) => self.lane()?.cancel(operation)?,
+            (OnCompletion::Accept, _) => self.fail_accepts(ErrorKind::Cancelled, |_, other, _| other == token),
+            _ => self.reads.cancel(open(&mut self.lane)?, token, stage)?,
         }
+        self.advance_reads();
         self.drain()
+    }
+
+    /// Cancels an operation whose waiter has left. A message or a peer that it has taken, or still
+    /// takes, goes to the next call that asks for one.
+    pub(crate) fn abandon(&mut self, token: usize, progress: &Arc<Progress>) -> Result<()> {
+        let Some(outcome) = progress.outcome.get() else { return self.cancel(token, progress, Stage::Abandoned) };
+        let (lane, mut payload) = (open(&mut self.lane)?, progress.payload());
+        match (&payload.undelivered, outcome.peer) {
+            (Some(Undelivered::Message(read)), _) => {
+                let tensor = payload.tensor.as_ref().map(Tensor::share);
+                let undelivered = Some(self.reads.give_back(lane, read, outcome, tensor));
+                self.garbage.push(std::mem::replace(&mut *payload, Payload { undelivered, ..Payload::default() }).keep);
+            }
+            (&Some(Undelivered::Peer(endpoint)), Some(peer)) => {
+                payload.undelivered = Some(Undelivered::ReturnedPeer(peer));
+                if let Some(next) = self.acceptors.give_back(endpoint, peer) {
+                    self.record_accepted(next, endpoint, peer);
+                }
+            }
+            _ => {}
+        }
+        drop(payload);
+        self.advance_reads();
+        self.drain()
+    }
+
+    /// Undoes `abandon` for a caller who asks for the result after all, unless another call has had it.
+    pub(crate) fn reclaim(&mut self, progress: &Progress) -> Result<()> {
+        let mut payload = progress.payload();
+        match payload.undelivered {
+            Some(Undelivered::ReturnedMessage(serial)) => payload.tensor = self.reads.reclaim(serial)?,
+            Some(Undelivered::ReturnedPeer(peer)) if !self.acceptors.reclaim(peer) => {
+                return Err(Fault::passed_on().into());
+            }
+            _ => {}
+        }
+        payload.undelivered = None;
+        Ok(())
     }
 
     fn fail_accepts(&mut self, reason: ErrorKind, is_wanted: impl Fn(Endpoint, usize, Option<Instant>) -> bool) {
         while let Some(token) = self.acceptors.take(&is_wanted) {
-            let failure = Some((reason, format!("no peer connected: {reason}")));
-            self.record(token, Some(Outcome { failure, ..Outcome::default() }), true);
+            let fault = Fault::new(reason, format_args!("no peer connected: {reason}"));
+            self.record(token, Outcome::failed(fault), Payload::default(), false);
         }
+    }
+
+    pub(crate) fn take_reply_room(&mut self, client: Client) -> Result<Buffer> {
+        self.clients.take_reply_room(open(&mut self.lane)?, client)
+    }
+
+    pub(crate) fn close_client(&mut self, client: Client) -> Result<()> {
+        self.clients.close(self.lane.as_mut(), client)?;
+        self.drain()
+    }
+
+    /// Closes the client once it has no operation in flight.
+    pub(crate) fn drop_client(&mut self, client: Client) -> Result<()> {
+        self.clients.on_dropped(self.lane.as_mut(), client);
+        self.drain()
     }
 
     pub(crate) fn close_endpoint(&mut self, endpoint: Endpoint) -> Result<()> {
         let Some(lane) = self.lane.as_mut().filter(|lane| lane.endpoint_info(endpoint).is_ok()) else { return Ok(()) };
         lane.close(endpoint)?;
         self.fail_accepts(ErrorKind::Closed, |at, _, _| at == endpoint);
-        self.garbage.extend(self.registered.extract_if(.., |(at, _)| *at == endpoint).map(|(_, keep)| keep));
-        self.drain()
+        self.garbage.extend(self.registrations.remove(|at| at == endpoint));
+        let drained = self.drain();
+        self.acceptors.forget_endpoint(endpoint);
+        self.reads.forget_endpoint(endpoint);
+        drained
     }
 
     pub(crate) fn close(&mut self) {
         // Whatever has succeeded is reported so. A fault changes nothing below.
         let _ = self.drain();
-        self.lane = None;
+        (self.lane, self.acceptors, self.clients) = Default::default();
+        self.reads.close();
         for token in self.pending.iter().map(|(token, _)| token).collect::<Vec<_>>() {
-            let failure = Some((ErrorKind::Closed, "the lane has been closed".into()));
-            self.record(token, Some(Outcome { failure, ..Outcome::default() }), true);
+            let fault = Fault::new(ErrorKind::Closed, "the lane has been closed");
+            self.record(token, Outcome::failed(fault), Payload::default(), false);
         }
-        self.acceptors = Acceptors::default();
-        self.garbage.extend(self.registered.drain(..).map(|(_, keep)| keep));
-        self.wake_everyone();
-    }
-
-    /// Lets event loops know that they can stop watching.
-    fn wake_everyone(&mut self) {
-        self.asleep.clear();
-        self.sleepers.drain(..).filter_map(|sleeper| sleeper.upgrade()).for_each(|sleeper| sleeper.waker.wake());
+        self.garbage.extend(self.registrations.remove(|_| true));
+        self.sleepers.close();
     }
 
     /// Takes in every event that is there.
@@ -209,15 +264,17 @@ impl PendingOps {
         while let Some(event) = self.lane.as_mut().map(Lane::poll).transpose()?.flatten() {
             self.on_event(event);
         }
-        if self.acceptors.next_deadline().is_some() {
+        if self.next_deadline().is_some() {
             let now = Instant::now();
             self.fail_accepts(ErrorKind::TimedOut, |_, _, deadline| deadline.is_some_and(|deadline| deadline <= now));
+            self.reads.expire(now);
+            self.advance_reads();
         }
         Ok(())
     }
 
-    /// Drains, and goes on for a while if the lane is in the middle of a copy. With only one pass in
-    /// each turn of an event loop, a large copy would take twice as long.
+    /// Drains, and goes on for a while if the lane is in the middle of a copy. One pass copies
+    /// little, and a turn of an event loop takes about as long as a pass.
     pub(crate) fn drain_while_busy(&mut self, has_finished: impl Fn() -> bool) -> Result<()> {
         let start = Instant::now();
         self.drain()?;
@@ -234,7 +291,7 @@ impl PendingOps {
     pub(crate) fn spin(&mut self, time: Duration) -> Result<()> {
         match self.lane.as_mut().map(|lane| lane.wait(Some(time))).transpose()?.flatten() {
             Some(event) => self.on_event(event),
-            None if self.acceptors.next_deadline().is_some() => self.drain()?,
+            None if self.next_deadline().is_some() => self.drain()?,
             None => {}
         }
         Ok(())
@@ -243,126 +300,144 @@ impl PendingOps {
     fn on_event(&mut self, event: Event) {
         match event {
             Event::Completed(completion) => self.on_completion(completion),
-            Event::Released { token, .. } => self.record(token as usize, None, true),
+            Event::Released { token, buffer, .. } => {
+                if !self.reads.on_released(token as usize, buffer) {
+                    self.update(token as usize, true);
+                }
+            }
             Event::PeerJoined { endpoint, peer, .. } => {
                 if let Some(token) = self.acceptors.on_joined(endpoint, peer) {
-                    self.record(token, Some(Outcome { peer: Some(peer), ..Outcome::default() }), true);
+                    self.record_accepted(token, endpoint, peer);
                 }
             }
             Event::PeerLeft { peer, .. } => self.acceptors.on_left(peer),
             _ => {}
         }
+        self.advance_reads();
     }
 
     fn on_completion(&mut self, completion: Completion) {
-        let Completion { token, status, len, path, held, peer, tag, tensor: info, buffer, loan, reply, .. } =
-            completion;
-        let (Some(pending), Some(lane)) = (self.pending.get_mut(token as usize), &mut self.lane) else { return };
-        let mut failure = status.err().map(|kind| (kind, explain(lane, &pending.on_completion, kind, len, reply)));
-        if let (Err(ErrorKind::TooSmall), Some(retry)) = (status, pending.on_completion.retry) {
-            match receive_again(lane, token, len, retry) {
-                Ok(operation) => return pending.operation = Some(operation),
-                Err(error) => failure = Some((error.kind(), error.to_string())),
+        let token = completion.token as usize;
+        let (Some(pending), Some(lane)) = (self.pending.get(token), &mut self.lane) else { return };
+        let failure = explain(lane, &pending.on_completion, &completion);
+        let Completion { len, path, held, peer, tag, tensor: info, buffer, loan, reply, .. } = completion;
+        self.completions += 1;
+        let outcome = Outcome { failure, arrival: self.completions, len, path, peer, tag, info, reply };
+        let (is_success, mut payload) = (outcome.failure.is_none(), Payload::default());
+        match (&pending.on_completion, peer, buffer) {
+            (OnCompletion::Read, _, buffer) => {
+                return self.reads.on_completion(lane, token, outcome, (buffer, loan), held);
             }
+            (&OnCompletion::Connect { endpoint, .. }, Some(peer), _) if is_success => {
+                self.acceptors.on_connected(endpoint, peer);
+            }
+            (&OnCompletion::Rpc { client, returns_reply: true }, _, Some(room)) if is_success => {
+                let (reply, spare) = trim(room, len);
+                spare.into_iter().for_each(|spare| self.clients.keep_reply_room(client, spare));
+                payload.tensor = info_or_bytes(info, len).ok().map(|info| Tensor::of_buffer(reply, info));
+            }
+            _ => {}
         }
-        let tensor = match (loan, buffer.filter(|_| pending.on_completion.owns_buffer && failure.is_none())) {
-            (Some(loan), _) => info_or_bytes(info, len).ok().map(|info| Tensor::of_loan(loan, info)),
-            (_, Some(buffer)) => info_or_bytes(info, len).ok().map(|info| Tensor::of_buffer(buffer, info)),
-            _ => None,
-        };
-        self.record(token as usize, Some(Outcome { failure, len, path, peer, tag, info, tensor, reply }), !held);
+        if let OnCompletion::Rpc { client, .. } = pending.on_completion {
+            self.clients.on_ended(Some(lane), client);
+        }
+        self.record(token, outcome, payload, held);
     }
 
-    fn record(&mut self, token: usize, outcome: Option<Outcome>, is_released: bool) {
+    fn advance_reads(&mut self) {
+        self.lane.iter_mut().for_each(|lane| self.reads.advance(lane));
+        while let Some(EndedRead { token, outcome, payload, is_held }) = self.reads.pop_ended() {
+            self.record(token, outcome, payload, is_held);
+        }
+    }
+
+    fn record_accepted(&mut self, token: usize, endpoint: Endpoint, peer: Peer) {
+        let payload = Payload { undelivered: Some(Undelivered::Peer(endpoint)), ..Payload::default() };
+        self.record(token, Outcome { peer: Some(peer), ..Outcome::default() }, payload, false);
+    }
+
+    /// Ends an operation, unless it has ended.
+    fn record(&mut self, token: usize, outcome: Outcome, mut payload: Payload, is_held: bool) {
         let Some(pending) = self.pending.get_mut(token) else { return };
+        // Until the caller has seen the message, it may have to be saved from `out`.
+        if matches!(payload.undelivered, Some(Undelivered::Message(_))) && !matches!(pending.keep, KeepAlive::Nothing) {
+            payload.keep = std::mem::replace(&mut pending.keep, KeepAlive::Progress(pending.progress.clone()));
+        }
+        if payload.tensor.is_some() || payload.undelivered.is_some() {
+            *pending.progress.payload() = payload;
+        }
+        pending.progress.outcome.get_or_init(|| outcome);
+        self.update(token, !is_held);
+    }
+
+    /// Tells those whose goal an operation has reached, and forgets it once it has reached both.
+    fn update(&mut self, token: usize, is_released: bool) {
+        let Some(Pending { progress, keep, listeners, .. }) = self.pending.get_mut(token) else { return };
         if is_released {
-            self.garbage.push(std::mem::take(&mut pending.keep));
-            pending.progress.is_released.store(true, Ordering::Release);
+            self.garbage.push(std::mem::take(keep));
+            progress.mark_released();
         }
-        if let Some(outcome) = outcome {
-            pending.progress.outcome.get_or_init(|| outcome);
-            self.sizing.retain(|&(_, other)| other != token);
-        }
-        let progress = &pending.progress;
-        for (sleeper, _, key) in pending.listeners.extract_if(.., |(_, goal, _)| progress.has_reached(*goal)) {
-            key.into_iter().for_each(|key| sleeper.push_finished(key));
-            self.asleep.extract_if(.., |other| Arc::ptr_eq(other, &sleeper)).for_each(|sleeper| sleeper.waker.wake());
+        for (_, listener) in listeners.extract_if(.., |(goal, _)| progress.has_reached(*goal)) {
+            self.sleepers.notify(listener);
         }
         if progress.has_reached(Goal::Completed) && progress.has_reached(Goal::Released) {
             self.pending.remove(token);
         }
     }
 
-    pub(crate) fn new_sleeper(&mut self) -> Result<Arc<Sleeper>> {
+    pub(crate) fn new_loop_sleeper(&mut self) -> Result<Arc<Sleeper>> {
         let sleeper = Arc::new(Sleeper::new(self.lane()?.as_fd())?);
-        self.sleepers.retain(|sleeper| sleeper.strong_count() > 0);
-        self.sleepers.push(Arc::downgrade(&sleeper));
+        self.sleepers.add_loop(&sleeper);
         Ok(sleeper)
     }
 
-    /// Has the sleeper hear when the operation reaches the goal, and says whether that is yet to come.
-    pub(crate) fn listen(
-        &mut self,
-        token: usize,
-        progress: &Arc<Progress>,
-        listener: (Arc<Sleeper>, Goal, Option<u64>),
-    ) -> bool {
-        let pending = self.find(token, progress).filter(|_| !progress.has_reached(listener.1));
-        pending.map(|pending| pending.listeners.push(listener)).is_some()
+    /// Has the listener told when the operation reaches the goal, and says whether that is yet to come.
+    pub(crate) fn listen(&mut self, token: usize, progress: &Arc<Progress>, goal: Goal, listener: Listener) -> bool {
+        let pending = self.find(token, progress).filter(|_| !progress.has_reached(goal));
+        pending.map(|pending| pending.listeners.push((goal, listener))).is_some()
     }
 
-    /// The sleeper's owner is looking again.
-    pub(crate) fn unregister_sleeper(&mut self, sleeper: &Arc<Sleeper>) {
-        self.asleep.retain(|other| !Arc::ptr_eq(other, sleeper));
-        sleeper.waker.clear();
+    /// The first time-out of an operation that the engine does not have.
+    fn next_deadline(&self) -> Option<Instant> {
+        self.acceptors.next_deadline().into_iter().chain(self.reads.next_deadline()).min()
     }
 
-    /// Counts the sleeper's owner as asleep, and says for how long it may be. `rearm_or_wake` must follow.
-    pub(crate) fn register_sleeper(&mut self, sleeper: &Arc<Sleeper>) -> Option<Duration> {
-        self.asleep.push(sleeper.clone());
-        self.acceptors.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    /// For how long a waiter may sleep on the lane's descriptor.
+    pub(crate) fn max_sleep(&self) -> Option<Duration> {
+        self.next_deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
-    pub(crate) fn is_asleep(&self, sleeper: &Arc<Sleeper>) -> bool {
-        self.asleep.iter().any(|other| Arc::ptr_eq(other, sleeper))
-    }
-
-    /// Comes before every unlock. Any use of the lane disarms its descriptor, so whoever leaves
-    /// while others sleep must arm it again, or wake them.
+    /// Comes before every unlock, so that no sleeper misses an event or a new deadline.
     pub(crate) fn rearm_or_wake(&mut self) {
-        if !self.asleep.is_empty() && !self.lane.as_mut().is_some_and(|lane| lane.prepare_to_sleep() == Ok(true)) {
-            self.asleep.drain(..).for_each(|sleeper| sleeper.waker.wake());
+        let deadline = self.next_deadline();
+        let announced = std::mem::replace(&mut self.announced_deadline, deadline);
+        if deadline.is_some_and(|deadline| announced.is_none_or(|announced| deadline < announced)) {
+            self.sleepers.wake_watchers();
         }
+        self.sleepers.rearm_or_wake(self.lane.as_mut());
     }
 }
 
-impl Drop for PendingOps {
-    fn drop(&mut self) {
-        self.wake_everyone();
-    }
-}
-
-fn receive_again(
-    lane: &mut Lane,
-    token: u64,
-    len: usize,
-    (from, options, deadline): (Sender, Options, Option<Instant>),
-) -> spinlane::Result<spinlane::Operation> {
-    let options =
-        deadline.map_or(options, |deadline| options.timeout(deadline.saturating_duration_since(Instant::now())));
-    Ok(lane.recv(token, from, Buffer::zeroed(Device::Cpu, len)?, &options)?)
-}
-
-fn explain(lane: &Lane, on_completion: &OnCompletion, kind: ErrorKind, len: usize, reply: Option<Reply>) -> String {
-    let known = on_completion.client.and_then(|client| lane.rpc_last_error(client).ok().flatten());
-    let cause = match (kind, reply, known) {
-        (ErrorKind::TooSmall, ..) => format!("{kind}: {len} bytes needed"),
-        (ErrorKind::Remote, Some(reply), _) => {
-            format!("the server's handler answered with the status {}", reply.status)
-        }
-        (.., Some(known)) if known.kind() == kind => known.to_string(),
-        (ErrorKind::Closed, _, Some(known)) => format!("the client is not connected: {known}"),
-        _ => kind.to_string(),
+/// A failed operation's error, with all that is known of its cause.
+fn explain(lane: &Lane, on_completion: &OnCompletion, completion: &Completion) -> Option<Fault> {
+    let error = completion.error()?;
+    let kind = error.kind();
+    let of_client = match *on_completion {
+        OnCompletion::Rpc { client, .. } if error == kind.into() => lane.rpc_last_error(client).ok().flatten(),
+        _ => None,
     };
-    on_completion.context.as_ref().map_or(cause.clone(), |context| format!("{context}: {cause}"))
+    Some(match (kind, completion.reply, of_client, on_completion) {
+        (ErrorKind::TooSmall, ..) => Fault::too_small(completion.len),
+        (ErrorKind::Remote, Some(reply), ..) => {
+            Fault::new(kind, format_args!("the server's handler answered with the status {}", reply.status))
+        }
+        (_, _, Some(cause), _) if cause.kind() == kind => Fault::new(kind, cause),
+        (ErrorKind::Closed, _, Some(cause), _) => {
+            Fault::new(kind, format_args!("the client is not connected: {cause}"))
+        }
+        (.., OnCompletion::Connect { target, .. }) => {
+            Fault::new(kind, format_args!("cannot connect to {target}: {error}"))
+        }
+        _ => Fault::new(kind, error),
+    })
 }

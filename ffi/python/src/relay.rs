@@ -1,18 +1,20 @@
 //! Endpoints and peers: channels, tickets and leases.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
-use spinlane::{Buffer, Device, ErrorKind, Label, Lane, Offer, Sender, Ticket};
+use spinlane::{ErrorKind, Label, Offer, Ticket};
 
 use crate::blocks::{KvCache, Selection, block_ids};
 use crate::errors::{Failure, Result};
 use crate::frameworks::Framework;
-use crate::operation::{Operation, ResultKind};
-use crate::options::{Settings, to_duration};
+use crate::operation::{Destination, Operation, ResultKind};
+use crate::options::Settings;
 use crate::pending::OnCompletion;
+use crate::quantities::{seconds, to_duration};
+use crate::read::{Read, Sink, Source};
 use crate::shared_lane::SharedLane;
 use crate::view::{KeepAlive, Purpose};
 
@@ -36,65 +38,46 @@ fn key_of(key: &Bound<'_, PyAny>) -> Result<Vec<u8>> {
     }
 }
 
-/// The caller's tensor, or else `len` new bytes.
-pub(crate) fn destination(
-    shared: &SharedLane,
-    out: Option<&Bound<'_, PyAny>>,
-    len: usize,
-    settings: &mut Settings,
-) -> Result<(Buffer, KeepAlive, OnCompletion)> {
-    let Some(out) = out else {
-        return Ok((
-            Buffer::zeroed(Device::Cpu, len)?,
-            KeepAlive::Nothing,
-            OnCompletion { owns_buffer: true, ..OnCompletion::default() },
-        ));
+/// Starts a read into `out` if there is one, and otherwise into `sink`.
+fn read<'py>(
+    py: Python<'py>,
+    shared: &Arc<SharedLane>,
+    source: Source,
+    (out, mut sink): (Option<&Bound<'_, PyAny>>, Sink),
+    options: Option<&Bound<'_, PyDict>>,
+) -> Result<Bound<'py, Operation>> {
+    let (mut settings, mut buffer, mut keep) = (Settings::parse(options)?, None, KeepAlive::Nothing);
+    if let Some(out) = out {
+        let view = settings.view(out, Purpose::Write, shared.device)?;
+        view.framework.check_mutable(py, settings.is_strict)?;
+        // SAFETY: `keep` lasts until the engine is done with the buffer and the message has been delivered.
+        (sink, buffer, keep) = (Sink::Out(view.element), Some(unsafe { view.buffer() }), view.keep);
+    }
+    if let Some(stream) = settings.stream_owner(py, options)? {
+        keep = KeepAlive::Many(vec![keep, KeepAlive::Object(stream)]);
+    }
+    let destination = match sink {
+        Sink::Out(_) => Destination::Out,
+        Sink::New | Sink::Borrow => Destination::Result,
+        Sink::Discard => Destination::Nowhere,
     };
-    let view = settings.view(out, Purpose::Write, shared.device)?;
-    // SAFETY: the table of pending operations has `keep` until the buffer is free.
-    Ok((unsafe { view.buffer() }, view.keep, OnCompletion::default()))
-}
-
-fn recv(
-    py: Python<'_>,
-    shared: &Arc<SharedLane>,
-    from: Sender,
-    out: Option<&Bound<'_, PyAny>>,
-    options: Option<&Bound<'_, PyDict>>,
-) -> Result<Operation> {
-    let mut settings = Settings::parse(options)?;
-    let (buffer, keep, mut on_completion) = destination(shared, out, 0, &mut settings)?;
-    let (options, deadline) = (settings.options(), || Instant::now().checked_add(settings.timeout?));
-    on_completion.retry = out.is_none().then(|| (from, options, deadline()));
-    read(py, shared, from, keep, on_completion, |lane, token| Ok(lane.recv(token, from, buffer, &options)?))
-}
-
-/// Starts what takes a channel's next message.
-fn read(
-    py: Python<'_>,
-    shared: &Arc<SharedLane>,
-    from: Sender,
-    keep: KeepAlive,
-    on_completion: OnCompletion,
-    submit: impl FnOnce(&mut Lane, u64) -> Result<spinlane::Operation>,
-) -> Result<Operation> {
-    let started = shared.with_ops(py, |ops| {
-        let checked = ops.refuse_overtaking(from, on_completion.retry.is_some());
-        ops.start(keep, on_completion, |lane, token| checked.and_then(|()| submit(lane, token)).map(Some))
-    })?;
-    Ok(Operation::new(shared, started, ResultKind::Completion))
-}
-
-fn borrow(
-    py: Python<'_>,
-    shared: &Arc<SharedLane>,
-    from: Sender,
-    options: Option<&Bound<'_, PyDict>>,
-) -> Result<Operation> {
-    let options = Settings::parse(options)?.options();
-    read(py, shared, from, KeepAlive::Nothing, OnCompletion::default(), |lane, token| {
-        Ok(lane.borrow(token, from, &options)?)
+    let read = Read::new(source, sink, buffer, settings);
+    Operation::take(py, shared, (ResultKind::Completion, destination), |ops, is_in_loop| {
+        ops.read(read, keep, is_in_loop)
     })
+}
+
+impl Endpoint {
+    fn source_of(&self, ticket: &[u8]) -> Result<Source> {
+        Ok(Source::Ticket(self.handle, Box::new(Ticket::from_bytes(ticket)?)))
+    }
+}
+
+impl Peer {
+    /// The table of pending operations fills the endpoint in.
+    fn source(&self) -> Source {
+        Source::Peer(self.handle, None)
+    }
 }
 
 #[pymethods]
@@ -125,9 +108,9 @@ impl Endpoint {
     fn connect(&self, target: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let (options, bytes) = (Settings::parse(options)?.options(), key_of(target)?);
         let address = std::str::from_utf8(&bytes).ok().filter(|_| target.is_instance_of::<PyString>());
-        let context = Some(format!("cannot connect to {}", address.map_or("the metadata's endpoint", str::trim)));
-        let on_completion = OnCompletion { context, ..OnCompletion::default() };
-        let operation = Operation::start(
+        let name = address.map_or("the metadata's endpoint", str::trim).into();
+        let on_completion = OnCompletion::Connect { endpoint: self.handle, target: name };
+        let mut operation = Operation::start(
             target.py(),
             &self.shared,
             KeepAlive::Nothing,
@@ -137,45 +120,57 @@ impl Endpoint {
                 None => Ok(lane.connect_by_metadata(token, self.handle, &bytes, &options)?),
             },
         )?;
-        Ok(Operation { result_kind: ResultKind::Peer, ..operation })
+        operation.result_kind = ResultKind::Peer;
+        Ok(operation)
     }
 
     #[pyo3(signature = (*, timeout = None))]
-    fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Operation> {
+    fn accept<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> Result<Bound<'py, Operation>> {
         let timeout = to_duration("timeout", timeout)?;
-        Ok(Operation::new(
-            &self.shared,
-            self.shared.with_ops(py, |ops| ops.accept(self.handle, timeout))?,
-            ResultKind::Peer,
-        ))
+        Operation::take(py, &self.shared, (ResultKind::Peer, Destination::Result), |ops, _| {
+            ops.accept(self.handle, timeout)
+        })
     }
 
     fn register_memory(&self, tensor: &Bound<'_, PyAny>) -> Result<()> {
         let view = Settings::default().view(tensor, Purpose::Write, self.shared.device)?;
         let (address, len, device, keep) = (view.address, view.len, view.device, view.keep);
         self.shared.with_ops_detached(tensor.py(), |ops| {
+            let is_open = ops.lane().and_then(|lane| Ok(lane.endpoint_info(self.handle)?));
             // Before the call, since one that fails may have registered a part.
-            ops.registered.push((self.handle, keep));
-            // SAFETY: the table of pending operations keeps the tensor until the endpoint has closed.
+            let needless = match is_open {
+                Ok(_) => ops.registrations.add(self.handle, device, address..address.saturating_add(len), keep),
+                Err(_) => Some(keep),
+            };
+            ops.garbage.extend(needless);
+            // SAFETY: the registrations keep the memory until the endpoint has closed.
             Ok(unsafe { ops.lane()?.register_memory(self.handle, address as *mut u8, len, device) }?)
         })
     }
 
     #[pyo3(signature = (out = None, **options))]
-    fn recv(
+    fn recv<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         out: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
-    ) -> Result<Operation> {
-        recv(py, &self.shared, self.handle.into(), out, options)
+    ) -> Result<Bound<'py, Operation>> {
+        read(py, &self.shared, Source::AnyPeer(self.handle), (out, Sink::New), options)
     }
 
     #[pyo3(signature = (ticket = None, **options))]
-    fn borrow(&self, py: Python<'_>, ticket: Option<&[u8]>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        let Some(ticket) = ticket else { return borrow(py, &self.shared, self.handle.into(), options) };
-        let (ticket, options) = (Ticket::from_bytes(ticket)?, Settings::parse(options)?.options());
-        Operation::plain(py, &self.shared, |lane, token| lane.borrow_ticket(token, self.handle, &ticket, &options))
+    fn borrow<'py>(
+        &self,
+        py: Python<'py>,
+        ticket: Option<&[u8]>,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Bound<'py, Operation>> {
+        let source = ticket.map_or(Ok(Source::AnyPeer(self.handle)), |ticket| self.source_of(ticket))?;
+        read(py, &self.shared, source, (None, Sink::Borrow), options)
     }
 
     #[pyo3(signature = (tensor, **options))]
@@ -184,34 +179,35 @@ impl Endpoint {
         let view = settings.view(tensor, Purpose::Read, self.shared.device)?;
         // SAFETY: the table of pending operations has `keep` until the buffer is free.
         let (buffer, mut ticket) = (unsafe { view.buffer() }, None);
-        let operation =
+        let mut operation =
             Operation::start(tensor.py(), &self.shared, view.keep, OnCompletion::default(), |lane, token| {
                 let (operation, issued) = lane.put(token, self.handle, buffer, &settings.options().release_early())?;
                 ticket = Some(Box::new(issued));
                 Ok(operation)
             })?;
-        Ok(Operation { ticket, ..operation })
+        operation.ticket = ticket;
+        Ok(operation)
     }
 
     #[pyo3(signature = (ticket, out = None, **options))]
-    fn get(
+    fn get<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         ticket: &[u8],
         out: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
-    ) -> Result<Operation> {
-        let (ticket, mut settings) = (Ticket::from_bytes(ticket)?, Settings::parse(options)?);
-        let (buffer, keep, on_completion) = destination(&self.shared, out, ticket.message_len(), &mut settings)?;
-        Operation::start(py, &self.shared, keep, on_completion, |lane, token| {
-            Ok(lane.get(token, self.handle, &ticket, buffer, &settings.options())?)
-        })
+    ) -> Result<Bound<'py, Operation>> {
+        read(py, &self.shared, self.source_of(ticket)?, (out, Sink::New), options)
     }
 
     #[pyo3(signature = (ticket, **options))]
-    fn decline(&self, py: Python<'_>, ticket: &[u8], options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        let (ticket, options) = (Ticket::from_bytes(ticket)?, Settings::parse(options)?.options());
-        Operation::plain(py, &self.shared, |lane, token| lane.decline(token, self.handle, &ticket, &options))
+    fn decline<'py>(
+        &self,
+        py: Python<'py>,
+        ticket: &[u8],
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Bound<'py, Operation>> {
+        read(py, &self.shared, self.source_of(ticket)?, (None, Sink::Discard), options)
     }
 
     #[pyo3(signature = (key, cache, *ids, readers = 1, layers_ready = None, **options))]
@@ -268,7 +264,7 @@ impl Peer {
     fn send(&self, tensor: &Bound<'_, PyAny>, tag: u64, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let mut settings = Settings::parse(options)?;
         let view = settings.view(tensor, Purpose::Describe, self.shared.device)?;
-        let label = crate::lane::with(Label::new(tag), view.info()?, Label::tensor);
+        let label = crate::lane::with(Label::new(tag), view.label()?, Label::tensor);
         // SAFETY: the table of pending operations has `keep` until the buffer is free.
         let buffer = unsafe { view.buffer() };
         Operation::start(tensor.py(), &self.shared, view.keep, OnCompletion::default(), |lane, token| {
@@ -277,27 +273,23 @@ impl Peer {
     }
 
     #[pyo3(signature = (out = None, **options))]
-    fn recv(
+    fn recv<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         out: Option<&Bound<'_, PyAny>>,
         options: Option<&Bound<'_, PyDict>>,
-    ) -> Result<Operation> {
-        recv(py, &self.shared, self.handle.into(), out, options)
+    ) -> Result<Bound<'py, Operation>> {
+        read(py, &self.shared, self.source(), (out, Sink::New), options)
     }
 
     #[pyo3(signature = (**options))]
-    fn borrow(&self, py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        borrow(py, &self.shared, self.handle.into(), options)
+    fn borrow<'py>(&self, py: Python<'py>, options: Option<&Bound<'_, PyDict>>) -> Result<Bound<'py, Operation>> {
+        read(py, &self.shared, self.source(), (None, Sink::Borrow), options)
     }
 
     #[pyo3(signature = (**options))]
-    fn skip(&self, py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        let options = Settings::parse(options)?.options();
-        let from = self.handle.into();
-        read(py, &self.shared, from, KeepAlive::Nothing, OnCompletion::default(), |lane, token| {
-            Ok(lane.skip(token, from, &options)?)
-        })
+    fn skip<'py>(&self, py: Python<'py>, options: Option<&Bound<'_, PyDict>>) -> Result<Bound<'py, Operation>> {
+        read(py, &self.shared, self.source(), (None, Sink::Discard), options)
     }
 
     #[pyo3(signature = (key, cache, positions, ids, *, group = 0, layers = None, slice = None, **options))]
@@ -315,16 +307,21 @@ impl Peer {
     ) -> Result<Operation> {
         let (key, mut settings) = (key_of(key)?, Settings::parse(options)?);
         let selection = Selection::new(positions, ids, group, layers, slice)?;
-        let (keep, handle) = (KvCache::lend(cache, &self.shared, &mut settings)?, &cache.get().handle);
+        let (keep, handle) = (KvCache::lend_to_write(cache, &self.shared, &mut settings)?, &cache.get().handle);
         Operation::start(cache.py(), &self.shared, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.pull(token, self.handle, &key, handle, &selection.blocks(), &settings.options())?)
         })
     }
 
     #[pyo3(signature = (key, seconds, **options))]
-    fn renew(&self, key: &Bound<'_, PyAny>, seconds: f64, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
+    fn renew(
+        &self,
+        key: &Bound<'_, PyAny>,
+        seconds: &Bound<'_, PyAny>,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Operation> {
         let (bytes, options) = (key_of(key)?, Settings::parse(options)?.options());
-        let duration = to_duration("seconds", Some(seconds))?.unwrap_or(Duration::MAX);
+        let duration = to_duration("seconds", self::seconds(seconds)?)?.unwrap_or(Duration::MAX);
         Operation::plain(key.py(), &self.shared, |lane, token| {
             lane.renew(token, self.handle, &bytes, duration, &options)
         })

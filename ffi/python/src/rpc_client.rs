@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use spinlane::Buffer;
 use spinlane::rpc::{Call, Client};
 
 use crate::blocks::one_or_many;
@@ -11,7 +12,6 @@ use crate::errors::Result;
 use crate::operation::Operation;
 use crate::options::Settings;
 use crate::pending::OnCompletion;
-use crate::relay::destination;
 use crate::shared_lane::SharedLane;
 use crate::view::{KeepAlive, Purpose};
 
@@ -26,7 +26,7 @@ impl RpcClient {
     #[pyo3(signature = (**options))]
     fn connect(&self, py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let options = Settings::parse(options)?.options();
-        let on_completion = OnCompletion { client: Some(self.handle), ..OnCompletion::default() };
+        let on_completion = OnCompletion::Rpc { client: self.handle, returns_reply: false };
         Operation::start(py, &self.shared, KeepAlive::Nothing, on_completion, |lane, token| {
             Ok(lane.rpc_connect(token, self.handle, &options)?)
         })
@@ -52,6 +52,9 @@ impl RpcClient {
         let ranges = out.map(one_or_many).transpose()?.into_iter().flatten().map(|range| (range, Purpose::Write));
         for (tensor, purpose) in parts.chain(ranges) {
             let view = settings.view(&tensor, purpose, self.shared.device)?;
+            if purpose == Purpose::Write {
+                view.framework.check_mutable(py, settings.is_strict)?;
+            }
             // SAFETY: the table of pending operations has `keep` until the call is no longer held.
             unsafe {
                 if purpose == Purpose::Read {
@@ -62,24 +65,24 @@ impl RpcClient {
             }
             keeps.push(view.keep);
         }
-        let room = match out {
-            Some(_) => 0,
-            None => self.shared.with_ops(py, |ops| Ok(ops.lane()?.rpc_info(self.handle)?.max_reply_bytes))?,
+        let buffer = match out {
+            Some(_) => Buffer::from(Vec::new()),
+            None => self.shared.with_ops(py, |ops| ops.take_reply_room(self.handle))?,
         };
-        let (buffer, ..) = destination(&self.shared, None, room, &mut settings)?;
-        let on_completion =
-            OnCompletion { owns_buffer: out.is_none(), client: Some(self.handle), ..OnCompletion::default() };
+        let on_completion = OnCompletion::Rpc { client: self.handle, returns_reply: out.is_none() };
         Operation::start(py, &self.shared, KeepAlive::Many(keeps), on_completion, |lane, token| {
             Ok(lane.rpc_call(token, self.handle, &call, buffer, &settings.options())?)
         })
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {
-        self.shared.with_ops_detached(py, |ops| {
-            if let Some(lane) = ops.lane().ok().filter(|lane| lane.rpc_info(self.handle).is_ok()) {
-                lane.rpc_close(self.handle)?;
-            }
-            ops.drain()
-        })
+        self.shared.with_ops_detached(py, |ops| ops.close_client(self.handle))
+    }
+}
+
+impl Drop for RpcClient {
+    fn drop(&mut self) {
+        // It fails in a forked child or on a broken lane, where there is nothing to close.
+        Python::try_attach(|py| self.shared.with_ops(py, |ops| ops.drop_client(self.handle)));
     }
 }

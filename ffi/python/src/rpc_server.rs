@@ -7,16 +7,17 @@ use std::time::Instant;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use spinlane::bindings::Lineage;
 use spinlane::rpc::{Request, Server, ServerConfig};
 use spinlane::{Device, Engine, ErrorKind};
-use spinlane_ring::fork::Lineage;
 
 use crate::blocks::one_or_many;
 use crate::errors::{Failure, Result, check_process};
 use crate::lane::with;
-use crate::options::to_duration;
+use crate::quantities::{seconds, size, to_duration};
+use crate::signals::SignalCheck;
 use crate::view::{Purpose, View};
-use crate::waker::{SIGNAL_INTERVAL, Waker, sleep_on};
+use crate::waker::{Waker, sleep_on};
 
 /// The waker is readable exactly while there are requests, or the server is closed.
 struct Queue {
@@ -62,8 +63,8 @@ impl RpcServer {
         py: Python<'_>,
         url: String,
         service: String,
-        max_request_bytes: Option<usize>,
-        max_reply_bytes: Option<usize>,
+        #[pyo3(from_py_with = size)] max_request_bytes: Option<usize>,
+        #[pyo3(from_py_with = size)] max_reply_bytes: Option<usize>,
         max_inflight: Option<usize>,
         max_connections: Option<usize>,
         allow_users: Vec<u32>,
@@ -91,19 +92,20 @@ impl RpcServer {
     }
 
     #[pyo3(signature = (*, timeout = None))]
-    fn next(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Option<RpcRequest>> {
+    fn next(&self, py: Python<'_>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> Result<Option<RpcRequest>> {
         let deadline = to_duration("timeout", timeout)?.and_then(|timeout| Instant::now().checked_add(timeout));
+        let mut signals = SignalCheck::new();
         loop {
             check_process(self.lineage)?;
             if let Some(request) = self.queue.pop()? {
                 return Ok(Some(RpcRequest::new(request)));
             }
-            let left = deadline.map_or(SIGNAL_INTERVAL, |deadline| deadline.saturating_duration_since(Instant::now()));
-            if left.is_zero() {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero()) {
                 return Ok(None);
             }
-            py.detach(|| sleep_on(&self.queue.waker, left.min(SIGNAL_INTERVAL)));
-            py.check_signals()?;
+            py.detach(|| sleep_on(&self.queue.waker, left.into_iter().chain(signals.interval()).min()));
+            signals.run(py)?;
         }
     }
 
@@ -177,6 +179,7 @@ impl RpcRequest {
     #[pyo3(signature = (out, offset = 0))]
     fn read_into(&self, out: &Bound<'_, PyAny>, offset: usize) -> Result<()> {
         let view = in_host(out, Purpose::Write)?;
+        view.framework.check_mutable(out.py(), false)?;
         self.with(|request| {
             let Some(bytes) = request.as_ref()?.payload().get(offset..).and_then(|rest| rest.get(..view.len)) else {
                 let text = format!("{} bytes from {offset} on are not within the request's {}", view.len, self.nbytes);

@@ -1,17 +1,20 @@
 //! Sharing one lane between threads and event loops. Nobody sleeps while holding its lock.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
+use spinlane::bindings::Lineage;
 use spinlane::{Device, Lane};
-use spinlane_ring::fork::Lineage;
 
 use crate::errors::{Result, check_process};
-use crate::pending::{Goal, PendingOps, Progress};
-use crate::waker::{SIGNAL_INTERVAL, Sleeper, sleep_on};
+use crate::pending::PendingOps;
+use crate::progress::{Goal, Progress};
+use crate::signals::SignalCheck;
+use crate::sleepers::Listener;
+use crate::waker::{Sleeper, sleep_on};
 
 /// How long a wait keeps the lock at a time, and the GIL at first: getting that back from a busy
 /// thread takes milliseconds.
@@ -20,6 +23,9 @@ const TURN: Duration = Duration::from_micros(20);
 /// How long a spinning thread stays away from the lock for others. They need the GIL first, so this
 /// is more than Python's switch interval.
 const MAX_YIELDING: Duration = Duration::from_millis(10);
+
+/// A panic under the lock wakes nobody, so the thread that watches the lane looks this often.
+const MAX_SLEEP: Duration = Duration::from_secs(1);
 
 pub(crate) struct SharedLane {
     ops: Mutex<PendingOps>,
@@ -31,9 +37,9 @@ pub(crate) struct SharedLane {
 }
 
 impl SharedLane {
-    pub(crate) fn new(lane: Lane, device: Device, spin: Duration) -> Self {
-        let (ops, lineage) = (Mutex::new(PendingOps::new(lane)), Lineage::current());
-        Self { ops, contenders: AtomicU32::new(0), lineage, spin, device }
+    pub(crate) fn new(lane: Lane, device: Device, spin: Duration) -> Result<Self> {
+        let (ops, lineage) = (Mutex::new(PendingOps::new(lane)?), Lineage::current());
+        Ok(Self { ops, contenders: AtomicU32::new(0), lineage, spin, device })
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -59,7 +65,9 @@ impl SharedLane {
         };
         let result = work(&mut ops);
         ops.rearm_or_wake();
-        let garbage = std::mem::take(&mut ops.garbage);
+        // Usually there is one at most, and then the list keeps its memory.
+        let last = ops.garbage.pop();
+        let garbage = (last, (!ops.garbage.is_empty()).then(|| std::mem::take(&mut ops.garbage)));
         drop(ops);
         drop(garbage);
         result
@@ -102,16 +110,16 @@ impl SharedLane {
         if self.take_turn(py, progress, goal)? {
             return Ok(());
         }
-        let mut waiter = Waiter { shared: self, token, progress, goal, sleeper: None, awake_since: Instant::now() };
-        let mut result = Ok(());
-        while result.is_ok() && !progress.has_reached(goal) {
-            result = py.detach(|| waiter.wait_a_while()).and_then(|()| Ok(py.check_signals()?));
+        let (awake_since, mut signals) = (Instant::now(), SignalCheck::new());
+        let mut waiter = Waiter { shared: self, token, progress, goal, has_slept: false, awake_since };
+        loop {
+            py.detach(|| waiter.wait_a_while(signals.interval()))?;
+            if progress.has_reached(goal) {
+                // This drops the garbage, which has the operation's tensors.
+                return self.with_ops(py, |_| Ok(()));
+            }
+            signals.run(py)?;
         }
-        // A signal's handler may have forked, and `with_ops` checks that.
-        self.with_ops(py, |ops| {
-            waiter.sleeper.iter().for_each(|sleeper| ops.unregister_sleeper(sleeper));
-            result
-        })
     }
 }
 
@@ -131,25 +139,46 @@ struct Waiter<'a> {
     token: usize,
     progress: &'a Arc<Progress>,
     goal: Goal,
-    /// Made for the first sleep.
-    sleeper: Option<Arc<Sleeper>>,
+    /// It is among the operation's listeners, and may be among the lane's sleepers.
+    has_slept: bool,
     awake_since: Instant,
 }
 
+/// What a waiting thread does after a turn.
+enum Rest {
+    Spin,
+    /// It watches the lane for all threads, for this long at most.
+    Watch(Arc<Sleeper>, Duration),
+    Park,
+}
+
 impl Waiter<'_> {
-    /// Returns at the goal, or when it is time to look for signals.
-    fn wait_a_while(&mut self) -> Result<()> {
+    /// Returns at the goal, or after `interval`.
+    fn wait_a_while(&mut self, interval: Option<Duration>) -> Result<()> {
+        // A signal's handler may have forked.
         check_process(self.shared.lineage)?;
-        let end = Instant::now() + SIGNAL_INTERVAL;
-        while !self.progress.has_reached(self.goal) && Instant::now() < end {
+        let result = self.take_turns(interval.map(|interval| Instant::now() + interval));
+        // Another thread must watch while this one waits for the GIL, or runs a signal's handler.
+        if self.has_slept {
+            self.shared.ops.lock().unwrap_or_else(PoisonError::into_inner).sleepers.remove_thread();
+        }
+        result
+    }
+
+    fn take_turns(&mut self, end: Option<Instant>) -> Result<()> {
+        while !self.progress.has_reached(self.goal) && end.is_none_or(|end| Instant::now() < end) {
             self.yield_to_contenders();
-            if let Some(sleep_time) = self.poll()?
-                && let Some(sleeper) = &self.sleeper
-            {
-                let start = Instant::now();
-                sleep_on(&**sleeper, sleep_time);
-                if start.elapsed() < sleep_time {
-                    self.awake_since = Instant::now();
+            let (rest, start) = (self.poll()?, Instant::now());
+            match (rest, end.map(|end| end.saturating_duration_since(start))) {
+                (Rest::Spin, _) => {}
+                (Rest::Park, None) => std::thread::park(),
+                (Rest::Park, Some(left)) => std::thread::park_timeout(left),
+                (Rest::Watch(sleeper, limit), left) => {
+                    let limit = left.map_or(limit, |left| left.min(limit));
+                    sleep_on(&*sleeper, Some(limit));
+                    if start.elapsed() < limit {
+                        self.awake_since = Instant::now();
+                    }
                 }
             }
         }
@@ -164,24 +193,25 @@ impl Waiter<'_> {
         }
     }
 
-    /// Takes a turn, and says for how long to sleep after it.
-    fn poll(&mut self) -> Result<Option<Duration>> {
+    fn poll(&mut self) -> Result<Rest> {
         let mut ops = self.shared.ops.lock()?;
-        self.sleeper.iter().for_each(|sleeper| ops.unregister_sleeper(sleeper));
-        let sleep_time = turn(&mut ops, self.progress, self.goal).and_then(|()| self.prepare_to_sleep(&mut ops));
+        if self.has_slept {
+            ops.sleepers.unregister_thread();
+        }
+        let rest = turn(&mut ops, self.progress, self.goal).map(|()| self.choose_rest(&mut ops));
+        // If the lane cannot be armed, this wakes the watcher's sleeper, and its sleep ends at once.
         ops.rearm_or_wake();
-        Ok(sleep_time?.filter(|_| self.sleeper.as_ref().is_some_and(|sleeper| ops.is_asleep(sleeper))))
+        rest
     }
 
-    fn prepare_to_sleep(&mut self, ops: &mut PendingOps) -> Result<Option<Duration>> {
+    fn choose_rest(&mut self, ops: &mut PendingOps) -> Rest {
         if self.progress.has_reached(self.goal) || self.awake_since.elapsed() < self.shared.spin {
-            return Ok(None);
+            return Rest::Spin;
         }
-        if self.sleeper.is_none() {
-            let sleeper = self.sleeper.insert(ops.new_sleeper()?);
-            ops.listen(self.token, self.progress, (sleeper.clone(), self.goal, None));
+        if !std::mem::replace(&mut self.has_slept, true) {
+            ops.listen(self.token, self.progress, self.goal, Listener::Thread(std::thread::current()));
         }
-        let limit = self.sleeper.as_ref().and_then(|sleeper| ops.register_sleeper(sleeper));
-        Ok(Some(limit.map_or(SIGNAL_INTERVAL, |limit| limit.min(SIGNAL_INTERVAL))))
+        let limit = ops.max_sleep().map_or(MAX_SLEEP, |limit| limit.min(MAX_SLEEP));
+        ops.sleepers.register_thread().map_or(Rest::Park, |sleeper| Rest::Watch(sleeper, limit))
     }
 }

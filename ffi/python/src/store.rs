@@ -10,18 +10,19 @@ use std::time::Duration;
 use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use spinlane::bindings::Lineage;
 use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Server, ServerConfig, StoreConfig};
 use spinlane::{Buffer, Device, Engine, ErrorKind, LaneConfig, Options, Stream, TensorInfo};
-use spinlane_ring::fork::Lineage;
 
 use crate::dtype;
 use crate::errors::{Failure, Result, check_process};
-use crate::frameworks::Framework;
+use crate::frameworks::{Framework, parse_device};
 use crate::lane::with;
-use crate::options::to_duration;
+use crate::quantities::{seconds, size, to_duration};
+use crate::signals::SIGNAL_INTERVAL;
 use crate::tensor::{Memory, Owner, Tensor, info_or_bytes};
 use crate::view::{Purpose, View};
-use crate::waker::{SIGNAL_INTERVAL, Waker, sleep_on};
+use crate::waker::{Waker, sleep_on};
 
 thread_local! {
     /// What a signal's handler raised while the client waited.
@@ -114,7 +115,7 @@ impl Store {
         py: Python<'_>,
         path: PathBuf,
         lock: &str,
-        timeout: Option<f64>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
         device: Option<&Bound<'_, PyAny>>,
     ) -> Result<Self> {
         let lock = match lock.trim().to_ascii_lowercase().replace('_', "-").as_str() {
@@ -132,7 +133,7 @@ impl Store {
             to_duration("timeout", timeout)?,
             ClientConfig::timeout,
         );
-        let config = with(config, device.map(|device| device.to_string().parse()).transpose()?, ClientConfig::device);
+        let config = with(config, device.map(parse_device).transpose()?, ClientConfig::device);
         let client = interruptibly(py, || Ok(Client::connect(path, &config)?))?;
         Ok(Self { client: Mutex::new(Some(client)), is_asleep: Arc::default(), lineage: Lineage::current() })
     }
@@ -153,10 +154,7 @@ impl Store {
         metadata.iter().flatten().for_each(|(key, value)| manifest.set_metadata(key, value));
         for item in tensors.call_method0("items")?.try_iter()? {
             let (name, tensor): (String, Bound<'_, PyAny>) = item?.extract()?;
-            let view = View::new(&tensor, Purpose::Describe, None).map_err(|failure| match failure {
-                Failure::Engine(kind, text) => Failure::new(kind, format_args!("{name:?}: {text}")),
-                other => other,
-            })?;
+            let view = View::new(&tensor, Purpose::Describe, None).map_err(|failure| failure.about(py, &name))?;
             let info = view.info()?.and_then(|info| Some((info.dtype().short_name()?, info.shape())));
             let (dtype, shape) = info.ok_or_else(|| unknown_dtype(&name, &tensor))?;
             manifest.push(&name, dtype, &shape, view.len)?;
@@ -200,7 +198,7 @@ impl Store {
     }
 
     #[pyo3(signature = (*, timeout = None))]
-    fn wake(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
+    fn wake(&self, py: Python<'_>, #[pyo3(from_py_with = seconds)] timeout: Option<f64>) -> Result<()> {
         let timeout = to_duration("timeout", timeout)?;
         self.with(py, |client| client.remap(timeout).map(|()| self.is_asleep.store(false, Ordering::Relaxed)))
     }
@@ -219,14 +217,14 @@ pub(crate) fn serve_store(
     py: Python<'_>,
     path: PathBuf,
     device: Option<&Bound<'_, PyAny>>,
-    capacity_bytes: Option<usize>,
-    retry_timeout: Option<f64>,
+    #[pyo3(from_py_with = size)] capacity_bytes: Option<usize>,
+    #[pyo3(from_py_with = seconds)] retry_timeout: Option<f64>,
     keep_last_commit: bool,
     allow_users: Vec<u32>,
 ) -> Result<()> {
     let retry_timeout: Option<Duration> = to_duration("retry_timeout", retry_timeout)?;
     let store = with(StoreConfig::new().retry_timeout(retry_timeout), capacity_bytes, StoreConfig::capacity_bytes);
-    let store = with(store, device.map(|device| device.to_string().parse()).transpose()?, StoreConfig::device);
+    let store = with(store, device.map(parse_device).transpose()?, StoreConfig::device);
     let config = allow_users
         .into_iter()
         .fold(ServerConfig::new().store(store).keep_last_commit(keep_last_commit), ServerConfig::allow_user);
@@ -239,7 +237,7 @@ pub(crate) fn serve_store(
                 served
             });
             while !daemon.is_finished() && !has_signal() {
-                sleep_on(&stopped, SIGNAL_INTERVAL);
+                sleep_on(&stopped, Some(SIGNAL_INTERVAL));
             }
             stop.wake();
             Ok(daemon.join().map_err(|_| ErrorKind::Poisoned)??)

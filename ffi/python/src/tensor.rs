@@ -7,16 +7,22 @@ use std::sync::{Arc, Mutex};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use spinlane::bindings::Lineage;
 use spinlane::{Buffer, DType, Device, ErrorKind, Loan, TensorInfo};
-use spinlane_ring::fork::Lineage;
 
 use crate::errors::{Failure, Result, check_process};
+use crate::frameworks::parse_device_name;
 use crate::{dlpack, dtype};
 
 pub(crate) enum Owner {
     Buffer(Buffer),
     Loan(Loan),
-    Store { _mapped: Box<dyn Any + Send>, is_asleep: Arc<AtomicBool> },
+    /// A copy of a message whose borrow was abandoned. It is released as a loan is.
+    SavedLoan(Buffer),
+    Store {
+        _mapped: Box<dyn Any + Send>,
+        is_asleep: Arc<AtomicBool>,
+    },
 }
 
 pub(crate) struct Memory {
@@ -49,11 +55,16 @@ impl Memory {
         }
     }
 
-    /// Gives a loan to `release`, and takes it back if that is refused.
+    /// Takes the memory out of a tensor that the caller has never had.
+    pub(crate) fn take_owner(&self) -> Option<Owner> {
+        self.owner.lock().ok()?.take()
+    }
+
+    /// Gives a loan to `release`, and takes it back if that is refused. A saved one is only freed.
     pub(crate) fn end_loan<T>(
         &self,
         release: impl FnOnce(Loan) -> std::result::Result<T, spinlane::Refused<Loan>>,
-    ) -> Result<T> {
+    ) -> Result<Option<T>> {
         check_process(self.lineage)?;
         let mut owner = self.owner.lock()?;
         if Arc::strong_count(&self.uses) > 1 {
@@ -62,10 +73,13 @@ impl Memory {
                 "something still views the borrowed tensor; delete that first",
             ));
         }
+        if owner.take_if(|owner| matches!(owner, Owner::SavedLoan(_))).is_some() {
+            return Ok(None);
+        }
         let Some(Owner::Loan(loan)) = owner.take_if(|owner| matches!(owner, Owner::Loan(_))) else {
             return Err(Failure::invalid("the tensor is not borrowed, or has been released"));
         };
-        release(loan).map_err(|refused| {
+        release(loan).map(Some).map_err(|refused| {
             *owner = Some(Owner::Loan(refused.returned));
             refused.error.into()
         })
@@ -124,6 +138,11 @@ impl Tensor {
         Self { memory: Memory::new(Owner::Loan(loan)), address, device, info, is_read_only: true }
     }
 
+    pub(crate) fn of_saved_loan(buffer: Buffer, info: TensorInfo) -> Self {
+        let (address, device) = (buffer.as_ptr() as usize, buffer.device());
+        Self { memory: Memory::new(Owner::SavedLoan(buffer)), address, device, info, is_read_only: true }
+    }
+
     pub(crate) fn share(&self) -> Self {
         Self { memory: self.memory.clone(), ..*self }
     }
@@ -132,11 +151,12 @@ impl Tensor {
 #[pyfunction]
 #[pyo3(signature = (shape, dtype = "uint8", *, device = "cpu", pinned_for = None))]
 pub(crate) fn zeros(shape: &Bound<'_, PyAny>, dtype: &str, device: &str, pinned_for: Option<&str>) -> Result<Tensor> {
-    let (info, device) = (parse_info(shape, dtype)?, device.parse()?);
+    let (info, device) = (parse_info(shape, dtype)?, parse_device_name(shape.py(), device)?);
+    let pinned_for = pinned_for.map(|gpu| parse_device_name(shape.py(), gpu)).transpose()?;
     let len = (info.size_bytes() as usize).max(1);
     let buffer = shape.py().detach(|| match (pinned_for, device) {
         (None, _) => Ok(Buffer::shareable(device, len)?),
-        (Some(gpu), Device::Cpu) => Ok(Buffer::pinned(gpu.parse()?, len)?),
+        (Some(gpu), Device::Cpu) => Ok(Buffer::pinned(gpu, len)?),
         _ => Err(Failure::invalid("only host memory can be pinned")),
     })?;
     Ok(Tensor::of_buffer(buffer, info))
@@ -218,7 +238,11 @@ impl Tensor {
                 PyBufferError::new_err("a spinlane tensor is exported only where it lies; copy it afterwards").into()
             );
         }
-        dlpack::export(py, self, max_version.is_some_and(|(major, _)| major >= 1))
+        let is_versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        if self.is_read_only && !is_versioned {
+            py.import("spinlane._errors")?.call_method0("warn_of_unmarked_export")?;
+        }
+        dlpack::export(py, self, is_versioned)
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {

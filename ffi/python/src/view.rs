@@ -1,14 +1,18 @@
 //! Finding the memory of whatever the caller passes as a tensor, and keeping it alive.
 
+use std::sync::Arc;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use spinlane::{Buffer, DType, Device, TensorInfo};
+use spinlane::{Buffer, Device, TensorInfo};
 
 use crate::buffer_protocol::BufferExport;
+use crate::element::Element;
 use crate::errors::{Failure, Result};
 use crate::frameworks::{Framework, is_torch_tensor, torch_dtype};
+use crate::progress::Progress;
 use crate::tensor::{MemoryUse, Tensor};
 use crate::{dlpack, dtype};
 
@@ -22,6 +26,8 @@ pub(crate) enum KeepAlive {
     BufferExport(BufferExport),
     Own(MemoryUse),
     Many(Vec<KeepAlive>),
+    /// A result that holds one of the others.
+    Progress(Arc<Progress>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,8 +48,10 @@ pub(crate) struct View {
     pub(crate) keep: KeepAlive,
     is_read_only: bool,
     is_contiguous: bool,
-    /// None if it has no name in DLPack.
-    dtype: Option<DType>,
+    /// CUDA's managed memory, which counts as lying on the lane's GPU.
+    pub(crate) is_managed: bool,
+    /// None if DLPack has no name for it.
+    pub(crate) element: Option<Element>,
     /// These two may be empty unless the purpose needs them. Strides are in bytes, and may be
     /// missing if the tensor is contiguous.
     shape: Vec<u64>,
@@ -58,6 +66,21 @@ fn is_contiguous(shape: &[u64], strides: &[isize], item_bytes: usize) -> bool {
             expected = expected.saturating_mul(extent);
             fits
         })
+}
+
+/// torch gives an address for a tensor that has no memory there: for a subclass that only wraps other
+/// tensors, such as a DTensor, and for one whose storage has been shrunk, as FSDP does.
+fn check_within(tensor: &Bound<'_, PyAny>, storage: &Bound<'_, PyAny>, address: usize, len: usize) -> Result<()> {
+    let number = |name| storage.call_method0(name).and_then(|number| number.extract::<usize>()).unwrap_or(0);
+    let (start, storage_len) = (number(intern!(tensor.py(), "data_ptr")), number(intern!(tensor.py(), "nbytes")));
+    if start == 0 || address < start || (address - start).saturating_add(len) > storage_len {
+        return Err(Failure::invalid(format_args!(
+            "the tensor has no memory of its own: the {} does not lie within its storage; use the plain tensor \
+             that holds its values, such as a DTensor's to_local()",
+            tensor.get_type().name()?
+        )));
+    }
+    Ok(())
 }
 
 impl View {
@@ -97,7 +120,8 @@ impl View {
             keep: KeepAlive::Own(tensor.memory.begin_use()?),
             is_read_only: tensor.is_read_only,
             is_contiguous: true,
-            dtype: Some(tensor.info.dtype()),
+            is_managed: false,
+            element: Some(Element::native(tensor.info.dtype())),
             shape: dtype::shape_of(&tensor.info),
             strides: Vec::new(),
         })
@@ -116,7 +140,9 @@ impl View {
                 tensor.getattr("device")?
             )));
         };
-        if tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
+        let dtype = torch_dtype(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let may_be_complex = dtype.is_none_or(|dtype| dtype.code == dtype::COMPLEX);
+        if may_be_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
             || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
         {
             return Err(Failure::invalid("the tensor's memory lacks a sign; call resolve_conj() and resolve_neg()"));
@@ -124,29 +150,44 @@ impl View {
         let address = tensor
             .call_method0(intern!(py, "data_ptr"))
             .map_err(|error| Failure::invalid(format_args!("the tensor is not dense: {error}")))?;
+        // Not the tensor, whose storage can be swapped, as `Module.to` does.
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
         let mut view = Self {
             address: address.extract()?,
             len: tensor.getattr(intern!(py, "nbytes"))?.extract()?,
             device,
             framework: Framework::Torch,
-            // Not the tensor, whose storage can be swapped, as `Module.to` does.
-            keep: KeepAlive::Object(tensor.call_method0(intern!(py, "untyped_storage"))?.unbind()),
+            keep: KeepAlive::Nothing,
             is_read_only: false,
             is_contiguous: tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?,
-            dtype: None,
+            is_managed: false,
+            element: dtype.map(Element::native),
             shape: Vec::new(),
             strides: Vec::new(),
         };
         if matches!(purpose, Purpose::Describe | Purpose::Blocks) {
-            view.dtype = torch_dtype(&tensor.getattr(intern!(py, "dtype"))?)?;
             let shape = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>().map_err(PyErr::from)?;
             view.shape = shape.iter().map(|extent| extent.extract()).collect::<PyResult<_>>()?;
         }
+        let mut spanned_bytes = view.len;
         if purpose == Purpose::Blocks {
             let item_bytes: isize = tensor.call_method0("element_size")?.extract()?;
             let strides: Vec<isize> = tensor.call_method0("stride")?.extract()?;
             view.strides = strides.into_iter().map(|stride| stride * item_bytes).collect();
+            if !view.is_contiguous {
+                let steps = view
+                    .shape
+                    .iter()
+                    .zip(&view.strides)
+                    .map(|(extent, &stride)| extent.saturating_sub(1) * stride as u64);
+                spanned_bytes = steps.sum::<u64>() as usize + item_bytes as usize;
+            }
         }
+        // Any other tensor is refused for its strides.
+        if view.len > 0 && (view.is_contiguous || purpose == Purpose::Blocks) {
+            check_within(tensor, &storage, view.address, spanned_bytes)?;
+        }
+        view.keep = KeepAlive::Object(storage.unbind());
         Ok(view)
     }
 
@@ -158,14 +199,14 @@ impl View {
         let Ok(exported) = BufferExport::new(object, true).or_else(|_| BufferExport::new(object, false)) else {
             return Ok(None);
         };
-        let mut dtype = dtype::of_format(exported.format(), exported.item_bytes());
-        if dtype.is_none() {
+        let mut element = Element::of_format(exported.format(), exported.item_bytes());
+        if element.is_none() {
             let numpy_dtype = object.getattr("dtype").ok();
             let has_objects = numpy_dtype.as_ref().and_then(|dtype| dtype.getattr("hasobject").ok()?.is_truthy().ok());
             if has_objects.unwrap_or(exported.format().contains(&b'O')) {
                 return Err(Failure::invalid("the array holds Python objects, which mean nothing elsewhere"));
             }
-            dtype = numpy_dtype.and_then(|dtype| dtype::named(&dtype.to_string()));
+            element = numpy_dtype.and_then(|dtype| dtype::named(&dtype.to_string())).map(Element::native);
         }
         let has_shape = matches!(purpose, Purpose::Describe | Purpose::Blocks);
         Ok(Some(Self {
@@ -175,7 +216,8 @@ impl View {
             framework: Framework::Other,
             is_read_only: exported.is_read_only(),
             is_contiguous: exported.is_contiguous(),
-            dtype,
+            is_managed: false,
+            element,
             shape: exported.shape().iter().filter(|_| has_shape).map(|&extent| extent as u64).collect(),
             strides: if purpose == Purpose::Blocks { exported.strides().to_vec() } else { Vec::new() },
             keep: KeepAlive::BufferExport(exported),
@@ -183,7 +225,7 @@ impl View {
     }
 
     fn of_producer(object: &Bound<'_, PyAny>, stream: Option<usize>) -> Result<Self> {
-        let (device, framework) = (dlpack::device_of(object)?, Framework::of_producer(object)?);
+        let ((device, is_managed), framework) = (dlpack::device_of(object)?, Framework::of_producer(object)?);
         let stream = match (device, stream) {
             (Device::Cuda(ordinal), None) => Some(framework.current_stream(object.py(), ordinal)?),
             (Device::Cuda(_), named) => named,
@@ -199,15 +241,21 @@ impl View {
             keep: KeepAlive::Object(capsule),
             is_read_only,
             is_contiguous: is_contiguous(&shape, &strides, item_bytes),
-            dtype,
+            is_managed,
+            element: dtype.map(Element::native),
             shape,
             strides,
         })
     }
 
-    /// Its dtype and shape, if a label can hold them.
+    /// Its dtype and shape, if DLPack can describe them.
     pub(crate) fn info(&self) -> Result<Option<TensorInfo>> {
-        self.dtype.map(|dtype| dtype::describe(dtype, &self.shape)).transpose()
+        self.element.and_then(Element::dtype).map(|dtype| dtype::describe(dtype, &self.shape)).transpose()
+    }
+
+    /// The same for a message's label, which can also say that the elements are big-endian.
+    pub(crate) fn label(&self) -> Result<Option<TensorInfo>> {
+        self.element.map(|element| dtype::describe(element.to_label(), &self.shape)).transpose()
     }
 
     /// The stride, length and count of the pieces along its first dimension.

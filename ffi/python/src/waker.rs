@@ -1,16 +1,13 @@
-//! What one waiting thread or event loop sleeps on.
+//! The descriptors that waiting threads and event loops sleep on.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll};
-use spinlane_ring::fork::Fd;
+use spinlane::bindings::Fd;
 
 use crate::errors::Result;
-
-/// How long a thread sleeps before it looks for signals, which another thread may have been given.
-pub(crate) const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A descriptor that is readable from `wake` until `clear`.
 pub(crate) struct Waker(Fd);
@@ -38,8 +35,11 @@ impl AsFd for Waker {
 }
 
 /// Returns when the descriptor is readable, a signal has come, or the time has passed.
-pub(crate) fn sleep_on(fd: impl AsFd, time: Duration) {
-    let _ = rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], time.try_into().ok().as_ref());
+pub(crate) fn sleep_on(fd: impl AsFd, time: Option<Duration>) {
+    let _ = rustix::event::poll(
+        &mut [PollFd::new(&fd, PollFlags::IN)],
+        time.and_then(|time| time.try_into().ok()).as_ref(),
+    );
 }
 
 /// Readable when the lane's descriptor is, or when another thread has handled an event that this

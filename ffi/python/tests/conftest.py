@@ -13,6 +13,10 @@ os.environ.setdefault("UCX_NET_DEVICES", "lo")
 os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
 PATIENCE = 30
 
+# A shell starts background jobs with SIGINT ignored, and then neither this process nor its children would get Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGALRM])
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs cuda:0")

@@ -1,0 +1,198 @@
+//! One call that takes a message: `recv`, `borrow`, `skip`, `get` or `decline`.
+//!
+//! Unlike other operations, a read may go to the engine late, or more than once: to learn the
+//! message's length or dtype first, or after it has made way for a message that was given back.
+//! So this type keeps all of the call's arguments.
+
+use std::time::Instant;
+
+use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Operation, Peer, Sender, Ticket};
+
+use crate::allocation::message_buffer;
+use crate::element::Element;
+use crate::errors::{Fault, Result};
+use crate::options::Settings;
+use crate::progress::Outcome;
+
+/// Where a read's message comes from.
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// The peer's endpoint is unknown if the peer had left before the read began.
+    Peer(Peer, Option<Endpoint>),
+    AnyPeer(Endpoint),
+    Ticket(Endpoint, Box<Ticket>),
+}
+
+impl Source {
+    pub(crate) fn endpoint(&self) -> Option<Endpoint> {
+        match *self {
+            Self::Peer(_, endpoint) => endpoint,
+            Self::AnyPeer(endpoint) | Self::Ticket(endpoint, _) => Some(endpoint),
+        }
+    }
+
+    fn sender(&self) -> Option<Sender> {
+        match *self {
+            Self::Peer(peer, _) => Some(peer.into()),
+            Self::AnyPeer(endpoint) => Some(endpoint.into()),
+            Self::Ticket(..) => None,
+        }
+    }
+
+    pub(crate) fn is_ticket(&self) -> bool {
+        matches!(self, Self::Ticket(..))
+    }
+
+    /// Whether one message could come from both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Ticket(_, mine), Self::Ticket(_, theirs)) => mine == theirs,
+            (Self::Ticket(..), _) | (_, Self::Ticket(..)) => false,
+            (Self::Peer(mine, _), Self::Peer(theirs, _)) => mine == theirs,
+            _ => self.endpoint() == other.endpoint(),
+        }
+    }
+
+    /// The source of a message that this one has yielded.
+    pub(crate) fn narrowed_to(&self, sender: Option<Peer>) -> Self {
+        match (self, sender) {
+            (Self::AnyPeer(endpoint), Some(peer)) => Self::Peer(peer, Some(*endpoint)),
+            _ => self.clone(),
+        }
+    }
+}
+
+/// What a read does with its message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sink {
+    /// Copies it into the caller's tensor, whose elements are these if they have a name.
+    Out(Option<Element>),
+    /// Copies it into new host memory.
+    New,
+    Borrow,
+    Discard,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// It is not in the engine: it waits for an earlier read to end.
+    Queued,
+    Submitted,
+    /// It has been cancelled in the engine only to take a message that was given back.
+    Recalled,
+    /// `cancel` has been called. If it succeeds all the same, the message is its own.
+    Cancelled,
+    /// Its waiter has left. If it succeeds all the same, the message is given back.
+    Abandoned,
+}
+
+pub(crate) struct Read {
+    pub(crate) source: Source,
+    pub(crate) sink: Sink,
+    pub(crate) settings: Settings,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) stage: Stage,
+    /// How many reads the lane had started before this one.
+    pub(crate) serial: u64,
+    /// The caller's tensor, unless the engine has it.
+    pub(crate) out: Option<Buffer>,
+    /// The engine has it with no room, so that `TooSmall` will describe the message and leave it.
+    pub(crate) is_probing: bool,
+    /// Its handle, while the engine has it.
+    pub(crate) operation: Option<Operation>,
+}
+
+impl Read {
+    pub(crate) fn new(source: Source, sink: Sink, out: Option<Buffer>, settings: Settings) -> Self {
+        let deadline = settings.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Self {
+            source,
+            sink,
+            settings,
+            deadline,
+            stage: Stage::Queued,
+            serial: 0,
+            out,
+            is_probing: false,
+            operation: None,
+        }
+    }
+
+    /// Whether it looks at the message before it takes it. The engine would let another read in between.
+    pub(crate) fn has_two_steps(&self) -> bool {
+        let checks_dtype = self.settings.is_strict && !self.settings.is_ordered();
+        !self.source.is_ticket() && (self.sink == Sink::New || checks_dtype && matches!(self.sink, Sink::Out(Some(_))))
+    }
+
+    /// Whether later reads may have to wait for it.
+    pub(crate) fn is_obstacle(&self) -> bool {
+        self.has_two_steps() || !matches!(self.stage, Stage::Submitted | Stage::Cancelled)
+    }
+
+    /// Whether `later` could overtake this read if it went to the engine now.
+    pub(crate) fn holds_back(&self, later: &Self) -> bool {
+        let has_same_sender = self.source.sender().is_some_and(|sender| later.source.sender() == Some(sender));
+        match self.stage {
+            Stage::Recalled | Stage::Abandoned => self.source.overlaps(&later.source),
+            Stage::Queued => has_same_sender,
+            // An endpoint's receives have no order among its peers, so many may take two steps at once.
+            _ if later.has_two_steps() && matches!(later.source, Source::AnyPeer(_)) => false,
+            Stage::Submitted | Stage::Cancelled => self.has_two_steps() && has_same_sender,
+        }
+    }
+
+    /// Hands it to the engine. `len` is the message's length, if a probe has found that out.
+    pub(crate) fn submit(&mut self, lane: &mut Lane, token: u64, len: Option<usize>) -> Result<()> {
+        self.operation = Some(self.call_engine(lane, token, len)?);
+        Ok(())
+    }
+
+    fn call_engine(&mut self, lane: &mut Lane, token: u64, len: Option<usize>) -> Result<Operation> {
+        let options = match self.deadline {
+            Some(deadline) => self.settings.options().timeout(deadline.saturating_duration_since(Instant::now())),
+            None => self.settings.options(),
+        };
+        self.is_probing = len.is_none() && self.has_two_steps();
+        let mut buffer = |len| match self.out.take_if(|_| !self.is_probing) {
+            Some(out) => Ok(out),
+            None => message_buffer(len),
+        };
+        let from = match (&self.source, self.sink) {
+            (Source::Peer(peer, _), _) => Sender::Peer(*peer),
+            (Source::AnyPeer(endpoint), _) => Sender::Any(*endpoint),
+            (Source::Ticket(at, ticket), Sink::Borrow) => return Ok(lane.borrow_ticket(token, *at, ticket, &options)?),
+            (Source::Ticket(at, ticket), Sink::Discard) => return Ok(lane.decline(token, *at, ticket, &options)?),
+            (Source::Ticket(at, ticket), _) => {
+                return Ok(lane.get(token, *at, ticket, buffer(ticket.message_len())?, &options)?);
+            }
+        };
+        Ok(match self.sink {
+            Sink::Borrow => lane.borrow(token, from, &options)?,
+            Sink::Discard => lane.skip(token, from, &options)?,
+            Sink::Out(_) | Sink::New => lane.recv(token, from, buffer(len.unwrap_or(0))?, &options)?,
+        })
+    }
+
+    /// The engine is done with it. The buffer is passed on unless it is the caller's `out`.
+    pub(crate) fn on_returned(&mut self, buffer: Option<Buffer>) -> Option<Buffer> {
+        self.operation = None;
+        if matches!(self.sink, Sink::Out(_)) && self.out.is_none() {
+            self.out = buffer;
+            return None;
+        }
+        buffer
+    }
+
+    /// Says how `out` would misread the message, if it would.
+    pub(crate) fn mismatch(&self, message: &Outcome) -> Option<String> {
+        let (Sink::Out(Some(mine)), Some(info)) = (self.sink, message.info) else { return None };
+        let sent = Element::from_label(info.dtype());
+        (message.len > 0 && !mine.can_hold(sent)).then(|| format!("the message is {sent}, but `out` is {mine}"))
+    }
+
+    /// The error for a mismatch, if the caller has asked for one.
+    pub(crate) fn refusal(&self, message: &Outcome) -> Option<Fault> {
+        let mismatch = self.settings.is_strict.then(|| self.mismatch(message))??;
+        Some(Fault::new(ErrorKind::Mismatch, format_args!("{mismatch}; it stays for the next read")))
+    }
+}

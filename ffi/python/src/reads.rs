@@ -1,0 +1,270 @@
+//! A lane's reads in flight, and the order among them.
+//!
+//! The engine serves reads in the order in which it gets them, and that is nearly always enough.
+//! This type holds a read back while it could overtake one that takes two steps, or one whose waiter
+//! has left and whose message may therefore be given back. A message that is given back goes to the
+//! oldest read that matches it, which is recalled from the engine if it is there already.
+
+use std::time::Instant;
+
+use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Loan};
+
+use crate::allocation::trim;
+use crate::errors::{Failure, Fault, Result};
+use crate::progress::{Outcome, Payload, Undelivered};
+use crate::read::{Read, Sink, Stage};
+use crate::tensor::{Tensor, info_or_bytes};
+use crate::unclaimed::{Message, Unclaimed};
+
+/// A read that is over, for the table of operations to record.
+pub(crate) struct EndedRead {
+    pub(crate) token: usize,
+    pub(crate) outcome: Outcome,
+    pub(crate) payload: Payload,
+    /// The GPU or a peer may still touch its `out`.
+    pub(crate) is_held: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Reads {
+    by_token: Vec<Option<Read>>,
+    /// The tokens of the reads that [others may wait for](Read::is_obstacle), oldest first.
+    obstacles: Vec<usize>,
+    unclaimed: Unclaimed,
+    started: u64,
+    /// No queued read times out before this.
+    next_deadline: Option<Instant>,
+    /// An obstacle has gone or a message has come back since `advance` last ran.
+    may_advance: bool,
+    ended: Vec<EndedRead>,
+}
+
+impl Reads {
+    fn get(&self, token: usize) -> Option<&Read> {
+        self.by_token.get(token)?.as_ref()
+    }
+
+    fn insert(&mut self, token: usize, read: Read) {
+        if read.is_obstacle() {
+            let is_older = |&other: &usize| self.get(other).is_some_and(|other| other.serial < read.serial);
+            self.obstacles.insert(self.obstacles.partition_point(is_older), token);
+        }
+        if read.stage == Stage::Queued {
+            self.next_deadline = self.next_deadline.into_iter().chain(read.deadline).min();
+        }
+        if self.by_token.len() <= token {
+            self.by_token.resize_with(token + 1, || None);
+        }
+        self.by_token[token] = Some(read);
+    }
+
+    fn remove(&mut self, token: usize) -> Option<Read> {
+        let read = self.by_token.get_mut(token)?.take()?;
+        if read.is_obstacle() {
+            self.obstacles.retain(|&other| other != token);
+            self.may_advance = true;
+        }
+        Some(read)
+    }
+
+    /// The earlier reads that `read` must wait for.
+    fn blockers<'a>(&'a self, read: &'a Read) -> impl Iterator<Item = &'a Read> {
+        let obstacles = self.obstacles.iter().filter_map(|&token| self.get(token));
+        obstacles.take_while(|other| other.serial < read.serial).filter(|earlier| earlier.holds_back(read))
+    }
+
+    /// Outside an event loop, a read behind a live receive with no `out` is refused. In one it is
+    /// queued, since the task that has that receive may have been cancelled without our knowing yet.
+    pub(crate) fn start(&mut self, lane: &mut Lane, token: usize, mut read: Read, is_in_loop: bool) -> Result<()> {
+        (read.serial, self.started) = (self.started, self.started + 1);
+        if self.blockers(&read).next().is_none() {
+            return self.launch(lane, token, read);
+        }
+        if read.settings.is_ordered() {
+            return Err(Failure::new(ErrorKind::NotReady, "an earlier read is in flight, so the stream cannot wait"));
+        }
+        if !is_in_loop && self.blockers(&read).any(|other| other.stage == Stage::Submitted && other.sink == Sink::New) {
+            return Err(Failure::new(ErrorKind::NotReady, "a receive with no `out` is in flight; wait for it first"));
+        }
+        self.insert(token, read);
+        Ok(())
+    }
+
+    fn launch(&mut self, lane: &mut Lane, token: usize, mut read: Read) -> Result<()> {
+        read.stage = Stage::Submitted;
+        if let Some((outcome, tensor)) = self.unclaimed.serve(lane, &mut read) {
+            self.end(lane, token, read, outcome, tensor, false);
+        } else {
+            read.submit(lane, token as u64, None)?;
+            self.insert(token, read);
+        }
+        Ok(())
+    }
+
+    fn end(
+        &mut self,
+        lane: &mut Lane,
+        token: usize,
+        read: Read,
+        mut outcome: Outcome,
+        tensor: Option<Tensor>,
+        is_held: bool,
+    ) {
+        let mut payload = Payload::default();
+        if outcome.failure.is_none() {
+            // A probe has checked the dtype, unless the stream was to wait or another message has come first.
+            if let Some(refusal) = read.refusal(&outcome) {
+                self.give_back(lane, &read, &outcome, tensor);
+                outcome.failure = Some(refusal);
+            } else if read.stage == Stage::Abandoned {
+                payload.undelivered = Some(self.give_back(lane, &read, &outcome, tensor));
+            } else {
+                (payload.tensor, payload.undelivered) = (tensor, Some(Undelivered::Message(read)));
+            }
+        }
+        self.ended.push(EndedRead { token, outcome, payload, is_held });
+    }
+
+    fn fail(&mut self, token: usize, fault: Fault, is_held: bool) {
+        self.ended.push(EndedRead { token, outcome: Outcome::failed(fault), payload: Payload::default(), is_held });
+    }
+
+    /// Keeps the message of a successful read for the next, and returns how the first can reclaim it.
+    pub(crate) fn give_back(
+        &mut self,
+        lane: &mut Lane,
+        read: &Read,
+        outcome: &Outcome,
+        tensor: Option<Tensor>,
+    ) -> Undelivered {
+        Message::save(lane, read, outcome, tensor).into_iter().for_each(|message| self.unclaimed.insert(message));
+        self.may_advance = true;
+        Undelivered::ReturnedMessage(read.serial)
+    }
+
+    pub(crate) fn reclaim(&mut self, serial: u64) -> Result<Option<Tensor>> {
+        self.unclaimed.reclaim(serial)
+    }
+
+    pub(crate) fn on_completion(
+        &mut self,
+        lane: &mut Lane,
+        token: usize,
+        mut outcome: Outcome,
+        (buffer, loan): (Option<Buffer>, Option<Loan>),
+        is_held: bool,
+    ) {
+        let Some(mut read) = self.remove(token) else { return };
+        let buffer = read.on_returned(buffer).filter(|_| read.sink == Sink::New && outcome.failure.is_none());
+        let info = || info_or_bytes(outcome.info, outcome.len).ok();
+        let tensor = match (loan, buffer) {
+            (Some(loan), _) => info().map(|info| Tensor::of_loan(loan, info)),
+            (_, Some(buffer)) => info().map(|info| Tensor::of_buffer(trim(buffer, outcome.len).0, info)),
+            _ => None,
+        };
+        let is_live = read.stage == Stage::Submitted;
+        if read.stage == Stage::Recalled || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_for(&read)
+        {
+            if outcome.failure.is_none() {
+                self.give_back(lane, &read, &outcome, tensor);
+            }
+            (read.stage, self.may_advance) = (if is_held { Stage::Recalled } else { Stage::Queued }, true);
+            return self.insert(token, read);
+        }
+        let is_too_small = outcome.failure.as_ref().is_some_and(|fault| fault.kind == ErrorKind::TooSmall);
+        // New memory can be too small again, if the message that it was made for has been withdrawn.
+        if is_too_small && read.has_two_steps() && (read.is_probing || read.sink == Sink::New) {
+            let refusal = if is_live { read.refusal(&outcome) } else { Some(ErrorKind::Cancelled.into()) };
+            outcome.failure =
+                refusal.or_else(|| read.submit(lane, token as u64, Some(outcome.len)).err().map(Fault::from));
+            if outcome.failure.is_none() {
+                return self.insert(token, read);
+            }
+        }
+        self.end(lane, token, read, outcome, tensor, is_held);
+    }
+
+    /// Takes back the `out` of a recalled read that was held, and says whether the token was such a one.
+    pub(crate) fn on_released(&mut self, token: usize, buffer: Option<Buffer>) -> bool {
+        let Some(mut read) = self.remove(token) else { return false };
+        read.on_returned(buffer);
+        read.stage = Stage::Queued;
+        self.insert(token, read);
+        true
+    }
+
+    /// `stage` is `Cancelled` or `Abandoned`.
+    pub(crate) fn cancel(&mut self, lane: &mut Lane, token: usize, stage: Stage) -> Result<()> {
+        let Some(mut read) = self.remove(token) else { return Ok(()) };
+        let Some(operation) = read.operation else {
+            self.fail(token, ErrorKind::Cancelled.into(), read.stage == Stage::Recalled);
+            return Ok(());
+        };
+        if read.stage != Stage::Abandoned {
+            read.stage = stage;
+        }
+        self.insert(token, read);
+        Ok(lane.cancel(operation)?)
+    }
+
+    /// Starts the queued reads whose turn has come, and finds reads for messages that were given back.
+    pub(crate) fn advance(&mut self, lane: &mut Lane) {
+        while std::mem::take(&mut self.may_advance) {
+            let is_ready = |read: &Read| read.stage == Stage::Queued && self.blockers(read).next().is_none();
+            let ready = self.obstacles.iter().copied().find(|&token| self.get(token).is_some_and(is_ready));
+            if let Some((token, read)) = ready.and_then(|token| Some((token, self.remove(token)?))) {
+                self.launch(lane, token, read).unwrap_or_else(|failure| self.fail(token, failure.into(), false));
+            } else if let Some((token, mut read)) = self.next_to_recall().and_then(|at| Some((at, self.remove(at)?))) {
+                // A lane that cannot cancel is broken, which its next poll reports.
+                let _ = read.operation.map(|operation| lane.cancel(operation));
+                (read.stage, self.may_advance) = (Stage::Recalled, true);
+                self.insert(token, read);
+            }
+        }
+    }
+
+    /// One read at a time is recalled for each source, since a cancel fails a message that is halfway.
+    fn next_to_recall(&self) -> Option<usize> {
+        self.unclaimed.channels().find_map(|source| {
+            let reads = self.by_token.iter().enumerate().filter_map(|(token, read)| Some((token, read.as_ref()?)));
+            let reads = reads.filter(|(_, read)| read.source.overlaps(source) && !read.settings.is_ordered());
+            if reads.clone().any(|(_, read)| read.stage == Stage::Recalled) {
+                return None;
+            }
+            Some(reads.filter(|(_, read)| read.stage == Stage::Submitted).min_by_key(|(_, read)| read.serial)?.0)
+        })
+    }
+
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        self.next_deadline
+    }
+
+    /// Fails the queued reads whose time is up. The engine times the others.
+    pub(crate) fn expire(&mut self, now: Instant) {
+        if self.next_deadline.take_if(|deadline| *deadline <= now).is_none() {
+            return;
+        }
+        for token in self.obstacles.clone() {
+            match self.get(token).filter(|read| read.stage == Stage::Queued).and_then(|read| read.deadline) {
+                Some(deadline) if deadline <= now => {
+                    self.remove(token);
+                    self.fail(token, Fault::new(ErrorKind::TimedOut, "an earlier read did not end in time"), false);
+                }
+                deadline => self.next_deadline = self.next_deadline.into_iter().chain(deadline).min(),
+            }
+        }
+    }
+
+    pub(crate) fn pop_ended(&mut self) -> Option<EndedRead> {
+        self.ended.pop()
+    }
+
+    pub(crate) fn forget_endpoint(&mut self, endpoint: Endpoint) {
+        self.unclaimed.forget_endpoint(endpoint);
+    }
+
+    /// Forgets the reads of a lane that has closed. Their messages can still be reclaimed.
+    pub(crate) fn close(&mut self) {
+        *self = Self { unclaimed: std::mem::take(&mut self.unclaimed), ..Self::default() };
+    }
+}
