@@ -7,15 +7,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from sglang_omni.relay.base import RelayOperation
 
 from .._errors import Error, make
 from .._native import Completion, Operation
 from ._credits import Credits
-
-# How long a message that the pipeline has lost is kept, in seconds.
-EXPIRY = 600.0
 
 
 async def abandon(operation: Operation[Completion]) -> None:
@@ -131,17 +127,8 @@ class Get(RelayOperation):
     on_success: Callable[[], object] | None = None
     on_failure: Callable[[Error], object] | None = None
 
-    def __init__(
-        self,
-        operation: Operation[Completion],
-        metadata: dict[str, Any],
-        request_id: str | None,
-        unreported: UnreportedReads | None = None,
-        destination: torch.Tensor | None = None,
-    ) -> None:
-        """`destination` is what the operation writes. It is needed with `unreported`."""
+    def __init__(self, operation: Operation[Completion], metadata: dict[str, Any], request_id: str | None) -> None:
         self._operation, self._put_metadata, self._request_id = operation, metadata, request_id
-        self._unreported, self._destination = unreported, destination
 
     @property
     def metadata(self) -> None:
@@ -155,12 +142,6 @@ class Get(RelayOperation):
             if self.on_failure is not None:
                 self.on_failure(error)
             raise
-        except asyncio.CancelledError:
-            if self._unreported is not None and _has_succeeded(self._operation):
-                self._unreported.keep(self._put_metadata, self._destination)
-            raise
-        if self._unreported:
-            self._unreported.take(self._put_metadata)
         if self.on_success is not None:
             on_success, self.on_success = self.on_success, None
             on_success()
@@ -168,33 +149,3 @@ class Get(RelayOperation):
     def _describe(self) -> str:
         request = "" if self._request_id is None else f" of {self._request_id!r}"
         return f"the get{request} from {self._put_metadata.get('engine_id')!r}"
-
-
-class FinishedGet(RelayOperation):
-    """A get whose bytes were at hand."""
-
-    @property
-    def metadata(self) -> None:
-        return None
-
-    async def wait_for_completion(self, timeout: float | None = 30.0) -> None:
-        """Returns at once."""
-
-
-class UnreportedReads(dict[bytes, torch.Tensor]):
-    """By ticket, the messages that arrived just as their readers' tasks were cancelled.
-
-    Their puts have succeeded and their tickets are used up, so the next get of the same metadata is served from here.
-    """
-
-    def keep(self, metadata: dict[str, Any], destination: torch.Tensor) -> None:
-        ticket, size = metadata["spinlane"]["ticket"], metadata["transfer_info"]["size"]
-        self[ticket] = bytes_of(destination)[:size].clone()
-        asyncio.get_running_loop().call_later(EXPIRY, self.pop, ticket, None)
-
-    def take(self, metadata: dict[str, Any]) -> torch.Tensor | None:
-        return self.pop(metadata["spinlane"]["ticket"], None)
-
-
-def bytes_of(contiguous: torch.Tensor) -> torch.Tensor:
-    return contiguous.view(-1).view(torch.uint8)

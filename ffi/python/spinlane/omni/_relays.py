@@ -18,10 +18,11 @@ from .._errors import Error, make
 from .._native import Endpoint, KvCache, Lane, Peer
 from .._settings import Nixl
 from ._credits import Credits
-from ._operations import EXPIRY, FinishedGet, Get, Put, UnreportedReads, abandon, bytes_of
+from ._operations import Get, Put, abandon
 from ._pools import FIRST_POOL_BYTES, MAX_OPERATIONS, MIB, Pool, Pools, Use
 
-# In seconds.
+# How long a message that the pipeline has lost is kept, in seconds.
+EXPIRY = 600.0
 CONNECT_TIMEOUT = 10.0
 MAX_REMEMBERED_PEERS = 4096
 # The pipeline names a chunk's further tensors by the chunk's id, this, and a number.
@@ -53,7 +54,6 @@ class _Relay(Relay):
         # Puts that name no receiver may be for any number of them, so only memory limits those.
         self._credits: dict[str | None, Credits] = {None: Credits(MAX_OPERATIONS, budget_bytes)}
         self._connections: dict[str | bytes, asyncio.Future[Peer]] = {}
-        self._unreported = UnreportedReads()
 
     def _outbox(self) -> Pools:
         return self._pools
@@ -124,24 +124,19 @@ class _Relay(Relay):
 
     async def get_async(
         self, metadata: dict[str, Any], dest_tensor: torch.Tensor, request_id: str | None = None
-    ) -> Get | FinishedGet:
+    ) -> Get:
         if "spinlane" not in metadata:
             raise _built_in_peer()
         details, size = metadata["spinlane"], metadata["transfer_info"]["size"]
         if size > dest_tensor.nbytes:
             raise make("TooSmall", f"the message has {size} bytes, but its destination {dest_tensor.nbytes}", None)
-        if self._unreported and (arrived := self._unreported.take(metadata)) is not None:
-            staged = dest_tensor.contiguous()
-            bytes_of(staged)[:size].copy_(arrived)
-            dest_tensor.copy_(staged)
-            return FinishedGet()
         owner = details.get("owner")
         if owner is not None:
             await self._peer(owner)
         staged = dest_tensor
         if not (dest_tensor.is_contiguous() and (dest_tensor.is_cpu or self._on_lane_gpu(dest_tensor))):
             staged = dest_tensor.to(self._lane_device, memory_format=torch.contiguous_format, copy=True)
-        get = Get(self._inbox.get(details["ticket"], staged), metadata, request_id, self._unreported, staged)
+        get = Get(self._inbox.get(details["ticket"], staged), metadata, request_id)
         if staged is not dest_tensor:
             get.on_success = functools.partial(dest_tensor.copy_, staged)
         if owner is not None:
@@ -153,7 +148,6 @@ class _Relay(Relay):
 
     def close(self) -> None:
         self._pools.close()
-        self._unreported.clear()
 
 
 def _built_in_peer() -> Error:
