@@ -18,6 +18,7 @@ pub(crate) struct Target {
 fn targets() -> impl Iterator<Item = &'static Target> {
     [
         relay::wire::fuzzing::TARGETS,
+        relay::simulator::fuzzing::TARGETS,
         rpc::fuzzing::TARGETS,
         store::fuzzing::TARGETS,
         memory::fuzzing::TARGETS,

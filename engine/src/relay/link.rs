@@ -35,7 +35,6 @@ pub(crate) struct RemoteEndpoint {
     /// The number under which we claim its parcels.
     pub(crate) our_claimant: u16,
     /// Those that both sides have.
-    #[expect(dead_code, reason = "no feature has a bit yet")]
     pub(crate) features: Features,
 }
 

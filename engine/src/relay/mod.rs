@@ -18,6 +18,9 @@ mod link;
 mod links;
 mod parcel;
 mod service;
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(not(test), allow(dead_code, reason = "the fuzzer uses only a part of it"))]
+pub(crate) mod simulator;
 mod ticket;
 mod to_endpoint;
 mod transport;

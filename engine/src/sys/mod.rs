@@ -9,14 +9,27 @@ pub(crate) mod random;
 pub(crate) mod socket;
 pub(crate) mod tcp;
 pub(crate) mod verbs;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod virtual_time;
 
 use rustix::time::{ClockId, Timespec};
 
 /// The monotonic clock, which costs no system call.
 #[inline]
 pub(crate) fn now_ns() -> u64 {
+    #[cfg(any(test, fuzzing))]
+    if let Some(now_ns) = virtual_time::now_ns() {
+        return now_ns;
+    }
     let now = rustix::time::clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Lets other threads run, in a loop that waits for the clock.
+pub(crate) fn yield_now() {
+    #[cfg(any(test, fuzzing))]
+    virtual_time::advance(10_000_000);
+    std::thread::yield_now();
 }
 
 /// A time or a duration that never comes.

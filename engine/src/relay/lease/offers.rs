@@ -1,11 +1,11 @@
 //! An endpoint's offers, by operation and by key.
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
 use std::ops::{Index, IndexMut};
 
 use crate::error::{ErrorKind, Result};
 use crate::ops::{Peer, filled};
+use crate::sys::random::KeyHasher;
 
 /// How many failed offers are remembered, so that their readers fail rather than wait.
 const REMEMBERED_FAILURES: usize = 4096;
@@ -45,8 +45,7 @@ pub(crate) struct OfferTable {
     by_key: HashMap<u64, KeyState>,
     /// The keys that have failed, oldest first.
     failures: VecDeque<u64>,
-    /// Keys come from outside, so their hashes are seeded.
-    hasher: RandomState,
+    hasher: KeyHasher,
 }
 
 impl OfferTable {
@@ -56,12 +55,12 @@ impl OfferTable {
             // A table that is under half full tidies itself in place.
             by_key: HashMap::with_capacity(2 * (slots + REMEMBERED_FAILURES)),
             failures: VecDeque::with_capacity(REMEMBERED_FAILURES),
-            hasher: RandomState::new(),
+            hasher: KeyHasher::new()?,
         })
     }
 
     pub(crate) fn hash(&self, key: &[u8]) -> u64 {
-        self.hasher.hash_one(key)
+        self.hasher.hash(key)
     }
 
     pub(crate) fn find(&self, key_hash: u64) -> Option<KeyState> {

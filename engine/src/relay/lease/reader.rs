@@ -1,7 +1,5 @@
 //! The reader's side of a lease: pulls, renewals and releases take turns to ask the owner.
 
-use std::hash::{BuildHasher, RandomState};
-
 use spinlane_ring::returns::Verdict;
 use zerocopy::IntoBytes;
 
@@ -11,6 +9,7 @@ use crate::relay::context::{Context, Role};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
 use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
+use crate::sys::random::KeyHasher;
 
 /// How far one pull, renewal or release has come.
 #[derive(Clone, Copy, Default)]
@@ -59,15 +58,14 @@ struct LinkRequests {
 pub(crate) struct LeaseReader {
     requests: OpMap<LeaseRequest>,
     links: PerLink<LinkRequests>,
-    /// Keys come from outside, so their hashes are seeded.
-    hasher: RandomState,
+    hasher: KeyHasher,
 }
 
 impl LeaseReader {
     pub(crate) fn new(cx: &Context<'_>, slots: usize) -> Result<Box<Self>> {
         let mut links = PerLink::default();
         cx.links.indices().for_each(|link| links.reset(link));
-        Ok(Box::new(Self { requests: OpMap::new(slots)?, links, hasher: RandomState::new() }))
+        Ok(Box::new(Self { requests: OpMap::new(slots)?, links, hasher: KeyHasher::new()? }))
     }
 
     pub(crate) fn add_link(&mut self, link: u16) {
@@ -75,7 +73,7 @@ impl LeaseReader {
     }
 
     pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: u16, op: u16, duration_ns: u64) {
-        let key_hash = self.hasher.hash_one(cx.lane.ops.arguments(op).key());
+        let key_hash = self.hasher.hash(cx.lane.ops.arguments(op).key());
         let layer = if cx.op(op).role == Role::Pull { next_layer(cx, op, 0).unwrap_or(0) } else { 0 };
         self.requests.insert(op, LeaseRequest { key_hash, duration_ns, layer, ..LeaseRequest::default() });
         cx.bind(op, link);

@@ -16,6 +16,7 @@ use crate::relay::link::PerPool;
 use crate::relay::links::PerLink;
 use crate::relay::transport::location::{Obstacle, ReadRequest, ReadTarget, RemoteWindow, Window};
 use crate::relay::transport::shm::control::ToControl;
+use crate::relay::wire::features::Features;
 use crate::relay::wire::parcel_table::space;
 
 /// How much longer a read at its deadline gets while only our own copy is left. It gets this again
@@ -54,7 +55,7 @@ pub(crate) struct CheckedParcel {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum ReadState {
-    /// The parcel is this reader's, and must be returned.
+    /// The parcel is this reader's to read.
     Claimed,
     /// Over NIXL: it has been read, and the owner has been asked whether it was still open.
     Unconfirmed,
@@ -66,6 +67,8 @@ struct ParcelRead {
     id: ParcelId,
     link: u16,
     state: ReadState,
+    /// The owner has yet to hear what became of the parcel.
+    must_return: bool,
     sink: Sink,
     /// None if the parcel is discarded.
     window: Option<Window>,
@@ -240,6 +243,7 @@ impl ParcelReader {
             id: parcel.id,
             link,
             state: ReadState::Claimed,
+            must_return: true,
             sink: sink_of(role),
             window: parcel.window,
             region: cx.links[link].transport.shm().and_then(|shm| shm.region(parcel.space)),
@@ -310,7 +314,7 @@ impl ParcelReader {
             .reads
             .get_mut(op)
             .filter(|read| (read.state, read.id, read.link) == (ReadState::Unconfirmed, id, link))?;
-        read.state = ReadState::Confirmed;
+        (read.state, read.must_return) = (ReadState::Confirmed, read.must_return && was_open);
         let reason = if matches!(cx.op(op).role, Role::Recv(_)) { ErrorKind::Aborted } else { ErrorKind::Stale };
         Some(self.end(cx, op, if was_open { Ok(()) } else { Err(reason) }))
     }
@@ -324,8 +328,13 @@ impl ParcelReader {
         if let Some(requested) = read.requested {
             link.transport.stop_read(op, requested < read.transfer.len);
         }
-        if is_claimed && status.is_ok() && read.result.is_none() && link.transport.confirm(op, read.id, success) {
-            read.state = ReadState::Unconfirmed;
+        // A send succeeds on its parcel's return, so that must wait until this read can no longer fail.
+        // A pull can be made again, and a declined message is not meant to arrive.
+        let returns_later = link.remote.features.has(Features::VERIFIED_READS)
+            && matches!(cx.active.by_slot[op].role, Role::Recv(Sink::Copy) | Role::Get(Sink::Copy));
+        let verdict = (!returns_later).then_some(success);
+        if is_claimed && status.is_ok() && read.result.is_none() && link.transport.confirm(op, read.id, verdict) {
+            (read.state, read.must_return) = (ReadState::Unconfirmed, returns_later);
             discharge(&mut self.claimed_bytes, read);
             return ReadStep::Waiting;
         }
@@ -335,7 +344,7 @@ impl ParcelReader {
         }
         let (status, is_touched) = (*read.result.get_or_insert(status), is_touched(cx, op));
         if !is_touched {
-            if is_claimed {
+            if read.must_return {
                 cx.links.give_back(read.link, read.id, if status.is_ok() { success } else { Verdict::Abandoned });
             }
             discharge(&mut self.claimed_bytes, read);

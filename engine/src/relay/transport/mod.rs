@@ -69,11 +69,13 @@ impl Transport {
         }
     }
 
-    /// Asks the owner whether a parcel was still open after it had been read. False means that
-    /// there is no need, since the owner's own table shows it.
+    /// Asks the owner whether a parcel was still open after it had been read, and returns it in the
+    /// same step if a verdict is given. False means that there is no need to ask, since the owner's
+    /// own table shows it.
     #[inline]
-    pub(crate) fn confirm(&mut self, op: u16, id: ParcelId, verdict: Verdict) -> bool {
-        self.nixl_mut().map(|nixl| nixl.send(&Record::Return { id, verdict, op })).is_some()
+    pub(crate) fn confirm(&mut self, op: u16, id: ParcelId, verdict: Option<Verdict>) -> bool {
+        let record = verdict.map_or(Record::Verify { id, op }, |verdict| Record::Return { id, verdict, op });
+        self.nixl_mut().map(|nixl| nixl.send(&record)).is_some()
     }
 
     /// Tells the owner what became of a parcel. False means that it has left no room for that.

@@ -9,8 +9,17 @@
 pub(crate) struct Features(pub(crate) u64);
 
 impl Features {
+    /// Over NIXL: a reader sends `Verify` after its read, and returns the parcel only once its own
+    /// operation has succeeded. Without this, its return both asks and completes the send, so a
+    /// reader that gives up before the answer loses a message whose send succeeds.
+    pub(crate) const VERIFIED_READS: Self = Self(1);
     /// What this release has.
-    pub(crate) const OURS: Self = Self(0);
+    pub(crate) const OURS: Self = Self(Self::VERIFIED_READS.0);
+
+    #[inline(always)]
+    pub(crate) fn has(self, feature: Self) -> bool {
+        self.0 & feature.0 != 0
+    }
 
     /// What a link between the two sides may use.
     pub(crate) fn shared_with(self, theirs: Self) -> Self {

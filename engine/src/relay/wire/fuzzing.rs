@@ -178,9 +178,10 @@ fn records() -> Vec<Vec<u8>> {
         Record::Changed { counter: 1, count: 2 },
         Record::Pages { rows: 1, pitch: 256, strips: &strips, ids: &[7, 0, 0, 0] },
     ];
-    let mut bytes = Vec::new();
-    records.iter().for_each(|record| record.encode(&mut bytes));
-    vec![bytes]
+    let (mut first_release, mut verify) = (Vec::new(), Vec::new());
+    records.iter().for_each(|record| record.encode(&mut first_release));
+    Record::Verify { id, op: 3 }.encode(&mut verify);
+    vec![first_release, verify]
 }
 
 fn parse_records(bytes: &[u8]) -> bool {

@@ -62,7 +62,7 @@ records! {
     12 Ended { id: ParcelId }
     /// A long read has begun, so the reader's death should end the parcel.
     13 Claim { id: ParcelId }
-    /// With `Read` and `Declined`, the operation `op` waits for a confirmation.
+    /// With `Read` and `Declined`, the operation `op` waits for a confirmation, unless that is 65,535.
     14 Return { id: ParcelId, verdict: Verdict, op: u16 }
     15 Confirmation { id: ParcelId, op: u16, was_open: bool }
     16 Question { stamp: u64, bytes: &'a [u8] }
@@ -70,6 +70,8 @@ records! {
     18 Changed { counter: u8, count: u32 }
     /// Where the next answer's blocks lie: a base, a stride and a length for each strip, and 32-bit ids.
     19 Pages { rows: usize, pitch: usize, strips: &'a [u8], ids: &'a [u8] }
+    /// Asks for a confirmation and leaves the parcel open. It needs the feature `VERIFIED_READS`.
+    20 Verify { id: ParcelId, op: u16 }
 }
 
 /// A notification that is outside the link's sequence.

@@ -1,12 +1,10 @@
 //! Whether peers over NIXL are still there, and how long a lane that has them may sleep.
 
-use std::time::{Duration, Instant};
-
 use super::agent::AgentState;
 use super::link::NixlLink;
 use crate::relay::wire::codec::Decoder;
 use crate::relay::wire::record::Record;
-use crate::sys::now_ns;
+use crate::sys::{now_ns, yield_now};
 
 pub(crate) const HEARTBEAT_NS: u64 = 200_000_000;
 /// How often the peers' silence is added up.
@@ -16,7 +14,7 @@ const CHECK_NS: u64 = 20_000_000;
 const MIN_NAP_NS: u64 = 100_000;
 const MAX_NAP_NS: u64 = 5_000_000;
 /// How long closing waits for peers to show that they have heard everything.
-const GOODBYE_TIMEOUT: Duration = Duration::from_millis(50);
+const GOODBYE_TIMEOUT_NS: u64 = 50_000_000;
 
 pub(crate) struct Liveness {
     peer_timeout_ns: u64,
@@ -59,8 +57,8 @@ impl Liveness {
 
 /// Destroying an agent drops what it has not sent, so this waits for each peer's own goodbye.
 pub(super) fn await_goodbyes(state: &mut AgentState, mut awaited: Vec<u64>) {
-    let start = Instant::now();
-    while !awaited.is_empty() && start.elapsed() < GOODBYE_TIMEOUT {
+    let deadline_ns = now_ns() + GOODBYE_TIMEOUT_NS;
+    while !awaited.is_empty() && now_ns() < deadline_ns {
         state.poll();
         let mut notifications = Decoder(&state.inbox);
         while let Some(notification) = notifications.take() {
@@ -72,6 +70,6 @@ pub(super) fn await_goodbyes(state: &mut AgentState, mut awaited: Vec<u64>) {
             }
         }
         state.inbox.clear();
-        std::thread::yield_now();
+        yield_now();
     }
 }

@@ -8,6 +8,7 @@ use super::event::NixlEvent;
 use super::link::NixlLink;
 use super::told::WatchKind;
 use crate::error::Error;
+use crate::ops::NO_OP;
 use crate::relay::context::Context;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::reader::ParcelReader;
@@ -112,6 +113,10 @@ impl NotificationReader<'_, '_> {
                 }
             }
             Record::Return { id, verdict, op } => self.on_return(id, verdict, op),
+            Record::Verify { id, op } => {
+                let was_open = self.owner.claim_for(self.cx, self.link, id);
+                self.nixl().send(&Record::Confirmation { id, op, was_open });
+            }
             Record::Confirmation { id, op, was_open } => {
                 let step = self.reader.on_confirmation(self.cx, (self.link, op), id, was_open);
                 self.events.extend(step.map(|step| NixlEvent::Read { op, step }));
@@ -129,7 +134,8 @@ impl NotificationReader<'_, '_> {
                 self.nixl().told.unwatch(id);
             }
         }
-        if matches!(verdict, Verdict::Read | Verdict::Declined) && self.cx.links.fault(self.link).is_none() {
+        let is_awaited = matches!(verdict, Verdict::Read | Verdict::Declined) && readers_op != NO_OP;
+        if is_awaited && self.cx.links.fault(self.link).is_none() {
             self.nixl().send(&Record::Confirmation { id, op: readers_op, was_open });
         }
     }

@@ -8,6 +8,7 @@ use super::link::NixlLink;
 use super::told::{Watch, WatchKind};
 use crate::error::{Error, ErrorKind};
 use crate::relay::context::Context;
+use crate::relay::limits::FRAMES;
 use crate::relay::parcel::owner::{ParcelOwner, ParcelProgress};
 use crate::relay::wire::codec::Field;
 use crate::relay::wire::frame::{FRAME_BYTES, FrameContent};
@@ -41,8 +42,9 @@ impl NewsWriter<'_, '_> {
         let mut watches = std::mem::take(&mut nixl.told.watches);
         watches.retain_mut(|watch| write_parcel(nixl, owner, watch));
         nixl.told.watches = watches;
-        write_channel(rings, nixl);
+        write_frames(rings, nixl);
         write_leases(rings, nixl);
+        write_consumed(rings, nixl);
         Ok(())
     }
 
@@ -86,12 +88,27 @@ fn is_news<T: Copy + PartialEq>(told: &mut T, value: T) -> bool {
     std::mem::replace(told, value) != value
 }
 
-fn write_channel(rings: &Rings, nixl: &mut NixlLink) {
-    let (frames, consumed) = (rings.frames_out.position(), rings.frames_consumed());
+fn write_frames(rings: &Rings, nixl: &mut NixlLink) {
+    let frames = rings.frames_out.position();
     for position in std::mem::replace(&mut nixl.told.frames, frames)..frames {
         nixl.send(&Record::Frame { bytes: rings.frames_out.slot_at(position).export(&mut [0; FRAME_BYTES]) });
     }
-    if is_news(&mut nixl.told.frames_consumed, consumed) {
+}
+
+/// Only an inline send, or a ring that fills, waits for this. Otherwise it goes with the next record.
+fn write_consumed(rings: &Rings, nixl: &mut NixlLink) {
+    let (told, consumed) = (nixl.told.frames_consumed, rings.frames_consumed());
+    let is_inline = |position| {
+        nixl.mirror
+            .frames
+            .slot_at(position)
+            .header()
+            .is_some_and(|header| matches!(header.content, FrameContent::Inline { .. }))
+    };
+    if consumed != told
+        && (nixl.has_unsent() || consumed - told >= FRAMES as u64 / 4 || (told..consumed).any(is_inline))
+    {
+        nixl.told.frames_consumed = consumed;
         nixl.send(&Record::Consumed { frames: consumed });
     }
 }
