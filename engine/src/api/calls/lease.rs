@@ -147,6 +147,7 @@ impl Lane {
 
     /// Tells the peer that this reader is done with an offer, whether or not it has read any of
     /// it. It waits for the offer, and for the pulls under the same key that were made before.
+    /// Pulls that are made after it wait for it, so they read the key's next offer.
     pub fn release_lease(&mut self, token: u64, peer: Peer, key: &[u8], options: &Options) -> Result<Operation> {
         let draft = self.0.draft_ask(Action::EndLease(peer), key, options)?;
         Ok(self.0.submit(token, draft))

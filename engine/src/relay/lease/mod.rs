@@ -5,5 +5,6 @@
 //! again. One that comes too early is told which counter to watch, and holds up no other.
 
 pub(crate) mod offers;
+mod order;
 pub(crate) mod owner;
 pub(crate) mod reader;

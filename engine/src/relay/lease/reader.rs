@@ -3,7 +3,8 @@
 use spinlane_ring::returns::Verdict;
 use zerocopy::IntoBytes;
 
-use crate::error::{ErrorKind, Result};
+use super::order::KeyOrder;
+use crate::error::{Error, ErrorKind, Result};
 use crate::ops::{Flags, OpMap, OpQueue, Path};
 use crate::relay::context::{Context, Role};
 use crate::relay::links::PerLink;
@@ -14,7 +15,6 @@ use crate::sys::random::KeyHasher;
 /// How far one pull, renewal or release has come.
 #[derive(Clone, Copy, Default)]
 struct LeaseRequest {
-    key_hash: u64,
     /// The generation of the offer that has answered it, or 0.
     offer_generation: u64,
     /// Of a renewal.
@@ -57,6 +57,7 @@ struct LinkRequests {
 /// It is made by an endpoint's first pull, renewal or release.
 pub(crate) struct LeaseReader {
     requests: OpMap<LeaseRequest>,
+    order: KeyOrder,
     links: PerLink<LinkRequests>,
     hasher: KeyHasher,
 }
@@ -65,7 +66,12 @@ impl LeaseReader {
     pub(crate) fn new(cx: &Context<'_>, slots: usize) -> Result<Box<Self>> {
         let mut links = PerLink::default();
         cx.links.indices().for_each(|link| links.reset(link));
-        Ok(Box::new(Self { requests: OpMap::new(slots)?, links, hasher: KeyHasher::new()? }))
+        Ok(Box::new(Self {
+            requests: OpMap::new(slots)?,
+            order: KeyOrder::new(slots)?,
+            links,
+            hasher: KeyHasher::new()?,
+        }))
     }
 
     pub(crate) fn add_link(&mut self, link: u16) {
@@ -75,7 +81,8 @@ impl LeaseReader {
     pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: u16, op: u16, duration_ns: u64) {
         let key_hash = self.hasher.hash(cx.lane.ops.arguments(op).key());
         let layer = if cx.op(op).role == Role::Pull { next_layer(cx, op, 0).unwrap_or(0) } else { 0 };
-        self.requests.insert(op, LeaseRequest { key_hash, duration_ns, layer, ..LeaseRequest::default() });
+        self.order.push(op, (link, key_hash), cx.op(op).role == Role::EndLease);
+        self.requests.insert(op, LeaseRequest { duration_ns, layer, ..LeaseRequest::default() });
         cx.bind(op, link);
         cx.lane.ops.queues.push_back(&mut self.links[link].queue, op);
         self.rescan(link);
@@ -126,14 +133,8 @@ impl LeaseReader {
 
     fn may_ask(&self, cx: &Context<'_>, link: u16, op: u16) -> bool {
         let (request, mailbox) = (&self.requests[op], cx.links[link].rings.their_leases());
-        if cx.lane.ops.is_gated(op) || request.waits_for.is_some_and(|(counter, count)| mailbox.count(counter) == count)
-        {
-            return false;
-        }
-        // A release comes after all that was asked under its key before.
-        let earlier = std::iter::successors(self.links[link].queue.front(), |&other| cx.lane.ops.queues.after(other));
-        cx.role(op) != Some(Role::EndLease)
-            || earlier.take_while(|&other| other != op).all(|other| self.requests[other].key_hash != request.key_hash)
+        let is_waiting = request.waits_for.is_some_and(|(counter, count)| mailbox.count(counter) == count);
+        !is_waiting && self.order.may_ask(op) && !cx.lane.ops.is_gated(op)
     }
 
     fn ask(&mut self, cx: &mut Context<'_>, link: u16, op: u16) {
@@ -190,20 +191,19 @@ impl LeaseReader {
     /// The answer holds for every pull under the same key that needs a layer which is not ready.
     /// Those behind it were made before the answer came, but the counter covers what has changed.
     fn await_change(&mut self, cx: &Context<'_>, link: u16, op: u16, answer: &Answer) {
-        let (key_hash, mut next) = (self.requests[op].key_hash, Some(op));
+        let mut next = Some(op);
         if answer.generation != 0 {
             self.requests[op].offer_generation = answer.generation;
         }
         while let Some(other) = next {
             let request = &mut self.requests[other];
-            let is_alike = request.key_hash == key_hash
-                && cx.role(other) == Some(Role::Pull)
+            let is_alike = cx.role(other) == Some(Role::Pull)
                 && request.layer >= answer.layers_end
                 && [0, answer.generation].contains(&request.offer_generation);
             if other == op || is_alike {
                 request.waits_for = Some((answer.counter as u8, answer.count));
             }
-            next = cx.lane.ops.queues.after(other);
+            next = self.order.after(other).filter(|&later| self.order.may_ask(later));
         }
         self.rescan(link);
     }
@@ -262,6 +262,10 @@ impl LeaseReader {
 
     /// Completes a request, which gives up its turn if it has it.
     fn end(&mut self, cx: &mut Context<'_>, op: u16, status: Result<(), ErrorKind>, is_touched: bool) {
+        if let Some(cause) = status.err().and_then(|reason| self.cause_of(op, reason)) {
+            cx.lane.ops.explain(op, cause);
+        }
+        self.order.remove(op);
         if let Some(link) = cx.op(op).link {
             let requests = &mut self.links[link];
             cx.lane.ops.queues.remove(&mut requests.queue, op);
@@ -274,6 +278,24 @@ impl LeaseReader {
             }
         }
         cx.end_read(op, status, is_touched);
+    }
+
+    /// An answer has room only for a kind of error, so this says what that kind means for a lease.
+    #[cold]
+    fn cause_of(&self, op: u16, reason: ErrorKind) -> Option<Error> {
+        let request = &self.requests[op];
+        let text = match reason {
+            ErrorKind::TimedOut if request.waits_for.is_none() => return None,
+            ErrorKind::TimedOut if request.offer_generation == 0 => "the peer made no offer under this key in time",
+            ErrorKind::TimedOut => "the offer's layers were not made ready in time",
+            ErrorKind::Stale => "the offer under this key has expired or was cancelled, or this reader has released it",
+            ErrorKind::InvalidArgument => "a position is past the last block of the offer",
+            ErrorKind::Mismatch => {
+                "the two caches differ in their fingerprint, their layers or the size of their pieces"
+            }
+            _ => return None,
+        };
+        Some(Error::fixed(reason, text))
     }
 
     /// No answer will come over a link that is detached.
