@@ -39,6 +39,35 @@ impl Doorbell {
     }
 }
 
+/// A condition that one side announces and the other looks at, each after a store of its own. At
+/// least one of them sees the other: either the flag is seen raised, or the announcer's later
+/// loads see what the looker had stored.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Flag(AtomicU64);
+
+impl Flag {
+    /// Raises the flag, and then makes a [`barrier`].
+    #[inline]
+    pub fn raise(&self) {
+        self.0.store(1, Ordering::Relaxed);
+        barrier();
+    }
+
+    /// It orders nothing, so whoever still sees the flag raised must lose no more than time.
+    #[inline]
+    pub fn lower(&self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
+
+    /// Makes a [`barrier`], and then looks.
+    #[inline]
+    pub fn is_raised(&self) -> bool {
+        barrier();
+        self.0.load(Ordering::Relaxed) != 0
+    }
+}
+
 /// A producer's memory of the nap that it last ended, so that it rings once for each.
 #[derive(Default)]
 pub struct Ringer {

@@ -9,7 +9,7 @@ use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread::{JoinHandle, spawn, yield_now};
-use spinlane_ring::doorbell::{ANY_WORK, Doorbell, Ringer, barrier};
+use spinlane_ring::doorbell::{ANY_WORK, Doorbell, Flag, Ringer, barrier};
 use spinlane_ring::parcel::{Claim, Descriptor, OWNER, ParcelId, Placement, Sighting};
 use spinlane_ring::queue;
 use spinlane_ring::returns::{Return, ReturnSlot, Verdict};
@@ -89,6 +89,24 @@ fn no_wake_up_is_lost() {
         barrier();
         let sleeps = receiver.is_empty();
         assert!(producer.join().unwrap() || !sleeps);
+    });
+}
+
+/// A producer that raises a flag may publish without barriers, since a sleeper that sees the flag only naps.
+#[test]
+fn no_wake_up_is_lost_in_a_burst() {
+    loom::model(|| {
+        let (mut sender, receiver) = queue::bounded(1);
+        let shared = Arc::new((Doorbell::default(), Flag::default()));
+        let producer = beside(&shared, move |(doorbell, in_burst)| {
+            in_burst.raise();
+            sender.push(()).unwrap();
+            Ringer::default().should_ring(doorbell, ANY_WORK)
+        });
+        shared.0.arm(ANY_WORK);
+        barrier();
+        let sleeps_for_ever = receiver.is_empty() && !shared.1.is_raised();
+        assert!(producer.join().unwrap() || !sleeps_for_ever);
     });
 }
 
@@ -194,23 +212,21 @@ fn a_stale_reader_wipes_no_later_claim() {
 
 /// Either the owner finds the claim of a reader that it cuts off, or that reader withdraws it.
 #[test]
-fn no_claim_outlives_a_severed_link_unseen() {
+fn no_claim_outlives_a_detached_link_unseen() {
     loom::model(|| {
-        let (board, severed) = (Board::with_parcel(), Arc::new(AtomicU64::new(0)));
+        let (board, detached) = (Board::with_parcel(), Arc::new(Flag::default()));
         let reader = beside(&board, {
-            let severed = severed.clone();
+            let detached = detached.clone();
             move |board| {
                 assert!(board.take(1, 1));
-                barrier();
-                let withdraws = severed.load(Relaxed) != 0;
+                let withdraws = detached.is_raised();
                 if withdraws {
                     board.claim.withdraw(id(1), 1);
                 }
                 withdraws
             }
         });
-        severed.store(1, Relaxed);
-        barrier();
+        detached.raise();
         let is_found = board.claim.claimant(id(1)) == Some(1);
         let withdrew = reader.join().unwrap();
         assert!(is_found || withdrew);

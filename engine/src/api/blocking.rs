@@ -56,6 +56,7 @@ impl LaneState {
         }));
         waited.unwrap_or_else(|_| {
             self.is_poisoned = true;
+            self.driver.stop_after_panic();
             Err(ErrorKind::Poisoned)
         })
     }

@@ -19,6 +19,11 @@ pub(crate) const PREFETCH_FRAMES: u64 = 6;
 /// A parcel that streams gives its window back in this many strides.
 pub(crate) const STRIDES: usize = 4;
 
+/// The least that a parcel streams through when other links hold most of the pool.
+pub(crate) const MIN_WINDOW_BYTES: usize = 1024;
+/// How long a send waits for other links' credit before it streams through what is left.
+pub(crate) const STARVATION_NS: u64 = 500_000_000;
+
 /// Up to this size a GPU tensor is quicker through pinned memory, or nearly so, whenever other
 /// kernels run: a device-to-device copy waits for its process's time slice, about 2 ms.
 pub(crate) const MAX_PINNED_BYTES: usize = 64 << 20;

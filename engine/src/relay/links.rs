@@ -14,6 +14,7 @@ use super::wire::link_segment::work;
 use crate::error::{ErrorKind, Result};
 use crate::ops::{Endpoint, Peer};
 use crate::resources::Resources;
+use crate::sys::NEVER;
 use crate::sys::poll::Interest;
 use crate::threads::Mailbox;
 
@@ -44,6 +45,8 @@ pub(crate) struct Links {
     have_tickets_moved: bool,
     /// A link is faulty, or may be ready to be freed.
     needs_sweep: bool,
+    /// When the lane must look at them again, even if no peer wakes it.
+    wake_at_ns: u64,
     /// The endpoint has closed, and takes in no more links.
     pub(crate) is_closed: bool,
 }
@@ -59,6 +62,7 @@ impl Links {
             owing: Vec::new(),
             have_tickets_moved: false,
             needs_sweep: false,
+            wake_at_ns: NEVER,
             is_closed: false,
         }
     }
@@ -82,6 +86,11 @@ impl Links {
     #[inline]
     pub(crate) fn to_incarnation(&self, incarnation: u64) -> Option<u16> {
         self.live.binary_search_by_key(&incarnation, |&(other, _)| other).ok().map(|position| self.live[position].1)
+    }
+
+    /// Where a link stands among the live ones, or would.
+    pub(crate) fn live_position(&self, index: u16) -> usize {
+        self.get(index).map_or(0, |link| self.live.partition_point(|other| *other < (link.remote.incarnation, index)))
     }
 
     /// The live link that the control thread knows by this number.
@@ -237,6 +246,15 @@ impl Links {
             self.mark_faulty(index, ErrorKind::Protocol)
         }
         is_sent
+    }
+
+    /// Keeps the lane from sleeping past a time. Each pass says so again for as long as that holds.
+    pub(crate) fn wake_by(&mut self, time_ns: u64) {
+        self.wake_at_ns = self.wake_at_ns.min(time_ns);
+    }
+
+    pub(crate) fn take_wake_at_ns(&mut self) -> u64 {
+        std::mem::replace(&mut self.wake_at_ns, NEVER)
     }
 
     /// Notes that a link's peer has something new to look at.

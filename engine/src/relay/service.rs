@@ -190,8 +190,8 @@ impl Relay {
     }
 
     /// Asks the peers that something waits for to wake the lane.
-    pub(crate) fn arm(&self) {
-        self.cores().for_each(EndpointCore::arm);
+    pub(crate) fn arm(&mut self) {
+        self.endpoints.iter_mut().flatten().for_each(|endpoint| endpoint.arm());
     }
 
     pub(crate) fn disarm(&self) {
@@ -205,6 +205,11 @@ impl Relay {
         {
             cx.links.clear_wake_socket(cx.lane, peer);
         }
+    }
+
+    /// Stops NIXL's reads, whatever state their operations are in.
+    pub(crate) fn shut_agents(&self) {
+        self.cores().for_each(EndpointCore::shut_agent);
     }
 
     pub(crate) fn close_all(&mut self, lane: &mut Resources) {

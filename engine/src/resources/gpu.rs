@@ -29,6 +29,15 @@ impl Resources {
         self.gpu.as_ref().is_some_and(GpuQueue::is_copying)
     }
 
+    /// Waits for every copy in flight, and tells no service of them.
+    pub(crate) fn wait_for_gpu_copies(&mut self) {
+        while let Some(gpu) = self.gpu.as_mut().filter(|gpu| gpu.is_copying()) {
+            if gpu.next_fired(&mut 0).is_none() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
     /// Queues a copy that the GPU makes. The service hears of its end with `progress`.
     ///
     /// # Safety

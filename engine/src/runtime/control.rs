@@ -1,6 +1,7 @@
 //! An engine's control thread. It sleeps on one poller, and runs the services' slow tasks: whatever
 //! takes a system call or an allocation that a lane must not make.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -62,6 +63,14 @@ impl Drop for ControlThread {
 }
 
 fn run(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool) {
+    // A panic drops every listener and connection, so peers see this engine die. The thread goes on
+    // with none, since callers wait for its answers when they close their endpoints.
+    while catch_unwind(AssertUnwindSafe(|| serve(poller, waker, relay, must_stop))).is_err() {
+        waker.wake();
+    }
+}
+
+fn serve(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool) {
     let mut connector = ShmConnector::new(poller.clone());
     loop {
         for key in poller.ready(connector.on_time()) {

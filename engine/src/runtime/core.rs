@@ -1,6 +1,7 @@
 //! The part of a lane that does the work, on whichever thread drives it.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use spinlane_ring::doorbell::{self, ANY_WORK};
@@ -223,6 +224,16 @@ impl Core {
         }
         self.pass();
         self.shared.keep(Box::new((self.services, self.lane.ops.argument_table.clone())));
+    }
+
+    /// After a panic, returns once neither the GPU nor a NIC touches a caller's buffer any more, so that a
+    /// blocking call may return. The core must be leaked afterwards, since loans point into it.
+    #[cold]
+    pub(crate) fn stop_after_panic(&mut self) {
+        // The panic may have left a service in a state in which closing panics again.
+        let _ = catch_unwind(AssertUnwindSafe(|| self.services.close_all(&mut self.lane)));
+        self.services.relay.shut_agents();
+        self.lane.wait_for_gpu_copies();
     }
 }
 

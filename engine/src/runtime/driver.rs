@@ -72,6 +72,14 @@ impl Driver {
         matches!(self, Self::Worker(worker) if worker.has_stopped())
     }
 
+    /// A call has panicked: returns once nothing touches its buffer any more.
+    pub(crate) fn stop_after_panic(&mut self) {
+        match self {
+            Self::Caller { core, .. } => core.stop_after_panic(),
+            Self::Worker(worker) => worker.stop_and_wait(),
+        }
+    }
+
     /// Says whether every buffer is known to be free.
     pub(crate) fn shut_down(self) -> bool {
         match self {

@@ -1,6 +1,7 @@
 //! A pinned thread that drives a lane's core, and the pair of rings through which it is reached.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -113,10 +114,22 @@ impl Worker {
 
     /// Shuts the core down, and says whether that went well.
     pub(super) fn stop(self) -> bool {
+        self.ask_to_stop();
+        self.thread.join().is_ok()
+    }
+
+    /// The same for a lane that is kept, though poisoned.
+    pub(super) fn stop_and_wait(&self) {
+        self.ask_to_stop();
+        while !self.has_stopped() {
+            std::thread::yield_now();
+        }
+    }
+
+    fn ask_to_stop(&self) {
         // Release: the commands pushed so far are run first.
         self.signals.stop.store(true, Ordering::Release);
         self.shared.waker.wake();
-        self.thread.join().is_ok()
     }
 }
 
@@ -136,11 +149,20 @@ struct WorkerThread {
 
 impl WorkerThread {
     fn run(mut self, core: Box<Core>, idle: Idle) {
-        // After a panic the core is leaked: loans point into it, and the GPU may be copying.
+        // After a panic the core is leaked, since loans point into it.
         let mut core = std::mem::ManuallyDrop::new(core);
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.drive(&mut core, idle))) {
+            // The caller hears of the stop only after this, when `self` drops.
+            core.stop_after_panic();
+            resume_unwind(panic);
+        }
+        std::mem::ManuallyDrop::into_inner(core).shut_down();
+    }
+
+    fn drive(&mut self, core: &mut Core, idle: Idle) {
         let mut idler = Idler::new(idle, NEVER);
         while !(self.must_stop() && self.commands.is_empty()) {
-            let worked = self.run_commands(&mut core) | core.pass() | self.forward_notices(&mut core);
+            let worked = self.run_commands(core) | core.pass() | self.forward_notices(core);
             if let IdleStep::Park = idler.next(worked)
                 && core.prepare_to_sleep()
                 && self.commands.is_empty()
@@ -150,7 +172,6 @@ impl WorkerThread {
                 wait_readable(core.as_fd(), deadline_ns);
             }
         }
-        std::mem::ManuallyDrop::into_inner(core).shut_down();
     }
 
     #[inline(always)]

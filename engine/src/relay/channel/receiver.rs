@@ -43,6 +43,16 @@ pub(crate) struct ChannelReceiver {
     links: PerLink<Incoming>,
     /// The receives from any peer.
     from_any: OpQueue,
+    /// The link whose message the last of those was matched with.
+    last_turn: Option<LastTurn>,
+}
+
+#[derive(Clone, Copy)]
+struct LastTurn {
+    link: u16,
+    /// The message was too long, and is kept first in line for the caller's next try. Only one such
+    /// try waits for it, so that a caller who gives up on it still hears the other peers.
+    is_kept: bool,
 }
 
 impl ChannelReceiver {
@@ -50,10 +60,16 @@ impl ChannelReceiver {
         self.links.reset(link);
     }
 
-    /// The first of the receives that wait for any peer.
     #[inline(always)]
-    pub(crate) fn first_from_any(&self) -> Option<u16> {
-        self.from_any.front()
+    pub(crate) fn awaits_any_peer(&self) -> bool {
+        !self.from_any.is_empty()
+    }
+
+    /// Where among the live links a pass starts, so that peers take turns at receives from any.
+    #[inline(always)]
+    pub(crate) fn first_turn(&self, cx: &Context<'_>) -> usize {
+        let last = self.last_turn.filter(|_| cx.links.live_count() > 1 && !self.from_any.is_empty());
+        last.map_or(0, |last| cx.links.live_position(last.link) + usize::from(!last.is_kept))
     }
 
     /// Queues a receive from a link, or from any.
@@ -70,12 +86,16 @@ impl ChannelReceiver {
         link.map_or(&mut self.from_any, |link| &mut self.links[link].queue)
     }
 
+    /// Whether a receive waits that a link's next frame could be for.
+    #[inline(always)]
+    pub(crate) fn awaits_frame(&self, link: u16) -> bool {
+        !self.links[link].queue.is_empty() || self.awaits_any_peer()
+    }
+
     #[inline(always)]
     pub(crate) fn has_work(&self, cx: &Context<'_>, link: u16) -> bool {
-        let incoming = &self.links[link];
-        incoming.receiving != Receiving::Nothing
-            || (!(incoming.queue.is_empty() && self.from_any.is_empty())
-                && cx.links[link].rings.frames_in.peek().is_some())
+        self.links[link].receiving != Receiving::Nothing
+            || (self.awaits_frame(link) && cx.links[link].rings.frames_in.peek().is_some())
     }
 
     /// Whether the GPU is copying an inline message for this receive.
@@ -154,7 +174,13 @@ impl ChannelReceiver {
     /// Takes a receive out of its queue, and gives it the description of a link's next message.
     #[inline(always)]
     fn match_with(&mut self, cx: &mut Context<'_>, link: u16, op: u16, header: FrameHeader, len: usize) {
-        let queue = self.queue(cx.op(op).link);
+        let was_kept = self.last_turn.is_some_and(|last| last.link == link && last.is_kept);
+        let receive = cx.op(op);
+        if receive.link.is_none() || was_kept {
+            let is_kept = !was_kept && receive.role == Role::Recv(Sink::Copy) && len > receive.buffer.len;
+            self.last_turn = Some(LastTurn { link, is_kept });
+        }
+        let queue = self.queue(receive.link);
         cx.lane.ops.queues.remove(queue, op);
         cx.bind(op, link);
         let outcome = cx.lane.ops.outcome(op);

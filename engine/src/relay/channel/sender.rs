@@ -11,6 +11,7 @@ use crate::relay::limits::{FRAMES, PREFETCH_FRAMES};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::transfer::CallerMemory;
+use crate::relay::wire::features::Features;
 use crate::relay::wire::frame::Frame;
 use crate::relay::wire::link_segment::work;
 
@@ -21,13 +22,32 @@ struct Outgoing {
     acknowledged: u64,
     /// How many of `inline_owners` are set.
     inline_sends: usize,
+    /// Whether the link's burst flag is raised.
+    is_in_burst: bool,
     /// For each frame, the inline send that completes when it is consumed.
     inline_owners: [u16; FRAMES],
 }
 
 impl Default for Outgoing {
     fn default() -> Self {
-        Self { queue: OpQueue::default(), acknowledged: 0, inline_sends: 0, inline_owners: [NO_OP; FRAMES] }
+        Self {
+            queue: OpQueue::default(),
+            acknowledged: 0,
+            inline_sends: 0,
+            is_in_burst: false,
+            inline_owners: [NO_OP; FRAMES],
+        }
+    }
+}
+
+impl Outgoing {
+    /// Once no inline message is left unread, the reader may sleep for as long as it likes.
+    #[inline(always)]
+    fn end_burst_if_over(&mut self, cx: &Context<'_>, link: u16) {
+        if self.is_in_burst && self.inline_sends == 0 {
+            self.is_in_burst = false;
+            cx.links[link].rings.our_burst_flag().lower();
+        }
     }
 }
 
@@ -54,11 +74,9 @@ impl ChannelSender {
     #[inline(always)]
     pub(crate) fn start(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, link: u16, op: u16) {
         cx.bind(op, link);
-        let (is_first, is_streaming) = (!self.has_queued(link), self.awaits_acknowledgements(link));
+        let is_first = !self.has_queued(link);
         if is_first && fits_in_frame(cx, op) && self.send_inline(cx, link, op) {
-            if is_streaming {
-                // A barrier for each message would wait for each cache miss. The caller has
-                // completions to poll for, and that poll makes sure of the wake-up.
+            if self.is_in_burst(cx, link) {
                 return cx.links[link].wake_if_asleep(work::LINK);
             }
         } else {
@@ -68,6 +86,18 @@ impl ChannelSender {
             }
         }
         cx.links.wake_sleepers();
+    }
+
+    /// Whether the inline send that has just been written may go without a barrier, which would make
+    /// each message of a burst wait for its cache misses. The flag tells the reader so.
+    #[inline(always)]
+    fn is_in_burst(&mut self, cx: &Context<'_>, link: u16) -> bool {
+        let (outgoing, link) = (&mut self.links[link], &cx.links[link]);
+        if !outgoing.is_in_burst && outgoing.inline_sends > 1 && link.remote.features.has(Features::BURST_FLAG) {
+            outgoing.is_in_burst = true;
+            link.rings.our_burst_flag().raise();
+        }
+        outgoing.is_in_burst
     }
 
     /// Works through a link's sends in order. Each queues all its bytes before the next begins.
@@ -182,6 +212,7 @@ impl ChannelSender {
                 cx.finish(op, Ok(()));
             }
         }
+        outgoing.end_burst_if_over(cx, link);
     }
 
     /// Fails a send, and takes its message back unless the reader has begun on it.
@@ -196,6 +227,7 @@ impl ChannelSender {
             if let Some(frame) = outgoing.inline_owners.iter().position(|&other| other == op) {
                 outgoing.inline_owners[frame] = NO_OP;
                 outgoing.inline_sends -= 1;
+                outgoing.end_burst_if_over(cx, link);
                 let link = &mut cx.links[link];
                 link.transport.withdraw_frame(&link.rings, frame as u8);
             }

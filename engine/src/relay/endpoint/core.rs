@@ -15,7 +15,10 @@ use crate::relay::transport::nixl::event::NixlEvent;
 use crate::relay::transport::shm::link::RegionState;
 use crate::relay::wire::link_segment::work;
 use crate::resources::Resources;
-use crate::sys::NEVER;
+use crate::sys::{NEVER, now_ns};
+
+/// The longest sleep while a peer sends without barriers, since that peer may fail to see us asleep.
+const BURST_NAP_NS: u64 = 10_000_000;
 
 /// Aligned, so that lanes which were made on one thread share no cache line.
 #[repr(align(128))]
@@ -51,15 +54,24 @@ impl EndpointCore {
     }
 
     pub(crate) fn wake_at_ns(&mut self) -> u64 {
-        self.parts.nixl.as_mut().map_or(NEVER, |nixl| nixl.wake_at_ns(&self.links))
+        let for_nixl_ns = self.parts.nixl.as_mut().map_or(NEVER, |nixl| nixl.wake_at_ns(&self.links));
+        for_nixl_ns.min(self.links.take_wake_at_ns())
     }
 
-    pub(crate) fn arm(&self) {
-        let forms = &self.parts.forms;
+    pub(crate) fn arm(&mut self) {
+        let (forms, mut may_miss_wake) = (&self.parts.forms, false);
         for link in self.links.live().filter(|&link| forms.listens_to_all() || self.links.has_users(link)) {
             let wanted = if forms.ticket_receiver.has_work(link) { work::LINK | work::TICKETS } else { work::LINK };
             self.links[link].rings.our_doorbell().arm(wanted);
+            may_miss_wake |= forms.channel_receiver.awaits_frame(link) && self.links[link].rings.is_peer_in_burst();
         }
+        if may_miss_wake {
+            self.links.wake_by(now_ns() + BURST_NAP_NS);
+        }
+    }
+
+    pub(crate) fn shut_agent(&self) {
+        self.parts.nixl.iter().for_each(|nixl| nixl.agent.shut());
     }
 
     pub(crate) fn disarm(&self) {

@@ -24,8 +24,6 @@ pub(crate) struct Forms {
     /// These two are made on first use, since most endpoints need neither.
     lease_owner: Option<Box<LeaseOwner>>,
     lease_reader: Option<Box<LeaseReader>>,
-    /// Where among the live links a pass over all of them starts, so that peers take turns.
-    first_turn: usize,
 }
 
 impl Forms {
@@ -38,7 +36,6 @@ impl Forms {
             ticket_receiver: TicketReceiver::default(),
             lease_owner: None,
             lease_reader: None,
-            first_turn: 0,
             owner,
         })
     }
@@ -174,20 +171,16 @@ impl Forms {
     /// Whether links that have no operation of their own must be polled too.
     #[inline(always)]
     pub(crate) fn listens_to_all(&self) -> bool {
-        self.owner.has_open_puts() || self.channel_receiver.first_from_any().is_some() || self.lease_owner.is_some()
+        self.owner.has_open_puts() || self.channel_receiver.awaits_any_peer() || self.lease_owner.is_some()
     }
 
     #[inline]
     pub(crate) fn pass(&mut self, cx: &mut Context<'_>) {
         if self.listens_to_all() {
             let count = cx.links.live_count();
-            let first = self.first_turn.min(count);
+            let first = self.channel_receiver.first_turn(cx).min(count);
             for turn in (first..count).chain(0..first) {
-                let waiting = self.channel_receiver.first_from_any();
                 self.poll_link(cx, cx.links.live_at(turn));
-                if waiting != self.channel_receiver.first_from_any() {
-                    self.first_turn = turn + 1;
-                }
             }
         } else {
             let mut position = 0;

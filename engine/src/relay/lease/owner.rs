@@ -12,6 +12,9 @@ use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::transfer::CallerMemory;
 use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
+use crate::sys::now_ns;
+
+const MAX_STALL_NS: u64 = 5_000_000_000;
 
 /// What the owner is doing for one link's reader.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +42,8 @@ struct ServedReader {
     serving: Serving,
     /// One bit for each counter that the reader watches.
     watched: [u64; 4],
+    /// While readers wait for a slot: how much of its parcel was last seen filled, and since when.
+    stall: Option<(usize, u64)>,
 }
 
 /// An `offer_layers` that waits for its gate.
@@ -55,6 +60,7 @@ pub(crate) struct LeaseOwner {
     readers: PerLink<ServedReader>,
     updates: OpMap<LayersUpdate>,
     last_serve_generation: u64,
+    stall_check_at_ns: u64,
 }
 
 fn watch_bit(counter: u8) -> (usize, u64) {
@@ -71,6 +77,7 @@ impl LeaseOwner {
             readers,
             updates: OpMap::new(slots)?,
             last_serve_generation: 0,
+            stall_check_at_ns: 0,
         }))
     }
 
@@ -198,9 +205,9 @@ impl LeaseOwner {
     }
 
     fn take_question(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, link: u16) {
-        let Some(serve) = cx.lane.begin_internal() else { return };
+        let Some(serve) = cx.lane.begin_internal() else { return self.end_stalled_serve(cx, parcels) };
         let (mut question, slot) = (Question::new_zeroed(), &cx.links[link].rings.their_leases().question);
-        self.readers[link].taken_stamp = slot.stamp();
+        (self.readers[link].taken_stamp, self.readers[link].stall) = (slot.stamp(), None);
         slot.read(question.as_mut_bytes());
         cx.worked = true;
         match self.consider(cx, parcels, link, &question, serve) {
@@ -210,6 +217,28 @@ impl LeaseOwner {
             Err(reason) => self.answer(cx, link, Answer::failed(reason)),
         }
         cx.lane.ops.end_internal(serve);
+    }
+
+    /// A question waits, and every slot serves another reader. Stopped readers would keep theirs for
+    /// ever, so one whose parcel has not moved for long loses its pull.
+    #[cold]
+    fn end_stalled_serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner) {
+        let now_ns = now_ns();
+        if self.stall_check_at_ns <= now_ns {
+            let stalled = cx.links.indices().find_map(|link| {
+                let reader = &mut self.readers[link];
+                let (serve, _) = reader.serving.ops().filter(|&(serve, _)| !parcels.has_result(serve))?;
+                let filled = parcels.filled_bytes(serve);
+                let since_ns = reader.stall.filter(|stall| stall.0 == filled).map_or(now_ns, |stall| stall.1);
+                reader.stall = Some((filled, since_ns));
+                (now_ns - since_ns >= MAX_STALL_NS).then_some(serve)
+            });
+            match stalled {
+                Some(serve) => self.abort_serve(cx, parcels, serve, ErrorKind::Stale),
+                None => self.stall_check_at_ns = now_ns + MAX_STALL_NS / 10,
+            }
+        }
+        cx.links.wake_by(self.stall_check_at_ns);
     }
 
     fn answer(&self, cx: &mut Context<'_>, link: u16, answer: Answer) {

@@ -17,6 +17,7 @@ use crate::relay::context::{Context, Role};
 use crate::relay::limits::{PASS_BYTES, gpu_chunk_bytes, host_chunk_bytes};
 use crate::relay::wire::link_segment::work;
 use crate::relay::wire::parcel_table::{ParcelTable, parcel_id};
+use crate::sys::now_ns;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum OwnedState {
@@ -37,6 +38,8 @@ struct OwnedParcel {
     state: OwnedState,
     transfer: Transfer,
     place: Option<Place>,
+    /// When it stops waiting for other links' credit.
+    starves_at_ns: Option<u64>,
     /// Set once, when the result is known. Memory may be tied up for longer.
     result: Option<Result<(), ErrorKind>>,
 }
@@ -119,7 +122,10 @@ impl ParcelOwner {
         let active = cx.op(op);
         let (id, transfer) = (parcel_id(self.incarnation, op, active.generation), Transfer::new(memory, len));
         let state = OwnedState::Unopened;
-        self.parcels.insert(op, OwnedParcel { id, link: active.link, state, transfer, place: None, result: None });
+        self.parcels.insert(
+            op,
+            OwnedParcel { id, link: active.link, state, transfer, place: None, starves_at_ns: None, result: None },
+        );
         id
     }
 
@@ -127,8 +133,12 @@ impl ParcelOwner {
     #[inline]
     pub(crate) fn place(&mut self, cx: &mut Context<'_>, op: u16) -> Result<bool, ErrorKind> {
         let (parcel, exports_device_pool) = (&mut self.parcels[op], self.exports_device_pool);
-        let mut placer = Placer { cx, pools: &mut self.pools, op, transfer: &parcel.transfer, exports_device_pool };
-        let Some(place) = placer.place()? else { return Ok(false) };
+        let (pools, transfer, starves_at_ns) = (&mut self.pools, &parcel.transfer, &mut parcel.starves_at_ns);
+        let mut placer = Placer { cx, pools, op, transfer, exports_device_pool, starves_at_ns };
+        let Some(place) = placer.place()? else {
+            parcel.starves_at_ns.filter(|&time_ns| time_ns > now_ns()).inspect(|&time_ns| cx.links.wake_by(time_ns));
+            return Ok(false);
+        };
         let (space, offset, window, path) = (place.space, place.offset as u64, place.window.len as u64, place.path());
         self.table.descriptor(op).place(Placement { space, offset, window, route: path.code().into() });
         cx.lane.ops.outcome(op).path = Some(path);
@@ -286,8 +296,8 @@ impl ParcelOwner {
         };
         if settlement.is_over {
             if let Some(place) = parcel.place.take() {
-                parcel.link.inspect(|&link| self.pools.discharge(link, place.window.on_gpu, place.charged_bytes));
                 place.slot.into_iter().for_each(|slot| self.pools.give_back(slot));
+                place.charge.into_iter().for_each(|(account, bytes)| self.pools.discharge(account, bytes));
             }
             if settlement.status.is_ok() {
                 cx.lane.ops.count_bytes(op, settlement.len);
@@ -327,6 +337,11 @@ impl ParcelOwner {
                 claim.claimant(id) == Some(claimant) || claim.take(self.table.descriptor(id.slot), id, claimant)
             }
         })
+    }
+
+    /// How much of a parcel has been filled.
+    pub(crate) fn filled_bytes(&self, op: u16) -> usize {
+        self.parcels[op].transfer.copied
     }
 
     /// None unless the parcel has a place.

@@ -1,21 +1,22 @@
 //! Where a new parcel goes: into one of the pools, or nowhere, to be read where it lies.
 
-use super::pools::{PoolSlot, Pools};
+use super::pools::{Account, PoolSlot, Pools};
 use super::transfer::{CallerMemory, Transfer};
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::memory::Span;
 use crate::ops::{Origin, Path, Subject};
 use crate::relay::context::{Context, Role};
-use crate::relay::limits::MAX_PINNED_BYTES;
+use crate::relay::limits::{MAX_PINNED_BYTES, MIN_WINDOW_BYTES, STARVATION_NS};
 use crate::relay::wire::parcel_table::space;
+use crate::sys::now_ns;
 
 /// Where a parcel lies.
 pub(crate) struct Place {
     pub(crate) window: Span,
     /// None if the parcel is read where its source lies.
     pub(crate) slot: Option<PoolSlot>,
-    /// What it counts against its link's quota.
-    pub(crate) charged_bytes: usize,
+    /// What it counts as its link's, and where.
+    pub(crate) charge: Option<(Account, usize)>,
     /// How a reader finds the window.
     pub(crate) space: u64,
     pub(crate) offset: usize,
@@ -40,6 +41,8 @@ pub(crate) struct Placer<'a, 'b> {
     pub(crate) transfer: &'a Transfer,
     /// Whether a reader on another host could read the device pool.
     pub(crate) exports_device_pool: bool,
+    /// When a send that waits for other links' credit stops doing so. The first such wait sets it.
+    pub(crate) starves_at_ns: &'a mut Option<u64>,
 }
 
 type Placed = Result<Option<Place>, ErrorKind>;
@@ -102,15 +105,51 @@ impl Placer<'_, '_> {
         if link.is_some() && may_stream && !is_ordered {
             len = len.min(self.pools.quota(on_gpu));
         }
-        // A reader may pull before it receives, so messages that it has not read must not keep blocks from it.
-        let charged_link = link.filter(|_| self.cx.op(self.op).role == Role::Send);
-        if !self.admits(charged_link, on_gpu, len)? {
+        let account = self.account(on_gpu)?;
+        if account.is_some_and(|account| !self.pools.admits(account, len)) {
             return Ok(None);
         }
-        let Some(slot) = self.pools.take(on_gpu, len)? else { return Ok(None) };
-        let (window, charged_bytes) = (*slot.window, self.charge(charged_link, on_gpu, slot.credit_bytes()));
-        let offset = window.address - pool.address;
-        Ok(Some(Place { window, slot: Some(slot), charged_bytes, space: pool_space(on_gpu), offset }))
+        let room = account.and_then(|account| self.pools.room(account));
+        let mut slot = if room.is_none_or(|room| len <= room) { self.pools.take(on_gpu, len)? } else { None };
+        if let (None, Some(account), Some(room), true) = (&slot, account, room, may_stream && !is_ordered) {
+            slot = self.take_small_window(account, len, room)?;
+        }
+        let Some(slot) = slot else { return Ok(None) };
+        let (window, charge) = (*slot.window, self.charge(account, slot.credit_bytes()));
+        Ok(Some(Place {
+            window,
+            slot: Some(slot),
+            charge,
+            space: pool_space(on_gpu),
+            offset: window.address - pool.address,
+        }))
+    }
+
+    /// Other links hold so much that a window of `len` bytes cannot be had. They may never give it
+    /// back, so a link that holds nothing streams through whatever there is.
+    #[cold]
+    fn take_small_window(&mut self, account: Account, len: usize, room: usize) -> Result<Option<PoolSlot>, ErrorKind> {
+        if !self.pools.is_unused(account) {
+            return Ok(None);
+        }
+        // A message that streams cannot be borrowed, so one that could be whole waits for a while first.
+        let could_be_whole = !account.is_lease && len == self.transfer.len && len > MIN_WINDOW_BYTES;
+        if could_be_whole && !self.pools.is_congested(account.on_gpu) {
+            let now_ns = now_ns();
+            if now_ns < *self.starves_at_ns.get_or_insert(now_ns + STARVATION_NS) {
+                return Ok(None);
+            }
+            self.pools.mark_congested(account.on_gpu);
+        }
+        *self.starves_at_ns = None;
+        // The free bytes may lie in several pieces.
+        let mut units = (room.min(len) / MIN_WINDOW_BYTES).max(1);
+        loop {
+            match self.pools.take(account.on_gpu, len.min(units * MIN_WINDOW_BYTES))? {
+                None if units > 1 => units /= 2,
+                slot => return Ok(slot),
+            }
+        }
     }
 
     /// The place of a buffer that the caller has published.
@@ -118,35 +157,39 @@ impl Placer<'_, '_> {
         let Subject::Origin(origin) = self.cx.lane.ops.arguments(self.op).subject else {
             return Err(ErrorKind::PathUnavailable);
         };
-        let link = self.link();
-        let (space, offset, charged_bytes) = match origin {
+        let (space, offset, charge) = match origin {
+            Origin::Registered if self.link().is_some_and(|link| self.cx.links[link].transport.shm().is_some()) => {
+                let text = "a peer on this host cannot read memory that is only registered; send it, or use a shareable buffer";
+                return Err(self.cx.lane.ops.explain(self.op, Error::fixed(ErrorKind::PathUnavailable, text)));
+            }
             Origin::Registered => return Ok(Some(registered(window))),
-            Origin::Region { id, offset } => (space::FIRST_REGION + id, offset, 0),
-            Origin::Pool if !self.admits(link, window.on_gpu, window.len)? => return Ok(None),
+            Origin::Region { id, offset } => (space::FIRST_REGION + id, offset, None),
             Origin::Pool => {
+                let account = self.account(window.on_gpu)?;
+                if account.is_some_and(|account| !self.pools.admits(account, window.len)) {
+                    return Ok(None);
+                }
                 let offset = window.address - self.pools.span(window.on_gpu)?.address;
-                (pool_space(window.on_gpu), offset, self.charge(link, window.on_gpu, window.len))
+                (pool_space(window.on_gpu), offset, self.charge(account, window.len))
             }
         };
-        Ok(Some(Place { window, slot: None, charged_bytes, space, offset }))
+        Ok(Some(Place { window, slot: None, charge, space, offset }))
     }
 
+    /// None for a put, whose reader is unknown.
     #[inline(always)]
-    fn admits(&mut self, link: Option<u16>, on_gpu: bool, len: usize) -> Result<bool, ErrorKind> {
-        let Some(link) = link else { return Ok(true) };
+    fn account(&mut self, on_gpu: bool) -> Result<Option<Account>, ErrorKind> {
+        let Some(link) = self.link() else { return Ok(None) };
         if on_gpu && !self.cx.links[link].reads_device_pool {
-            return Err(ErrorKind::PathUnavailable);
+            let text = "the peer cannot read this endpoint's device pool";
+            return Err(self.cx.lane.ops.explain(self.op, Error::fixed(ErrorKind::PathUnavailable, text)));
         }
-        Ok(self.pools.admits(link, on_gpu, len))
+        Ok(Some(Account { link, on_gpu, is_lease: self.cx.op(self.op).role == Role::Serve }))
     }
 
-    /// Returns what has been charged.
     #[inline(always)]
-    fn charge(&mut self, link: Option<u16>, on_gpu: bool, bytes: usize) -> usize {
-        link.map_or(0, |link| {
-            self.pools.charge(link, on_gpu, bytes);
-            bytes
-        })
+    fn charge(&mut self, account: Option<Account>, bytes: usize) -> Option<(Account, usize)> {
+        account.inspect(|&account| self.pools.charge(account, bytes)).map(|account| (account, bytes))
     }
 }
 
@@ -157,5 +200,5 @@ fn pool_space(on_gpu: bool) -> u64 {
 
 /// The place of bytes that are registered with NIXL. They are in no region that a peer could map.
 fn registered(window: Span) -> Place {
-    Place { window, slot: None, charged_bytes: 0, space: space::FIRST_REGION, offset: 0 }
+    Place { window, slot: None, charge: None, space: space::FIRST_REGION, offset: 0 }
 }

@@ -23,22 +23,50 @@ impl PoolSlot {
     }
 }
 
+/// What one link's parcels hold of one pool.
+#[derive(Clone, Copy, Default)]
+struct Holding {
+    /// It counts against the quota. The reader of a ticket minds that itself.
+    channel_bytes: usize,
+    /// A reader may pull before it receives, so messages that it has not read must not keep blocks from it.
+    lease_bytes: usize,
+}
+
+impl Holding {
+    #[inline(always)]
+    fn bytes(self) -> usize {
+        self.channel_bytes + self.lease_bytes
+    }
+}
+
+/// The part of a link's holding that a parcel belongs to.
+#[derive(Clone, Copy)]
+pub(crate) struct Account {
+    pub(crate) link: u16,
+    pub(crate) on_gpu: bool,
+    pub(crate) is_lease: bool,
+}
+
 pub(crate) struct Pools {
     host: Pool,
     device: Option<Pool>,
     quotas: PerPool,
-    /// What a link's channel holds. The reader of a ticket minds the quota itself.
-    charged: PerLink<PerPool>,
+    /// These three have a value for the host pool, and one for the device pool.
+    holdings: PerLink<[Holding; 2]>,
+    /// How many links hold anything.
+    holders: [usize; 2],
+    /// A send has starved, and the pool has not had room for a whole quota since.
+    is_congested: [bool; 2],
     pub(crate) gauges: Gauges,
 }
 
 impl Pools {
     pub(crate) fn new(host: Pool, device: Option<Pool>, quotas: PerPool, gauges: Gauges) -> Self {
-        Self { host, device, quotas, charged: PerLink::default(), gauges }
+        Self { host, device, quotas, holdings: PerLink::default(), holders: [0; 2], is_congested: [false; 2], gauges }
     }
 
     pub(crate) fn add_link(&mut self, link: u16) {
-        self.charged.reset(link);
+        self.holdings.reset(link);
     }
 
     #[inline(always)]
@@ -79,19 +107,72 @@ impl Pools {
         *self.quotas.of(on_gpu)
     }
 
-    /// Whether a link's channel may hold `len` more bytes of a pool.
     #[inline(always)]
-    pub(crate) fn admits(&mut self, link: u16, on_gpu: bool, len: usize) -> bool {
-        is_within_quota(*self.charged[link].of(on_gpu), len, self.quota(on_gpu))
+    fn holding(&self, account: Account) -> Holding {
+        self.holdings[account.link][usize::from(account.on_gpu)]
+    }
+
+    /// Whether an account has no parcel, so that its next one waits for others alone.
+    #[inline(always)]
+    pub(crate) fn is_unused(&self, account: Account) -> bool {
+        account.is_lease || self.holding(account).channel_bytes == 0
+    }
+
+    /// Whether an account's quota allows it `len` more bytes.
+    #[inline(always)]
+    pub(crate) fn admits(&mut self, account: Account, len: usize) -> bool {
+        account.is_lease || is_within_quota(self.holding(account).channel_bytes, len, self.quota(account.on_gpu))
+    }
+
+    /// How much more an account may take, or None if no other link holds anything.
+    ///
+    /// Quotas alone would let a few stopped peers fill the pool. So the last eighth is given out in
+    /// shares that shrink as more links hold a part, and some of it is left after thousands of them.
+    #[inline(always)]
+    pub(crate) fn room(&mut self, account: Account) -> Option<usize> {
+        let held = self.holding(account).bytes();
+        let others =
+            Some(self.holders[usize::from(account.on_gpu)] - usize::from(held > 0)).filter(|&others| others > 0)?;
+        let (free, reserve) = self.free_and_reserved_bytes(account.on_gpu);
+        Some(free.saturating_sub(reserve).max(((free + held) / (2 * others)).saturating_sub(held)))
+    }
+
+    fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {
+        let sizes = |pool: &mut Pool| (pool.span.len - pool.credits.taken_bytes() as usize, pool.span.len / 8);
+        self.pool(on_gpu).map_or((0, 0), sizes)
+    }
+
+    pub(crate) fn is_congested(&self, on_gpu: bool) -> bool {
+        self.is_congested[usize::from(on_gpu)]
+    }
+
+    pub(crate) fn mark_congested(&mut self, on_gpu: bool) {
+        self.is_congested[usize::from(on_gpu)] = true;
     }
 
     #[inline(always)]
-    pub(crate) fn charge(&mut self, link: u16, on_gpu: bool, bytes: usize) {
-        *self.charged[link].of(on_gpu) += bytes;
+    pub(crate) fn charge(&mut self, account: Account, bytes: usize) {
+        self.change_holding(account, |held| held + bytes);
+    }
+
+    /// Comes after the slot has been given back.
+    #[inline(always)]
+    pub(crate) fn discharge(&mut self, account: Account, bytes: usize) {
+        self.change_holding(account, |held| held - bytes);
+        let pool = usize::from(account.on_gpu);
+        if self.is_congested[pool] {
+            let (free, reserve) = self.free_and_reserved_bytes(account.on_gpu);
+            self.is_congested[pool] = self.holders[pool] > 0 && free < reserve + self.quota(account.on_gpu);
+        }
     }
 
     #[inline(always)]
-    pub(crate) fn discharge(&mut self, link: u16, on_gpu: bool, bytes: usize) {
-        *self.charged[link].of(on_gpu) -= bytes;
+    fn change_holding(&mut self, account: Account, change: impl FnOnce(usize) -> usize) {
+        let pool = usize::from(account.on_gpu);
+        let (holding, holders) = (&mut self.holdings[account.link][pool], &mut self.holders[pool]);
+        *holders -= usize::from(holding.bytes() > 0);
+        let held = if account.is_lease { &mut holding.lease_bytes } else { &mut holding.channel_bytes };
+        *held = change(*held);
+        *holders += usize::from(holding.bytes() > 0);
     }
 }

@@ -13,8 +13,11 @@ impl Features {
     /// operation has succeeded. Without this, its return both asks and completes the send, so a
     /// reader that gives up before the answer loses a message whose send succeeds.
     pub(crate) const VERIFIED_READS: Self = Self(1);
+    /// On one host: a sender may skip the barrier before it looks at the doorbell while its burst flag
+    /// is raised, and a reader that sees that flag sleeps only briefly.
+    pub(crate) const BURST_FLAG: Self = Self(2);
     /// What this release has.
-    pub(crate) const OURS: Self = Self(Self::VERIFIED_READS.0);
+    pub(crate) const OURS: Self = Self(Self::VERIFIED_READS.0 | Self::BURST_FLAG.0);
 
     #[inline(always)]
     pub(crate) fn has(self, feature: Self) -> bool {

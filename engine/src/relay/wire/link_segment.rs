@@ -1,8 +1,8 @@
 //! Each side of a link has one segment, which only it can write:
 //!
 //! ```text
-//! 0                 128                256        384        512              66048    71552
-//! | frames consumed | returns consumed | doorbell | detached | 256 frames out | leases | returns out ...
+//! 0                 128                256        384        392        512              66048    71552
+//! | frames consumed | returns consumed | doorbell | detached | in burst | 256 frames out | leases | returns out ...
 //! ```
 //!
 //! A link over NIXL has both segments in private memory, and notifications keep the peer's up to date.
@@ -12,7 +12,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use spinlane_ring::doorbell::{self, Doorbell};
+use spinlane_ring::doorbell::{Doorbell, Flag};
 use spinlane_ring::fork::Fd;
 use spinlane_ring::returns::ReturnSlot;
 use spinlane_ring::segment::Access;
@@ -38,8 +38,10 @@ struct SegmentHead {
     frames_consumed: Padded<AtomicU64>,
     returns_consumed: Padded<AtomicU64>,
     doorbell: Padded<Doorbell>,
-    /// Not zero once this side has stopped listening.
-    detached: Padded<AtomicU64>,
+    /// Raised once this side has stopped listening.
+    detached: Flag,
+    /// Raised while this side may publish frames without a barrier. It needs the feature `BURST_FLAG`.
+    in_burst: Flag,
 }
 
 // SAFETY: the head is atomics alone.
@@ -141,15 +143,22 @@ impl Rings {
     /// Comes before the search for the peer's claims. With `has_peer_detached`, it makes sure that
     /// either we find a claim or the peer withdraws it.
     pub(crate) fn announce_detached(&self) {
-        self.ours.head().detached.store(1, Relaxed);
-        doorbell::barrier();
+        self.ours.head().detached.raise();
     }
 
     /// Comes after a claim.
     #[inline]
     pub(crate) fn has_peer_detached(&self) -> bool {
-        doorbell::barrier();
-        self.theirs.head().detached.load(Relaxed) != 0
+        self.theirs.head().detached.is_raised()
+    }
+
+    #[inline]
+    pub(crate) fn our_burst_flag(&self) -> &Flag {
+        &self.ours.head().in_burst
+    }
+
+    pub(crate) fn is_peer_in_burst(&self) -> bool {
+        self.theirs.head().in_burst.is_raised()
     }
 
     #[inline]

@@ -76,7 +76,7 @@ impl SharedAgent {
     }
 
     /// When this returns, NIXL touches no memory of ours any more.
-    pub(super) fn shut(&self) {
+    pub(crate) fn shut(&self) {
         *self.lock() = None;
     }
 }

@@ -37,6 +37,7 @@ impl ShmLink {
         let memory = match placement.space {
             space::HOST_POOL => self.pool.span(),
             space::DEVICE_POOL => self.device_pool.as_ref().ok_or(Obstacle::Unreachable)?.span(),
+            space::FIRST_REGION => return Err(Obstacle::Unreachable),
             space => {
                 let id = space.checked_sub(space::FIRST_REGION).ok_or(Obstacle::Malformed)?;
                 match self.regions.get(&id) {
