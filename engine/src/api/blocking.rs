@@ -69,3 +69,31 @@ impl LaneState {
         completion.error().map_or(Ok(completion), Err)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{Engine, Event, LaneConfig};
+    use crate::memory::Span;
+    use crate::ops::Action;
+    use crate::relay::EndpointConfig;
+
+    #[test]
+    fn a_panic_in_the_core_poisons_the_lane_and_ends_its_links() {
+        let (engine, options) = (Engine::new().unwrap(), Options::new());
+        for config in [LaneConfig::new(), LaneConfig::new().worker_unpinned()] {
+            let (mut lane, mut other) = (engine.lane(&config).unwrap(), engine.lane(&LaneConfig::new()).unwrap());
+            let [ours, theirs] =
+                [&mut lane, &mut other].map(|lane| lane.open(&EndpointConfig::new().pool_bytes(4096)).unwrap());
+            lane.connect_blocking(ours, &other.endpoint_info(theirs).unwrap().address, &options).unwrap();
+            other.accept_blocking(theirs, None).unwrap();
+            // No caller can make a get without a ticket.
+            let action = Action::Get(ours, crate::ops::Sink::Discard);
+            let result = lane.0.run(&options, |state, options| state.draft(action, Span::default(), options));
+            assert_eq!(result.unwrap_err().kind(), ErrorKind::Poisoned);
+            assert_eq!(lane.poll().unwrap_err().kind(), ErrorKind::Poisoned);
+            let event = other.wait(Some(std::time::Duration::from_secs(30))).unwrap();
+            assert!(matches!(event, Some(Event::PeerLeft { .. })), "{event:?}");
+        }
+    }
+}

@@ -78,10 +78,31 @@ fn serve(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_s
         }
         let is_last_round = must_stop.load(Ordering::Acquire);
         while let Some(message) = relay.take() {
+            #[cfg(test)]
+            assert!(!matches!(message, ToControl::Disconnect { connection: tests::PANICS }));
             connector.on_message(message);
         }
         if is_last_round {
             break;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crossbeam::channel::{RecvTimeoutError, bounded};
+
+    use super::*;
+    use crate::ops::Endpoint;
+
+    /// No connection has this number.
+    pub(super) const PANICS: u64 = u64::MAX;
+
+    #[test]
+    fn an_endpoint_can_be_closed_after_a_panic() {
+        let (control, (done, waiter)) = (ControlThread::start(&CpuMask::current()).unwrap(), bounded(0));
+        control.relay.post(ToControl::Disconnect { connection: PANICS });
+        control.relay.post(ToControl::Close(Endpoint::new(0), done));
+        assert_eq!(waiter.recv_timeout(std::time::Duration::from_secs(30)), Err(RecvTimeoutError::Disconnected));
     }
 }

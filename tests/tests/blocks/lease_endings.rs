@@ -21,6 +21,8 @@ on_both_drivers!(
     a_dead_owner_fails_its_pulls,
     a_stopped_reader_holds_up_no_other,
     closing_ends_offers_and_pulls,
+    a_pull_after_a_release_reads_the_keys_next_offer,
+    a_failed_pull_names_its_cause,
 );
 
 const HOSTS: [MemoryKind; 2] = [MemoryKind::Host; 2];
@@ -287,4 +289,58 @@ fn closing_ends_offers_and_pulls(driver: Driver) {
     pair.fails(1, ErrorKind::Closed);
     assert!(matches!(pair.completion(2).status, Err(PeerGone | Stale)));
     to.verify("after the close");
+}
+
+fn a_pull_after_a_release_reads_the_keys_next_offer(driver: Driver) {
+    let mut pair = Pair::new(driver);
+    let (from, mut to) = pair.caches(HOSTS, &small());
+    let first = pair.offer(1, "key", &Offer::new(&from.handle, &[0]).layers_ready(1), &patient());
+    pair.pull(2, "key", &to, &Selection::new([0], [0]), &patient());
+    pair.release(3, "key");
+    // It wants only the layer that is ready, so it could go first.
+    pair.reader.lane.pull(4, pair.peer, b"key", &to.handle, &Blocks::new(&[0], &[1]).layers(0..1), &patient()).unwrap();
+    pair.waits(4);
+    pair.owner.lane.offer_layers(5, first, 2, &patient()).unwrap();
+    [5, 2, 3, 1].into_iter().for_each(|token| pair.succeeds(token));
+    pair.offer(6, "key", &Offer::new(&from.handle, &[7]), &patient());
+    pair.succeeds(4);
+    to.image.take(&from.image, &Selection::new([0], [0]));
+    to.expect(&from.image, &Selection { layers: 0..1, ..Selection::new([7], [1]) });
+}
+
+fn a_failed_pull_names_its_cause(driver: Driver) {
+    let mut pair = Pair::new(driver);
+    let (from, to) = pair.caches(HOSTS, &small());
+    let unlike = Cache::new(&mut pair.reader.lane, HOSTS[1], &Geometry::plain(2, 8, 99), 3);
+    pair.offer(1, "key", &Offer::new(&from.handle, &[0]).layers_ready(1), &patient());
+    let brief = Options::new().timeout(Duration::from_millis(500));
+    for (key, cache, position, cause) in [
+        ("other key", &to, 0, "no offer under this key"),
+        ("key", &to, 0, "layers were not made ready"),
+        ("key", &to, 1, "past the last block"),
+        ("key", &unlike, 0, "the size of their pieces"),
+    ] {
+        pair.pull(2, key, cache, &Selection::new([position], [0]), &brief);
+        let error = pair.completion(2).error().unwrap();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+/// They are more than the pool has quotas for, and than the owner has slots to serve them with.
+#[test]
+fn any_number_of_stopped_readers_hold_up_no_other() {
+    let (mut pair, all) = (Pair::new(Driver::Caller), Selection::reversed(0..8));
+    let (from, mut to) = pair.caches(HOSTS, &large());
+    pair.offer(1, "key", &Offer::new(&from.handle, &first_ids(8)), &Options::new());
+    let _stopped = Vec::from_iter((0..66).map(|_| {
+        let mut reader = Node::open(Driver::Caller);
+        let peer = reader.connect(&pair.owner.address);
+        let cache = Cache::new(&mut reader.lane, HOSTS[1], &large(), 2);
+        reader.lane.pull(0, peer, b"key", &cache.handle, &all.blocks(), &Options::new()).unwrap();
+        pair.owner.accept();
+        (reader, cache)
+    }));
+    pair.pull(2, "key", &to, &all, &patient());
+    pair.succeeds(2);
+    to.expect(&from.image, &all);
 }

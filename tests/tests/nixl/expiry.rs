@@ -98,3 +98,41 @@ fn a_late_read_lands_only_in_a_buffer_that_is_held() {
     (3..6).for_each(|seed| owner.assert_reachable(&mut reader, seed));
     assert!(canaries.iter().all(|canary| canary.as_slice() == Some(&[0xca; LEN])));
 }
+
+/// The reader gives up after each number of polls in turn, while the sender's lane is polled in step with it.
+#[test]
+fn a_send_succeeds_only_if_its_receive_does() {
+    let mut sender = Host::any().open(Driver::Caller);
+    let (mut reader, to_sender, to_reader) = visitor(&mut sender);
+    let mut outcomes = [0; 2];
+    for polls in 0.. {
+        sender.lane.send(1, to_reader, payload(polls, 1000).into(), polls, &patient()).unwrap();
+        let receive = reader.lane.recv(2, to_sender, vec![0; 1000].into(), &patient()).unwrap();
+        for _ in 0..polls {
+            sender.unread.extend(sender.lane.poll().unwrap());
+            std::thread::sleep(Duration::from_millis(1));
+            reader.unread.extend(reader.lane.poll().unwrap());
+        }
+        reader.lane.cancel(receive).unwrap();
+        let first = reader.completion(2).status;
+        // This takes the message if it has stayed in line.
+        let again = reader.lane.recv(3, to_sender, vec![0; 1000].into(), &patient()).unwrap();
+        eventually("the send ends", || {
+            sender.unread.extend(sender.lane.poll().unwrap());
+            reader.unread.extend(reader.lane.poll().unwrap());
+            !sender.unread.is_empty()
+        });
+        reader.lane.cancel(again).unwrap();
+        let (sent, second) = (sender.completion(1).status, reader.completion(3).status);
+        assert_eq!(
+            sent.is_ok(),
+            first.is_ok() != second.is_ok(),
+            "after {polls} polls: {sent:?}, {first:?}, {second:?}"
+        );
+        outcomes[usize::from(sent.is_ok())] += 1;
+        if first.is_ok() && outcomes[0] > 0 {
+            break;
+        }
+        assert!(polls < 100, "no cancel came in the middle of a read: {outcomes:?}");
+    }
+}

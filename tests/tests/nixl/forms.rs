@@ -164,3 +164,21 @@ fn settings_that_cannot_work_are_refused() {
     far.lane.close(far.endpoint).unwrap();
     far.lane.open(&Host::at(&far.address).endpoint()).unwrap();
 }
+
+#[test]
+fn memory_that_is_only_registered_cannot_be_published_on_one_host() {
+    let mut bytes = vec![7u8; 4096];
+    let (mut owner, mut reader) =
+        (Host::at("auto://127.0.0.1:0").open(Driver::Worker), Host::any().open(Driver::Worker));
+    reader.connect(&owner.address);
+    let (peer, device) = (owner.accept(), spinlane::Device::Cpu);
+    // SAFETY: the bytes outlive both lanes.
+    let [first, second] = unsafe {
+        owner.lane.register_memory(owner.endpoint, bytes.as_mut_ptr(), bytes.len(), device).unwrap();
+        [(); 2].map(|()| Buffer::from_raw(bytes.as_mut_ptr(), bytes.len(), device))
+    };
+    owner.lane.publish(1, peer, first, 0, &patient()).unwrap();
+    assert_eq!(owner.completion(1).status, Err(ErrorKind::PathUnavailable));
+    let (_, ticket) = owner.lane.publish_ticket(2, owner.endpoint, second, &patient()).unwrap();
+    assert_eq!(reader.get(&ticket), Err(ErrorKind::PathUnavailable));
+}

@@ -13,6 +13,7 @@ on_both_drivers!(
     a_channel_holds_no_more_than_its_quota,
     a_borrower_holds_no_more_than_its_quota,
     a_send_waits_for_the_pool_and_keeps_its_place,
+    stopped_peers_leave_room_for_a_healthy_one,
 );
 
 fn credit_is_counted_in_bytes(driver: Driver) {
@@ -112,4 +113,31 @@ fn a_send_waits_for_the_pool_and_keeps_its_place(driver: Driver) {
     node.success(1);
     node.success(2);
     node.finish(child);
+}
+
+fn stopped_peers_leave_room_for_a_healthy_one(driver: Driver) {
+    let mut node = Node::open(driver);
+    let join = |node: &mut Node, driver| {
+        let mut other = Node::open(driver);
+        other.connect(&node.address);
+        (node.accept(), other)
+    };
+    // Each is sent its whole quota, in one message or in many, and is never polled.
+    let mut stopped = Vec::from_iter((0..40).map(|_| join(&mut node, Driver::Caller)));
+    for ((peer, _), count) in stopped.iter().zip([1, 16].into_iter().cycle()) {
+        (0..count).for_each(|_| _ = send(&mut node, *peer, 0, QUOTA_BYTES / count, &FOREVER));
+    }
+    let (peer, mut healthy) = join(&mut node, Driver::Worker);
+    for (seed, len) in (1..).zip([QUOTA_BYTES, 300, STREAM_BYTES, QUOTA_BYTES]) {
+        healthy.lane.recv(seed, healthy.endpoint, blank(len), &patient()).unwrap();
+        node.send_payload(peer, seed, len);
+        assert_payload(received(&healthy.success(seed)), seed, len);
+    }
+    // Once they have gone, a message of a whole quota is whole again, and can be borrowed.
+    stopped.clear();
+    node.await_credit(0);
+    send(&mut node, peer, 9, QUOTA_BYTES, &patient());
+    healthy.lane.borrow(9, healthy.endpoint, &patient()).unwrap();
+    node.await_credit(QUOTA_BYTES);
+    assert_payload(&lent(&healthy.success(9).loan.unwrap()), 9, QUOTA_BYTES);
 }

@@ -14,6 +14,7 @@ on_both_drivers!(
     accept_takes_only_its_own_event,
     any_peer_receives_keep_each_peers_order,
     any_peer_receives_take_turns,
+    asking_for_a_messages_length_costs_no_peer_its_turn,
     an_any_peer_receive_outlasts_peers,
     a_receive_for_one_peer_ignores_the_others,
     two_hundred_peers_share_an_endpoint,
@@ -212,4 +213,31 @@ fn a_peer_past_the_limit_is_refused_until_one_leaves(driver: Driver) {
     child.kill();
     node.departure(first);
     assert_serves_newcomer(&mut node);
+}
+
+fn asking_for_a_messages_length_costs_no_peer_its_turn(driver: Driver) {
+    let mut node = Node::open(driver);
+    let _senders = [(); 2].map(|()| {
+        let mut sender = Node::open(Driver::Worker);
+        let peer = sender.connect(&node.address);
+        (0..20).for_each(|seed| _ = send(&mut sender, peer, seed, 64, &patient()));
+        sender.catch_up();
+        node.accept();
+        sender
+    });
+    let receive = |node: &mut Node, from: spinlane::Sender, room| {
+        node.lane.recv(0, from, blank(room), &patient()).unwrap();
+        let completion = node.completion(0);
+        assert_eq!(completion.status, if room < 64 { Err(ErrorKind::TooSmall) } else { Ok(()) });
+        completion.peer.unwrap()
+    };
+    let (any, mut last) = (node.endpoint.into(), None);
+    for names_the_peer in [false, false, false, true, true, true] {
+        let asked = receive(&mut node, any, 0);
+        assert_eq!(receive(&mut node, if names_the_peer { asked.into() } else { any }, 64), asked);
+        assert_ne!(last.replace(asked), Some(asked));
+    }
+    // A caller who never makes room still hears of the other peer.
+    let asked = [(); 3].map(|()| receive(&mut node, any, 0));
+    assert!(asked[0] != asked[2]);
 }
