@@ -30,7 +30,7 @@ impl HostLimits {
 
 /// How many more bytes of host memory this process can have, within the machine and its cgroups.
 pub fn available_host_bytes() -> usize {
-    Headroom::new().available_bytes()
+    HostLimits::new().available_bytes()
 }
 
 /// With no `/proc` there is no known limit.

@@ -301,7 +301,8 @@ impl PendingOps {
         match event {
             Event::Completed(completion) => self.on_completion(completion),
             Event::Released { token, buffer, .. } => {
-                if !self.reads.on_released(token as usize, buffer) {
+                let was_a_read = self.reads.on_released(token as usize, buffer);
+                if !was_a_read {
                     self.update(token as usize, true);
                 }
             }

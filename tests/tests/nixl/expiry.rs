@@ -102,8 +102,8 @@ fn a_late_read_lands_only_in_a_buffer_that_is_held() {
 /// The reader gives up after each number of polls in turn, while the sender's lane is polled in step with it.
 #[test]
 fn a_send_succeeds_only_if_its_receive_does() {
-    let mut sender = Host::any().open(Driver::Caller);
-    let (mut reader, to_sender, to_reader) = visitor(&mut sender);
+    let [mut sender, mut reader] = [(); 2].map(|()| Host::any().open(Driver::Caller));
+    let (to_sender, to_reader) = (reader.connect(&sender.address), sender.accept());
     let mut outcomes = [0; 2];
     for polls in 0.. {
         sender.lane.send(1, to_reader, payload(polls, 1000).into(), polls, &patient()).unwrap();

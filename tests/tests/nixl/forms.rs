@@ -168,8 +168,7 @@ fn settings_that_cannot_work_are_refused() {
 #[test]
 fn memory_that_is_only_registered_cannot_be_published_on_one_host() {
     let mut bytes = vec![7u8; 4096];
-    let (mut owner, mut reader) =
-        (Host::at("auto://127.0.0.1:0").open(Driver::Worker), Host::any().open(Driver::Worker));
+    let [mut owner, mut reader] = [(); 2].map(|()| Host::at("auto://127.0.0.1:0").open(Driver::Worker));
     reader.connect(&owner.address);
     let (peer, device) = (owner.accept(), spinlane::Device::Cpu);
     // SAFETY: the bytes outlive both lanes.

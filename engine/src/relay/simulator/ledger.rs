@@ -20,12 +20,11 @@ pub(super) fn with_bytes<T>(span: Span, work: impl FnOnce(&mut [u8]) -> T) -> T 
 }
 
 pub(super) fn read(span: Span) -> Vec<u8> {
-    // SAFETY: the simulator has one thread, and passes only memory that is mapped.
     if span.len == 0 {
-        Vec::new()
-    } else {
-        unsafe { std::slice::from_raw_parts(span.address as *const u8, span.len) }.into()
+        return Vec::new();
     }
+    // SAFETY: the simulator has one thread, and passes only memory that is mapped.
+    unsafe { std::slice::from_raw_parts(span.address as *const u8, span.len) }.into()
 }
 
 pub(super) struct SentMessage {

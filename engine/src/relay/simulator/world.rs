@@ -1,6 +1,6 @@
 //! One run: a stretch of random steps and faults, and then a calm in which everything must end.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{DefaultHasher, Hash};
 
 use super::caller::{Call, Caller, IssuedTicket, check_canary};
 use super::control::ControlThreads;

@@ -95,7 +95,7 @@ impl Context {
         let (mut attribute, mut kinds) = (CUpointer_attribute::CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, 0u64);
         // SAFETY: the attribute has 64 bits. The address is only looked up.
         unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut (&raw mut kinds).cast(), address as u64)) }?;
-        Ok(kinds & sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC as u64 != 0)
+        Ok(kinds & u64::from(sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_FABRIC.0) != 0)
     }
 
     /// How many of `len` bytes at `address` one registration with a NIC can take: those that are GPU
