@@ -107,8 +107,9 @@ fn no_two_types_share_a_name() {
         }
     }
     assert!(homes.contains_key("EndpointCore"));
-    // The public modules `rpc` and `store` each have these.
-    homes.retain(|name, homes| homes.len() > 1 && !["Client", "Server"].contains(&name.as_str()));
+    // These are public, in the modules `rpc` and `store`.
+    let released = ["Client", "ClientConfig", "Event", "Server", "ServerConfig"];
+    homes.retain(|name, homes| homes.len() > 1 + usize::from(released.contains(&name.as_str())));
     assert!(homes.is_empty(), "{homes:#?}");
 }
 

@@ -11,7 +11,7 @@ use crate::memory::{Buffer, Span};
 use crate::ops::{Action, Command, Flags, OpArguments, Steps};
 use crate::runtime::Driver;
 use crate::sys::NEVER;
-use crate::sys::cuda::Event;
+use crate::sys::cuda::CudaEvent;
 
 /// An operation that has passed its checks and has a slot, but has changed nothing yet.
 #[derive(Clone, Copy)]
@@ -108,7 +108,7 @@ impl LaneState {
             let arguments = self.arguments(draft);
             let event = match &arguments.after_event {
                 Some(event) => event,
-                None => arguments.after_event.insert(Arc::new(Event::new(context)?)),
+                None => arguments.after_event.insert(Arc::new(CudaEvent::new(context)?)),
             };
             event.record(stream)?;
             arguments.after = stream;

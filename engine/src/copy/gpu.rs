@@ -7,7 +7,7 @@ use super::gather::{Batch, GatherLauncher, Lent};
 use super::method::{Direction, Method};
 use crate::error::Result;
 use crate::memory::Span;
-use crate::sys::cuda::{Context, Event, OwnedStream, Stream};
+use crate::sys::cuda::{Context, CudaEvent, OwnedStream, Stream};
 
 const WARM_EVENTS: usize = 128;
 const WARM_STREAMS: usize = 8;
@@ -38,7 +38,7 @@ pub(crate) enum StreamClass {
 }
 
 struct PendingEvent {
-    event: Arc<Event>,
+    event: Arc<CudaEvent>,
     signal: GpuSignal,
     /// What the GPU reads until then.
     lent: Option<Lent>,
@@ -65,7 +65,7 @@ pub(crate) struct GpuQueue {
     /// For copies that are queued behind a caller's stream, which may be slow.
     side_streams: Vec<(Option<Stream>, OwnedStream)>,
     next_side_stream: usize,
-    spare_events: Vec<Arc<Event>>,
+    spare_events: Vec<Arc<CudaEvent>>,
     watched: Vec<StreamEvents>,
     pending: usize,
 }
@@ -81,7 +81,7 @@ impl GpuQueue {
             streams: is_urgent.map(|is_urgent| OwnedStream::new(context, is_urgent)).collect::<Result<_>>()?,
             side_streams: (0..SIDE_STREAMS).map(|_| Ok((None, stream()?))).collect::<Result<_>>()?,
             next_side_stream: 0,
-            spare_events: (0..WARM_EVENTS).map(|_| Event::new(context).map(Arc::new)).collect::<Result<_>>()?,
+            spare_events: (0..WARM_EVENTS).map(|_| CudaEvent::new(context).map(Arc::new)).collect::<Result<_>>()?,
             watched: (0..WARM_STREAMS).map(|_| StreamEvents::new()).collect(),
             pending: 0,
         })
@@ -98,7 +98,7 @@ impl GpuQueue {
     }
 
     /// A stream of ours whose next work waits for `event`, which was recorded on `after`.
-    pub(crate) fn stream_behind(&mut self, after: Stream, event: &Event) -> Result<Stream> {
+    pub(crate) fn stream_behind(&mut self, after: Stream, event: &CudaEvent) -> Result<Stream> {
         let index = self.side_streams.iter().position(|(follows, _)| *follows == Some(after)).unwrap_or_else(|| {
             // A stream that still waits for another of the caller's is the last resort.
             let is_idle = |index: &usize| self.watched_index(self.side_streams[*index].1.get()).is_none();
@@ -155,10 +155,10 @@ impl GpuQueue {
 
     /// Queues `work`, and returns an event that fires behind it.
     #[inline]
-    fn queue(&mut self, stream: Stream, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Arc<Event>> {
+    fn queue(&mut self, stream: Stream, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Arc<CudaEvent>> {
         let event = match self.spare_events.pop() {
             Some(event) => event,
-            None => Arc::new(Event::new(self.context)?),
+            None => Arc::new(CudaEvent::new(self.context)?),
         };
         if let Err(error) = work(self).and_then(|()| event.record(stream)) {
             // With no event, waiting is the only way to know that what was queued is over.
@@ -178,7 +178,7 @@ impl GpuQueue {
     }
 
     /// Brings `signal` back once `event`, which was recorded on `stream`, has fired.
-    pub(crate) fn watch(&mut self, stream: Stream, event: Arc<Event>, signal: GpuSignal) {
+    pub(crate) fn watch(&mut self, stream: Stream, event: Arc<CudaEvent>, signal: GpuSignal) {
         self.enqueue_event(stream, PendingEvent { event, signal, lent: None });
     }
 

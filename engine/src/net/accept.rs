@@ -29,7 +29,7 @@ impl Accept for tcp::TcpListener {
     }
 }
 
-impl Accept for socket::Listener {
+impl Accept for socket::UnixListener {
     type Connection = socket::Socket;
 
     fn accept(&self) -> Result<Self::Connection, Errno> {

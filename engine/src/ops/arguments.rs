@@ -11,7 +11,7 @@ use super::op_map::filled;
 use crate::error::{Error, Result};
 use crate::kv::Plan;
 use crate::memory::{Span, TensorInfo};
-use crate::sys::cuda::{Event, Stream};
+use crate::sys::cuda::{CudaEvent, Stream};
 
 /// A field means something only if the operation's command or outcome says so.
 #[repr(align(64))]
@@ -21,7 +21,7 @@ pub(crate) struct OpArguments {
     pub(crate) tensor: Option<TensorInfo>,
     pub(crate) after: Stream,
     /// Made on first use and kept for the slot's later operations.
-    pub(crate) after_event: Option<Arc<Event>>,
+    pub(crate) after_event: Option<Arc<CudaEvent>>,
     pub(crate) then: Stream,
     /// Why the operation failed, at more length than a status.
     pub(crate) cause: Option<Error>,

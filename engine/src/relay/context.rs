@@ -62,7 +62,7 @@ impl ActiveOps {
     }
 }
 
-pub(crate) struct Context<'a> {
+pub(crate) struct LinkContext<'a> {
     pub(crate) lane: &'a mut Resources,
     pub(crate) links: &'a mut Links,
     pub(crate) active: &'a mut ActiveOps,
@@ -72,7 +72,7 @@ pub(crate) struct Context<'a> {
     pub(crate) worked: bool,
 }
 
-impl Context<'_> {
+impl LinkContext<'_> {
     #[inline(always)]
     pub(crate) fn op(&mut self, op: u16) -> &mut ActiveOp {
         &mut self.active.by_slot[op]

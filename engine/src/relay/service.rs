@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::context::{ActiveOp, Context, Role};
+use super::context::{ActiveOp, LinkContext, Role};
 use super::endpoint::core::{EndpointCore, EndpointParts};
 use super::endpoint::inbox::RelayInbox;
 use super::lease::owner::LayersUpdate;
@@ -14,7 +14,7 @@ use crate::ops::{Action, Command, Endpoint, Flags, Notice, Peer, Sender};
 use crate::resources::Resources;
 use crate::sys::NEVER;
 
-type Entered<'a> = (&'a mut EndpointParts, Context<'a>);
+type Entered<'a> = (&'a mut EndpointParts, LinkContext<'a>);
 
 pub(crate) struct Relay {
     /// By the index in an endpoint's handle.

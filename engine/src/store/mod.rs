@@ -64,6 +64,6 @@ pub use status::{Event, Status, history, status, status_within};
 pub use weights::Weights;
 
 /// Refuses an object that came through a fork.
-fn check_process(lineage: spinlane_ring::fork::Lineage) -> crate::Result<()> {
-    if lineage.is_inherited() { Err(crate::ErrorKind::Forked.into()) } else { Ok(()) }
+fn check_process(lineage: spinlane_ring::fork::Lineage) -> crate::error::Result<()> {
+    if lineage.is_inherited() { Err(crate::error::ErrorKind::Forked.into()) } else { Ok(()) }
 }

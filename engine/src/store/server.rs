@@ -22,7 +22,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::net::{Acceptor, check_peer_user};
 use crate::sys::now_ns;
 use crate::sys::poll::{Interest, Poller, wait_for};
-use crate::sys::socket::{Listener, Location, Socket};
+use crate::sys::socket::{Location, Socket, UnixListener};
 
 const STOP_KEY: u64 = 0;
 const LISTENER_KEY: u64 = 1;
@@ -72,7 +72,7 @@ struct ClientConnection {
 
 /// The daemon. Dropping it removes its socket and lets go of every allocation.
 pub struct Server {
-    acceptor: Acceptor<Listener>,
+    acceptor: Acceptor<UnixListener>,
     poller: Poller,
     service: StoreService,
     allowed_users: Vec<u32>,
@@ -87,7 +87,7 @@ impl Server {
         let path = socket_path(path.as_ref())?;
         // Listening comes before the driver is loaded, which takes a while: early clients then wait in the backlog.
         let listener =
-            Listener::bind_as(SocketType::STREAM, &Location::File(path.clone()), !config.allowed_users.is_empty())
+            UnixListener::bind_as(SocketType::STREAM, &Location::File(path.clone()), !config.allowed_users.is_empty())
                 .map_err(|cause| cannot_listen(&path, cause))?;
         let service = StoreService::new(AllocationStore::new(&config.store)?, config.keep_last_commit);
         Ok(Self {

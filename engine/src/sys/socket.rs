@@ -45,13 +45,13 @@ fn new_socket(kind: SocketType) -> Result<Fd> {
 }
 
 /// A listening socket. It removes its file, if it has one.
-pub(crate) struct Listener {
+pub(crate) struct UnixListener {
     fd: Fd,
     file: Option<(PathBuf, u64)>,
     lineage: Lineage,
 }
 
-impl Listener {
+impl UnixListener {
     /// Listens, replacing a socket file that nobody listens on. `open_to_all` lets other users
     /// reach a file, to be admitted or refused by their credentials.
     pub(crate) fn bind(location: &Location, open_to_all: bool) -> std::io::Result<Self> {
@@ -99,13 +99,13 @@ fn lock_directory_of(path: &Path) -> Option<Fd> {
     None
 }
 
-impl AsFd for Listener {
+impl AsFd for UnixListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 }
 
-impl Drop for Listener {
+impl Drop for UnixListener {
     fn drop(&mut self) {
         if let Some((path, inode)) = &self.file
             && !self.lineage.is_inherited()

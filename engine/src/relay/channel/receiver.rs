@@ -5,7 +5,7 @@ use spinlane_ring::sync::prefetch;
 use crate::error::ErrorKind;
 use crate::memory::ValidSpan;
 use crate::ops::{OpQueue, Path, Sink};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::PREFETCH_FRAMES;
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep, other_path, too_small};
@@ -67,14 +67,14 @@ impl ChannelReceiver {
 
     /// Where among the live links a pass starts, so that peers take turns at receives from any.
     #[inline(always)]
-    pub(crate) fn first_turn(&self, cx: &Context<'_>) -> usize {
+    pub(crate) fn first_turn(&self, cx: &LinkContext<'_>) -> usize {
         let last = self.last_turn.filter(|_| cx.links.live_count() > 1 && !self.from_any.is_empty());
         last.map_or(0, |last| cx.links.live_position(last.link) + usize::from(!last.is_kept))
     }
 
     /// Queues a receive from a link, or from any.
     #[inline(always)]
-    pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: Option<u16>, op: u16) {
+    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, op: u16) {
         if let Some(link) = link {
             cx.bind(op, link);
         }
@@ -93,18 +93,18 @@ impl ChannelReceiver {
     }
 
     #[inline(always)]
-    pub(crate) fn has_work(&self, cx: &Context<'_>, link: u16) -> bool {
+    pub(crate) fn has_work(&self, cx: &LinkContext<'_>, link: u16) -> bool {
         self.links[link].receiving != Receiving::Nothing
             || (self.awaits_frame(link) && cx.links[link].rings.frames_in.peek().is_some())
     }
 
     /// Whether the GPU is copying an inline message for this receive.
-    pub(crate) fn is_copying_inline(&self, cx: &mut Context<'_>, op: u16) -> bool {
+    pub(crate) fn is_copying_inline(&self, cx: &mut LinkContext<'_>, op: u16) -> bool {
         cx.op(op).link.is_some_and(|link| self.links[link].receiving == Receiving::InlineToGpu(op))
     }
 
     /// Matches a link's messages with receives, in order.
-    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, reader: &mut ParcelReader, link: u16) {
+    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16) {
         let mut is_behind = false;
         while cx.budget_bytes > 0 {
             if let Receiving::Parcel(op) = self.links[link].receiving
@@ -137,7 +137,7 @@ impl ChannelReceiver {
     #[inline(always)]
     fn offer_frame(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         reader: &mut ParcelReader,
         link: u16,
         op: u16,
@@ -173,7 +173,7 @@ impl ChannelReceiver {
 
     /// Takes a receive out of its queue, and gives it the description of a link's next message.
     #[inline(always)]
-    fn match_with(&mut self, cx: &mut Context<'_>, link: u16, op: u16, header: FrameHeader, len: usize) {
+    fn match_with(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, header: FrameHeader, len: usize) {
         let was_kept = self.last_turn.is_some_and(|last| last.link == link && last.is_kept);
         let receive = cx.op(op);
         if receive.link.is_none() || was_kept {
@@ -190,7 +190,7 @@ impl ChannelReceiver {
     #[inline(always)]
     fn receive_inline(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         link: u16,
         op: u16,
         header: FrameHeader,
@@ -231,7 +231,7 @@ impl ChannelReceiver {
     }
 
     /// Lends an inline message that has been taken out of its frame, or has the GPU copy it.
-    fn deliver_copy(&mut self, cx: &mut Context<'_>, link: u16, op: u16, message: ValidSpan) {
+    fn deliver_copy(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, message: ValidSpan) {
         if cx.op(op).role == Role::Recv(Sink::Borrow) {
             cx.links[link].rings.frames_in.advance();
             return cx.hand_over(op, Role::Loan, *message);
@@ -245,7 +245,7 @@ impl ChannelReceiver {
 
     /// Acts on how a receive stands.
     #[inline]
-    pub(crate) fn on_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+    pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if let ReadStep::Copying | ReadStep::Waiting = step {
             return;
         }
@@ -266,7 +266,7 @@ impl ChannelReceiver {
 }
 
 #[inline(always)]
-fn acknowledge_frames(cx: &mut Context<'_>, link: u16) {
+fn acknowledge_frames(cx: &mut LinkContext<'_>, link: u16) {
     if cx.links[link].rings.frames_in.release() {
         cx.links.owe_wake(link);
     }
@@ -274,7 +274,7 @@ fn acknowledge_frames(cx: &mut Context<'_>, link: u16) {
 
 /// Gives a receive the dtype and shape in a link's next frame, if it has any. None if they are malformed.
 #[inline(always)]
-fn read_tensor(cx: &mut Context<'_>, link: u16, op: u16, header: FrameHeader, len: usize) -> Option<()> {
+fn read_tensor(cx: &mut LinkContext<'_>, link: u16, op: u16, header: FrameHeader, len: usize) -> Option<()> {
     if header.has_tensor {
         cx.lane.ops.arguments(op).tensor = Some(cx.links[link].rings.frames_in.peek()?.tensor(len)?);
     }

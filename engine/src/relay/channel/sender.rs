@@ -6,7 +6,7 @@ use crate::error::ErrorKind;
 use crate::memory::TensorInfo;
 use crate::ops::limits::MAX_INLINE_BYTES;
 use crate::ops::{Flags, NO_OP, OpQueue, Path};
-use crate::relay::context::Context;
+use crate::relay::context::LinkContext;
 use crate::relay::limits::{FRAMES, PREFETCH_FRAMES};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
@@ -43,7 +43,7 @@ impl Default for Outgoing {
 impl Outgoing {
     /// Once no inline message is left unread, the reader may sleep for as long as it likes.
     #[inline(always)]
-    fn end_burst_if_over(&mut self, cx: &Context<'_>, link: u16) {
+    fn end_burst_if_over(&mut self, cx: &LinkContext<'_>, link: u16) {
         if self.is_in_burst && self.inline_sends == 0 {
             self.is_in_burst = false;
             cx.links[link].rings.our_burst_flag().lower();
@@ -72,7 +72,7 @@ impl ChannelSender {
     }
 
     #[inline(always)]
-    pub(crate) fn start(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, link: u16, op: u16) {
+    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, link: u16, op: u16) {
         cx.bind(op, link);
         let is_first = !self.has_queued(link);
         if is_first && fits_in_frame(cx, op) && self.send_inline(cx, link, op) {
@@ -91,7 +91,7 @@ impl ChannelSender {
     /// Whether the inline send that has just been written may go without a barrier, which would make
     /// each message of a burst wait for its cache misses. The flag tells the reader so.
     #[inline(always)]
-    fn is_in_burst(&mut self, cx: &Context<'_>, link: u16) -> bool {
+    fn is_in_burst(&mut self, cx: &LinkContext<'_>, link: u16) -> bool {
         let (outgoing, link) = (&mut self.links[link], &cx.links[link]);
         if !outgoing.is_in_burst && outgoing.inline_sends > 1 && link.remote.features.has(Features::BURST_FLAG) {
             outgoing.is_in_burst = true;
@@ -101,7 +101,7 @@ impl ChannelSender {
     }
 
     /// Works through a link's sends in order. Each queues all its bytes before the next begins.
-    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, link: u16) {
+    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, link: u16) {
         while let Some(op) = self.links[link].queue.front().filter(|_| cx.budget_bytes > 0) {
             let is_queued = if fits_in_frame(cx, op) {
                 Ok(self.send_inline(cx, link, op))
@@ -123,7 +123,7 @@ impl ChannelSender {
 
     /// Whether the first send in line may write its frame.
     #[inline(always)]
-    fn may_write_frame(&mut self, cx: &mut Context<'_>, link: u16, op: u16) -> bool {
+    fn may_write_frame(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) -> bool {
         let full_at = cx.links[link].rings.frames_out.position().wrapping_sub(FRAMES as u64);
         if self.links[link].acknowledged == full_at {
             self.collect_acknowledgements(cx, link);
@@ -134,7 +134,7 @@ impl ChannelSender {
     /// Has `write` fill the link's next frame, publishes it, and returns its position.
     #[inline(always)]
     fn write_frame(
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         link: u16,
         op: u16,
         write: impl FnOnce(&Frame, u64, Option<&TensorInfo>),
@@ -148,7 +148,7 @@ impl ChannelSender {
     }
 
     #[inline(always)]
-    fn send_inline(&mut self, cx: &mut Context<'_>, link: u16, op: u16) -> bool {
+    fn send_inline(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) -> bool {
         if !self.may_write_frame(cx, link, op) {
             return false;
         }
@@ -172,7 +172,7 @@ impl ChannelSender {
     /// Places a parcel, writes its frame and starts to fill it. Says whether that was all.
     fn announce_parcel(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         owner: &mut ParcelOwner,
         link: u16,
         op: u16,
@@ -200,7 +200,7 @@ impl ChannelSender {
 
     /// Completes the inline sends whose frames the reader has consumed.
     #[inline(always)]
-    pub(crate) fn collect_acknowledgements(&mut self, cx: &mut Context<'_>, link: u16) {
+    pub(crate) fn collect_acknowledgements(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         let (consumed, outgoing) = (cx.links[link].rings.frames_out.refresh(), &mut self.links[link]);
         for position in std::mem::replace(&mut outgoing.acknowledged, consumed)..consumed {
             cx.worked = true;
@@ -216,7 +216,7 @@ impl ChannelSender {
     }
 
     /// Fails a send, and takes its message back unless the reader has begun on it.
-    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16, reason: ErrorKind) {
+    pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16, reason: ErrorKind) {
         if owner.has(op) {
             owner.abort(cx, op, reason);
             return self.settle(cx, owner, op);
@@ -237,7 +237,7 @@ impl ChannelSender {
 
     /// A send's parcel has a result.
     #[inline]
-    pub(crate) fn settle(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) {
+    pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         if let Some(link) = cx.op(op).link {
             cx.lane.ops.queues.remove(&mut self.links[link].queue, op);
         }
@@ -246,7 +246,7 @@ impl ChannelSender {
 }
 
 #[inline(always)]
-fn fits_in_frame(cx: &mut Context<'_>, op: u16) -> bool {
+fn fits_in_frame(cx: &mut LinkContext<'_>, op: u16) -> bool {
     let send = cx.op(op);
     send.buffer.len <= MAX_INLINE_BYTES && !send.buffer.on_gpu && matches!(send.path, None | Some(Path::Inline))
 }

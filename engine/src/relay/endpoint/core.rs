@@ -4,7 +4,7 @@ use super::dialer::Dialer;
 use super::forms::Forms;
 use crate::error::{ErrorKind, Result};
 use crate::ops::{Action, Command, Flags, Notice};
-use crate::relay::context::{ActiveOps, Context, Role};
+use crate::relay::context::{ActiveOps, LinkContext, Role};
 use crate::relay::limits::PASS_BYTES;
 use crate::relay::link::Link;
 use crate::relay::links::Links;
@@ -28,7 +28,7 @@ pub(crate) struct EndpointCore {
     active: ActiveOps,
 }
 
-/// The parts of an endpoint that act. Each owns its state, and borrows the rest through a [`Context`].
+/// The parts of an endpoint that act. Each owns its state, and borrows the rest through a [`LinkContext`].
 pub(crate) struct EndpointParts {
     /// First, so that the agent drops before the pools that it has registered.
     nixl: Option<Box<NixlCore>>,
@@ -43,9 +43,9 @@ impl EndpointCore {
     }
 
     #[inline(always)]
-    pub(crate) fn enter<'a>(&'a mut self, lane: &'a mut Resources) -> (&'a mut EndpointParts, Context<'a>) {
+    pub(crate) fn enter<'a>(&'a mut self, lane: &'a mut Resources) -> (&'a mut EndpointParts, LinkContext<'a>) {
         let Self { parts, links, active } = self;
-        (parts, Context { lane, links, active, budget_bytes: PASS_BYTES, worked: false })
+        (parts, LinkContext { lane, links, active, budget_bytes: PASS_BYTES, worked: false })
     }
 
     pub(crate) fn is_releasing(&self) -> bool {
@@ -83,7 +83,7 @@ impl EndpointCore {
 impl EndpointParts {
     /// Starts an operation that has been made active. `link` is its peer's, if the command names one.
     #[inline(always)]
-    pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: Option<u16>, command: &Command) {
+    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, command: &Command) {
         let (op, forms, is_ordered) = (command.op, &mut self.forms, command.flags.has(Flags::ORDERED));
         if is_ordered {
             cx.budget_bytes = usize::MAX;
@@ -121,7 +121,7 @@ impl EndpointParts {
 
     /// Finds a get's link, connecting on first use.
     #[inline]
-    fn start_get(&mut self, cx: &mut Context<'_>, op: u16) {
+    fn start_get(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         let (forms, owner) = (&mut self.forms, cx.lane.ops.arguments(op).ticket().owner);
         if let Some(link) = cx.links.to_incarnation(owner) {
             return forms.ticket_receiver.start(cx, &mut forms.reader, link, op);
@@ -134,7 +134,7 @@ impl EndpointParts {
 
     /// A stream can safely wait only for work that is queued already. Holding it on a flag
     /// instead deadlocks as soon as the caller frees memory or loads a kernel.
-    fn order_or_refuse(&mut self, cx: &mut Context<'_>, op: u16) {
+    fn order_or_refuse(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         if let Some(Role::Recv(_)) = cx.role(op) {
             self.forms.hurry_recv(cx, op);
         }
@@ -148,7 +148,7 @@ impl EndpointParts {
     }
 
     /// Fails an active operation, unless its result is known already.
-    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, op: u16, reason: ErrorKind) {
+    pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, op: u16, reason: ErrorKind) {
         if cx.op(op).role == Role::Connect {
             self.dialer.stop_connect(cx, op);
         }
@@ -156,7 +156,7 @@ impl EndpointParts {
     }
 
     #[inline(always)]
-    pub(crate) fn pass(&mut self, cx: &mut Context<'_>) {
+    pub(crate) fn pass(&mut self, cx: &mut LinkContext<'_>) {
         if self.nixl.is_some() {
             self.pass_with_nixl(cx)
         } else {
@@ -177,7 +177,7 @@ impl EndpointParts {
     }
 
     #[inline(never)]
-    fn pass_with_nixl(&mut self, cx: &mut Context<'_>) {
+    fn pass_with_nixl(&mut self, cx: &mut LinkContext<'_>) {
         self.with_agent(|parts, state| {
             let Some(state) = state else { return parts.forms.pass(cx) };
             parts.receive(cx, state);
@@ -195,12 +195,12 @@ impl EndpointParts {
 
     /// Sends at once what a command has led to. Links on this host need no such step.
     #[inline(never)]
-    pub(crate) fn flush(&mut self, cx: &mut Context<'_>) {
+    pub(crate) fn flush(&mut self, cx: &mut LinkContext<'_>) {
         self.nixl.iter_mut().for_each(|nixl| nixl.liveness.note_activity());
         self.with_agent(|parts, state| state.into_iter().for_each(|state| parts.push_out(cx, state)));
     }
 
-    fn receive(&mut self, cx: &mut Context<'_>, state: &mut AgentState) {
+    fn receive(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState) {
         state.poll();
         // The inbox may have notifications for these.
         while let Some((link, purpose)) = state.arrivals.pop_front() {
@@ -213,7 +213,7 @@ impl EndpointParts {
         }
     }
 
-    fn push_out(&mut self, cx: &mut Context<'_>, state: &mut AgentState) {
+    fn push_out(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState) {
         self.transmit(cx, state);
         if self.nixl.as_mut().is_some_and(|nixl| nixl.advance_reads(cx, state, &mut self.forms.reader)) {
             self.apply_nixl_events(cx);
@@ -221,11 +221,11 @@ impl EndpointParts {
         }
     }
 
-    fn transmit(&mut self, cx: &mut Context<'_>, state: &mut AgentState) {
+    fn transmit(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState) {
         self.nixl.iter_mut().for_each(|nixl| nixl.transmit(cx, state, &self.forms.owner));
     }
 
-    fn apply_nixl_events(&mut self, cx: &mut Context<'_>) {
+    fn apply_nixl_events(&mut self, cx: &mut LinkContext<'_>) {
         for event in self.nixl.iter_mut().flat_map(|nixl| nixl.events.drain(..)) {
             match event {
                 NixlEvent::Returned { op } => self.forms.settle(cx, op),
@@ -237,7 +237,7 @@ impl EndpointParts {
 
 /// Peers coming and going.
 impl EndpointParts {
-    pub(crate) fn on_message(&mut self, cx: &mut Context<'_>, message: ToEndpoint) {
+    pub(crate) fn on_message(&mut self, cx: &mut LinkContext<'_>, message: ToEndpoint) {
         match message {
             ToEndpoint::Open => unreachable!("the relay takes a new endpoint in"),
             ToEndpoint::Linked(link, purpose) => self.admit(cx, link, purpose),
@@ -273,7 +273,7 @@ impl EndpointParts {
     }
 
     /// Takes in a link whose handshake has ended.
-    fn admit(&mut self, cx: &mut Context<'_>, link: Box<Link>, purpose: Option<DialPurpose>) {
+    fn admit(&mut self, cx: &mut LinkContext<'_>, link: Box<Link>, purpose: Option<DialPurpose>) {
         let link = cx.links.insert(link);
         self.forms.add_link(link);
         self.nixl.iter_mut().for_each(|nixl| nixl.add_link(cx, link));
@@ -294,7 +294,7 @@ impl EndpointParts {
         }
     }
 
-    fn end_dial(&mut self, cx: &mut Context<'_>, purpose: DialPurpose, result: Result<u16>) {
+    fn end_dial(&mut self, cx: &mut LinkContext<'_>, purpose: DialPurpose, result: Result<u16>) {
         match purpose {
             DialPurpose::Connect { op, .. } if Dialer::is_wanted(cx, purpose) => {
                 self.dialer.end_connect(cx, op, result)
@@ -308,7 +308,7 @@ impl EndpointParts {
     }
 
     /// Ends a connection, and takes back whatever the peer holds.
-    fn disconnect(&mut self, cx: &mut Context<'_>, link: u16, reason: ErrorKind) {
+    fn disconnect(&mut self, cx: &mut LinkContext<'_>, link: u16, reason: ErrorKind) {
         self.forms.detach(cx, link);
         self.forms.reclaim(cx, cx.links[link].claimant, Some(link), reason);
         self.forms.owner.pools.gauges.peers.sub(1);
@@ -317,7 +317,7 @@ impl EndpointParts {
 
     /// Disconnects the faulty links, and frees the detached ones that nothing needs.
     #[cold]
-    fn sweep(&mut self, cx: &mut Context<'_>) {
+    fn sweep(&mut self, cx: &mut LinkContext<'_>) {
         for link in cx.links.indices() {
             cx.links.fault(link).into_iter().for_each(|reason| self.disconnect(cx, link, reason));
         }
@@ -326,7 +326,7 @@ impl EndpointParts {
     }
 
     /// Drops every peer and fails every operation. Reservations and loans stay until their holders let go.
-    pub(crate) fn close(&mut self, cx: &mut Context<'_>) {
+    pub(crate) fn close(&mut self, cx: &mut LinkContext<'_>) {
         cx.links.is_closed = true;
         let agent = self.nixl.as_ref().map(|nixl| nixl.agent.clone());
         let mut state = agent.as_ref().map(|agent| agent.lock());

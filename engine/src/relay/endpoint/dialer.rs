@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::{Path, Subject};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::to_endpoint::DialPurpose;
 use crate::relay::transport::nixl::config::lacks_nixl;
 use crate::relay::transport::nixl::to_control::{DialTarget, ToNixlControl};
@@ -24,13 +24,13 @@ impl Dialer {
         Self { nixl, owners: Vec::new() }
     }
 
-    pub(crate) fn start_connect(&self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn start_connect(&self, cx: &mut LinkContext<'_>, op: u16) {
         let purpose = purpose_of(cx, op);
         self.dial(cx, op, purpose).unwrap_or_else(|error| cx.fail(op, error));
     }
 
     /// Has the owner of a get's ticket connected to, unless that is under way.
-    pub(crate) fn dial_owner(&mut self, cx: &mut Context<'_>, op: u16, owner: u64) -> Result<()> {
+    pub(crate) fn dial_owner(&mut self, cx: &mut LinkContext<'_>, op: u16, owner: u64) -> Result<()> {
         if !self.owners.contains(&owner) {
             self.dial(cx, op, DialPurpose::Get { owner })?;
             self.owners.push(owner);
@@ -43,7 +43,7 @@ impl Dialer {
         self.owners.retain(|&other| other != owner);
     }
 
-    fn dial(&self, cx: &mut Context<'_>, op: u16, purpose: DialPurpose) -> Result<()> {
+    fn dial(&self, cx: &mut LinkContext<'_>, op: u16, purpose: DialPurpose) -> Result<()> {
         let mut may_use_shm = !matches!(cx.op(op).path, Some(Path::Nixl | Path::NixlStaged));
         let target = match &mut cx.lane.ops.arguments(op).subject {
             Subject::Metadata(bytes) => DialTarget::Metadata(Arc::new(Metadata::decode(&std::mem::take(bytes))?)),
@@ -63,13 +63,13 @@ impl Dialer {
     }
 
     /// Whether something still waits for a connection.
-    pub(crate) fn is_wanted(cx: &Context<'_>, purpose: DialPurpose) -> bool {
+    pub(crate) fn is_wanted(cx: &LinkContext<'_>, purpose: DialPurpose) -> bool {
         let DialPurpose::Connect { op, generation } = purpose else { return true };
         cx.active.by_slot.get(op).is_some_and(|active| (active.role, active.generation) == (Role::Connect, generation))
     }
 
     /// Keeps the reason, in case the connect runs out of time.
-    pub(crate) fn on_try_failed(cx: &mut Context<'_>, purpose: DialPurpose, error: &Error) {
+    pub(crate) fn on_try_failed(cx: &mut LinkContext<'_>, purpose: DialPurpose, error: &Error) {
         if let DialPurpose::Connect { op, .. } = purpose
             && Self::is_wanted(cx, purpose)
         {
@@ -78,7 +78,7 @@ impl Dialer {
     }
 
     /// Completes a connect with its link.
-    pub(crate) fn end_connect(&self, cx: &mut Context<'_>, op: u16, result: Result<u16>) {
+    pub(crate) fn end_connect(&self, cx: &mut LinkContext<'_>, op: u16, result: Result<u16>) {
         match result {
             Ok(link) => {
                 cx.lane.ops.outcome(op).peer = cx.links[link].peer;
@@ -92,13 +92,13 @@ impl Dialer {
     }
 
     /// Tells the control threads to give up on a connect.
-    pub(crate) fn stop_connect(&self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn stop_connect(&self, cx: &mut LinkContext<'_>, op: u16) {
         let purpose = purpose_of(cx, op);
         cx.links.control.post(ToControl::StopDialing(cx.links.endpoint, purpose));
         self.nixl.iter().for_each(|nixl| nixl.post(ToNixlControl::StopDialing(purpose)));
     }
 }
 
-fn purpose_of(cx: &mut Context<'_>, op: u16) -> DialPurpose {
+fn purpose_of(cx: &mut LinkContext<'_>, op: u16) -> DialPurpose {
     DialPurpose::Connect { op, generation: cx.op(op).generation }
 }

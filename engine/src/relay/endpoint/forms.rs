@@ -5,7 +5,7 @@ use crate::error::{ErrorKind, Result};
 use crate::ops::Sink;
 use crate::relay::channel::receiver::ChannelReceiver;
 use crate::relay::channel::sender::ChannelSender;
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::lease::owner::{LayersUpdate, LeaseOwner};
 use crate::relay::lease::reader::LeaseReader;
 use crate::relay::limits::RETURNS_PER_PASS;
@@ -40,25 +40,25 @@ impl Forms {
         })
     }
 
-    pub(crate) fn start_offer(&mut self, cx: &mut Context<'_>, op: u16, readers: u32, layers_ready: u32) {
+    pub(crate) fn start_offer(&mut self, cx: &mut LinkContext<'_>, op: u16, readers: u32, layers_ready: u32) {
         if let Some(leases) = made_once(&mut self.lease_owner, cx, op, LeaseOwner::new) {
             leases.start_offer(cx, op, readers, layers_ready);
         }
     }
 
-    pub(crate) fn start_layers_update(&mut self, cx: &mut Context<'_>, op: u16, update: LayersUpdate) {
+    pub(crate) fn start_layers_update(&mut self, cx: &mut LinkContext<'_>, op: u16, update: LayersUpdate) {
         made(&mut self.lease_owner).start_update(cx, op, update);
     }
 
     /// Starts a pull, a renewal or a release.
-    pub(crate) fn start_lease_request(&mut self, cx: &mut Context<'_>, link: u16, op: u16, duration_ns: u64) {
+    pub(crate) fn start_lease_request(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, duration_ns: u64) {
         if let Some(leases) = made_once(&mut self.lease_reader, cx, op, LeaseReader::new) {
             leases.start(cx, link, op, duration_ns);
         }
     }
 
     /// Lets an ordered receive find its message and queue its whole copy, if it can now.
-    pub(crate) fn hurry_recv(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn hurry_recv(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         match cx.op(op).link {
             Some(link) => self.channel_receiver.serve(cx, &mut self.reader, link),
             None => self.pass(cx),
@@ -72,12 +72,12 @@ impl Forms {
     }
 
     /// Whether the copy of an operation's every byte has been started.
-    pub(crate) fn has_queued_all(&self, cx: &mut Context<'_>, op: u16) -> bool {
+    pub(crate) fn has_queued_all(&self, cx: &mut LinkContext<'_>, op: u16) -> bool {
         self.owner.is_queued(op) || self.reader.is_queued(op) || self.channel_receiver.is_copying_inline(cx, op)
     }
 
     /// How much longer an operation at its deadline gets, if it gets any. A stream never waits longer.
-    pub(crate) fn grace_ns(&mut self, cx: &mut Context<'_>, op: u16) -> Option<u64> {
+    pub(crate) fn grace_ns(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
         match cx.role(op).filter(|_| !cx.is_ordered(op))? {
             Role::Recv(_) if self.channel_receiver.is_copying_inline(cx, op) => Some(GRACE_NS),
             Role::Recv(_) | Role::Get(_) => self.reader.grace_ns(cx, op),
@@ -86,7 +86,7 @@ impl Forms {
     }
 
     /// Fails an operation, unless its result is known already.
-    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, op: u16, reason: ErrorKind) {
+    pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, op: u16, reason: ErrorKind) {
         let owner = &mut self.owner;
         match cx.op(op).role {
             Role::Reservation | Role::Loan => {}
@@ -101,13 +101,13 @@ impl Forms {
         }
     }
 
-    fn end_read(&mut self, cx: &mut Context<'_>, op: u16, status: Result<(), ErrorKind>) {
+    fn end_read(&mut self, cx: &mut LinkContext<'_>, op: u16, status: Result<(), ErrorKind>) {
         let step = self.reader.end_any(cx, op, status);
         self.on_read_step(cx, op, step);
     }
 
     /// Tells the form that started a read how that stands.
-    pub(crate) fn on_read_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+    pub(crate) fn on_read_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         match cx.op(op).role {
             Role::Recv(_) => self.channel_receiver.on_step(cx, op, step),
             Role::Get(_) => self.ticket_receiver.on_step(cx, op, step),
@@ -118,7 +118,7 @@ impl Forms {
 
     /// Tells the form that made a parcel that this has a result.
     #[inline]
-    pub(crate) fn settle(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         match cx.op(op).role {
             Role::Send => self.channel_sender.settle(cx, &mut self.owner, op),
             Role::Put => self.ticket_sender.settle(cx, &mut self.owner, op),
@@ -127,7 +127,7 @@ impl Forms {
     }
 
     /// Ends a reservation, or a loan once its gate is open.
-    pub(crate) fn end_hold(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn end_hold(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         if cx.op(op).role == Role::Reservation {
             return self.ticket_sender.end_reservation(cx, &mut self.owner, op);
         }
@@ -138,7 +138,7 @@ impl Forms {
     }
 
     /// The GPU has copied an operation's first `progress` bytes.
-    pub(crate) fn on_copied(&mut self, cx: &mut Context<'_>, op: u16, progress: usize) {
+    pub(crate) fn on_copied(&mut self, cx: &mut LinkContext<'_>, op: u16, progress: usize) {
         if self.owner.has(op) {
             if self.owner.on_copied(cx, op, progress) {
                 self.settle(cx, op);
@@ -152,7 +152,7 @@ impl Forms {
     }
 
     /// The caller's stream has reached the point where an operation may start.
-    pub(crate) fn on_gate_opened(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn on_gate_opened(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         match (cx.op(op).role, cx.op(op).link) {
             (Role::Put, _) if self.owner.has_result(op) => {}
             (Role::Put | Role::Reserve, _) => self.ticket_sender.admit(cx, &mut self.owner, op),
@@ -175,7 +175,7 @@ impl Forms {
     }
 
     #[inline]
-    pub(crate) fn pass(&mut self, cx: &mut Context<'_>) {
+    pub(crate) fn pass(&mut self, cx: &mut LinkContext<'_>) {
         if self.listens_to_all() {
             let count = cx.links.live_count();
             let first = self.channel_receiver.first_turn(cx).min(count);
@@ -198,7 +198,7 @@ impl Forms {
 
     /// Returns come first, since they free the credit that sends wait for.
     #[inline(always)]
-    fn poll_link(&mut self, cx: &mut Context<'_>, link: u16) {
+    fn poll_link(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         if cx.links[link].rings.returns_in.peek().is_some() {
             self.collect_returns(cx, link, RETURNS_PER_PASS);
         }
@@ -221,7 +221,7 @@ impl Forms {
     }
 
     #[inline(always)]
-    fn poll_leases(&mut self, cx: &mut Context<'_>, link: u16) {
+    fn poll_leases(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         if let Some(leases) = &mut self.lease_owner {
             leases.serve(cx, &mut self.owner, link);
         }
@@ -230,7 +230,7 @@ impl Forms {
         }
     }
 
-    fn collect_returns(&mut self, cx: &mut Context<'_>, link: u16, most: usize) {
+    fn collect_returns(&mut self, cx: &mut LinkContext<'_>, link: u16, most: usize) {
         for _ in 0..most {
             let Some(message) = cx.links[link].rings.returns_in.pop() else { break };
             cx.worked = true;
@@ -254,7 +254,7 @@ impl Forms {
     }
 
     /// A peer may read a message and exit at once. What it said before it went still counts.
-    pub(crate) fn drain_before_close(&mut self, cx: &mut Context<'_>, link: u16) {
+    pub(crate) fn drain_before_close(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         // This is bounded, since a peer that only closed its socket could write for ever.
         self.collect_returns(cx, link, 4 * self.owner.table.slots + RETURNS_PER_PASS);
         self.channel_sender.collect_acknowledgements(cx, link);
@@ -262,14 +262,14 @@ impl Forms {
     }
 
     /// Stops listening to a link. Its operations are left to be aborted.
-    pub(crate) fn detach(&mut self, cx: &mut Context<'_>, link: u16) {
+    pub(crate) fn detach(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         cx.links.detach(cx.lane, link);
         self.owner.claimants.remove(cx.links[link].claimant);
         self.lease_reader.iter_mut().for_each(|leases| leases.on_detached(cx, link));
     }
 
     /// Fails the operations whose parcels a peer has claimed, and those that are bound to its link.
-    pub(crate) fn reclaim(&mut self, cx: &mut Context<'_>, claimant: u16, link: Option<u16>, reason: ErrorKind) {
+    pub(crate) fn reclaim(&mut self, cx: &mut LinkContext<'_>, claimant: u16, link: Option<u16>, reason: ErrorKind) {
         self.owner.claimants.remove(claimant);
         for op in cx.active.by_slot.slots() {
             let is_bound = cx.active.by_slot.get(op).is_some_and(|active| link.is_some() && active.link == link);
@@ -286,9 +286,9 @@ impl Forms {
 /// A part that is made on first use. If there is no memory for it, `op` fails.
 fn made_once<'a, T>(
     part: &'a mut Option<Box<T>>,
-    cx: &mut Context<'_>,
+    cx: &mut LinkContext<'_>,
     op: u16,
-    make: fn(&Context<'_>, usize) -> Result<Box<T>>,
+    make: fn(&LinkContext<'_>, usize) -> Result<Box<T>>,
 ) -> Option<&'a mut T> {
     if part.is_none() {
         match make(cx, cx.lane.ops.slots()) {

@@ -29,7 +29,7 @@ use crate::relay::wire::parcel_table::{ParcelTable, parcel_id};
 use crate::relay::wire::ticket::Ticket;
 use crate::sys::cpu::CpuMask;
 use crate::sys::random;
-use crate::sys::socket::Listener;
+use crate::sys::socket::UnixListener;
 use crate::threads::Mailbox;
 
 const DEFAULT_DEVICE_POOL_BYTES: usize = 256 << 20;
@@ -83,7 +83,7 @@ fn listen(
     incarnation: u64,
     config: &EndpointConfig,
     nixl: Option<&NixlConfig>,
-) -> Result<(Listener, Option<MetadataListener>)> {
+) -> Result<(UnixListener, Option<MetadataListener>)> {
     let (local, on_network) = match nixl {
         Some(nixl) if address.is_on_network() => {
             (Address::anonymous(incarnation)?, Some(MetadataListener::bind(&address, nixl)?))
@@ -95,7 +95,7 @@ fn listen(
         }
         _ => (address, None),
     };
-    let listener = Listener::bind(&local.location(), !config.allowed_users.is_empty());
+    let listener = UnixListener::bind(&local.location(), !config.allowed_users.is_empty());
     Ok((listener.map_err(|cause| local.cannot_listen(cause))?, on_network))
 }
 

@@ -7,7 +7,7 @@ use super::offers::{KeyState, OfferState, OfferTable};
 use crate::error::{ErrorKind, Result};
 use crate::memory::ValidSpan;
 use crate::ops::{Flags, OpMap, Path, Peer, Steps};
-use crate::relay::context::{ActiveOp, Context, Role};
+use crate::relay::context::{ActiveOp, LinkContext, Role};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::transfer::CallerMemory;
@@ -69,7 +69,7 @@ fn watch_bit(counter: u8) -> (usize, u64) {
 
 /// What the caller asks for.
 impl LeaseOwner {
-    pub(crate) fn new(cx: &Context<'_>, slots: usize) -> Result<Box<Self>> {
+    pub(crate) fn new(cx: &LinkContext<'_>, slots: usize) -> Result<Box<Self>> {
         let mut readers = PerLink::default();
         cx.links.indices().for_each(|link| readers.reset(link));
         Ok(Box::new(Self {
@@ -85,7 +85,7 @@ impl LeaseOwner {
         self.readers.reset(link);
     }
 
-    pub(crate) fn start_offer(&mut self, cx: &mut Context<'_>, op: u16, readers: u32, layers_ready: u32) {
+    pub(crate) fn start_offer(&mut self, cx: &mut LinkContext<'_>, op: u16, readers: u32, layers_ready: u32) {
         let key_hash = self.offers.hash(cx.lane.ops.arguments(op).key());
         match self.offers.open(op, key_hash, readers, layers_ready) {
             Ok(()) => self.announce_change(cx, op),
@@ -94,7 +94,7 @@ impl LeaseOwner {
     }
 
     /// Wakes the readers that wait for this offer.
-    pub(crate) fn announce_change(&mut self, cx: &mut Context<'_>, offer: u16) {
+    pub(crate) fn announce_change(&mut self, cx: &mut LinkContext<'_>, offer: u16) {
         let counter = self.offers[offer].key_hash as u8;
         let (word, bit) = watch_bit(counter);
         for position in 0..cx.links.live_count() {
@@ -108,7 +108,7 @@ impl LeaseOwner {
         }
     }
 
-    pub(crate) fn start_update(&mut self, cx: &mut Context<'_>, op: u16, update: LayersUpdate) {
+    pub(crate) fn start_update(&mut self, cx: &mut LinkContext<'_>, op: u16, update: LayersUpdate) {
         self.updates.insert(op, update);
         if !cx.lane.ops.is_gated(op) {
             self.apply_update(cx, op);
@@ -116,7 +116,7 @@ impl LeaseOwner {
     }
 
     /// Runs an `offer_layers` whose gate is open.
-    pub(crate) fn apply_update(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn apply_update(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         let LayersUpdate { offer, offer_generation, layers_ready } = self.updates[op];
         if !self.is_open(cx, offer) || cx.op(offer).generation != offer_generation {
             return cx.finish(op, Err(ErrorKind::Stale));
@@ -126,14 +126,14 @@ impl LeaseOwner {
         cx.finish(op, Ok(()));
     }
 
-    fn is_open(&self, cx: &Context<'_>, op: u16) -> bool {
+    fn is_open(&self, cx: &LinkContext<'_>, op: u16) -> bool {
         cx.role(op) == Some(Role::Offer) && self.offers[op].state == OfferState::Open
     }
 
     /// Ends an offer unless it has ended, and cuts short the pulls that are reading it.
     pub(crate) fn end_offer(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelOwner,
         op: u16,
         status: Result<(), ErrorKind>,
@@ -155,7 +155,7 @@ impl LeaseOwner {
     }
 
     /// An offer that has failed is `held` while the GPU still gathers from it, and any other waits for that.
-    fn settle_offer(&mut self, cx: &mut Context<'_>, op: u16) {
+    fn settle_offer(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         let OfferState::Ended(status) = self.offers[op].state else { return };
         if self.offers[op].serves == 0 {
             cx.finish(op, status);
@@ -166,7 +166,7 @@ impl LeaseOwner {
     }
 
     /// A reader that has gone releases what it had begun on.
-    pub(crate) fn lose_reader(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, peer: Peer) {
+    pub(crate) fn lose_reader(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner, peer: Peer) {
         for op in cx.active.by_slot.slots() {
             if self.is_open(cx, op) && self.offers[op].readers.contains(&(peer, false)) {
                 self.offers[op].has_lost_reader = true;
@@ -175,7 +175,7 @@ impl LeaseOwner {
         }
     }
 
-    fn count_release(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, offer: u16, peer: Peer) {
+    fn count_release(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner, offer: u16, peer: Peer) {
         let record = &mut self.offers[offer];
         record.readers.iter_mut().filter(|(reader, _)| *reader == peer).for_each(|(_, released)| *released = true);
         record.releases_left -= 1;
@@ -190,7 +190,7 @@ impl LeaseOwner {
 impl LeaseOwner {
     /// Answers a link's question, and carries on with its parcel.
     #[inline]
-    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, link: u16) {
+    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner, link: u16) {
         let reader = &self.readers[link];
         if reader.serving.ops().is_none() && cx.links[link].rings.their_leases().question.stamp() != reader.taken_stamp
         {
@@ -204,7 +204,7 @@ impl LeaseOwner {
         }
     }
 
-    fn take_question(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, link: u16) {
+    fn take_question(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner, link: u16) {
         let Some(serve) = cx.lane.begin_internal() else { return self.end_stalled_serve(cx, parcels) };
         let (mut question, slot) = (Question::new_zeroed(), &cx.links[link].rings.their_leases().question);
         (self.readers[link].taken_stamp, self.readers[link].stall) = (slot.stamp(), None);
@@ -222,7 +222,7 @@ impl LeaseOwner {
     /// A question waits, and every slot serves another reader. Stopped readers would keep theirs for
     /// ever, so one whose parcel has not moved for long loses its pull.
     #[cold]
-    fn end_stalled_serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner) {
+    fn end_stalled_serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner) {
         let now_ns = now_ns();
         if self.stall_check_at_ns <= now_ns {
             let stalled = cx.links.indices().find_map(|link| {
@@ -241,13 +241,13 @@ impl LeaseOwner {
         cx.links.wake_by(self.stall_check_at_ns);
     }
 
-    fn answer(&self, cx: &mut Context<'_>, link: u16, answer: Answer) {
+    fn answer(&self, cx: &mut LinkContext<'_>, link: u16, answer: Answer) {
         cx.links[link].rings.our_leases().answer.post(self.readers[link].taken_stamp, answer.as_bytes());
         cx.links.owe_wake(link);
     }
 
     /// Tells the reader to ask again when something has changed under this key.
-    fn not_yet(&mut self, cx: &Context<'_>, link: u16, key_hash: u64) -> Answer {
+    fn not_yet(&mut self, cx: &LinkContext<'_>, link: u16, key_hash: u64) -> Answer {
         let counter = key_hash as u8;
         let (word, bit) = watch_bit(counter);
         self.readers[link].watched[word] |= bit;
@@ -258,7 +258,7 @@ impl LeaseOwner {
     /// The answer to a question, or None if `serve` has been started, and will answer once it has credit.
     fn consider(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelOwner,
         link: u16,
         question: &Question,
@@ -289,7 +289,7 @@ impl LeaseOwner {
 
     fn consider_pull(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelOwner,
         link: u16,
         question: &Question,
@@ -319,7 +319,7 @@ impl LeaseOwner {
 
     fn begin_serve(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelOwner,
         (link, serve): (u16, u16),
         path: Path,
@@ -335,7 +335,7 @@ impl LeaseOwner {
 
     fn gather(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelOwner,
         link: u16,
         serve: u16,
@@ -355,7 +355,7 @@ impl LeaseOwner {
 
     pub(crate) fn abort_serve(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelOwner,
         serve: u16,
         reason: ErrorKind,
@@ -365,7 +365,7 @@ impl LeaseOwner {
     }
 
     /// The parcel of `serve` has a result. Once nothing reads the offer's blocks for it, the link may ask again.
-    pub(crate) fn settle_serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelOwner, serve: u16) {
+    pub(crate) fn settle_serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner, serve: u16) {
         let Some(link) = cx.op(serve).link else { return };
         let settlement = parcels.settle(cx, serve);
         if !settlement.is_over {
@@ -388,7 +388,7 @@ impl LeaseOwner {
 /// Checks a pull's question against its offer, and makes the plan of `serve` the blocks of this
 /// round. Returns their size, or None if no layer that is asked for is ready.
 fn plan_round(
-    cx: &mut Context<'_>,
+    cx: &mut LinkContext<'_>,
     question: &Question,
     layers_end: u32,
     (serve, offer): (u16, u16),

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use super::order::KeyOrder;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::{Flags, OpMap, OpQueue, Path};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
 use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
@@ -63,7 +63,7 @@ pub(crate) struct LeaseReader {
 }
 
 impl LeaseReader {
-    pub(crate) fn new(cx: &Context<'_>, slots: usize) -> Result<Box<Self>> {
+    pub(crate) fn new(cx: &LinkContext<'_>, slots: usize) -> Result<Box<Self>> {
         let mut links = PerLink::default();
         cx.links.indices().for_each(|link| links.reset(link));
         Ok(Box::new(Self {
@@ -78,7 +78,7 @@ impl LeaseReader {
         self.links.reset(link);
     }
 
-    pub(crate) fn start(&mut self, cx: &mut Context<'_>, link: u16, op: u16, duration_ns: u64) {
+    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, duration_ns: u64) {
         let key_hash = self.hasher.hash(cx.lane.ops.arguments(op).key());
         let layer = if cx.op(op).role == Role::Pull { next_layer(cx, op, 0).unwrap_or(0) } else { 0 };
         self.order.push(op, (link, key_hash), cx.op(op).role == Role::EndLease);
@@ -96,7 +96,7 @@ impl LeaseReader {
 
     /// Takes a link's answer, reads on in its parcel, and asks the next question.
     #[inline]
-    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelReader, link: u16) {
+    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
         let requests = &self.links[link];
         if matches!(requests.turn, Turn::Asked(_) | Turn::Orphaned)
             && cx.links[link].rings.their_leases().answer.stamp() == requests.asked_stamp
@@ -115,7 +115,7 @@ impl LeaseReader {
 
     /// If the turn is free, gives it to the first request that may ask.
     #[inline]
-    fn ask_next(&mut self, cx: &mut Context<'_>, link: u16) {
+    fn ask_next(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         let requests = &mut self.links[link];
         if requests.turn != Turn::Free || requests.queue.is_empty() {
             return;
@@ -131,13 +131,13 @@ impl LeaseReader {
         }
     }
 
-    fn may_ask(&self, cx: &Context<'_>, link: u16, op: u16) -> bool {
+    fn may_ask(&self, cx: &LinkContext<'_>, link: u16, op: u16) -> bool {
         let (request, mailbox) = (&self.requests[op], cx.links[link].rings.their_leases());
         let is_waiting = request.waits_for.is_some_and(|(counter, count)| mailbox.count(counter) == count);
         !is_waiting && self.order.may_ask(op) && !cx.lane.ops.is_gated(op)
     }
 
-    fn ask(&mut self, cx: &mut Context<'_>, link: u16, op: u16) {
+    fn ask(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) {
         let (role, path, request) = (cx.op(op).role, cx.op(op).path, &mut self.requests[op]);
         let verb = match role {
             Role::Pull => verb::PULL,
@@ -162,7 +162,7 @@ impl LeaseReader {
         cx.worked = true;
     }
 
-    fn take_answer(&mut self, cx: &mut Context<'_>, parcels: &mut ParcelReader, link: u16) {
+    fn take_answer(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
         let mut answer = Answer::default();
         cx.links[link].rings.their_leases().answer.read(answer.as_mut_bytes());
         cx.worked = true;
@@ -190,7 +190,7 @@ impl LeaseReader {
 
     /// The answer holds for every pull under the same key that needs a layer which is not ready.
     /// Those behind it were made before the answer came, but the counter covers what has changed.
-    fn await_change(&mut self, cx: &Context<'_>, link: u16, op: u16, answer: &Answer) {
+    fn await_change(&mut self, cx: &LinkContext<'_>, link: u16, op: u16, answer: &Answer) {
         let mut next = Some(op);
         if answer.generation != 0 {
             self.requests[op].offer_generation = answer.generation;
@@ -210,7 +210,7 @@ impl LeaseReader {
 
     fn start_round(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         parcels: &mut ParcelReader,
         link: u16,
         op: u16,
@@ -236,7 +236,7 @@ impl LeaseReader {
     }
 
     /// Acts on how a request, or the round that it reads, stands.
-    pub(crate) fn on_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+    pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         match step {
             ReadStep::Ended { status: Ok(()), .. } if self.start_next_round(cx, op) => {}
             // The owner takes a parcel back only when its offer ends.
@@ -249,7 +249,7 @@ impl LeaseReader {
     }
 
     /// A round has been read and returned. Says whether the pull needs another.
-    fn start_next_round(&mut self, cx: &mut Context<'_>, op: u16) -> bool {
+    fn start_next_round(&mut self, cx: &mut LinkContext<'_>, op: u16) -> bool {
         let request = &mut self.requests[op];
         request.first_block += request.block_count;
         if request.first_block == cx.lane.ops.plan(op).source.ids.len() {
@@ -261,7 +261,7 @@ impl LeaseReader {
     }
 
     /// Completes a request, which gives up its turn if it has it.
-    fn end(&mut self, cx: &mut Context<'_>, op: u16, status: Result<(), ErrorKind>, is_touched: bool) {
+    fn end(&mut self, cx: &mut LinkContext<'_>, op: u16, status: Result<(), ErrorKind>, is_touched: bool) {
         if let Some(cause) = status.err().and_then(|reason| self.cause_of(op, reason)) {
             cx.lane.ops.explain(op, cause);
         }
@@ -299,7 +299,7 @@ impl LeaseReader {
     }
 
     /// No answer will come over a link that is detached.
-    pub(crate) fn on_detached(&mut self, cx: &mut Context<'_>, link: u16) {
+    pub(crate) fn on_detached(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         if self.links[link].turn == Turn::Orphaned {
             self.links[link].turn = Turn::Free;
             cx.links.remove_user(link);
@@ -308,14 +308,14 @@ impl LeaseReader {
 }
 
 /// Gives back the parcel of an answer, if it has one.
-fn return_unread(cx: &mut Context<'_>, link: u16, answer: &Answer) {
+fn return_unread(cx: &mut LinkContext<'_>, link: u16, answer: &Answer) {
     if answer.reply == reply::PARCEL {
         cx.links.give_back(link, answer.parcel(), Verdict::Abandoned);
     }
 }
 
 /// The first layer from `start` on that a pull wants.
-fn next_layer(cx: &mut Context<'_>, op: u16, start: u32) -> Option<u32> {
+fn next_layer(cx: &mut LinkContext<'_>, op: u16, start: u32) -> Option<u32> {
     let plan = cx.lane.ops.plan(op);
     plan.cache.as_ref()?.first_layer(plan.terms.group, start.max(plan.terms.layers.start)..plan.terms.layers.end)
 }

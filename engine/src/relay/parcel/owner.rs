@@ -13,7 +13,7 @@ use super::transfer::{CallerMemory, Flow, Transfer};
 use crate::error::{ErrorKind, Result};
 use crate::memory::Span;
 use crate::ops::{OpMap, Steps};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{PASS_BYTES, gpu_chunk_bytes, host_chunk_bytes};
 use crate::relay::wire::link_segment::work;
 use crate::relay::wire::parcel_table::{ParcelTable, parcel_id};
@@ -118,7 +118,7 @@ impl ParcelOwner {
 
     /// Makes the record of an active operation's parcel, for the link that the operation is bound to.
     #[inline(always)]
-    pub(crate) fn create(&mut self, cx: &mut Context<'_>, op: u16, memory: CallerMemory, len: usize) -> ParcelId {
+    pub(crate) fn create(&mut self, cx: &mut LinkContext<'_>, op: u16, memory: CallerMemory, len: usize) -> ParcelId {
         let active = cx.op(op);
         let (id, transfer) = (parcel_id(self.incarnation, op, active.generation), Transfer::new(memory, len));
         let state = OwnedState::Unopened;
@@ -131,7 +131,7 @@ impl ParcelOwner {
 
     /// Finds a parcel its place. False means that it must wait for credit.
     #[inline]
-    pub(crate) fn place(&mut self, cx: &mut Context<'_>, op: u16) -> Result<bool, ErrorKind> {
+    pub(crate) fn place(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Result<bool, ErrorKind> {
         let (parcel, exports_device_pool) = (&mut self.parcels[op], self.exports_device_pool);
         let (pools, transfer, starves_at_ns) = (&mut self.pools, &parcel.transfer, &mut parcel.starves_at_ns);
         let mut placer = Placer { cx, pools, op, transfer, exports_device_pool, starves_at_ns };
@@ -151,7 +151,7 @@ impl ParcelOwner {
 
     /// Lets a reader see and claim a parcel, and returns its name.
     #[inline]
-    pub(crate) fn open(&mut self, cx: &mut Context<'_>, op: u16) -> ParcelId {
+    pub(crate) fn open(&mut self, cx: &mut LinkContext<'_>, op: u16) -> ParcelId {
         let parcel = &mut self.parcels[op];
         parcel.state = OwnedState::Open;
         self.table.descriptor(op).open(parcel.id, parcel.transfer.len as u64);
@@ -163,7 +163,7 @@ impl ParcelOwner {
     }
 
     /// Copies as much into a placed parcel as the budget and the reader allow, and says whether that was all.
-    pub(crate) fn fill(&mut self, cx: &mut Context<'_>, op: u16) -> Result<bool, ErrorKind> {
+    pub(crate) fn fill(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Result<bool, ErrorKind> {
         let parcel = &mut self.parcels[op];
         let Some(window) = parcel.place.as_ref().and_then(|place| place.slot.as_ref()).map(|slot| slot.window) else {
             return Ok(parcel.place.is_some());
@@ -190,12 +190,12 @@ impl ParcelOwner {
 
     /// Lets the reader have what has been copied. `fill` does so itself.
     #[inline]
-    pub(crate) fn publish_progress(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn publish_progress(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         publish(&self.table, cx, &self.parcels[op]);
     }
 
     /// The GPU has filled a parcel this far. True means that the parcel has a result, and must be settled.
-    pub(crate) fn on_copied(&mut self, cx: &mut Context<'_>, op: u16, progress: usize) -> bool {
+    pub(crate) fn on_copied(&mut self, cx: &mut LinkContext<'_>, op: u16, progress: usize) -> bool {
         let parcel = &mut self.parcels[op];
         if parcel.result.is_none() {
             parcel.transfer.copied = progress;
@@ -209,7 +209,7 @@ impl ParcelOwner {
     /// A return that the ledger does not know is ignored: an honest reader sends one when a faulty
     /// peer has wiped its claim.
     #[inline]
-    pub(crate) fn on_return(&mut self, cx: &mut Context<'_>, link: u16, message: Return) -> Option<u16> {
+    pub(crate) fn on_return(&mut self, cx: &mut LinkContext<'_>, link: u16, message: Return) -> Option<u16> {
         let op = message.slot();
         let parcel = self.parcels.get_mut(op).filter(|parcel| {
             parcel.link.is_none_or(|own| own == link)
@@ -237,7 +237,7 @@ impl ParcelOwner {
     }
 
     /// Fails a parcel, and takes it back unless a reader has it. It must be settled afterwards.
-    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, op: u16, reason: ErrorKind) {
+    pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, op: u16, reason: ErrorKind) {
         // A closed endpoint hears of no link any more, not even of one whose handshake has just ended.
         let may_return = |reader| !cx.links.is_closed && self.claimants.contains(reader);
         let parcel = &mut self.parcels[op];
@@ -267,7 +267,7 @@ impl ParcelOwner {
 
     /// From here on, no read of the parcel succeeds.
     #[inline]
-    fn end(&mut self, cx: &mut Context<'_>, op: u16) {
+    fn end(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         let parcel = &mut self.parcels[op];
         self.table.descriptor(op).end(parcel.id);
         if let OwnedState::Quarantined { .. } = std::mem::replace(&mut parcel.state, OwnedState::Ended) {
@@ -284,7 +284,7 @@ impl ParcelOwner {
 
     /// Frees whatever neither the GPU nor a reader still uses of a parcel that has a result.
     #[inline]
-    pub(crate) fn settle(&mut self, cx: &mut Context<'_>, op: u16) -> Settlement {
+    pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Settlement {
         let (parcel, is_copying) = (&mut self.parcels[op], cx.lane.ops.is_copying(op));
         let is_read = parcel.state != OwnedState::Ended;
         let settlement = Settlement {
@@ -310,7 +310,7 @@ impl ParcelOwner {
 
     /// Settles the parcel of a send or a put, and tells the caller.
     #[inline]
-    pub(crate) fn complete(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn complete(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         let Settlement { status, is_source_touched, is_over, .. } = self.settle(cx, op);
         cx.lane.ops.outcome(op).status = status;
         let steps = Steps::COMPLETED.with(Steps::BUFFER_FREE, !is_source_touched).with(Steps::RETIRED, is_over);
@@ -327,7 +327,7 @@ impl ParcelOwner {
     }
 
     /// Claims a parcel for a reader that cannot reach the table. Says whether the parcel is open, and that reader's.
-    pub(crate) fn claim_for(&self, cx: &Context<'_>, link: u16, id: ParcelId) -> bool {
+    pub(crate) fn claim_for(&self, cx: &LinkContext<'_>, link: u16, id: ParcelId) -> bool {
         let parcel = self.parcels.get(id.slot).filter(|parcel| (parcel.id, parcel.state) == (id, OwnedState::Open));
         parcel.is_some_and(|parcel| match parcel.link {
             // Nobody else can have a parcel that was made for one link, whatever its claim says.
@@ -358,7 +358,7 @@ impl ParcelOwner {
 }
 
 #[inline]
-fn publish(table: &ParcelTable, cx: &mut Context<'_>, parcel: &OwnedParcel) {
+fn publish(table: &ParcelTable, cx: &mut LinkContext<'_>, parcel: &OwnedParcel) {
     table.descriptor(parcel.id.slot).advance(parcel.transfer.copied as u64);
     cx.links.owe_reader_wake(parcel.link);
     match (parcel.transfer.is_copied(), parcel.link) {

@@ -5,7 +5,7 @@ use super::transfer::{CallerMemory, Transfer};
 use crate::error::{Error, ErrorKind};
 use crate::memory::Span;
 use crate::ops::{Origin, Path, Subject};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{MAX_PINNED_BYTES, MIN_WINDOW_BYTES, STARVATION_NS};
 use crate::relay::wire::parcel_table::space;
 use crate::sys::now_ns;
@@ -35,7 +35,7 @@ impl Place {
 
 /// The search for one parcel's place. Each step gives None if the parcel must wait for credit.
 pub(crate) struct Placer<'a, 'b> {
-    pub(crate) cx: &'a mut Context<'b>,
+    pub(crate) cx: &'a mut LinkContext<'b>,
     pub(crate) pools: &'a mut Pools,
     pub(crate) op: u16,
     pub(crate) transfer: &'a Transfer,

@@ -10,7 +10,7 @@ use super::transfer::{CallerMemory, Flow, Transfer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{SharedMemory, Span, ValidSpan};
 use crate::ops::{Flags, OpMap, Path, Sink};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{PASS_BYTES, STRIDES, is_within_quota};
 use crate::relay::link::PerPool;
 use crate::relay::links::PerLink;
@@ -106,7 +106,7 @@ impl ReadStep {
 
     /// Tells the caller, if there is anything to tell.
     #[inline]
-    pub(crate) fn report(self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn report(self, cx: &mut LinkContext<'_>, op: u16) {
         match self {
             Self::Copying | Self::Waiting => {}
             Self::Borrowed(message) => cx.hand_over(op, Role::Loan, message),
@@ -156,7 +156,7 @@ impl ParcelReader {
 
     /// Checks everything that the owner says of a parcel, and whether `op` can take it now.
     #[inline]
-    pub(crate) fn inspect(&mut self, cx: &mut Context<'_>, link: u16, op: u16, id: ParcelId) -> Inspection {
+    pub(crate) fn inspect(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, id: ParcelId) -> Inspection {
         let (role, insisted, buffer) = (cx.op(op).role, cx.op(op).path, *cx.op(op).buffer);
         let (sink, by_ticket) = (sink_of(role), matches!(role, Role::Get(_)));
         let table = &cx.links[link].remote.parcels;
@@ -219,14 +219,14 @@ impl ParcelReader {
     /// Races the owner's expiry and other readers for a parcel, and says whether `op` won. The
     /// winner must [`begin`](Self::begin) on it, or withdraw its claim.
     #[inline]
-    pub(crate) fn claim(cx: &Context<'_>, link: u16, parcel: &CheckedParcel) -> bool {
+    pub(crate) fn claim(cx: &LinkContext<'_>, link: u16, parcel: &CheckedParcel) -> bool {
         let (remote, id) = (&cx.links[link].remote, parcel.id);
         remote.parcels.claim(id.slot).take(remote.parcels.descriptor(id.slot), id, remote.our_claimant)
     }
 
     /// Takes on a parcel that is this operation's alone. The operation is bound to the link.
     #[inline]
-    pub(crate) fn begin(&mut self, cx: &mut Context<'_>, link: u16, op: u16, parcel: &CheckedParcel) {
+    pub(crate) fn begin(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, parcel: &CheckedParcel) {
         cx.spend(0);
         cx.lane.ops.outcome(op).path = parcel.path;
         let role = cx.op(op).role;
@@ -257,7 +257,7 @@ impl ParcelReader {
     }
 
     /// Follows the owner's progress through a claimed parcel.
-    pub(crate) fn advance(&mut self, cx: &mut Context<'_>, op: u16) -> ReadStep {
+    pub(crate) fn advance(&mut self, cx: &mut LinkContext<'_>, op: u16) -> ReadStep {
         let read = &mut self.reads[op];
         match (read.sink, read.window) {
             (Sink::Copy, Some(Window::Mapped(window))) => match copy_out(cx, op, read, window) {
@@ -291,7 +291,7 @@ impl ParcelReader {
     }
 
     /// The GPU or NIXL has brought the first `progress` bytes into place.
-    pub(crate) fn on_copied(&mut self, cx: &mut Context<'_>, op: u16, progress: usize) -> Option<ReadStep> {
+    pub(crate) fn on_copied(&mut self, cx: &mut LinkContext<'_>, op: u16, progress: usize) -> Option<ReadStep> {
         let read = &mut self.reads[op];
         read.transfer.copied = progress;
         if read.result.is_some() || read.transfer.is_copied() {
@@ -304,7 +304,7 @@ impl ParcelReader {
     /// The owner of a remote parcel has said whether it was still open after the read.
     pub(crate) fn on_confirmation(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         (link, op): (u16, u16),
         id: ParcelId,
         was_open: bool,
@@ -321,7 +321,7 @@ impl ParcelReader {
 
     /// Gives a read its result, unless it has one, and returns its parcel unless that is still touched.
     /// A success over NIXL first waits for the owner's confirmation.
-    pub(crate) fn end(&mut self, cx: &mut Context<'_>, op: u16, mut status: Result<(), ErrorKind>) -> ReadStep {
+    pub(crate) fn end(&mut self, cx: &mut LinkContext<'_>, op: u16, mut status: Result<(), ErrorKind>) -> ReadStep {
         let read = &mut self.reads[op];
         let (link, is_claimed) = (&mut cx.links[read.link], read.state == ReadState::Claimed);
         let success = if read.sink == Sink::Discard { Verdict::Declined } else { Verdict::Read };
@@ -359,12 +359,12 @@ impl ParcelReader {
 
     /// The same for an operation that may have no parcel: it has not found one, or has an inline message.
     #[inline]
-    pub(crate) fn end_any(&mut self, cx: &mut Context<'_>, op: u16, status: Result<(), ErrorKind>) -> ReadStep {
+    pub(crate) fn end_any(&mut self, cx: &mut LinkContext<'_>, op: u16, status: Result<(), ErrorKind>) -> ReadStep {
         if self.has(op) { self.end(cx, op, status) } else { ReadStep::Ended { status, is_touched: is_touched(cx, op) } }
     }
 
     /// How much longer a read at its deadline gets, since failing it would destroy a message that is nearly there.
-    pub(crate) fn grace_ns(&mut self, cx: &Context<'_>, op: u16) -> Option<u64> {
+    pub(crate) fn grace_ns(&mut self, cx: &LinkContext<'_>, op: u16) -> Option<u64> {
         let read = self.reads.get_mut(op)?;
         let link = &cx.links[read.link];
         if link.transport.nixl().is_some() {
@@ -383,13 +383,13 @@ fn sink_of(role: Role) -> Sink {
 
 /// Whether the GPU or a NIC may still write an operation's destination, or a kernel read its loan.
 #[inline(always)]
-fn is_touched(cx: &Context<'_>, op: u16) -> bool {
+fn is_touched(cx: &LinkContext<'_>, op: u16) -> bool {
     cx.lane.ops.is_copying(op) || (cx.role(op) == Some(Role::Release) && cx.lane.ops.is_gated(op))
 }
 
 /// Copies what the owner has written, as far as the budget goes.
 #[inline(always)]
-fn copy_out(cx: &mut Context<'_>, op: u16, read: &mut ParcelRead, window: ValidSpan) -> Result<(), ErrorKind> {
+fn copy_out(cx: &mut LinkContext<'_>, op: u16, read: &mut ParcelRead, window: ValidSpan) -> Result<(), ErrorKind> {
     // A copy to host memory lasts as long as its call, since that memory may be pageable.
     let (len, max_piece) = (read.transfer.len, if read.transfer.memory.on_gpu() { usize::MAX } else { PASS_BYTES });
     while read.transfer.queued < len && cx.budget_bytes > 0 {
@@ -412,7 +412,7 @@ fn copy_out(cx: &mut Context<'_>, op: u16, read: &mut ParcelRead, window: ValidS
 
 /// Tells the owner of a streaming parcel which parts of the window it may fill again.
 #[inline]
-fn report_strides(cx: &mut Context<'_>, read: &mut ParcelRead) {
+fn report_strides(cx: &mut LinkContext<'_>, read: &mut ParcelRead) {
     let (transfer, Some(window_len)) = (&mut read.transfer, read.window.map(|window| window.span().len)) else {
         return;
     };
@@ -431,7 +431,7 @@ fn discharge(claimed_bytes: &mut PerLink<PerPool>, read: &mut ParcelRead) {
 }
 
 #[cold]
-fn on_obstacle(cx: &mut Context<'_>, op: u16, len: usize, obstacle: Obstacle) -> Inspection {
+fn on_obstacle(cx: &mut LinkContext<'_>, op: u16, len: usize, obstacle: Obstacle) -> Inspection {
     match obstacle {
         Obstacle::Malformed => Inspection::Malformed,
         Obstacle::Unreachable => {
@@ -447,7 +447,7 @@ fn on_obstacle(cx: &mut Context<'_>, op: u16, len: usize, obstacle: Obstacle) ->
 }
 
 #[cold]
-fn unsuitable(cx: &mut Context<'_>, op: u16, len: usize, cause: Error) -> Inspection {
+fn unsuitable(cx: &mut LinkContext<'_>, op: u16, len: usize, cause: Error) -> Inspection {
     Inspection::Unsuitable { len, reason: cx.lane.ops.explain(op, cause) }
 }
 

@@ -5,7 +5,7 @@
 use crate::copy::{Direction, StreamClass, choose_method, copy_by_cpu, copy_span};
 use crate::error::ErrorKind;
 use crate::memory::ValidSpan;
-use crate::relay::context::Context;
+use crate::relay::context::LinkContext;
 use crate::relay::limits::{GPU_STEP_COST_BYTES, PASS_BYTES, STRIDES};
 
 /// The caller's side of a copy.
@@ -76,7 +76,7 @@ impl Transfer {
     #[inline(always)]
     pub(crate) fn copy(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         op: u16,
         piece: ValidSpan,
         flow: Flow,
@@ -104,7 +104,7 @@ impl Transfer {
     /// Gathers or scatters as many blocks as one batch holds.
     fn copy_blocks(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         op: u16,
         piece: ValidSpan,
         flow: Flow,

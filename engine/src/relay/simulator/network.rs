@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::random::Choices;
 use crate::error::{ErrorKind, Result};
 use crate::relay::transport::nixl::network::Network;
-use crate::sys::nixl::{Place, Request};
+use crate::sys::nixl::{Place, PreparedRead};
 
 #[derive(Clone, Default)]
 pub(super) struct SharedSwitch(Arc<Mutex<Switch>>);
@@ -143,7 +143,13 @@ impl Network for SimulatedAgent {
         self.with_port(|port| std::mem::take(&mut port.arrived)).iter().for_each(|bytes| each(bytes));
     }
 
-    fn prepare_read(&mut self, remote: &CStr, _: Place, _: Place, runs: &[[usize; 3]]) -> Result<Request, ErrorKind> {
+    fn prepare_read(
+        &mut self,
+        remote: &CStr,
+        _: Place,
+        _: Place,
+        runs: &[[usize; 3]],
+    ) -> Result<PreparedRead, ErrorKind> {
         let (is_loaded, is_registered) = self
             .with_port(|port| (port.loaded.contains(remote), runs.iter().all(|&[_, to, len]| port.covers(to, len))));
         assert!(is_registered, "a read goes to memory that is not registered");
@@ -154,10 +160,10 @@ impl Network for SimulatedAgent {
         switch.last_read += 1;
         let id = switch.last_read;
         switch.reads.insert(id, OneSidedRead { reader, owner, runs: runs.into(), left: Vec::new(), has_failed: false });
-        Ok(Request(id))
+        Ok(PreparedRead(id))
     }
 
-    unsafe fn post(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+    unsafe fn post(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind> {
         let mut switch = self.switch.lock();
         let read = switch.reads.get_mut(&request.0).expect("a request is posted before it is released");
         assert!(read.left.is_empty(), "a request is posted while it is in flight");
@@ -165,12 +171,12 @@ impl Network for SimulatedAgent {
         Ok(false)
     }
 
-    fn is_done(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+    fn is_done(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind> {
         let read = &self.switch.lock().reads[&request.0];
         if read.has_failed { Err(ErrorKind::PeerGone) } else { Ok(read.left.is_empty()) }
     }
 
-    fn release(&mut self, request: Request) {
+    fn release(&mut self, request: PreparedRead) {
         let read = self.switch.lock().reads.remove(&request.0);
         assert!(read.is_some_and(|read| read.left.is_empty()), "a request is released twice, or in flight");
     }

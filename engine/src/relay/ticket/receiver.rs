@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::ops::OpQueue;
-use crate::relay::context::Context;
+use crate::relay::context::LinkContext;
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
 
@@ -26,7 +26,7 @@ impl TicketReceiver {
 
     /// Starts a get whose owner is at the other end of `link`.
     #[inline]
-    pub(crate) fn start(&mut self, cx: &mut Context<'_>, reader: &mut ParcelReader, link: u16, op: u16) {
+    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16, op: u16) {
         let goes_first = !self.has_work(link) || cx.is_ordered(op);
         self.attach(cx, link, op);
         if goes_first {
@@ -35,12 +35,12 @@ impl TicketReceiver {
     }
 
     /// Starts a get whose owner is being connected to.
-    pub(crate) fn await_link(&mut self, cx: &mut Context<'_>, op: u16) {
+    pub(crate) fn await_link(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         cx.lane.ops.queues.push_back(&mut self.unlinked, op);
     }
 
     /// The connection to the endpoint with this incarnation has been made, or has failed.
-    pub(crate) fn on_dialed(&mut self, cx: &mut Context<'_>, owner: u64, result: Result<u16, Error>) {
+    pub(crate) fn on_dialed(&mut self, cx: &mut LinkContext<'_>, owner: u64, result: Result<u16, Error>) {
         let mut next = self.unlinked.front();
         while let Some(op) = next {
             next = cx.lane.ops.queues.after(op);
@@ -56,14 +56,14 @@ impl TicketReceiver {
     }
 
     #[inline]
-    fn attach(&mut self, cx: &mut Context<'_>, index: u16, op: u16) {
+    fn attach(&mut self, cx: &mut LinkContext<'_>, index: u16, op: u16) {
         cx.bind(op, index);
         let (ticket, link) = (cx.lane.ops.arguments(op).ticket(), &mut cx.links[index]);
         link.transport.follow_ticket(&link.remote.parcels, ticket.parcel, ticket.whole_at);
         cx.lane.ops.queues.push_back(&mut self.links[index], op);
     }
 
-    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, reader: &mut ParcelReader, link: u16) {
+    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16) {
         let mut next = self.links[link].front();
         while let Some(op) = next.filter(|_| cx.budget_bytes > 0) {
             next = cx.lane.ops.queues.after(op);
@@ -72,7 +72,7 @@ impl TicketReceiver {
     }
 
     #[inline]
-    fn serve_one(&mut self, cx: &mut Context<'_>, reader: &mut ParcelReader, link: u16, op: u16) {
+    fn serve_one(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16, op: u16) {
         let step = match if reader.has(op) { Ok(true) } else { claim(cx, reader, link, op) } {
             Ok(true) => reader.advance(cx, op),
             Ok(false) => return,
@@ -86,7 +86,7 @@ impl TicketReceiver {
 
     /// Acts on how a get stands.
     #[inline]
-    pub(crate) fn on_step(&mut self, cx: &mut Context<'_>, op: u16, step: ReadStep) {
+    pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if !matches!(step, ReadStep::Copying) {
             let queue = cx.op(op).link.map_or(&mut self.unlinked, |link| &mut self.links[link]);
             cx.lane.ops.queues.remove(queue, op);
@@ -97,7 +97,7 @@ impl TicketReceiver {
 
 /// Tries to win a get's parcel. False means that it must wait.
 #[inline]
-fn claim(cx: &mut Context<'_>, reader: &mut ParcelReader, link: u16, op: u16) -> Result<bool, ErrorKind> {
+fn claim(cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16, op: u16) -> Result<bool, ErrorKind> {
     if cx.lane.ops.is_gated(op) {
         return Ok(false);
     }

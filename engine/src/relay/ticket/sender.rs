@@ -2,7 +2,7 @@
 
 use crate::error::{ErrorKind, Result};
 use crate::ops::{OpMap, OpQueue, Path, Steps};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::MAX_EAGER_PUT_BYTES;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::pools::PoolSlot;
@@ -28,7 +28,7 @@ impl TicketSender {
 
     /// Opens a put's parcel at once, since its ticket may be on its way to a reader already.
     #[inline]
-    pub(crate) fn start_put(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) {
+    pub(crate) fn start_put(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         let source = cx.op(op).buffer;
         owner.create(cx, op, CallerMemory::Buffer(source), source.len);
         owner.open(cx, op);
@@ -37,7 +37,7 @@ impl TicketSender {
 
     /// Lets a put or a reservation ask for credit, unless its gate is closed.
     #[inline]
-    pub(crate) fn admit(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) {
+    pub(crate) fn admit(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         if cx.lane.ops.is_gated(op) {
             return;
         }
@@ -54,7 +54,7 @@ impl TicketSender {
     }
 
     /// Gives credit in the order of arrival, and carries on copying.
-    pub(crate) fn serve(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner) {
+    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner) {
         while self.awaiting_credit.front().is_some_and(|op| self.grant(cx, owner, op)) {
             cx.worked = true;
         }
@@ -63,7 +63,7 @@ impl TicketSender {
 
     /// Tries to place a put or a reservation, and says whether it is done with waiting.
     #[inline]
-    fn grant(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
+    fn grant(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
         if cx.op(op).role == Role::Reserve {
             return self.grant_reservation(cx, owner, op);
         }
@@ -80,7 +80,7 @@ impl TicketSender {
         true
     }
 
-    fn grant_reservation(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
+    fn grant_reservation(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
         let (path, len) = (cx.op(op).path, cx.lane.ops.outcome(op).len);
         match owner.pools.take(path == Some(Path::DeviceSlot), len) {
             Ok(None) => return false,
@@ -96,7 +96,7 @@ impl TicketSender {
 
     /// Copies more of a put that is being filled, and says whether it is done with that.
     #[inline]
-    fn fill(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
+    fn fill(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
         match owner.fill(cx, op) {
             Ok(false) => return false,
             Ok(true) => cx.lane.ops.queues.remove(&mut self.filling, op),
@@ -106,7 +106,7 @@ impl TicketSender {
     }
 
     /// Fails a put, or a reservation that is still waiting.
-    pub(crate) fn abort(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16, reason: ErrorKind) {
+    pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16, reason: ErrorKind) {
         if owner.has(op) {
             owner.abort(cx, op, reason);
             self.settle(cx, owner, op);
@@ -118,14 +118,14 @@ impl TicketSender {
 
     /// A put's parcel has a result.
     #[inline]
-    pub(crate) fn settle(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) {
+    pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         let queue = if owner.is_placed(op) { &mut self.filling } else { &mut self.awaiting_credit };
         cx.lane.ops.queues.remove(queue, op);
         owner.complete(cx, op);
     }
 
     /// The caller has dropped a reservation.
-    pub(crate) fn end_reservation(&mut self, cx: &mut Context<'_>, owner: &mut ParcelOwner, op: u16) {
+    pub(crate) fn end_reservation(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         self.reservations.take(op).into_iter().for_each(|slot| owner.pools.give_back(slot));
         cx.retire(op);
         cx.lane.ops.advance(op, Steps::ALL);

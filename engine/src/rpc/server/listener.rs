@@ -29,7 +29,7 @@ pub(super) struct ServerSettings {
 
 enum ListeningSocket {
     Tcp(tcp::TcpListener),
-    Unix(socket::Listener),
+    Unix(socket::UnixListener),
 }
 
 /// One listening socket. TCP and RDMA share it if their URLs have the same host and port.
@@ -74,7 +74,9 @@ impl ServerSettings {
 impl Listener {
     fn open(url: &Url, open_to_all: bool) -> Result<Self> {
         let socket = match url.backend {
-            Backend::SharedMemory => socket::Listener::bind(&url.location(), open_to_all).map(ListeningSocket::Unix),
+            Backend::SharedMemory => {
+                socket::UnixListener::bind(&url.location(), open_to_all).map(ListeningSocket::Unix)
+            }
             _ => net::listen(&url.host_port().resolve()?).map(ListeningSocket::Tcp).map_err(Into::into),
         };
         Ok(Self { socket: socket.map_err(|cause| net::cannot_listen(url, cause))?, offers: Vec::new() })

@@ -300,12 +300,12 @@ impl SlotRing {
     /// The answer that must leave next, once its handler has given it. The first call for an answer counts
     /// it and writes its header.
     #[inline(always)]
-    pub(super) fn oldest_answer(&mut self) -> Result<Option<Answer<'_>>> {
+    pub(super) fn oldest_answer(&mut self) -> Result<Option<AnsweredSlot<'_>>> {
         // Acquire: pairs with `give_back`.
         if self.dispatched == 0 || self.shared.slots[self.oldest].owner.load(Ordering::Acquire) != WITH_WORKER {
             return Ok(None);
         }
-        let mut answer = Answer(self);
+        let mut answer = AnsweredSlot(self);
         if answer.0.response.is_none() {
             answer.begin()?;
         }
@@ -346,9 +346,9 @@ impl FrameSink for PayloadRoom<'_> {
 }
 
 /// A ring whose oldest request has been answered, so that its slot is the worker's again.
-pub(super) struct Answer<'a>(&'a mut SlotRing);
+pub(super) struct AnsweredSlot<'a>(&'a mut SlotRing);
 
-impl Answer<'_> {
+impl AnsweredSlot<'_> {
     #[inline(always)]
     fn exchange(&self) -> &Exchange {
         // SAFETY: an answered exchange is the worker's.

@@ -20,7 +20,7 @@ pub(crate) use copy::{CopyList, Residence, has_batched_copy};
 pub(crate) use kernel::Kernel;
 pub(crate) use memory::{DeviceMemory, HostRegistration};
 pub(crate) use mempool::MemoryPool;
-pub(crate) use stream::{Event, OwnedStream};
+pub(crate) use stream::{CudaEvent, OwnedStream};
 pub(crate) use vmm::{Physical, PhysicalAllocator, VirtualMemory};
 
 use cudarc::driver::sys::CUresult;

@@ -107,17 +107,17 @@ impl Drop for OwnedStream {
 }
 
 /// A reusable event that is polled, never slept on.
-pub(crate) struct Event {
+pub(crate) struct CudaEvent {
     context: &'static Context,
     raw: sys::CUevent,
 }
 
 // SAFETY: an event may be used from any thread, and from several at once.
-unsafe impl Send for Event {}
+unsafe impl Send for CudaEvent {}
 // SAFETY: as above.
-unsafe impl Sync for Event {}
+unsafe impl Sync for CudaEvent {}
 
-impl Event {
+impl CudaEvent {
     pub(crate) fn new(context: &'static Context) -> Result<Self> {
         let _entered = context.enter()?;
         let mut raw = null_mut();
@@ -149,7 +149,7 @@ impl Event {
     }
 }
 
-impl Drop for Event {
+impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: we own the event.
         self.context.clean_up(|| unsafe { call!(cuEventDestroy_v2(self.raw)) });

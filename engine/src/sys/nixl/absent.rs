@@ -15,7 +15,7 @@ pub(super) fn not_built() -> Error {
 pub(crate) struct Agent(Never);
 
 #[derive(Debug)]
-pub(crate) struct Request(#[cfg_attr(not(test), expect(dead_code))] pub(crate) u32);
+pub(crate) struct PreparedRead(#[cfg_attr(not(test), expect(dead_code))] pub(crate) u32);
 
 #[derive(Debug)]
 enum Never {}
@@ -55,19 +55,19 @@ impl Agent {
         _: Place,
         _: Place,
         _: &[[usize; 3]],
-    ) -> Result<Request, ErrorKind> {
+    ) -> Result<PreparedRead, ErrorKind> {
         match self.0 {}
     }
 
-    pub(crate) unsafe fn post(&mut self, _: &Request) -> Result<bool, ErrorKind> {
+    pub(crate) unsafe fn post(&mut self, _: &PreparedRead) -> Result<bool, ErrorKind> {
         match self.0 {}
     }
 
-    pub(crate) fn is_done(&mut self, _: &Request) -> Result<bool, ErrorKind> {
+    pub(crate) fn is_done(&mut self, _: &PreparedRead) -> Result<bool, ErrorKind> {
         match self.0 {}
     }
 
-    pub(crate) fn release(&mut self, _: Request) {
+    pub(crate) fn release(&mut self, _: PreparedRead) {
         match self.0 {}
     }
 }

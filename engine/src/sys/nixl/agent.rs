@@ -21,7 +21,7 @@ const REQUESTS: usize = 4096;
 
 /// A prepared read, which can be posted again and again. It belongs to the agent that made it.
 #[derive(Debug)]
-pub(crate) struct Request(pub(crate) u32);
+pub(crate) struct PreparedRead(pub(crate) u32);
 
 #[derive(Debug)]
 struct Slot {
@@ -221,7 +221,7 @@ impl Agent {
         from: Place,
         to: Place,
         runs: &[[usize; 3]],
-    ) -> Result<Request, ErrorKind> {
+    ) -> Result<PreparedRead, ErrorKind> {
         let (agent, _entered) = self.enter()?;
         let far = self.objects.sources[kind_of(from) as usize].raw;
         let local = self.objects.destinations[kind_of(to) as usize].raw;
@@ -246,10 +246,10 @@ impl Agent {
         let slot = Slot { raw, remote: self.hasher.hash_one(remote), is_stale: false };
         let Some(index) = self.free_slots.pop() else {
             self.slots.push(slot);
-            return Ok(Request(self.slots.len() as u32 - 1));
+            return Ok(PreparedRead(self.slots.len() as u32 - 1));
         };
         self.slots[index as usize] = slot;
-        Ok(Request(index))
+        Ok(PreparedRead(index))
     }
 
     /// Starts the read, and tells whether it is done already.
@@ -258,7 +258,7 @@ impl Agent {
     /// The request must not be in flight. Its destination may be written until it is done or has
     /// failed, or else until the agent drops: neither `release` nor `forget` stops a read.
     #[inline]
-    pub(crate) unsafe fn post(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+    pub(crate) unsafe fn post(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind> {
         let (agent, _entered) = self.enter()?;
         let slot = &self.slots[request.0 as usize];
         if slot.is_stale {
@@ -270,14 +270,14 @@ impl Agent {
 
     /// Makes progress too. Once the peer is forgotten, a read in flight fails here but may go on.
     #[inline]
-    pub(crate) fn is_done(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+    pub(crate) fn is_done(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind> {
         let (agent, _entered) = self.enter()?;
         // SAFETY: the request is live.
         self.outcome(request, unsafe { capi::get_xfer_status(agent, self.slots[request.0 as usize].raw) })
     }
 
     #[inline]
-    fn outcome(&mut self, request: &Request, status: Status) -> Result<bool, ErrorKind> {
+    fn outcome(&mut self, request: &PreparedRead, status: Status) -> Result<bool, ErrorKind> {
         match status {
             SUCCESS => Ok(true),
             IN_PROGRESS => Ok(false),
@@ -285,7 +285,7 @@ impl Agent {
         }
     }
 
-    pub(crate) fn release(&mut self, request: Request) {
+    pub(crate) fn release(&mut self, request: PreparedRead) {
         let Ok((agent, _entered)) = self.enter() else { return };
         if self.slots[request.0 as usize].release(agent) {
             self.free_slots.push(request.0);

@@ -24,9 +24,9 @@ mod tests;
 mod ucx;
 
 #[cfg(not(feature = "nixl"))]
-pub(crate) use absent::{Agent, Request};
+pub(crate) use absent::{Agent, PreparedRead};
 #[cfg(feature = "nixl")]
-pub(crate) use agent::{Agent, Request};
+pub(crate) use agent::{Agent, PreparedRead};
 pub(crate) use gpu_direct::{gpu_direct_obstacle, has_gpu_direct};
 
 /// Where memory is: on the host, or on the GPU with this ordinal in the process that registered it.
@@ -37,7 +37,7 @@ pub(crate) type Place = Option<u32>;
 /// That is the one at `SPINLANE_NIXL_LIB` if the variable is set. Otherwise it is the first that
 /// loads of: the NIXL that the process has loaded already, a system install, and a `nixl` wheel.
 /// Among wheels it takes the one for the CUDA that the process uses.
-pub fn nixl_library() -> crate::Result<std::path::PathBuf> {
+pub fn nixl_library() -> crate::error::Result<std::path::PathBuf> {
     #[cfg(feature = "nixl")]
     return library::load();
     #[cfg(not(feature = "nixl"))]

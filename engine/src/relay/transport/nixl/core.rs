@@ -12,7 +12,7 @@ use super::to_control::ToNixlControl;
 use super::transmit::NewsWriter;
 use crate::copy::StagingPool;
 use crate::error::ErrorKind;
-use crate::relay::context::Context;
+use crate::relay::context::LinkContext;
 use crate::relay::limits::FIRST_NIXL_CLAIMANT;
 use crate::relay::links::Links;
 use crate::relay::parcel::owner::ParcelOwner;
@@ -63,7 +63,7 @@ impl NixlCore {
     }
 
     /// Takes on a link that has just been inserted, if it is over NIXL.
-    pub(crate) fn add_link(&mut self, cx: &mut Context<'_>, index: u16) {
+    pub(crate) fn add_link(&mut self, cx: &mut LinkContext<'_>, index: u16) {
         let link = &mut cx.links[index];
         let Some(nixl) = link.transport.nixl_mut() else { return };
         nixl.own_ranges = self.ranges.clone();
@@ -73,7 +73,7 @@ impl NixlCore {
         cx.links.add_user(index);
     }
 
-    pub(crate) fn on_registered(&mut self, cx: &mut Context<'_>, ranges: &Arc<RegisteredRanges>) {
+    pub(crate) fn on_registered(&mut self, cx: &mut LinkContext<'_>, ranges: &Arc<RegisteredRanges>) {
         (self.ranges, self.ranges_edition) = (ranges.clone(), self.ranges_edition + 1);
         self.links.iter().for_each(|&link| cx.links[link].transport.expect_nixl().own_ranges = ranges.clone());
     }
@@ -81,7 +81,7 @@ impl NixlCore {
     /// Acts on the notifications in the agent's inbox.
     pub(crate) fn receive(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         state: &mut AgentState,
         owner: &mut ParcelOwner,
         reader: &mut ParcelReader,
@@ -102,7 +102,7 @@ impl NixlCore {
     }
 
     /// Tells each peer what has changed on our side of its link.
-    pub(crate) fn transmit(&mut self, cx: &mut Context<'_>, state: &mut AgentState, owner: &ParcelOwner) {
+    pub(crate) fn transmit(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState, owner: &ParcelOwner) {
         for &link in &self.links {
             if !cx.links[link].is_detached() {
                 let mut writer = NewsWriter { cx, owner, link, scratch: &mut self.scratch };
@@ -119,7 +119,7 @@ impl NixlCore {
     /// Posts reads and passes on those that are over. Says whether any link had one.
     pub(crate) fn advance_reads(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         state: &mut AgentState,
         reader: &mut ParcelReader,
     ) -> bool {
@@ -128,7 +128,7 @@ impl NixlCore {
 
     /// A live link whose peer is gone, which the caller must disconnect. Once there is none, this
     /// has also let go of the links that are detached and quiet.
-    pub(crate) fn next_lost_link(&mut self, cx: &mut Context<'_>, state: &mut AgentState) -> Option<u16> {
+    pub(crate) fn next_lost_link(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState) -> Option<u16> {
         if cx.worked {
             self.liveness.note_activity();
         }
@@ -165,7 +165,7 @@ impl NixlCore {
     /// Says goodbye on the links, which have all been detached, and destroys the agent.
     pub(crate) fn close(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         agent: &mut Option<AgentState>,
         owner: &ParcelOwner,
         reader: &mut ParcelReader,

@@ -18,7 +18,7 @@ use crate::relay::wire::metadata::Metadata;
 use crate::relay::wire::parcel_table::{ParcelTable, space};
 use crate::relay::wire::ranges::RegisteredRanges;
 use crate::relay::wire::record::{HEADER_BYTES, Record};
-use crate::sys::nixl::Request;
+use crate::sys::nixl::PreparedRead;
 
 /// Smaller pages are quicker packed together, since each costs a read of its own.
 const MIN_DIRECT_PIECE_BYTES: usize = 16 << 10;
@@ -56,7 +56,7 @@ pub(super) struct PostedRead {
     /// None once a staged read's operation has ended.
     pub(super) op: Option<u16>,
     /// None once the read is over.
-    pub(super) request: Option<Request>,
+    pub(super) request: Option<PreparedRead>,
     /// The read, if it is one run.
     pub(super) run: Option<[usize; 3]>,
     /// None if it goes straight to the destination.

@@ -5,7 +5,7 @@
 use std::ffi::{CStr, CString};
 
 use crate::error::{ErrorKind, Result};
-use crate::sys::nixl::{Agent, Place, Request};
+use crate::sys::nixl::{Agent, Place, PreparedRead};
 
 /// Each call is [`Agent`]'s of the same name.
 pub(crate) trait Network: Send {
@@ -23,12 +23,12 @@ pub(crate) trait Network: Send {
         from: Place,
         to: Place,
         runs: &[[usize; 3]],
-    ) -> Result<Request, ErrorKind>;
+    ) -> Result<PreparedRead, ErrorKind>;
     /// # Safety
     /// The request is not in flight, and its destination may be written until it is done or has failed.
-    unsafe fn post(&mut self, request: &Request) -> Result<bool, ErrorKind>;
-    fn is_done(&mut self, request: &Request) -> Result<bool, ErrorKind>;
-    fn release(&mut self, request: Request);
+    unsafe fn post(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind>;
+    fn is_done(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind>;
+    fn release(&mut self, request: PreparedRead);
 }
 
 impl Network for Agent {
@@ -63,20 +63,20 @@ impl Network for Agent {
         from: Place,
         to: Place,
         runs: &[[usize; 3]],
-    ) -> Result<Request, ErrorKind> {
+    ) -> Result<PreparedRead, ErrorKind> {
         Self::prepare_read(self, remote, from, to, runs)
     }
 
-    unsafe fn post(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+    unsafe fn post(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind> {
         // SAFETY: the caller vouches for the destination.
         unsafe { Self::post(self, request) }
     }
 
-    fn is_done(&mut self, request: &Request) -> Result<bool, ErrorKind> {
+    fn is_done(&mut self, request: &PreparedRead) -> Result<bool, ErrorKind> {
         Self::is_done(self, request)
     }
 
-    fn release(&mut self, request: Request) {
+    fn release(&mut self, request: PreparedRead) {
         Self::release(self, request);
     }
 }

@@ -9,11 +9,11 @@ use crate::copy::StagingPool;
 use crate::error::ErrorKind;
 use crate::kv::{RangeCursor, next_run};
 use crate::memory::{Span, ValidSpan};
-use crate::relay::context::{Context, Role};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::parcel::reader::{ParcelReader, RemoteRead};
 use crate::relay::parcel::transfer::{CallerMemory, Flow};
 use crate::relay::wire::ranges::RegisteredRanges;
-use crate::sys::nixl::Request;
+use crate::sys::nixl::PreparedRead;
 
 pub(super) const STAGING_BUFFERS: usize = 64;
 pub(super) const STAGING_BUFFER_BYTES: usize = 512 << 10;
@@ -32,7 +32,7 @@ type Run = [usize; 3];
 pub(super) struct RemoteReads {
     staging: StagingPool,
     /// Finished requests of one run, with their links. A loop over the same buffers posts them again.
-    spares: VecDeque<(u16, Run, Request)>,
+    spares: VecDeque<(u16, Run, PreparedRead)>,
     runs: Vec<Run>,
     /// The position of the link that posts first in the next pass, so that links take turns.
     first_turn: usize,
@@ -51,7 +51,7 @@ impl RemoteReads {
     /// Posts reads and passes on those that are over. Says whether any link had one.
     pub(super) fn advance(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         state: &mut AgentState,
         reader: &mut ParcelReader,
         links: &[u16],
@@ -79,14 +79,14 @@ impl RemoteReads {
         }
     }
 
-    fn take_spare(&mut self, is_wanted: impl Fn(u16, Run) -> bool) -> Option<(u16, Run, Request)> {
+    fn take_spare(&mut self, is_wanted: impl Fn(u16, Run) -> bool) -> Option<(u16, Run, PreparedRead)> {
         self.spares.remove(self.spares.iter().position(|spare| is_wanted(spare.0, spare.1))?)
     }
 
     /// The agent is gone, and with it every read of this link.
     pub(super) fn drop_posted(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &mut LinkContext<'_>,
         reader: &mut ParcelReader,
         link: u16,
         events: &mut Vec<NixlEvent>,
@@ -103,7 +103,7 @@ impl RemoteReads {
 /// One link's reads, for one pass.
 struct LinkReads<'a, 'b> {
     shared: &'a mut RemoteReads,
-    cx: &'a mut Context<'b>,
+    cx: &'a mut LinkContext<'b>,
     state: &'a mut AgentState,
     reader: &'a mut ParcelReader,
     events: &'a mut Vec<NixlEvent>,

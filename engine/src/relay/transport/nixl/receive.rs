@@ -9,7 +9,7 @@ use super::link::NixlLink;
 use super::told::WatchKind;
 use crate::error::Error;
 use crate::ops::NO_OP;
-use crate::relay::context::Context;
+use crate::relay::context::LinkContext;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::reader::ParcelReader;
 use crate::relay::wire::codec::Decoder;
@@ -22,7 +22,7 @@ const MAX_PARCEL_BYTES: u64 = 1 << 62;
 
 /// All that one link's notification may change.
 pub(super) struct NotificationReader<'a, 'b> {
-    pub(super) cx: &'a mut Context<'b>,
+    pub(super) cx: &'a mut LinkContext<'b>,
     pub(super) state: &'a mut AgentState,
     pub(super) owner: &'a mut ParcelOwner,
     pub(super) reader: &'a mut ParcelReader,

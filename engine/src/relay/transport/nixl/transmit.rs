@@ -7,7 +7,7 @@ use super::agent::AgentState;
 use super::link::NixlLink;
 use super::told::{Watch, WatchKind};
 use crate::error::{Error, ErrorKind};
-use crate::relay::context::Context;
+use crate::relay::context::LinkContext;
 use crate::relay::limits::FRAMES;
 use crate::relay::parcel::owner::{ParcelOwner, ParcelProgress};
 use crate::relay::wire::codec::Field;
@@ -18,7 +18,7 @@ use crate::relay::wire::record::Record;
 
 /// Writes the records of one link's next notification.
 pub(super) struct NewsWriter<'a, 'b> {
-    pub(super) cx: &'a mut Context<'b>,
+    pub(super) cx: &'a mut LinkContext<'b>,
     pub(super) owner: &'a ParcelOwner,
     pub(super) link: u16,
     /// Empty, and left so.

@@ -14,7 +14,7 @@ use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox};
 use crate::relay::wire::address::Address;
 use crate::relay::wire::packet::EndpointProfile;
 use crate::sys::cuda::Context;
-use crate::sys::socket::{Listener, Socket};
+use crate::sys::socket::{Socket, UnixListener};
 
 pub(crate) enum ToControl {
     Open(Box<EndpointControl>),
@@ -41,7 +41,7 @@ pub(crate) struct Dial {
 /// One endpoint, as the control thread sees it.
 pub(crate) struct EndpointControl {
     pub(crate) core: EndpointMailbox,
-    pub(crate) listener: Listener,
+    pub(crate) listener: UnixListener,
     pub(crate) profile: EndpointProfile,
     /// What every peer is given: descriptors, claims, the pool and any device pool.
     pub(crate) fds: Vec<Fd>,
