@@ -72,6 +72,11 @@ impl QueueLinks {
     }
 
     #[inline(always)]
+    pub(crate) fn is_queued(&self, op: u16) -> bool {
+        self.0[usize::from(op)].previous != NOT_QUEUED
+    }
+
+    #[inline(always)]
     pub(crate) fn after(&self, op: u16) -> Option<u16> {
         Some(self.0[usize::from(op)].next).filter(|&next| next < NOT_QUEUED)
     }

@@ -90,6 +90,13 @@ impl LinkContext<'_> {
         self.lane.ops.flags(op).has(Flags::ORDERED)
     }
 
+    /// Runs a pass that leaves nothing out.
+    pub(crate) fn thoroughly(&mut self, pass: impl FnOnce(&mut Self)) {
+        let was_thorough = std::mem::replace(&mut self.links.scans.is_thorough, true);
+        pass(self);
+        self.links.scans.is_thorough = was_thorough;
+    }
+
     /// Gives the next source its own share of the pass.
     #[inline(always)]
     pub(crate) fn renew_budget(&mut self) {

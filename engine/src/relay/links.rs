@@ -8,6 +8,7 @@ use spinlane_ring::parcel::ParcelId;
 use spinlane_ring::returns::Verdict;
 
 use super::link::{Link, LinkState};
+use super::scan::{DueLinks, ScanPolicy};
 use super::transport::Transport;
 use super::transport::shm::control::ToControl;
 use super::wire::link_segment::work;
@@ -39,6 +40,13 @@ pub(crate) struct Links {
     live: Vec<(u64, u16)>,
     /// The links that have users, or had them in the last pass.
     busy: Vec<u16>,
+    pub(crate) scans: ScanPolicy,
+    due: DueLinks,
+    /// Whether the last pass visited only the due links.
+    is_pass_partial: bool,
+    /// Where the scan of the other links goes on, and when it last did.
+    scan_position: usize,
+    scanned_ns: u64,
     /// The links that owe their peer a wake-up.
     owing: Vec<u16>,
     /// A put has moved on. Its reader is unknown, so any peer may be sleeping through that.
@@ -59,6 +67,11 @@ impl Links {
             entries: Vec::new(),
             live: Vec::new(),
             busy: Vec::new(),
+            scans: ScanPolicy::default(),
+            due: DueLinks::default(),
+            is_pass_partial: false,
+            scan_position: 0,
+            scanned_ns: 0,
             owing: Vec::new(),
             have_tickets_moved: false,
             needs_sweep: false,
@@ -127,6 +140,43 @@ impl Links {
         }
     }
 
+    /// Begins a pass over all live links, or over those that have users. True means that they are
+    /// too many, and that it visits only the [due](Self::due) ones.
+    #[inline(always)]
+    pub(crate) fn begin_pass(&mut self, visits_unused: bool) -> bool {
+        let count = if visits_unused { self.live.len() } else { self.busy.len() };
+        let part = self.scans.part_of(count, &mut self.scanned_ns);
+        part.inspect(|&part| self.choose_due(visits_unused, part));
+        self.is_pass_partial = part.is_some();
+        self.is_pass_partial
+    }
+
+    #[inline(never)]
+    fn choose_due(&mut self, visits_unused: bool, part: usize) {
+        self.due.begin_pass();
+        for _ in 0..part {
+            let position = self.scan_position;
+            let link =
+                if visits_unused { self.live.get(position).map(|live| live.1) } else { self.next_busy(position) };
+            self.scan_position = link.map_or(0, |_| position + 1);
+            link.inspect(|&link| self.due.add_for_this_pass(link));
+        }
+    }
+
+    /// The links to visit, detached ones too, or None if all must be.
+    #[inline]
+    pub(crate) fn due(&self) -> Option<&[u16]> {
+        (self.is_pass_partial && !self.is_closed).then(|| self.due.as_slice())
+    }
+
+    /// Has the next passes visit a link, however many others there are.
+    #[inline(always)]
+    pub(crate) fn keep_due(&mut self, index: u16) {
+        if self.live.len() > self.scans.min_items {
+            self.due.add_recent(index);
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn has_users(&self, index: u16) -> bool {
         self.entries[usize::from(index)].users > 0
@@ -139,6 +189,7 @@ impl Links {
         if !std::mem::replace(&mut entry.is_in_busy_list, true) {
             self.busy.push(index);
         }
+        self.keep_due(index);
     }
 
     #[inline(always)]
@@ -160,6 +211,7 @@ impl Links {
         self.entries.reserve(MIN_LIST_ROOM);
         self.busy.reserve(room);
         self.owing.reserve(room);
+        self.due.make_room(self.entries.len());
         index as u16
     }
 
@@ -213,6 +265,7 @@ impl Links {
             Transport::Nixl(nixl) => nixl.hang_up(),
         }
         self.live.retain(|&(_, other)| other != index);
+        self.due.add_recent(index);
         self.needs_sweep = true;
     }
 
@@ -228,6 +281,7 @@ impl Links {
         for index in self.indices() {
             if self.get(index).is_some_and(Link::is_detached) && !self.has_users(index) {
                 self.busy.retain(|&other| other != index);
+                self.due.remove(index);
                 lane.reaper.free(self.entries[usize::from(index)].link.take());
             }
         }

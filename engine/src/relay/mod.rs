@@ -17,6 +17,7 @@ pub(crate) mod limits;
 mod link;
 mod links;
 mod parcel;
+mod scan;
 mod service;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(not(test), allow(dead_code, reason = "the fuzzer uses only a part of it"))]

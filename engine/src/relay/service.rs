@@ -106,10 +106,14 @@ impl Relay {
     /// Fails an operation, unless it has ended.
     pub(crate) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
         let Some((parts, mut cx)) = self.enter_for(lane, op) else { return };
-        if reason == ErrorKind::TimedOut
-            && let Some(grace_ns) = parts.forms.grace_ns(&mut cx, op)
-        {
-            return cx.lane.ops.set_timeout(op, grace_ns);
+        if reason == ErrorKind::TimedOut {
+            parts.catch_up(&mut cx);
+            if cx.role(op).is_none() {
+                return;
+            }
+            if let Some(grace_ns) = parts.forms.grace_ns(&mut cx, op) {
+                return cx.lane.ops.set_timeout(op, grace_ns);
+            }
         }
         parts.abort(&mut cx, op, reason);
         parts.flush(&mut cx);
@@ -194,8 +198,8 @@ impl Relay {
         self.endpoints.iter_mut().flatten().for_each(|endpoint| endpoint.arm());
     }
 
-    pub(crate) fn disarm(&self) {
-        self.cores().for_each(EndpointCore::disarm);
+    pub(crate) fn disarm(&mut self) {
+        self.endpoints.iter_mut().flatten().for_each(|endpoint| endpoint.disarm());
     }
 
     /// Silences the wake socket that has this key in the lane's poller.

@@ -72,6 +72,13 @@ impl ChannelReceiver {
         last.map_or(0, |last| cx.links.live_position(last.link) + usize::from(!last.is_kept))
     }
 
+    /// The same among some of the links.
+    pub(crate) fn first_turn_among(&self, links: &[u16]) -> usize {
+        let turn =
+            |last: LastTurn| Some(links.iter().position(|&link| link == last.link)? + usize::from(!last.is_kept));
+        self.last_turn.and_then(turn).unwrap_or(0)
+    }
+
     /// Queues a receive from a link, or from any.
     #[inline(always)]
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, op: u16) {

@@ -65,6 +65,7 @@ impl EndpointCore {
             self.links[link].rings.our_doorbell().arm(wanted);
             may_miss_wake |= forms.channel_receiver.awaits_frame(link) && self.links[link].rings.is_peer_in_burst();
         }
+        self.links.scans.is_thorough = true;
         if may_miss_wake {
             self.links.wake_by(now_ns() + BURST_NAP_NS);
         }
@@ -74,7 +75,8 @@ impl EndpointCore {
         self.parts.nixl.iter().for_each(|nixl| nixl.agent.shut());
     }
 
-    pub(crate) fn disarm(&self) {
+    pub(crate) fn disarm(&mut self) {
+        self.links.scans.is_thorough = false;
         self.links.live().for_each(|link| self.links[link].rings.our_doorbell().disarm());
     }
 }
@@ -136,7 +138,7 @@ impl EndpointParts {
     /// instead deadlocks as soon as the caller frees memory or loads a kernel.
     fn order_or_refuse(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         if let Some(Role::Recv(_)) = cx.role(op) {
-            self.forms.hurry_recv(cx, op);
+            cx.thoroughly(|cx| self.forms.hurry_recv(cx, op));
         }
         if !cx.lane.ops.is_completed(op) {
             let is_queued = self.forms.has_queued_all(cx, op);
@@ -152,7 +154,15 @@ impl EndpointParts {
         if cx.op(op).role == Role::Connect {
             self.dialer.stop_connect(cx, op);
         }
+        cx.op(op).link.inspect(|&link| cx.links.keep_due(link));
         self.forms.abort(cx, op, reason);
+    }
+
+    /// Looks at whatever the last passes have left out, so that what has arrived by its deadline succeeds.
+    pub(crate) fn catch_up(&mut self, cx: &mut LinkContext<'_>) {
+        if std::mem::take(&mut cx.links.scans.has_skipped) {
+            cx.thoroughly(|cx| self.pass(cx));
+        }
     }
 
     #[inline(always)]

@@ -176,7 +176,10 @@ impl Forms {
 
     #[inline]
     pub(crate) fn pass(&mut self, cx: &mut LinkContext<'_>) {
-        if self.listens_to_all() {
+        let listens_to_all = self.listens_to_all();
+        if cx.links.begin_pass(listens_to_all) {
+            self.poll_due_links(cx);
+        } else if listens_to_all {
             let count = cx.links.live_count();
             let first = self.channel_receiver.first_turn(cx).min(count);
             for turn in (first..count).chain(0..first) {
@@ -194,6 +197,24 @@ impl Forms {
             self.ticket_sender.serve(cx, &mut self.owner);
         }
         cx.links.wake_sleepers();
+    }
+
+    #[inline(never)]
+    fn poll_due_links(&mut self, cx: &mut LinkContext<'_>) {
+        let due = cx.links.due().unwrap_or_default();
+        let (first, count) = (self.channel_receiver.first_turn_among(due), due.len());
+        for turn in (first..count).chain(0..first) {
+            let Some(link) = cx.links.due().map(|due| due[turn]).filter(|&link| !cx.links[link].is_detached()) else {
+                continue;
+            };
+            let had_worked = std::mem::take(&mut cx.worked);
+            self.poll_link(cx, link);
+            // An unread message keeps its place in the turns at receives from any peer.
+            if cx.worked || cx.links[link].rings.frames_in.peek().is_some() {
+                cx.links.keep_due(link);
+            }
+            cx.worked |= had_worked;
+        }
     }
 
     /// Returns come first, since they free the credit that sends wait for.

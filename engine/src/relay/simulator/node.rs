@@ -21,6 +21,7 @@ use crate::relay::links::Links;
 use crate::relay::parcel::claimants::LiveClaimants;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::pools::Pools;
+use crate::relay::scan::ScanPolicy;
 use crate::relay::service::Relay;
 use crate::relay::to_endpoint::EndpointMailbox;
 use crate::relay::transport::nixl::agent::{AgentState, SharedAgent};
@@ -58,6 +59,8 @@ pub(super) struct NodeSettings {
     /// Whether NIXL can reach the caller's memory.
     pub(super) is_registered: bool,
     pub(super) features: Features,
+    /// Whether passes are partial from two links or gets on, as they are among many.
+    pub(super) scans_in_parts: bool,
 }
 
 pub(super) struct Node {
@@ -105,7 +108,10 @@ impl Node {
         let open_nixl = || open_nixl(&settings, profile, [pool_span, memory], switch, &waker);
         let nixl_core = settings.has_nixl.then(open_nixl).transpose()?;
         let nixl = nixl_core.as_ref().map(|core| (core.agent.clone(), core.control.clone()));
-        let links = Links::new(endpoint, shm_control.clone());
+        let mut links = Links::new(endpoint, shm_control.clone());
+        if settings.scans_in_parts {
+            links.scans = ScanPolicy { min_items: 1, ns_per_item: 1_000_000, ..ScanPolicy::default() };
+        }
         inbox.post_opened(endpoint, EndpointCore::new(links, ActiveOps::new(slots)?, forms, nixl_core));
         let (core, mut relay, pool) = (inbox.mailbox_of(endpoint), Relay::new(inbox), (pool_span, pool_fd));
         relay.read_mail(&mut lane);
@@ -143,6 +149,14 @@ impl Node {
             self.relay.abort(&mut self.lane, op, ErrorKind::TimedOut);
             worked = true;
         }
+        worked
+    }
+
+    /// The pass that a lane makes before it sleeps.
+    pub(super) fn last_pass(&mut self) -> bool {
+        self.relay.arm();
+        let worked = self.pass();
+        self.relay.disarm();
         worked
     }
 

@@ -55,6 +55,7 @@ impl World {
                 has_nixl: distant_pairs != 0,
                 is_registered: choices.one_in(2),
                 features,
+                scans_in_parts: choices.one_in(3),
             };
             Some(Node::new(settings, &switch).expect("a node can be made"))
         };
@@ -252,7 +253,7 @@ impl World {
             let mut worked = false;
             for index in 0..self.nodes.len() {
                 self.control.run(&self.nodes, index);
-                worked |= self.nodes[index].as_mut().is_some_and(Node::pass);
+                worked |= self.nodes[index].as_mut().is_some_and(Node::last_pass);
                 self.check(index);
                 let mut switch = self.switch.lock();
                 while !switch.in_flight.is_empty() || switch.advance_read(&mut self.choices) {

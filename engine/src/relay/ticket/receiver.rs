@@ -6,12 +6,21 @@ use crate::relay::context::LinkContext;
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
 
+/// The gets that a pass over their link may move on. They complete in any order.
+#[derive(Default)]
+struct LinkGets {
+    queue: OpQueue,
+    count: usize,
+    /// Where a partial [scan](crate::relay::scan) goes on, and when it last did.
+    next_to_scan: Option<u16>,
+    scanned_ns: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct TicketReceiver {
     /// The gets that wait for a connection.
     unlinked: OpQueue,
-    /// The gets that a pass over their link may move on. They complete in any order.
-    links: PerLink<OpQueue>,
+    links: PerLink<LinkGets>,
 }
 
 impl TicketReceiver {
@@ -21,13 +30,14 @@ impl TicketReceiver {
 
     #[inline(always)]
     pub(crate) fn has_work(&self, link: u16) -> bool {
-        !self.links[link].is_empty()
+        self.links[link].count > 0
     }
 
     /// Starts a get whose owner is at the other end of `link`.
     #[inline]
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16, op: u16) {
-        let goes_first = !self.has_work(link) || cx.is_ordered(op);
+        // Among many, a scan would not come to it soon.
+        let goes_first = !(1..=cx.links.scans.min_items).contains(&self.links[link].count) || cx.is_ordered(op);
         self.attach(cx, link, op);
         if goes_first {
             self.serve_one(cx, reader, link, op);
@@ -60,14 +70,39 @@ impl TicketReceiver {
         cx.bind(op, index);
         let (ticket, link) = (cx.lane.ops.arguments(op).ticket(), &mut cx.links[index]);
         link.transport.follow_ticket(&link.remote.parcels, ticket.parcel, ticket.whole_at);
-        cx.lane.ops.queues.push_back(&mut self.links[index], op);
+        cx.lane.ops.queues.push_back(&mut self.links[index].queue, op);
+        self.links[index].count += 1;
     }
 
     pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16) {
-        let mut next = self.links[link].front();
+        let gets = &mut self.links[link];
+        if let Some(part) = cx.links.scans.part_of(gets.count, &mut gets.scanned_ns) {
+            return self.serve_part(cx, reader, link, part);
+        }
+        let mut next = gets.queue.front();
         while let Some(op) = next.filter(|_| cx.budget_bytes > 0) {
             next = cx.lane.ops.queues.after(op);
             self.serve_one(cx, reader, link, op);
+        }
+    }
+
+    /// The oldest come first, since the owner gives credit in the order of its puts.
+    #[inline(never)]
+    fn serve_part(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16, part: usize) {
+        let mut tried = None;
+        while let Some(op) = self.links[link].queue.front().filter(|&op| tried != Some(op) && cx.budget_bytes > 0) {
+            tried = Some(op);
+            self.serve_one(cx, reader, link, op);
+        }
+        for _ in 0..part {
+            let gets = &mut self.links[link];
+            let Some(op) = gets.next_to_scan.or(gets.queue.front()).filter(|_| cx.budget_bytes > 0) else { break };
+            gets.next_to_scan = Some(op);
+            self.serve_one(cx, reader, link, op);
+            // One that has used up the budget has more to copy, and stays next.
+            if cx.budget_bytes > 0 && self.links[link].next_to_scan == Some(op) {
+                self.links[link].next_to_scan = cx.lane.ops.queues.after(op);
+            }
         }
     }
 
@@ -88,8 +123,18 @@ impl TicketReceiver {
     #[inline]
     pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if !matches!(step, ReadStep::Copying) {
-            let queue = cx.op(op).link.map_or(&mut self.unlinked, |link| &mut self.links[link]);
-            cx.lane.ops.queues.remove(queue, op);
+            let (link, queues) = (cx.op(op).link, &mut cx.lane.ops.queues);
+            match link.map(|link| &mut self.links[link]) {
+                Some(gets) if queues.is_queued(op) => {
+                    if gets.next_to_scan == Some(op) {
+                        gets.next_to_scan = queues.after(op);
+                    }
+                    gets.count -= 1;
+                    queues.remove(&mut gets.queue, op);
+                }
+                Some(_) => {}
+                None => queues.remove(&mut self.unlinked, op),
+            }
             step.report(cx, op);
         }
     }

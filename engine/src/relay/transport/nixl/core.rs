@@ -36,6 +36,8 @@ pub(crate) struct NixlCore {
     /// The links that are live, and those that have ended and still have reads or records under way.
     /// Each counts as a user of its link.
     links: Vec<u16>,
+    /// Those of them that the current step visits.
+    visited: Vec<u16>,
     reads: RemoteReads,
     /// Empty between calls. It is swapped with the agent's inbox.
     scratch: Vec<u8>,
@@ -55,6 +57,7 @@ impl NixlCore {
             gpu_direct,
             by_id: HashMap::new(),
             links: Vec::new(),
+            visited: Vec::new(),
             reads: RemoteReads::new(staging),
             scratch: Vec::with_capacity(64 << 10),
             closed_signal: None,
@@ -70,7 +73,14 @@ impl NixlCore {
         self.by_id.insert(nixl.id, index);
         (link.claimant, link.reads_device_pool) = (FIRST_NIXL_CLAIMANT | index, self.gpu_direct);
         self.links.push(index);
+        self.visited.reserve(self.links.len());
         cx.links.add_user(index);
+    }
+
+    /// Chooses all the links, or in a partial pass those that are due.
+    fn choose_visited(&mut self, links: &Links, due: Option<&[u16]>) {
+        self.visited.clear();
+        self.visited.extend(due.unwrap_or(&self.links).iter().filter(|&&link| links[link].transport.nixl().is_some()));
     }
 
     pub(crate) fn on_registered(&mut self, cx: &mut LinkContext<'_>, ranges: &Arc<RegisteredRanges>) {
@@ -93,6 +103,7 @@ impl NixlCore {
             // What comes for a link that has ended, or from a stranger, is dropped.
             let Some((id, sequence)) = records.take() else { continue };
             let Some(&link) = self.by_id.get(&id).filter(|&&link| !cx.links[link].is_detached()) else { continue };
+            cx.links.keep_due(link);
             let mut notification = NotificationReader { cx, state, owner, reader, events: &mut self.events, link };
             if notification.read(sequence, records.0).is_none() {
                 cx.links.mark_faulty(link, ErrorKind::Protocol);
@@ -103,7 +114,8 @@ impl NixlCore {
 
     /// Tells each peer what has changed on our side of its link.
     pub(crate) fn transmit(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState, owner: &ParcelOwner) {
-        for &link in &self.links {
+        self.choose_visited(cx.links, cx.links.due());
+        for &link in &self.visited {
             if !cx.links[link].is_detached() {
                 let mut writer = NewsWriter { cx, owner, link, scratch: &mut self.scratch };
                 writer.write(state, self.ranges_edition).unwrap_or_else(|reason| cx.links.mark_faulty(link, reason));
@@ -123,7 +135,8 @@ impl NixlCore {
         state: &mut AgentState,
         reader: &mut ParcelReader,
     ) -> bool {
-        self.reads.advance(cx, state, reader, &self.links, &mut self.events)
+        self.choose_visited(cx.links, cx.links.due());
+        self.reads.advance(cx, state, reader, &self.visited, &mut self.events)
     }
 
     /// A live link whose peer is gone, which the caller must disconnect. Once there is none, this
@@ -133,13 +146,15 @@ impl NixlCore {
             self.liveness.note_activity();
         }
         let elapsed_ns = self.liveness.take_elapsed_ns();
-        for position in (0..self.links.len()).rev() {
-            let link = self.links[position];
+        self.choose_visited(cx.links, cx.links.due().filter(|_| elapsed_ns.is_none()));
+        for &link in self.visited.iter().rev() {
             let (is_detached, nixl) = (cx.links[link].is_detached(), cx.links[link].transport.expect_nixl());
             if is_detached {
                 state.heartbeats.remove(&nixl.id);
                 self.by_id.remove(&nixl.id);
-                if !nixl.has_unsent() && nixl.posted_reads.is_empty() {
+                if nixl.has_unsent() || !nixl.posted_reads.is_empty() {
+                    cx.links.keep_due(link);
+                } else if let Some(position) = self.links.iter().position(|&other| other == link) {
                     self.reads.release_spares(state, link);
                     state.release_remote(nixl.metadata.profile.incarnation);
                     cx.links.remove_user(self.links.swap_remove(position));
@@ -148,6 +163,8 @@ impl NixlCore {
                 return Some(link);
             } else if let Some(elapsed_ns) = elapsed_ns {
                 self.liveness.count_silence(nixl, state, elapsed_ns);
+            } else if !nixl.posted_reads.is_empty() {
+                cx.links.keep_due(link);
             }
         }
         None
