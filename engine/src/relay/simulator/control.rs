@@ -41,6 +41,7 @@ pub(super) struct ControlThreads {
     /// Each call over NIXL that has had no answer, with its node and its deadline.
     calls: Vec<(usize, DialPurpose, u64)>,
     heartbeats_at_ns: [u64; 4],
+    is_closed: [bool; 4],
 }
 
 impl ControlThreads {
@@ -110,6 +111,9 @@ impl ControlThreads {
 
     fn link_by_shm(&mut self, nodes: &Nodes, (index, node): (usize, &Node), dial: Dial) -> Result<()> {
         let (other_index, other) = node_at(nodes, &dial.address)?;
+        if self.is_closed[index] || self.is_closed[other_index] {
+            return Err(ErrorKind::PeerGone.into());
+        }
         self.connections.push([index, other_index]);
         let (connection, (ours, theirs)) = (self.connections.len() as u64, WakeSocket::pair().expect("descriptors"));
         let segments = [LinkSegment::create(other.profile.slots)?.0, LinkSegment::create(node.profile.slots)?.0];
@@ -131,8 +135,9 @@ impl ControlThreads {
         self.closing.extend(self.connections[connection as usize - 1].map(|node| (node, connection)));
     }
 
-    /// The kernel closes a dead process's sockets.
-    pub(super) fn on_death(&mut self, node: usize) {
+    /// A node's endpoint has closed, or its process has died.
+    pub(super) fn close_sockets(&mut self, node: usize) {
+        self.is_closed[node] = true;
         for connection in 1..=self.connections.len() as u64 {
             if self.connections[connection as usize - 1].contains(&node) {
                 self.close_connection(connection);

@@ -226,7 +226,10 @@ impl World {
             (self.choices.below(64), self.choices.pick_any(self.callers[index].peers.iter().map(|peer| peer.0)));
         match fault {
             0 => self.kill(index),
-            1 => node.core.post(ToEndpoint::Close),
+            1 => {
+                node.core.post(ToEndpoint::Close);
+                self.control.close_sockets(index);
+            }
             2..=3 => peer.into_iter().for_each(|peer| node.core.post(ToEndpoint::Disconnect(peer))),
             4..=7 => self.stopped[index] = self.choices.below(150),
             8..=17 => self.unpolled[index] = self.choices.below(150),
@@ -242,7 +245,7 @@ impl World {
     fn kill(&mut self, index: usize) {
         if let Some(node) = self.nodes[index].take() {
             self.switch.lock().lose_last_notifications(&agent_name(node.profile.incarnation), self.choices.below(3));
-            self.control.on_death(index);
+            self.control.close_sockets(index);
             self.callers[index] = Caller::new(index);
         }
     }
