@@ -162,7 +162,7 @@ impl Greeting {
         {
             if asked > limit {
                 return Err(format!(
-                    "the hello is over the server's limits: {name} is {asked} bytes, and the limit is {limit}"
+                    "the limits do not fit: {name} is {asked} bytes, and the server's limit is {limit}"
                 ));
             }
         }
