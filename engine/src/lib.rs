@@ -74,6 +74,7 @@ pub mod bindings {
 
     pub use crate::memory::parse_size;
     pub use crate::store::host_limits::available_host_bytes;
+    pub use crate::sys::cpu::CpuMask;
     pub use crate::threads::{LineLog, flush_warnings, forward_warnings, parse_seconds, printable};
 }
 

@@ -1,8 +1,11 @@
 //! Host addresses that a forked child does not get.
+//!
+//! They are mapped and unmapped through the C library. UCX and MPI hook its calls to keep their caches
+//! of registrations right, and after a bare system call a NIC would go on using the old pages.
 
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -28,22 +31,22 @@ impl HostMapping {
     /// Zeroed, writable memory of this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks a free range.
-        Self::new(len, || unsafe { mm::mmap_anonymous(null_mut(), len, protection(Access::ReadWrite), ANONYMOUS) })
+        Self::new(len, || unsafe { mmap(null_mut(), len, protection(Access::ReadWrite), ANONYMOUS, None) })
     }
 
     /// The first `len` bytes of a file. Touching a part that the file lacks kills the process.
     pub fn shared(fd: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
         // SAFETY: the kernel picks a free range.
-        Self::new(len, || unsafe { mm::mmap(null_mut(), len, protection(access), MapFlags::SHARED, fd, 0) })
+        Self::new(len, || unsafe { mmap(null_mut(), len, protection(access), MapFlags::SHARED, Some(fd)) })
     }
 
     /// Addresses with no memory behind them, for [`map`](Self::map) to fill.
     pub fn reserve(len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks a free range.
-        Self::new(len, || unsafe { mm::mmap_anonymous(null_mut(), len, ProtFlags::empty(), ANONYMOUS) })
+        Self::new(len, || unsafe { mmap(null_mut(), len, ProtFlags::empty(), ANONYMOUS, None) })
     }
 
-    fn new(len: usize, map: impl FnOnce() -> rustix::io::Result<*mut c_void>) -> io::Result<Self> {
+    fn new(len: usize, map: impl FnOnce() -> io::Result<*mut c_void>) -> io::Result<Self> {
         let (lineage, _until_advised) = (Lineage::current(), NoFork::enter());
         let mapping = Self { address: map()? as usize, len, lineage };
         mapping.keep_from_children().map(|()| mapping)
@@ -58,7 +61,7 @@ impl HostMapping {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "the range is not a whole number of huge pages"));
         }
         // SAFETY: the range is ours.
-        let map = || unsafe { mm::mmap(start, len, protection(access), MapFlags::SHARED | MapFlags::FIXED, fd, 0) };
+        let map = || unsafe { mmap(start, len, protection(access), MapFlags::SHARED | MapFlags::FIXED, Some(fd)) };
         // A failed call may leave a hole, which the kernel could give to someone else.
         self.replace(map).inspect_err(|_| drop(self.unmap()))
     }
@@ -67,10 +70,10 @@ impl HostMapping {
     pub fn unmap(&mut self) -> io::Result<()> {
         let (start, len) = (self.start(), self.len);
         // SAFETY: the range is ours.
-        self.replace(|| unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), ANONYMOUS | MapFlags::FIXED) })
+        self.replace(|| unsafe { mmap(start, len, ProtFlags::empty(), ANONYMOUS | MapFlags::FIXED, None) })
     }
 
-    fn replace(&mut self, map: impl FnOnce() -> rustix::io::Result<*mut c_void>) -> io::Result<()> {
+    fn replace(&mut self, map: impl FnOnce() -> io::Result<*mut c_void>) -> io::Result<()> {
         if self.lineage.is_inherited() {
             return Err(io::Error::other("the addresses belong to the parent of this forked process"));
         }
@@ -102,6 +105,24 @@ impl HostMapping {
     }
 }
 
+/// Maps the start of a file, or anonymous pages.
+///
+/// # Safety
+/// With `MapFlags::FIXED`, nothing else uses the range.
+unsafe fn mmap(
+    start: *mut c_void,
+    len: usize,
+    protection: ProtFlags,
+    flags: MapFlags,
+    fd: Option<BorrowedFd<'_>>,
+) -> io::Result<*mut c_void> {
+    let (fd, anonymous) = fd.map_or((-1, libc::MAP_ANONYMOUS), |fd| (fd.as_raw_fd(), 0));
+    // SAFETY: the caller vouches for the range.
+    let address =
+        unsafe { libc::mmap(start, len, protection.bits() as _, flags.bits() as libc::c_int | anonymous, fd, 0) };
+    if address == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(address) }
+}
+
 fn protection(access: Access) -> ProtFlags {
     match access {
         Access::Read => ProtFlags::READ,
@@ -114,7 +135,7 @@ impl Drop for HostMapping {
         // In a child these addresses are free, and may hold something else by now.
         if !self.lineage.is_inherited() {
             // SAFETY: the range is ours, and is not used again.
-            let _ = unsafe { mm::munmap(self.start(), self.len) };
+            unsafe { libc::munmap(self.start(), self.len) };
         }
     }
 }

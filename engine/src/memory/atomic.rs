@@ -58,7 +58,8 @@ impl AtomicMemory {
     /// If the values are misaligned or lie outside the memory.
     #[inline(always)]
     pub(crate) fn view<T: AtomicLayout>(&self, offset: usize, count: usize) -> &[T] {
-        assert!(offset.is_multiple_of(align_of::<T>()) && offset + count * size_of::<T>() <= self.len);
+        let end = offset.saturating_add(count.saturating_mul(size_of::<T>()));
+        assert!(offset.is_multiple_of(align_of::<T>()) && end <= self.len);
         // SAFETY: the values are in range, a mapping starts at a page, and atomics are valid for any bits.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(offset).cast(), count) }
     }

@@ -8,18 +8,18 @@ use spinlane_ring::segment::Access;
 
 use super::connection::malformed;
 use crate::error::{Error, Result};
-use crate::memory::{Device, Span};
+use crate::memory::{Device, GpuMapping, Span};
 use crate::sys::cuda::VirtualMemory;
 
 pub(super) enum AddressRange {
     Host(HostMapping),
-    Gpu(VirtualMemory),
+    Gpu(GpuMapping),
 }
 
 impl AddressRange {
     pub(super) fn reserve(device: Device, len: usize) -> Result<Self> {
         match device.context()? {
-            Some(context) => VirtualMemory::reserve(context, len).map(Self::Gpu),
+            Some(context) => VirtualMemory::reserve(context, len).map(|memory| Self::Gpu(memory.into())),
             None => HostMapping::reserve(len)
                 .map(Self::Host)
                 .map_err(|cause| Error::system(format_args!("reserve {len} bytes of addresses"), cause)),

@@ -84,7 +84,11 @@ impl SharedMapping {
     pub(super) fn unmap(&self) -> Result<()> {
         self.check_no_buffers()?;
         let mut state = self.change()?;
-        if state.access.take().is_some() { state.addresses.unmap() } else { Ok(()) }
+        if state.access.is_some() {
+            state.addresses.unmap()?;
+            state.access = None;
+        }
+        Ok(())
     }
 
     /// The region through which the relay lends this memory. It holds a descriptor, so it is made only

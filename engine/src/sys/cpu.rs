@@ -10,11 +10,11 @@ use crate::error::{Error, ErrorKind, Result};
 /// The cores that an engine's threads may run on. A new thread would otherwise inherit the mask of
 /// its starter, and compete with a pinned spinner for that one core.
 #[derive(Clone, Copy)]
-pub(crate) struct CpuMask(CpuSet);
+pub struct CpuMask(CpuSet);
 
 impl CpuMask {
     /// The calling thread's mask. It is empty on a machine with more cores than a mask can hold.
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         Self(rustix::thread::sched_getaffinity(None).unwrap_or_default())
     }
 
@@ -24,7 +24,7 @@ impl CpuMask {
 
     /// Starts a thread on these cores. It takes no signals, since they are meant for the host
     /// program's threads.
-    pub(crate) fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    pub fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
         let mask = *self;
         start_without_signals(name, |builder| builder.spawn(move || mask.run_here(body)))
     }

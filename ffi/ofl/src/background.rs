@@ -1,13 +1,12 @@
 //! Sends what `ofl_client_submit` has left unsent, since ofl promises that it needs no further call.
 //! The thread starts when a socket is first found full, and otherwise sleeps.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
+use spinlane::bindings::CpuMask;
 
 use crate::tickets::TicketClient;
 
@@ -20,18 +19,10 @@ pub(crate) struct BackgroundSender {
 }
 
 impl BackgroundSender {
-    pub(crate) fn start(tickets: Arc<Mutex<TicketClient>>, cores: CpuSet) -> std::io::Result<Self> {
+    pub(crate) fn start(tickets: Arc<Mutex<TicketClient>>, cores: CpuMask) -> spinlane::Result<Self> {
         let must_stop = Arc::new(AtomicBool::new(false));
         let flag = must_stop.clone();
-        let thread = std::thread::Builder::new().name("spinlane-ofl".into()).spawn(move || {
-            // If the process has lost these cores since, the inherited mask will do.
-            let _ = sched_setaffinity(None, &cores);
-            let mut signals = MaybeUninit::uninit();
-            // SAFETY: the set is filled before it is read. Signals are meant for the host's threads.
-            unsafe {
-                libc::sigfillset(signals.as_mut_ptr());
-                libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
-            }
+        let thread = cores.spawn("spinlane-ofl", move || {
             // Relaxed: unparking orders it.
             while !flag.load(Ordering::Relaxed) {
                 if !take_turn(&tickets) {

@@ -5,8 +5,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use rustix::thread::{CpuSet, sched_getaffinity};
-use spinlane_ring::fork::Lineage;
+use spinlane::bindings::{CpuMask, Lineage};
 
 use crate::background::BackgroundSender;
 use crate::config::ofl_client_config;
@@ -21,7 +20,7 @@ pub struct ofl_client {
     /// Only the background sender ever contends for the lock.
     tickets: Arc<Mutex<TicketClient>>,
     /// For the background sender, which may be started by a thread that has been pinned since.
-    cores: CpuSet,
+    cores: CpuMask,
     description: CString,
     error: UnsafeCell<[c_char; ERROR_TEXT_BYTES]>,
     lineage: Lineage,
@@ -100,7 +99,7 @@ pub unsafe extern "C" fn ofl_client_connect(
             Ok(ofl_client {
                 sender: OnceLock::new(),
                 tickets: Arc::new(Mutex::new(tickets)),
-                cores: sched_getaffinity(None).unwrap_or_default(),
+                cores: CpuMask::current(),
                 description: CString::new(format!("{description} inflight={granted}")).unwrap_or_default(),
                 error: UnsafeCell::new([0; ERROR_TEXT_BYTES]),
                 lineage: Lineage::current(),

@@ -64,7 +64,7 @@ pub(crate) fn serve(mut request: Request, handler: CHandler, earlier_connections
     request.answer(status, if keeps_status { 0 } else { req.reply_len.into_inner() as usize });
 }
 
-/// Defines the functions that read one field. For null they write_output 0.
+/// Defines the functions that read one field. For null they give 0.
 macro_rules! getters {
     ($($name:ident: $field:ident -> $type:ty;)*) => {$(
         #[unsafe(no_mangle)]
