@@ -6,7 +6,7 @@ use crate::fuzzing::Target;
 pub(crate) const TARGETS: &[Target] = &[Target { name: "size-or-device", samples, parse }];
 
 fn samples() -> Vec<Vec<u8>> {
-    ["4096", "1.5 GiB", "1_000e3k", "cpu", "cuda:1"].map(Vec::from).into()
+    ["4096", "1.5 GiB", "64k", "cpu", "cuda:1"].map(Vec::from).into()
 }
 
 fn parse(bytes: &[u8]) -> bool {

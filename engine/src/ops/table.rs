@@ -33,6 +33,8 @@ struct OpEntry {
 pub(crate) struct Ops {
     entries: Box<[OpEntry]>,
     free_internal: ArrayVec<u16, INTERNAL_OPERATIONS>,
+    /// How often none of those was free.
+    pub(crate) internal_shortages: u64,
     deadlines: Deadlines,
     /// How many timed operations are in progress.
     timed: usize,
@@ -61,6 +63,7 @@ impl Ops {
             until_sample: 0,
             entries: filled(slots, retired)?,
             free_internal: (slots - INTERNAL_OPERATIONS..slots).rev().map(|op| op as u16).collect(),
+            internal_shortages: 0,
             deadlines: Deadlines::new(slots)?,
             queues: QueueLinks::new(slots)?,
             // An operation makes at most three notices.
@@ -95,6 +98,7 @@ impl Ops {
     /// Takes a slot past the caller's for work of the core's own, which has a plan and of which the
     /// caller never hears.
     pub(crate) fn begin_internal(&mut self) -> Option<u16> {
+        self.internal_shortages += u64::from(self.free_internal.is_empty());
         let op = self.free_internal.pop()?;
         self.entries[usize::from(op)].outcome = Outcome::new(op);
         self.plan_slot(op).get_or_insert_default();

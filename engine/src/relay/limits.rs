@@ -21,8 +21,10 @@ pub(crate) const STRIDES: usize = 4;
 
 /// The least that a parcel streams through when other links hold most of the pool.
 pub(crate) const MIN_WINDOW_BYTES: usize = 1024;
-/// How long a send waits for other links' credit before it streams through what is left.
+/// How long a send waits for others' credit before it streams through what is left.
 pub(crate) const STARVATION_NS: u64 = 500_000_000;
+/// How often it waits that long again while large windows are being read.
+pub(crate) const MAX_STARVATION_CHECKS: u32 = 20;
 
 /// Up to this size a GPU tensor is quicker through pinned memory, or nearly so, whenever other
 /// kernels run: a device-to-device copy waits for its process's time slice, about 2 ms.

@@ -103,17 +103,21 @@ impl Relay {
         cx.links.wake_sleepers();
     }
 
+    /// Comes before operations time out.
+    pub(crate) fn catch_up(&mut self, lane: &mut Resources) {
+        for endpoint in self.endpoints.iter_mut().flatten() {
+            let (parts, mut cx) = endpoint.enter(lane);
+            parts.catch_up(&mut cx);
+        }
+    }
+
     /// Fails an operation, unless it has ended.
     pub(crate) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
         let Some((parts, mut cx)) = self.enter_for(lane, op) else { return };
-        if reason == ErrorKind::TimedOut {
-            parts.catch_up(&mut cx);
-            if cx.role(op).is_none() {
-                return;
-            }
-            if let Some(grace_ns) = parts.forms.grace_ns(&mut cx, op) {
-                return cx.lane.ops.set_timeout(op, grace_ns);
-            }
+        if reason == ErrorKind::TimedOut
+            && let Some(grace_ns) = parts.forms.grace_ns(&mut cx, op)
+        {
+            return cx.lane.ops.set_timeout(op, grace_ns);
         }
         parts.abort(&mut cx, op, reason);
         parts.flush(&mut cx);

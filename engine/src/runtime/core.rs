@@ -158,12 +158,20 @@ impl Core {
         // Last, so that what has arrived by its deadline succeeds.
         if self.lane.ops.next_deadline_ns() != NEVER {
             let now_ns = now_ns();
-            while let Some(op) = self.lane.ops.pop_overdue(now_ns) {
-                self.services.abort(&mut self.lane, op, ErrorKind::TimedOut);
+            if self.lane.ops.next_deadline_ns() <= now_ns {
+                self.time_out_overdue(now_ns);
                 worked = true;
             }
         }
         worked
+    }
+
+    #[cold]
+    fn time_out_overdue(&mut self, now_ns: u64) {
+        self.services.relay.catch_up(&mut self.lane);
+        while let Some(op) = self.lane.ops.pop_overdue(now_ns) {
+            self.services.abort(&mut self.lane, op, ErrorKind::TimedOut);
+        }
     }
 
     fn poll_gpu(&mut self) -> bool {

@@ -14,6 +14,8 @@ on_both_drivers!(
     a_borrower_holds_no_more_than_its_quota,
     a_send_waits_for_the_pool_and_keeps_its_place,
     stopped_peers_leave_room_for_a_healthy_one,
+    one_of_many_idle_peers_is_heard_by_a_receive_that_does_not_wait,
+    late_borrowers_get_whole_messages_from_a_full_pool,
 );
 
 fn credit_is_counted_in_bytes(driver: Driver) {
@@ -133,11 +135,48 @@ fn stopped_peers_leave_room_for_a_healthy_one(driver: Driver) {
         node.send_payload(peer, seed, len);
         assert_payload(received(&healthy.success(seed)), seed, len);
     }
-    // Once they have gone, a message of a whole quota is whole again, and can be borrowed.
+    // Once they have gone, a message of a whole quota is whole again.
     stopped.clear();
     node.await_credit(0);
     send(&mut node, peer, 9, QUOTA_BYTES, &patient());
     healthy.lane.borrow(9, healthy.endpoint, &patient()).unwrap();
     node.await_credit(QUOTA_BYTES);
     assert_payload(&lent(&healthy.success(9).loan.unwrap()), 9, QUOTA_BYTES);
+}
+
+fn late_borrowers_get_whole_messages_from_a_full_pool(driver: Driver) {
+    let mut node = Node::open(driver);
+    let mut borrowers = Vec::from_iter((1..=5).map(|seed| {
+        let mut other = Node::open(Driver::Worker);
+        other.connect(&node.address);
+        let peer = node.accept();
+        send(&mut node, peer, seed, QUOTA_BYTES, &patient());
+        (seed, other)
+    }));
+    // By then, a message to a peer that only copies would have been given a part of the room.
+    let start = std::time::Instant::now();
+    node.drive_until("the sends have starved", |_| start.elapsed().as_millis() > 700);
+    let mut loans = Vec::new();
+    for (seed, other) in &mut borrowers {
+        if loans.len() == 4 {
+            loans.remove(0);
+            node.success(1);
+        }
+        other.lane.borrow(*seed, other.endpoint, &patient()).unwrap();
+        node.await_credit((loans.len() + 1).max(3) * QUOTA_BYTES);
+        loans.push(other.success(*seed).loan.unwrap());
+        assert_payload(&lent(&loans[loans.len() - 1]), *seed, QUOTA_BYTES);
+    }
+}
+
+fn one_of_many_idle_peers_is_heard_by_a_receive_that_does_not_wait(driver: Driver) {
+    let (mut node, mut others) = (Node::open(driver), Node::open(Driver::Caller));
+    let peers = Vec::from_iter((0..100).map(|_| others.connect(&node.address)));
+    peers.iter().for_each(|_| _ = node.accept());
+    let at_once = spinlane::Options::new().timeout(std::time::Duration::ZERO);
+    for (seed, &peer) in (1..).zip(peers.iter().rev().step_by(7)) {
+        send(&mut others, peer, seed, 64, &patient());
+        node.lane.recv(seed, node.endpoint, blank(64), &at_once).unwrap();
+        assert_payload(received(&node.success(seed)), seed, 64);
+    }
 }

@@ -11,6 +11,7 @@ use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep, other_path, too_small};
 use crate::relay::parcel::transfer::{CallerMemory, Flow, Transfer};
 use crate::relay::wire::frame::{FrameContent, FrameHeader};
+use crate::relay::wire::link_segment::ReceiverNeeds;
 
 /// What a link's receives are doing. The next one waits for the current one, to complete in order.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -45,6 +46,8 @@ pub(crate) struct ChannelReceiver {
     from_any: OpQueue,
     /// The link whose message the last of those was matched with.
     last_turn: Option<LastTurn>,
+    /// What the peers have been told.
+    needs: ReceiverNeeds,
 }
 
 #[derive(Clone, Copy)]
@@ -56,8 +59,19 @@ struct LastTurn {
 }
 
 impl ChannelReceiver {
-    pub(crate) fn add_link(&mut self, link: u16) {
+    pub(crate) fn add_link(&mut self, cx: &LinkContext<'_>, link: u16) {
         self.links.reset(link);
+        cx.links[link].rings.announce_needs(self.needs);
+    }
+
+    #[cold]
+    fn announce_needs(&mut self, cx: &mut LinkContext<'_>, needs: ReceiverNeeds) {
+        self.needs = needs;
+        for position in 0..cx.links.live_count() {
+            let link = cx.links.live_at(position);
+            cx.links[link].rings.announce_needs(needs);
+            cx.links.owe_wake(link);
+        }
     }
 
     #[inline(always)]
@@ -81,7 +95,12 @@ impl ChannelReceiver {
 
     /// Queues a receive from a link, or from any.
     #[inline(always)]
-    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, op: u16) {
+    pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, op: u16, needs_whole: bool) {
+        if needs_whole && self.needs != ReceiverNeeds::WholeMessages {
+            self.announce_needs(cx, ReceiverNeeds::WholeMessages);
+        } else if self.needs == ReceiverNeeds::Unknown {
+            self.announce_needs(cx, ReceiverNeeds::Nothing);
+        }
         if let Some(link) = link {
             cx.bind(op, link);
         }

@@ -3,7 +3,7 @@
 use super::dialer::Dialer;
 use super::forms::Forms;
 use crate::error::{ErrorKind, Result};
-use crate::ops::{Action, Command, Flags, Notice};
+use crate::ops::{Action, Command, Flags, Notice, Sink};
 use crate::relay::context::{ActiveOps, LinkContext, Role};
 use crate::relay::limits::PASS_BYTES;
 use crate::relay::link::Link;
@@ -95,7 +95,9 @@ impl EndpointParts {
                 cx.lane.ops.outcome(op).tag = tag;
                 forms.channel_sender.start(cx, &mut forms.owner, link, op);
             }
-            (Action::Recv(..), _) => forms.channel_receiver.start(cx, link, op),
+            (Action::Recv(_, sink), _) => {
+                forms.channel_receiver.start(cx, link, op, is_ordered || sink == Sink::Borrow)
+            }
             started => {
                 match started {
                     (Action::Put(_), _) => forms.ticket_sender.start_put(cx, &mut forms.owner, op),
@@ -198,6 +200,8 @@ impl EndpointParts {
                 parts.receive(cx, state);
                 parts.forms.drain_before_close(cx, link);
                 parts.disconnect(cx, link, ErrorKind::PeerGone);
+                // Other links may have been answered, and the lane need not be polled again.
+                parts.transmit(cx, state);
                 cx.worked = true;
             }
         });
@@ -285,7 +289,7 @@ impl EndpointParts {
     /// Takes in a link whose handshake has ended.
     fn admit(&mut self, cx: &mut LinkContext<'_>, link: Box<Link>, purpose: Option<DialPurpose>) {
         let link = cx.links.insert(link);
-        self.forms.add_link(link);
+        self.forms.add_link(cx, link);
         self.nixl.iter_mut().for_each(|nixl| nixl.add_link(cx, link));
         let admitted = match purpose {
             Some(purpose) if !Dialer::is_wanted(cx, purpose) => Err(ErrorKind::Cancelled.into()),

@@ -264,11 +264,11 @@ impl Forms {
 
 /// Links that come and go.
 impl Forms {
-    pub(crate) fn add_link(&mut self, link: u16) {
+    pub(crate) fn add_link(&mut self, cx: &LinkContext<'_>, link: u16) {
         self.owner.pools.add_link(link);
         self.reader.add_link(link);
         self.channel_sender.add_link(link);
-        self.channel_receiver.add_link(link);
+        self.channel_receiver.add_link(cx, link);
         self.ticket_receiver.add_link(link);
         self.lease_owner.iter_mut().for_each(|leases| leases.add_link(link));
         self.lease_reader.iter_mut().for_each(|leases| leases.add_link(link));

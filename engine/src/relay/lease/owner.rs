@@ -14,7 +14,11 @@ use crate::relay::parcel::transfer::CallerMemory;
 use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
 use crate::sys::now_ns;
 
+/// While questions wait for a slot, a reader whose parcel has not moved for this long loses its pull.
 const MAX_STALL_NS: u64 = 5_000_000_000;
+/// The same for blocks that are read where they lie, whose progress the owner cannot see.
+const MAX_IN_PLACE_NS: u64 = 120_000_000_000;
+const STALL_CHECK_NS: u64 = MAX_STALL_NS / 10;
 
 /// What the owner is doing for one link's reader.
 #[derive(Clone, Copy, Default)]
@@ -61,6 +65,8 @@ pub(crate) struct LeaseOwner {
     updates: OpMap<LayersUpdate>,
     last_serve_generation: u64,
     stall_check_at_ns: u64,
+    /// The lane's count of shortages at the last check.
+    shortages_seen: u64,
 }
 
 fn watch_bit(counter: u8) -> (usize, u64) {
@@ -78,6 +84,7 @@ impl LeaseOwner {
             updates: OpMap::new(slots)?,
             last_serve_generation: 0,
             stall_check_at_ns: 0,
+            shortages_seen: 0,
         }))
     }
 
@@ -200,12 +207,14 @@ impl LeaseOwner {
             cx.renew_budget();
             if let Err(reason) = self.gather(cx, parcels, link, serve) {
                 self.abort_serve(cx, parcels, serve, reason);
+            } else if self.shortages_seen != cx.lane.ops.internal_shortages {
+                self.end_stalled_serve(cx, parcels);
             }
         }
     }
 
     fn take_question(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner, link: u16) {
-        let Some(serve) = cx.lane.begin_internal() else { return self.end_stalled_serve(cx, parcels) };
+        let Some(serve) = cx.lane.begin_internal() else { return cx.links.wake_by(now_ns() + STALL_CHECK_NS) };
         let (mut question, slot) = (Question::new_zeroed(), &cx.links[link].rings.their_leases().question);
         (self.readers[link].taken_stamp, self.readers[link].stall) = (slot.stamp(), None);
         slot.read(question.as_mut_bytes());
@@ -219,26 +228,26 @@ impl LeaseOwner {
         cx.lane.ops.end_internal(serve);
     }
 
-    /// A question waits, and every slot serves another reader. Stopped readers would keep theirs for
-    /// ever, so one whose parcel has not moved for long loses its pull.
+    /// A question waits, here or on another endpoint of the lane, and every slot serves another reader.
+    /// Stopped readers would keep theirs for ever, so one whose parcel has not moved for long loses its pull.
     #[cold]
     fn end_stalled_serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelOwner) {
         let now_ns = now_ns();
+        self.shortages_seen = cx.lane.ops.internal_shortages;
         if self.stall_check_at_ns <= now_ns {
             let stalled = cx.links.indices().find_map(|link| {
                 let reader = &mut self.readers[link];
                 let (serve, _) = reader.serving.ops().filter(|&(serve, _)| !parcels.has_result(serve))?;
-                let filled = parcels.filled_bytes(serve);
+                let (filled, is_in_place) = parcels.filling(serve)?;
                 let since_ns = reader.stall.filter(|stall| stall.0 == filled).map_or(now_ns, |stall| stall.1);
                 reader.stall = Some((filled, since_ns));
-                (now_ns - since_ns >= MAX_STALL_NS).then_some(serve)
+                (now_ns - since_ns >= if is_in_place { MAX_IN_PLACE_NS } else { MAX_STALL_NS }).then_some(serve)
             });
             match stalled {
                 Some(serve) => self.abort_serve(cx, parcels, serve, ErrorKind::Stale),
-                None => self.stall_check_at_ns = now_ns + MAX_STALL_NS / 10,
+                None => self.stall_check_at_ns = now_ns + STALL_CHECK_NS,
             }
         }
-        cx.links.wake_by(self.stall_check_at_ns);
     }
 
     fn answer(&self, cx: &mut LinkContext<'_>, link: u16, answer: Answer) {

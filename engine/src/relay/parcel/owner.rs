@@ -7,7 +7,7 @@ use spinlane_ring::parcel::{ParcelId, Placement};
 use spinlane_ring::returns::{Return, Verdict};
 
 use super::claimants::LiveClaimants;
-use super::placement::{Place, Placer};
+use super::placement::{CreditWait, Place, Placer};
 use super::pools::{PoolSlot, Pools};
 use super::transfer::{CallerMemory, Flow, Transfer};
 use crate::error::{ErrorKind, Result};
@@ -17,7 +17,6 @@ use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{PASS_BYTES, gpu_chunk_bytes, host_chunk_bytes};
 use crate::relay::wire::link_segment::work;
 use crate::relay::wire::parcel_table::{ParcelTable, parcel_id};
-use crate::sys::now_ns;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum OwnedState {
@@ -38,8 +37,7 @@ struct OwnedParcel {
     state: OwnedState,
     transfer: Transfer,
     place: Option<Place>,
-    /// When it stops waiting for other links' credit.
-    starves_at_ns: Option<u64>,
+    wait: Option<CreditWait>,
     /// Set once, when the result is known. Memory may be tied up for longer.
     result: Option<Result<(), ErrorKind>>,
 }
@@ -122,10 +120,8 @@ impl ParcelOwner {
         let active = cx.op(op);
         let (id, transfer) = (parcel_id(self.incarnation, op, active.generation), Transfer::new(memory, len));
         let state = OwnedState::Unopened;
-        self.parcels.insert(
-            op,
-            OwnedParcel { id, link: active.link, state, transfer, place: None, starves_at_ns: None, result: None },
-        );
+        self.parcels
+            .insert(op, OwnedParcel { id, link: active.link, state, transfer, place: None, wait: None, result: None });
         id
     }
 
@@ -133,12 +129,9 @@ impl ParcelOwner {
     #[inline]
     pub(crate) fn place(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Result<bool, ErrorKind> {
         let (parcel, exports_device_pool) = (&mut self.parcels[op], self.exports_device_pool);
-        let (pools, transfer, starves_at_ns) = (&mut self.pools, &parcel.transfer, &mut parcel.starves_at_ns);
-        let mut placer = Placer { cx, pools, op, transfer, exports_device_pool, starves_at_ns };
-        let Some(place) = placer.place()? else {
-            parcel.starves_at_ns.filter(|&time_ns| time_ns > now_ns()).inspect(|&time_ns| cx.links.wake_by(time_ns));
-            return Ok(false);
-        };
+        let (pools, transfer, wait) = (&mut self.pools, &parcel.transfer, &mut parcel.wait);
+        let mut placer = Placer { cx, pools, op, transfer, exports_device_pool, wait };
+        let Some(place) = placer.place()? else { return Ok(false) };
         let (space, offset, window, path) = (place.space, place.offset as u64, place.window.len as u64, place.path());
         self.table.descriptor(op).place(Placement { space, offset, window, route: path.code().into() });
         cx.lane.ops.outcome(op).path = Some(path);
@@ -219,6 +212,7 @@ impl ParcelOwner {
         let status = match message.verdict_on(parcel.id)? {
             Verdict::Drained if window.is_some_and(|window| transfer.writable_bytes(window.len) < transfer.len) => {
                 transfer.strides += 1;
+                window.inspect(|&window| self.pools.count_turnover(window));
                 return None;
             }
             Verdict::Read if window.is_some() && transfer.is_copied() => Ok(()),
@@ -339,9 +333,10 @@ impl ParcelOwner {
         })
     }
 
-    /// How much of a parcel has been filled.
-    pub(crate) fn filled_bytes(&self, op: u16) -> usize {
-        self.parcels[op].transfer.copied
+    /// How much of a parcel has been filled, and whether it is read in place. None while it has no place.
+    pub(crate) fn filling(&self, op: u16) -> Option<(usize, bool)> {
+        let parcel = &self.parcels[op];
+        Some((parcel.transfer.copied, parcel.place.as_ref()?.slot.is_none()))
     }
 
     /// None unless the parcel has a place.

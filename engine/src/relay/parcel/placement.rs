@@ -6,7 +6,8 @@ use crate::error::{Error, ErrorKind};
 use crate::memory::Span;
 use crate::ops::{Origin, Path, Subject};
 use crate::relay::context::{LinkContext, Role};
-use crate::relay::limits::{MAX_PINNED_BYTES, MIN_WINDOW_BYTES, STARVATION_NS};
+use crate::relay::limits::{MAX_PINNED_BYTES, MAX_STARVATION_CHECKS, MIN_WINDOW_BYTES, STARVATION_NS};
+use crate::relay::wire::link_segment::ReceiverNeeds;
 use crate::relay::wire::parcel_table::space;
 use crate::sys::now_ns;
 
@@ -33,6 +34,15 @@ impl Place {
     }
 }
 
+/// A parcel's wait for credit that others hold.
+#[derive(Clone, Copy)]
+pub(crate) struct CreditWait {
+    /// When it next looks whether the pool's turnover is still this.
+    check_at_ns: u64,
+    turnover: u32,
+    checks_left: u32,
+}
+
 /// The search for one parcel's place. Each step gives None if the parcel must wait for credit.
 pub(crate) struct Placer<'a, 'b> {
     pub(crate) cx: &'a mut LinkContext<'b>,
@@ -41,8 +51,7 @@ pub(crate) struct Placer<'a, 'b> {
     pub(crate) transfer: &'a Transfer,
     /// Whether a reader on another host could read the device pool.
     pub(crate) exports_device_pool: bool,
-    /// When a send that waits for other links' credit stops doing so. The first such wait sets it.
-    pub(crate) starves_at_ns: &'a mut Option<u64>,
+    pub(crate) wait: &'a mut Option<CreditWait>,
 }
 
 type Placed = Result<Option<Place>, ErrorKind>;
@@ -109,10 +118,10 @@ impl Placer<'_, '_> {
         if account.is_some_and(|account| !self.pools.admits(account, len)) {
             return Ok(None);
         }
-        let room = account.and_then(|account| self.pools.room(account));
+        let room = account.filter(|_| !is_ordered).and_then(|account| self.pools.room(account));
         let mut slot = if room.is_none_or(|room| len <= room) { self.pools.take(on_gpu, len)? } else { None };
-        if let (None, Some(account), Some(room), true) = (&slot, account, room, may_stream && !is_ordered) {
-            slot = self.take_small_window(account, len, room)?;
+        if let (None, Some(account), true) = (&slot, account, may_stream && !is_ordered) {
+            slot = self.take_from_full_pool(account, len, room)?;
         }
         let Some(slot) = slot else { return Ok(None) };
         let (window, charge) = (*slot.window, self.charge(account, slot.credit_bytes()));
@@ -125,23 +134,31 @@ impl Placer<'_, '_> {
         }))
     }
 
-    /// Other links hold so much that a window of `len` bytes cannot be had. They may never give it
-    /// back, so a link that holds nothing streams through whatever there is.
+    /// Others hold so much that a window of `len` bytes is over the account's `room`, or cannot be had.
+    /// They may never give it back, so a link that holds nothing streams through whatever there is.
     #[cold]
-    fn take_small_window(&mut self, account: Account, len: usize, room: usize) -> Result<Option<PoolSlot>, ErrorKind> {
-        if !self.pools.is_unused(account) {
+    fn take_from_full_pool(
+        &mut self,
+        account: Account,
+        len: usize,
+        room: Option<usize>,
+    ) -> Result<Option<PoolSlot>, ErrorKind> {
+        let could_be_whole = !account.is_lease && len == self.transfer.len;
+        let needs =
+            if could_be_whole { self.cx.links[account.link].rings.their_needs() } else { ReceiverNeeds::Nothing };
+        if needs == ReceiverNeeds::WholeMessages {
+            return self.pools.take(account.on_gpu, len);
+        }
+        // A peer announces its needs with its first receive, and wakes this lane then.
+        if !self.pools.is_unused(account) || (needs == ReceiverNeeds::Unknown && len > MIN_WINDOW_BYTES) {
             return Ok(None);
         }
-        // A message that streams cannot be borrowed, so one that could be whole waits for a while first.
-        let could_be_whole = !account.is_lease && len == self.transfer.len && len > MIN_WINDOW_BYTES;
-        if could_be_whole && !self.pools.is_congested(account.on_gpu) {
-            let now_ns = now_ns();
-            if now_ns < *self.starves_at_ns.get_or_insert(now_ns + STARVATION_NS) {
-                return Ok(None);
-            }
-            self.pools.mark_congested(account.on_gpu);
+        // A window never grows, so one that is much smaller is the last resort.
+        let is_nearly_enough = room.is_some_and(|room| (len / 2..len).contains(&room));
+        if !is_nearly_enough && !self.is_starving(account.on_gpu) {
+            return Ok(None);
         }
-        *self.starves_at_ns = None;
+        let room = room.unwrap_or_else(|| self.pools.free_bytes(account.on_gpu));
         // The free bytes may lie in several pieces.
         let mut units = (room.min(len) / MIN_WINDOW_BYTES).max(1);
         loop {
@@ -150,6 +167,27 @@ impl Placer<'_, '_> {
                 slot => return Ok(slot),
             }
         }
+    }
+
+    /// Whether the parcel has waited in vain for a large window to be given back, or for too long.
+    fn is_starving(&mut self, on_gpu: bool) -> bool {
+        if self.pools.is_congested(on_gpu) {
+            return true;
+        }
+        let (now_ns, turnover) = (now_ns(), self.pools.turnover(on_gpu));
+        let renewed = |checks_left| CreditWait { check_at_ns: now_ns + STARVATION_NS, turnover, checks_left };
+        let wait = self.wait.get_or_insert(renewed(MAX_STARVATION_CHECKS));
+        if now_ns >= wait.check_at_ns {
+            if wait.turnover == turnover {
+                self.pools.mark_congested(on_gpu);
+            }
+            if wait.turnover == turnover || wait.checks_left == 0 {
+                return true;
+            }
+            *wait = renewed(wait.checks_left - 1);
+        }
+        self.cx.links.wake_by(wait.check_at_ns);
+        false
     }
 
     /// The place of a buffer that the caller has published.

@@ -57,12 +57,24 @@ pub(crate) struct Pools {
     holders: [usize; 2],
     /// A send has starved, and the pool has not had room for a whole quota since.
     is_congested: [bool; 2],
+    /// How often a reader has emptied a large window, or a stride of one. A send that waits for
+    /// such a window has a chance while this rises.
+    turnover: [u32; 2],
     pub(crate) gauges: Gauges,
 }
 
 impl Pools {
     pub(crate) fn new(host: Pool, device: Option<Pool>, quotas: PerPool, gauges: Gauges) -> Self {
-        Self { host, device, quotas, holdings: PerLink::default(), holders: [0; 2], is_congested: [false; 2], gauges }
+        Self {
+            host,
+            device,
+            quotas,
+            holdings: PerLink::default(),
+            holders: [0; 2],
+            is_congested: [false; 2],
+            turnover: [0; 2],
+            gauges,
+        }
     }
 
     pub(crate) fn add_link(&mut self, link: u16) {
@@ -96,6 +108,7 @@ impl Pools {
     #[inline]
     pub(crate) fn give_back(&mut self, slot: PoolSlot) {
         self.gauges.credit_bytes.sub(slot.credit.bytes());
+        self.count_turnover(*slot.window);
         if let Ok(pool) = self.pool(slot.window.on_gpu) {
             pool.credits.give_back(slot.credit);
         }
@@ -127,7 +140,7 @@ impl Pools {
     /// How much more an account may take, or None if no other link holds anything.
     ///
     /// Quotas alone would let a few stopped peers fill the pool. So the last eighth is given out in
-    /// shares that shrink as more links hold a part, and some of it is left after thousands of them.
+    /// shares that shrink as more links hold a part, and some of it is left after hundreds of them.
     #[inline(always)]
     pub(crate) fn room(&mut self, account: Account) -> Option<usize> {
         let held = self.holding(account).bytes();
@@ -140,6 +153,22 @@ impl Pools {
     fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {
         let sizes = |pool: &mut Pool| (pool.span.len - pool.credits.taken_bytes() as usize, pool.span.len / 8);
         self.pool(on_gpu).map_or((0, 0), sizes)
+    }
+
+    pub(crate) fn free_bytes(&mut self, on_gpu: bool) -> usize {
+        self.free_and_reserved_bytes(on_gpu).0
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_turnover(&mut self, window: Span) {
+        if 2 * window.len >= self.quota(window.on_gpu) {
+            let pool = usize::from(window.on_gpu);
+            (self.turnover[pool], self.is_congested[pool]) = (self.turnover[pool].wrapping_add(1), false);
+        }
+    }
+
+    pub(crate) fn turnover(&self, on_gpu: bool) -> u32 {
+        self.turnover[usize::from(on_gpu)]
     }
 
     pub(crate) fn is_congested(&self, on_gpu: bool) -> bool {

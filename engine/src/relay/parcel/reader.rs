@@ -203,7 +203,8 @@ impl ParcelReader {
         }
         prefetch(span.address as *const u8);
         if needs_whole && span.len < len {
-            let text = "the message is over the sender's peer quota, so it can only be copied";
+            let text =
+                "the message is over the sender's peer quota, or over the room in its pool, so it can only be copied";
             return unsuitable(cx, op, len, Error::fixed(ErrorKind::TooLarge, text));
         }
         let quota = *cx.links[link].remote.quotas.of(span.on_gpu);

@@ -145,9 +145,12 @@ impl Node {
     /// As a lane's core does it.
     pub(super) fn pass(&mut self) -> bool {
         let mut worked = self.relay.pass(&mut self.lane);
+        if self.lane.ops.next_deadline_ns() <= now_ns() {
+            self.relay.catch_up(&mut self.lane);
+            worked = true;
+        }
         while let Some(op) = self.lane.ops.pop_overdue(now_ns()) {
             self.relay.abort(&mut self.lane, op, ErrorKind::TimedOut);
-            worked = true;
         }
         worked
     }

@@ -296,8 +296,9 @@ impl World {
         let is_send = |call| matches!(call, Call::Send { .. } | Call::Publish { .. });
         self.give_up(|call| !is_send(call));
         self.outwait_peer_timeout();
-        for _ in 0..3 * OPERATIONS {
-            self.give_up(|call| !is_send(call));
+        for round in 0..4 * OPERATIONS {
+            // A send that must be whole may wait for the room of a reservation that is published behind it.
+            self.give_up(|call| !is_send(call) || (round >= 2 * OPERATIONS && matches!(call, Call::Publish { .. })));
             // A lane that is full of sends cannot receive, so one of them must go.
             for index in 0..self.nodes.len() {
                 if self.callers[index].ops.iter().all(Option::is_some) {

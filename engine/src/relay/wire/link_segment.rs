@@ -1,8 +1,8 @@
 //! Each side of a link has one segment, which only it can write:
 //!
 //! ```text
-//! 0                 128                256        384        392        512              66048    71552
-//! | frames consumed | returns consumed | doorbell | detached | in burst | 256 frames out | leases | returns out ...
+//! 0                 128                256        384        392        400     512              66048    71552
+//! | frames consumed | returns consumed | doorbell | detached | in burst | needs | 256 frames out | leases | returns out ...
 //! ```
 //!
 //! A link over NIXL has both segments in private memory, and notifications keep the peer's up to date.
@@ -33,6 +33,19 @@ pub(crate) mod work {
     pub(crate) const TICKETS: u8 = 2;
 }
 
+/// What a side's receives need of a message, so that its peer knows whether one may stream through
+/// less than its quota. The first release leaves this word zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum ReceiverNeeds {
+    /// It has borrowed, or received with `then`.
+    WholeMessages = 0,
+    /// It has only copied.
+    Nothing = 1,
+    /// It has made no receive yet.
+    #[default]
+    Unknown = 2,
+}
+
 #[repr(C)]
 struct SegmentHead {
     frames_consumed: Padded<AtomicU64>,
@@ -42,6 +55,7 @@ struct SegmentHead {
     detached: Flag,
     /// Raised while this side may publish frames without a barrier. It needs the feature `BURST_FLAG`.
     in_burst: Flag,
+    receiver_needs: AtomicU64,
 }
 
 // SAFETY: the head is atomics alone.
@@ -69,7 +83,9 @@ impl LinkSegment {
     pub(crate) fn create(peers_slots: usize) -> Result<(Self, Fd)> {
         let (return_slots, len) = Self::size_for(peers_slots);
         let (segment, fd) = create_segment("spinlane-link", len, Access::Read)?;
-        Ok((Self { memory: AtomicMemory::shared(segment), return_slots }, fd))
+        let created = Self { memory: AtomicMemory::shared(segment), return_slots };
+        created.head().receiver_needs.store(ReceiverNeeds::Unknown as u64, Relaxed);
+        Ok((created, fd))
     }
 
     pub(crate) fn join(fd: BorrowedFd<'_>, own_slots: usize) -> Result<Self> {
@@ -131,6 +147,8 @@ impl Rings {
     pub(crate) fn mirrored() -> Result<(Self, PeerMirror)> {
         let rings = Self::new(LinkSegment::private()?, LinkSegment::private()?);
         let (ours, theirs) = (rings.ours.clone(), rings.theirs.clone());
+        // Nothing can be borrowed from another host.
+        theirs.head().receiver_needs.store(ReceiverNeeds::Nothing as u64, Relaxed);
         // SAFETY: the mirror keeps both mappings.
         let frames = unsafe { Producer::new(theirs.frames(), &ours.head().frames_consumed) };
         Ok((rings, PeerMirror { frames, theirs, _ours: ours }))
@@ -159,6 +177,18 @@ impl Rings {
 
     pub(crate) fn is_peer_in_burst(&self) -> bool {
         self.theirs.head().in_burst.is_raised()
+    }
+
+    pub(crate) fn announce_needs(&self, needs: ReceiverNeeds) {
+        self.ours.head().receiver_needs.store(needs as u64, Relaxed);
+    }
+
+    pub(crate) fn their_needs(&self) -> ReceiverNeeds {
+        match self.theirs.head().receiver_needs.load(Relaxed) {
+            1 => ReceiverNeeds::Nothing,
+            2 => ReceiverNeeds::Unknown,
+            _ => ReceiverNeeds::WholeMessages,
+        }
     }
 
     #[inline]
