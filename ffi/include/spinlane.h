@@ -360,7 +360,8 @@ typedef struct spl_nixl_config {
     // How many of them there are.
     size_t parameter_count;
     // A secret that this endpoint and a listener, its own or a peer's, must both know before metadata
-    // changes hands. It is never sent, and it encrypts nothing.
+    // changes hands. It is never sent, and it encrypts nothing. Spaces and line ends around it are no
+    // part of it. Null means `SPINLANE_TOKEN` if that is set, and an empty one means none.
     const void *token;
     // Its length in bytes.
     size_t token_len;

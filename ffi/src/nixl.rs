@@ -42,7 +42,8 @@ pub struct spl_nixl_config {
     /// How many of them there are.
     pub parameter_count: usize,
     /// A secret that this endpoint and a listener, its own or a peer's, must both know before metadata
-    /// changes hands. It is never sent, and it encrypts nothing.
+    /// changes hands. It is never sent, and it encrypts nothing. Spaces and line ends around it are no
+    /// part of it. Null means `SPINLANE_TOKEN` if that is set, and an empty one means none.
     pub token: *const c_void,
     /// Its length in bytes.
     pub token_len: usize,
@@ -83,7 +84,8 @@ impl spl_nixl_config {
             for parameter in array(self.parameters, self.parameter_count, "parameters")? {
                 config = config.parameter(text(parameter.name, "name")?, text(parameter.value, "value")?);
             }
-            Ok(config.token(array(self.token.cast::<u8>(), self.token_len, "token")?))
+            let token = array(self.token.cast::<u8>(), self.token_len, "token")?;
+            Ok(if self.token.is_null() { config } else { config.token(token) })
         }
     }
 }

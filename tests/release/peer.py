@@ -13,7 +13,8 @@ import spinlane
 
 PATIENCE = 30
 POOL_BYTES = 1 << 20
-TOKEN = "a token for both releases"
+# The first release does not trim it.
+TOKEN = "a token for both releases\n"
 # More than a link's ring holds, so that its cursors wrap.
 BURST = 600
 LAYERS, BLOCKS = 3, 8

@@ -103,3 +103,36 @@ fn the_metadata_of_an_endpoint_that_is_gone_fails_in_bounded_time() {
     assert!(matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::PeerGone), "{error}");
     other.assert_reachable(&mut caller, 2);
 }
+
+#[test]
+fn the_environment_gives_the_default_token_and_every_source_is_trimmed() {
+    isolated((), |_, ()| {
+        // SAFETY: there is one thread.
+        unsafe { std::env::set_var("SPINLANE_TOKEN", " right\n") };
+        let file = std::env::temp_dir().join(unique_name());
+        std::fs::write(&file, "\u{feff}right\r\n").unwrap();
+        let (nixl, listener) = (Host::any().nixl(), Host::any().open(Driver::Worker));
+        let from_file = nixl.clone().token_file(&file).unwrap();
+        std::fs::remove_file(&file).unwrap();
+        let connect = |nixl| {
+            let mut caller = Node::with(&LaneConfig::new(), &small_endpoint().nixl(nixl));
+            caller.lane.connect_blocking(caller.endpoint, &listener.address, &patient()).err().map(|error| error.kind())
+        };
+        for nixl in [nixl.clone(), nixl.clone().token("right"), nixl.clone().token("right\t"), from_file] {
+            assert_eq!(connect(nixl), None);
+        }
+        for token in ["", "\n", "wrong\n"] {
+            assert_eq!(connect(nixl.clone().token(token)), Some(ErrorKind::PermissionDenied));
+        }
+    });
+}
+
+#[test]
+fn a_blank_variable_is_not_taken_for_no_token() {
+    isolated((), |_, ()| {
+        // SAFETY: there is one thread.
+        unsafe { std::env::set_var("SPINLANE_TOKEN", "\n") };
+        let error = Node::open(Driver::Caller).lane.open(&Host::any().endpoint()).unwrap_err();
+        assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::InvalidArgument, "SPINLANE_TOKEN is empty"));
+    });
+}

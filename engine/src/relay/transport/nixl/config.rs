@@ -1,9 +1,11 @@
 //! How an endpoint uses NIXL.
 
 use std::fmt;
+use std::path::Path;
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind};
+use super::token::Token;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Locality;
 use crate::sys::nixl::has_gpu_direct;
 
@@ -17,7 +19,7 @@ pub(crate) fn lacks_nixl() -> Error {
 pub struct NixlConfig {
     pub(super) backend: String,
     pub(super) parameters: Vec<(String, String)>,
-    pub(super) token: Vec<u8>,
+    token: Option<Token>,
     pub(super) advertised_host: Option<String>,
     pub(super) peer_timeout: Duration,
     pub(super) gpu_direct: Option<bool>,
@@ -30,12 +32,12 @@ impl Default for NixlConfig {
 }
 
 impl NixlConfig {
-    /// UCX with its defaults, and no token.
+    /// UCX with its defaults, and the token in `SPINLANE_TOKEN` if that is set when the endpoint opens.
     pub fn new() -> Self {
         Self {
             backend: "UCX".into(),
             parameters: Vec::new(),
-            token: Vec::new(),
+            token: None,
             advertised_host: None,
             peer_timeout: Duration::from_secs(5),
             gpu_direct: None,
@@ -54,9 +56,15 @@ impl NixlConfig {
     }
 
     /// A secret that this endpoint and a listener, its own or a peer's, must both know before
-    /// metadata changes hands. It is never sent, and it encrypts nothing.
+    /// metadata changes hands. It is never sent, and it encrypts nothing. Spaces and line ends around it are
+    /// no part of it. An empty one means none, whatever `SPINLANE_TOKEN` says.
     pub fn token(self, token: impl Into<Vec<u8>>) -> Self {
-        Self { token: token.into(), ..self }
+        Self { token: Some(Token::new(token.into())), ..self }
+    }
+
+    /// Reads the [`token`](Self::token) from a file, which must not be empty or have over 4,096 bytes.
+    pub fn token_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { token: Some(Token::from_file(path.as_ref())?), ..self })
     }
 
     /// The `HOST` or `HOST:PORT` at which peers reach the listener, where that is not what it
@@ -75,6 +83,10 @@ impl NixlConfig {
     /// set, it does where the host has GPUDirect RDMA; elsewhere that is many times slower.
     pub fn gpu_direct(self, gpu_direct: bool) -> Self {
         Self { gpu_direct: Some(gpu_direct), ..self }
+    }
+
+    pub(super) fn token_or_default(&self) -> Result<Token> {
+        self.token.clone().map_or_else(Token::from_environment, Ok)
     }
 
     pub(crate) fn uses_gpu_direct(&self, locality: Locality) -> bool {

@@ -8,6 +8,7 @@ use super::handshake;
 use super::liveness::HEARTBEAT_NS;
 use super::rendezvous::{self, MetadataListener};
 use super::to_control::{DialTarget, ToNixlControl};
+use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox, ToEndpoint};
 use crate::relay::transport::shm::control::{Dial, ToControl};
@@ -49,7 +50,7 @@ pub(super) struct NixlControlSettings {
     pub(super) waker: Arc<Waker>,
     pub(super) shm_control: Arc<Mailbox<ToControl>>,
     pub(super) listener: Option<MetadataListener>,
-    pub(super) token: Arc<[u8]>,
+    pub(super) token: Token,
     pub(super) peer_timeout_ns: u64,
     pub(super) cores: CpuMask,
 }

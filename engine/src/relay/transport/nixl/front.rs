@@ -78,6 +78,7 @@ impl NixlFront {
                 config.peer_timeout
             )));
         }
+        let token = config.token_or_default()?;
         let (gpu, peer_timeout_ns) = (locality.gpu, duration_ns(Some(config.peer_timeout)));
         let staging = StagingPool::new(STAGING_BUFFERS, STAGING_BUFFER_BYTES, locality)?;
         let network =
@@ -110,7 +111,7 @@ impl NixlFront {
             waker,
             shm_control: arguments.shm_control,
             listener: arguments.listener,
-            token: config.token.as_slice().into(),
+            token,
             peer_timeout_ns,
             cores,
         })?;

@@ -20,5 +20,6 @@ pub(crate) mod reads;
 pub(crate) mod receive;
 pub(crate) mod rendezvous;
 pub(crate) mod to_control;
+mod token;
 pub(crate) mod told;
 pub(crate) mod transmit;

@@ -22,6 +22,7 @@ use spinlane_ring::fork::Fd;
 use super::agent::{AgentState, SharedAgent};
 use super::config::NixlConfig;
 use super::to_control::ToNixlControl;
+use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::relay::wire::address::Address;
 use crate::relay::wire::codec::{Decoder, Field};
@@ -87,7 +88,7 @@ impl MetadataListener {
     pub(super) fn serve(
         &self,
         agent: &Arc<SharedAgent>,
-        token: &Arc<[u8]>,
+        token: &Token,
         control: &Arc<Mailbox<ToNixlControl>>,
         cores: &CpuMask,
     ) -> bool {
@@ -120,20 +121,31 @@ impl AsFd for MetadataListener {
     }
 }
 
-fn answer_caller(mut stream: TimedStream, agent: &SharedAgent, token: &[u8]) -> Result<()> {
+fn answer_caller(mut stream: TimedStream, agent: &SharedAgent, token: &Token) -> Result<()> {
     let nonce = secret()?;
     stream.write((MAGIC, VERSION, nonce), &[])?;
     let callers_nonce = stream.read_greeting()?;
     // Comparing hashes of the proofs takes a time that says nothing about them.
-    if Sha256::digest(stream.read(32)?) != Sha256::digest(proof(token, b'c', nonce, &[])) {
+    let proof_hash = Sha256::digest(stream.read(32)?);
+    let Some(token) = token.forms().find(|form| Sha256::digest(proof(form, b'c', nonce, &[])) == proof_hash) else {
         stream.write((ErrorKind::PermissionDenied.code() as u32, 0u32, [0u8; 32]), &[])?;
         return Err(ErrorKind::PermissionDenied.into());
-    }
+    };
     let metadata = agent.with(AgentState::encoded_metadata)?;
     stream.write((0u32, metadata.len() as u32, proof(token, b'l', callers_nonce, &metadata)), &metadata)
 }
 
-pub(super) fn fetch(address: &Address, token: &[u8]) -> Result<Metadata> {
+pub(super) fn fetch(address: &Address, token: &Token) -> Result<Metadata> {
+    let is_refused = |fetched: &Result<_>| fetched.as_ref().is_err_and(|error| *error == wrong_token());
+    let mut attempts = token.forms().map(|form| fetch_with(address, form));
+    attempts.find(|fetched| !is_refused(fetched)).unwrap_or_else(|| Err(wrong_token()))
+}
+
+fn wrong_token() -> Error {
+    Error::fixed(ErrorKind::PermissionDenied, "the two sides' tokens differ, or only one has a token")
+}
+
+fn fetch_with(address: &Address, token: &[u8]) -> Result<Metadata> {
     let mut connected = Err(io::ErrorKind::NotFound.into());
     for place in resolve(address)? {
         connected = connected.or_else(|_| TcpStream::connect_timeout(&place, TIMEOUT));
@@ -141,8 +153,6 @@ pub(super) fn fetch(address: &Address, token: &[u8]) -> Result<Metadata> {
     let (mut stream, nonce) = (TimedStream::new(connected.map_err(broken)?), secret()?);
     let listeners_nonce = stream.read_greeting()?;
     stream.write((MAGIC, VERSION, nonce, proof(token, b'c', listeners_nonce, &[])), &[])?;
-    let wrong_token =
-        || Error::fixed(ErrorKind::PermissionDenied, "the two sides' tokens differ, or only one has a token");
     match Decoder(&stream.read(40)?).take::<(u32, u32, [u8; 32])>() {
         Some((0, len, listeners_proof)) if len as usize <= MAX_METADATA_BYTES => {
             let metadata = stream.read(len as usize)?;
