@@ -22,7 +22,7 @@ pub(crate) fn cannot_listen(address: impl fmt::Display, cause: impl Into<io::Err
     match cause.kind() {
         io::ErrorKind::AddrInUse => Error::new(
             ErrorKind::AddressInUse,
-            format!("{address} is in use already; stop what holds it, or listen elsewhere"),
+            format!("{address} is in use already; stop what holds it, or choose another name or port"),
         ),
         io::ErrorKind::AddrNotAvailable => {
             Error::invalid(format!("cannot listen at {address}: it is not an address of this host"))

@@ -15,7 +15,6 @@ mod address;
 mod dial;
 mod listen;
 mod peer;
-#[allow(dead_code, reason = "the relay is about to use it")]
 mod reachable;
 
 pub(crate) use accept::{Accept, Acceptor};
@@ -23,5 +22,4 @@ pub(crate) use address::HostPort;
 pub(crate) use dial::dial;
 pub(crate) use listen::{cannot_listen, listen};
 pub(crate) use peer::check_peer_user;
-#[allow(unused_imports, reason = "the relay is about to use it")]
 pub(crate) use reachable::reachable_ip;

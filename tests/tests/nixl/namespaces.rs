@@ -107,3 +107,37 @@ fn an_unusable_dev_shm_is_done_without_or_named() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn a_listener_on_every_address_gives_out_one_that_peers_reach() {
+    isolated((), |_, ()| {
+        let network = Network::enter();
+        let mut reader = hosts(&network)[0].open(Driver::Caller);
+        for wildcard in ["0.0.0.0", "[::]"] {
+            let mut owner = Owner::start(Host::at(&format!("nixl://{wildcard}:7700")).in_namespace(network.far_host()));
+            assert_eq!(owner.address, format!("nixl://{FAR_HOST}:7700"));
+            owner.assert_reachable(&mut reader, 1);
+        }
+    });
+}
+
+/// No name server can be reached from that network.
+#[test]
+#[ignore = "needs network namespaces"]
+fn a_host_that_does_not_resolve_is_named_by_a_get_and_a_connect() {
+    isolated((), |_, ()| {
+        let [near, _] = hosts(&Network::enter());
+        let config = near.endpoint().nixl(near.nixl().advertise("prefill-0.invalid"));
+        let mut owner = Node::with(&Driver::Worker.config(), &config);
+        let ticket = owner.lane.put_blocking(owner.endpoint, b"unread", &patient()).unwrap();
+        let mut reader = Node::with(&Driver::Caller.config(), &small_endpoint().nixl(near.nixl()));
+        let (address, options) = ("nixl://prefill-0.invalid:7700", Options::new().timeout(Duration::from_secs(2)));
+        reader.lane.get(1, reader.endpoint, &ticket, vec![0; 6].into(), &patient().path(Path::NixlStaged)).unwrap();
+        reader.lane.connect(2, reader.endpoint, address, &options).unwrap();
+        for (token, kind) in [(1, ErrorKind::Unreachable), (2, ErrorKind::TimedOut)] {
+            let error = reader.completion(token).error().unwrap();
+            assert!(error.kind() == kind && error.to_string().contains("cannot resolve prefill-0.invalid"), "{error}");
+        }
+    });
+}

@@ -60,6 +60,27 @@ fn opening_without_descriptors_says_so_and_works_later() {
 }
 
 #[test]
+fn a_connect_without_descriptors_says_so_and_works_later() {
+    let listener = Host::any().open(Driver::Worker);
+    isolated(listener.address.clone(), |_, address| {
+        let mut node = Host::any().open(Driver::Worker);
+        let error =
+            without_descriptors(|| node.lane.connect_blocking(node.endpoint, &address, &patient())).unwrap_err();
+        assert!(error.to_string().contains("ulimit -n"), "{error}");
+        // Each step of a connection needs one more.
+        for spare in 1..8 {
+            let _taken = exhaust_descriptors(spare);
+            drop(node.lane.connect_blocking(
+                node.endpoint,
+                &address,
+                &Options::new().timeout(Duration::from_millis(300)),
+            ));
+        }
+        node.connect(&address);
+    });
+}
+
+#[test]
 fn a_network_device_that_is_not_there_is_named() {
     isolated((), |_, ()| {
         // SAFETY: there is one thread.

@@ -11,6 +11,7 @@ use crate::fixtures::*;
 on_both_drivers!(
     a_connect_waits_for_its_listener,
     a_connect_that_failed_leaves_no_peer,
+    a_connect_that_fails_later_names_its_cause,
     accept_takes_only_its_own_event,
     any_peer_receives_keep_each_peers_order,
     any_peer_receives_take_turns,
@@ -35,6 +36,19 @@ fn a_connect_waits_for_its_listener(driver: Driver) {
     let peer = node.success(1).peer.unwrap();
     assert_echoes(&mut node, peer, 1);
     assert_eq!((node.info().peers, node.unread.len()), (1, 0), "a connect has no event but its completion");
+}
+
+fn a_connect_that_fails_later_names_its_cause(driver: Driver) {
+    let (mut node, nowhere) = (Node::open(driver), unique_address());
+    let full = Node::with(&driver.config(), &small_endpoint().max_peers(1));
+    node.connect(&full.address);
+    for (address, options, kind, cause) in [
+        (&nowhere, hasty(), ErrorKind::TimedOut, "nothing answered"),
+        (&full.address, patient(), ErrorKind::Full, "peers"),
+    ] {
+        node.lane.connect(1, node.endpoint, address, &options).unwrap();
+        assert_fails(node.completion(1).error().map_or(Ok(()), Err), kind, &[address, cause]);
+    }
 }
 
 /// The cancel meets the handshake at every stage.

@@ -107,3 +107,33 @@ fn an_allowed_user_reaches_a_socket_file(driver: Driver) {
     let peer = node.accept();
     assert_echoes(&mut node, peer, 1);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn two_unmapped_users_are_not_taken_for_one() {
+    // The users of the two sides, and whether each allows the overflow user.
+    for (listener, caller, expected) in [
+        ((61_001, true), (61_002, false), Err(ErrorKind::PermissionDenied)),
+        ((61_001, false), (61_002, true), Err(ErrorKind::PermissionDenied)),
+        ((61_001, true), (61_002, true), Ok(())),
+        ((61_001, false), (61_001, false), Ok(())),
+    ] {
+        let mut listener = Child::spawn(listener, |parent, account| {
+            let mut node = node_of_nobody(account);
+            parent.tell(node.address.clone());
+            node.hear::<()>(parent);
+        });
+        let mut caller = Child::spawn((caller, listener.hear::<String>()), |parent, (account, address)| {
+            let mut node = node_of_nobody(account);
+            let connected = node.lane.connect_blocking(node.endpoint, &address, &patient());
+            parent.tell(connected.map(drop).map_err(|error| error.kind()));
+        });
+        assert_eq!(caller.hear::<Result<(), ErrorKind>>(), expected);
+    }
+}
+
+fn node_of_nobody((user_id, allows_nobody): (u32, bool)) -> Node {
+    become_nobody_in_a_namespace(user_id);
+    let config = if allows_nobody { small_endpoint().allow_user(OVERFLOW_USER) } else { small_endpoint() };
+    Node::with(&Driver::Caller.config(), &config)
+}

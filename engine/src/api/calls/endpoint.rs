@@ -79,15 +79,7 @@ impl Lane {
     /// [`connect`](Self::connect), returning the peer.
     pub fn connect_blocking(&mut self, endpoint: Endpoint, address: &str, options: &Options) -> Result<Peer> {
         let connected = self.0.run(options, |state, options| state.draft_connect(endpoint, address, options));
-        connected.and_then(|completion| completion.peer.ok_or(ErrorKind::PeerGone.into())).map_err(|error| match error
-            .kind()
-        {
-            kind @ ErrorKind::TimedOut => {
-                let cause = if error == kind.into() { String::new() } else { format!(": {error}") };
-                Error::new(kind, format!("nothing answered at {} in time{cause}", address.trim()))
-            }
-            _ => error,
-        })
+        connected?.peer.ok_or(ErrorKind::PeerGone.into())
     }
 
     /// Takes the endpoint's next [`Event::PeerJoined`] out of the queue, and returns its peer.

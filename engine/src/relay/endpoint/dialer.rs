@@ -26,6 +26,7 @@ impl Dialer {
 
     pub(crate) fn start_connect(&self, cx: &mut LinkContext<'_>, op: u16) {
         let purpose = purpose_of(cx, op);
+        explain_time_out(cx, op, "");
         self.dial(cx, op, purpose).unwrap_or_else(|error| cx.fail(op, error));
     }
 
@@ -73,7 +74,7 @@ impl Dialer {
         if let DialPurpose::Connect { op, .. } = purpose
             && Self::is_wanted(cx, purpose)
         {
-            cx.lane.ops.explain(op, Error::new(ErrorKind::TimedOut, error.to_string()));
+            explain_time_out(cx, op, &format!(": {error}"));
         }
     }
 
@@ -97,6 +98,16 @@ impl Dialer {
         cx.links.control.post(ToControl::StopDialing(cx.links.endpoint, purpose));
         self.nixl.iter().for_each(|nixl| nixl.post(ToNixlControl::StopDialing(purpose)));
     }
+}
+
+/// Records what a connect is to say if it runs out of time.
+fn explain_time_out(cx: &mut LinkContext<'_>, op: u16, detail: &str) {
+    let place = match &cx.lane.ops.arguments(op).subject {
+        Subject::Address(address) => String::from_utf8_lossy(address),
+        _ => "the endpoint of that metadata".into(),
+    };
+    let text = format!("nothing answered at {place} in time{detail}");
+    cx.lane.ops.explain(op, Error::new(ErrorKind::TimedOut, text));
 }
 
 fn purpose_of(cx: &mut LinkContext<'_>, op: u16) -> DialPurpose {

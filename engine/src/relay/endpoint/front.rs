@@ -8,6 +8,7 @@ use super::forms::Forms;
 use super::inbox::RelayInbox;
 use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::memory::{Locality, Pool, Region, Span};
+use crate::net::cannot_listen;
 use crate::ops::counters::Gauges;
 use crate::ops::limits::INTERNAL_OPERATIONS;
 use crate::ops::{Counters, Endpoint, Path, Peer};
@@ -21,6 +22,7 @@ use crate::relay::to_endpoint::{EndpointMailbox, ToEndpoint};
 use crate::relay::transport::nixl::config::{NixlConfig, lacks_nixl};
 use crate::relay::transport::nixl::front::{NixlFront, OpenArguments};
 use crate::relay::transport::nixl::rendezvous::MetadataListener;
+use crate::relay::transport::shm::connector::ShmConnector;
 use crate::relay::transport::shm::control::{EndpointControl, ToControl};
 use crate::relay::transport::shm::regions::RegionRegistrar;
 use crate::relay::wire::address::Address;
@@ -96,7 +98,7 @@ fn listen(
         _ => (address, None),
     };
     let listener = UnixListener::bind(&local.location(), !config.allowed_users.is_empty());
-    Ok((listener.map_err(|cause| local.cannot_listen(cause))?, on_network))
+    Ok((listener.map_err(|cause| cannot_listen(local, cause))?, on_network))
 }
 
 impl EndpointFront {
@@ -156,7 +158,7 @@ impl EndpointFront {
         lane.inbox.post_opened(handle, EndpointCore::new(links, active, forms, nixl_core));
         lane.control.post(ToControl::Open(Box::new(EndpointControl {
             core: core.clone(),
-            listener,
+            acceptor: ShmConnector::acceptor(listener, handle),
             profile,
             fds: table_fds.into_iter().chain([pool_fd]).chain(device_pool_fd).collect(),
             gpu: locality.gpu,

@@ -1,12 +1,13 @@
 //! Where an endpoint listens.
 
+use std::fmt;
 use std::net::Ipv6Addr;
 use std::str::FromStr;
-use std::{fmt, io};
 
 use arrayvec::ArrayString;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::net::HostPort;
 use crate::ops::limits::MAX_ADDRESS_BYTES;
 use crate::sys::socket::Location;
 
@@ -22,16 +23,6 @@ const MAX_NAME_BYTES: usize = MAX_PATH_BYTES - NAME_PREFIX.len();
 /// `nixl://HOST:PORT` or `auto://HOST:PORT`, a listener on the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Address(ArrayString<MAX_ADDRESS_BYTES>);
-
-fn split_port(place: &str) -> Option<(&str, u16)> {
-    let (host, port) = place.rsplit_once(':')?;
-    let is_name = |host: &str| host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
-    let host = match host.strip_prefix('[') {
-        Some(rest) => rest.strip_suffix(']').filter(|host| host.parse::<Ipv6Addr>().is_ok())?,
-        None => Some(host).filter(|host| !host.is_empty() && is_name(host))?,
-    };
-    Some((host, port.parse().ok()?))
-}
 
 impl Address {
     /// The address of an endpoint that was given none, or one on the network.
@@ -67,33 +58,21 @@ impl Address {
         !self.0.starts_with(NIXL)
     }
 
-    pub(crate) fn host_and_port(&self) -> Option<(&str, u16)> {
-        self.is_on_network().then(|| split_port(self.scheme_and_place().1))?
+    /// # Panics
+    /// It may, unless the address is on the network.
+    pub(crate) fn host_port(&self) -> HostPort<'_> {
+        HostPort::parse(self.scheme_and_place().1).expect("an address on the network has been checked")
     }
 
     /// The same scheme at another host, which may bring its own port.
     pub(crate) fn with_host(&self, host: &str, port: u16) -> Result<Self> {
         let (scheme, host) = (self.scheme_and_place().0, host.trim());
         match host {
-            _ if split_port(host).is_some() => format!("{scheme}{host}"),
-            _ if host.parse::<Ipv6Addr>().is_ok() => format!("{scheme}[{host}]:{port}"),
+            _ if HostPort::parse(host).is_ok() => format!("{scheme}{host}"),
+            _ if host.parse::<Ipv6Addr>().is_ok() => format!("{scheme}{}", HostPort { host, port }),
             _ => format!("{scheme}{host}:{port}"),
         }
         .parse()
-    }
-
-    pub(crate) fn cannot_listen(&self, cause: io::Error) -> Error {
-        match cause.kind() {
-            io::ErrorKind::AddrInUse => {
-                let other = if self.is_on_network() { "port" } else { "name" };
-                let text = format!("{self} is in use; stop what holds it, or choose another {other}");
-                Error::new(ErrorKind::AddressInUse, text)
-            }
-            io::ErrorKind::AddrNotAvailable => {
-                Error::invalid(format!("cannot listen at {self}: this host has no such address"))
-            }
-            _ => Error::system(format_args!("listen at {self}"), cause),
-        }
     }
 }
 
@@ -114,7 +93,7 @@ impl FromStr for Address {
             SHM => ("name", MAX_NAME_BYTES),
             _ => {
                 place = place.trim_end_matches('/');
-                split_port(place).ok_or_else(|| bad("give HOST:PORT, with an IPv6 host in brackets"))?;
+                HostPort::parse(place).map_err(|why| bad(&format!("{why}; give HOST:PORT")))?;
                 ("HOST:PORT", MAX_ADDRESS_BYTES - scheme.len())
             }
         };
@@ -145,9 +124,12 @@ mod tests {
     #[test]
     fn network_addresses_have_a_host_and_a_port() {
         let address = |text: &str| text.parse::<Address>();
-        assert_eq!(address(" NIXL://Decode-0.test:7/ ").unwrap().host_and_port(), Some(("Decode-0.test", 7)));
-        assert_eq!(address("auto://[::1]:0").unwrap().host_and_port(), Some(("::1", 0)));
-        assert_eq!(address("shm://name:7").unwrap().host_and_port(), None);
+        assert_eq!(
+            address(" NIXL://Decode-0.test:7/ ").unwrap().host_port(),
+            HostPort { host: "Decode-0.test", port: 7 }
+        );
+        assert_eq!(address("auto://[::1]:0").unwrap().host_port(), HostPort { host: "::1", port: 0 });
+        assert!(!address("shm://name:7").unwrap().is_on_network());
         for place in ["host", "host:", ":7", "host:65536", "::1:7", "[host]:7", "a b:7", "host:7/path"] {
             assert!(address(&format!("nixl://{place}")).is_err(), "{place}");
         }

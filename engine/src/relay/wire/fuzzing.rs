@@ -51,7 +51,7 @@ fn parse_address(bytes: &[u8]) -> bool {
     let Ok(address) = Address::from_bytes(bytes) else { return false };
     assert!(!address.as_str().contains(char::is_control));
     assert_eq!(address.as_str().parse::<Address>().unwrap().as_str(), address.as_str());
-    assert_eq!(address.is_on_network(), address.host_and_port().is_some());
+    assert!(!address.is_on_network() || !address.host_port().host.is_empty());
     address.location();
     true
 }

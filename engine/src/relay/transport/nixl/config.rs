@@ -68,7 +68,8 @@ impl NixlConfig {
     }
 
     /// The `HOST` or `HOST:PORT` at which peers reach the listener, where that is not what it
-    /// binds. For a listener on every interface, the default is the host's name.
+    /// binds. For a listener on every interface, the default is the address of the interface that
+    /// has the default route, or else of another that is up.
     pub fn advertise(self, host: impl Into<String>) -> Self {
         Self { advertised_host: Some(host.into()), ..self }
     }

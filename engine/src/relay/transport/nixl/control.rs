@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 use super::agent::SharedAgent;
 use super::handshake;
 use super::liveness::HEARTBEAT_NS;
@@ -10,6 +12,7 @@ use super::rendezvous::{self, MetadataListener};
 use super::to_control::{DialTarget, ToNixlControl};
 use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::check_peer_user;
 use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox, ToEndpoint};
 use crate::relay::transport::shm::control::{Dial, ToControl};
 use crate::relay::wire::address::Address;
@@ -67,10 +70,6 @@ impl NixlControl {
     pub(super) fn new(settings: NixlControlSettings) -> Result<Self> {
         let poller = Poller::new()?;
         poller.add(&*settings.waker, 0, Interest::IN)?;
-        if let Some(listener) = &settings.listener {
-            // By edge, since a listener that cannot accept stays ready. Each round tries again.
-            poller.add(listener, 1, Interest::IN | Interest::ET)?;
-        }
         Ok(Self { settings, poller, attempts: Vec::new(), heartbeat_at_ns: 0, polls_often_until_ns: 0 })
     }
 
@@ -83,11 +82,12 @@ impl NixlControl {
                 }
                 self.on_message(message);
             }
-            let NixlControlSettings { listener, agent, token, mailbox, cores, .. } = &self.settings;
-            if listener.as_ref().is_some_and(|listener| listener.serve(agent, token, mailbox, cores)) {
+            let NixlControlSettings { listener, agent, token, mailbox, cores, .. } = &mut self.settings;
+            if listener.as_mut().is_some_and(|listener| listener.serve(&self.poller, agent, token, mailbox, cores)) {
                 self.polls_often_until_ns = now_ns() + HANDSHAKE_POLLING_NS;
             }
-            let wake_at_ns = self.on_time();
+            let resume_at_ns = listener.as_mut().map_or(NEVER, |listener| listener.acceptor.watch(&self.poller));
+            let wake_at_ns = self.on_time().min(resume_at_ns);
             self.poller.ready(wake_at_ns);
         }
     }
@@ -176,9 +176,8 @@ impl NixlControl {
     /// Hands the attempt to the control thread, if it may use shared memory and the peer is on this host.
     fn tries_shm(&mut self, purpose: DialPurpose, incarnation: u64) -> Result<bool> {
         let address = Address::anonymous(incarnation)?;
-        let is_ours = |socket: Socket| socket.peer_user() == Ok(rustix::process::geteuid().as_raw());
-        let is_on_this_host = self.attempt(purpose).is_some_and(|attempt| attempt.may_use_shm)
-            && Socket::connect(&address.location()).is_ok_and(is_ours);
+        let is_on_this_host =
+            self.attempt(purpose).is_some_and(|attempt| attempt.may_use_shm) && is_listening_as_our_user(&address)?;
         if is_on_this_host {
             self.end_attempt(purpose);
             self.settings.shm_control.post(ToControl::Dial(self.settings.core.endpoint, Dial { address, purpose }));
@@ -219,5 +218,17 @@ impl NixlControl {
             .into_iter()
             .for_each(|attempt| (attempt.stage, attempt.due_ns) = (DialStage::Calling, due_ns));
         Ok(())
+    }
+}
+
+/// A shortage is an error, since the link would otherwise stay on the slower transport for good.
+fn is_listening_as_our_user(address: &Address) -> Result<bool> {
+    match Socket::connect(&address.location()) {
+        Ok(socket) => match check_peer_user(&socket, &[], |_| String::new()) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(false),
+            checked => checked.map(|()| true),
+        },
+        Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(Error::system("connect", cause)),
+        Err(_) => Ok(false),
     }
 }

@@ -9,47 +9,43 @@
 //! A proof is the SHA-256 of the token's SHA-256, the prover's role, the other's nonce and, from
 //! the listener, the metadata's SHA-256. No token is the empty one.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io::IoSlice;
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use rustix::net::SocketFlags;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
 use sha2::{Digest, Sha256};
-use spinlane_ring::fork::Fd;
 
 use super::agent::{AgentState, SharedAgent};
 use super::config::NixlConfig;
 use super::to_control::ToNixlControl;
 use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::{self, Acceptor};
 use crate::relay::wire::address::Address;
 use crate::relay::wire::codec::{Decoder, Field};
 use crate::relay::wire::metadata::{MAX_METADATA_BYTES, Metadata, Secret};
 use crate::sys::cpu::CpuMask;
-use crate::sys::random;
+use crate::sys::poll::{Poller, wait_for};
+use crate::sys::tcp::{TcpListener, TcpStream};
+use crate::sys::{now_ns, random};
 use crate::threads::Mailbox;
 
 const MAGIC: [u8; 4] = *b"SPLR";
 const VERSION: u16 = 1;
-const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT_NS: u64 = 5_000_000_000;
+/// The listener's key in the poller of the endpoint's NIXL thread.
+const POLLER_KEY: u64 = 1;
 /// Further callers wait in the kernel's queue.
 const MAX_CALLERS: usize = 64;
 
 pub(crate) struct MetadataListener {
-    fd: Fd,
+    pub(super) acceptor: Acceptor<TcpListener>,
     /// Where peers are told to come.
     pub(crate) address: Address,
     /// Each caller's thread has a clone.
     callers: Arc<()>,
-}
-
-fn resolve(address: &Address) -> Result<Vec<SocketAddr>> {
-    let resolved = address.host_and_port().unwrap_or_default().to_socket_addrs();
-    Ok(resolved
-        .map_err(|cause| Error::new(ErrorKind::Unreachable, format!("cannot resolve {address}: {cause}")))?
-        .collect())
 }
 
 pub(super) fn secret() -> Result<Secret> {
@@ -68,39 +64,35 @@ fn proof(token: &[u8], role: u8, nonce: Secret, subject: &[u8]) -> [u8; 32] {
 
 impl MetadataListener {
     pub(crate) fn bind(address: &Address, config: &NixlConfig) -> Result<Self> {
-        let (places, mut bound) = (resolve(address)?, SocketAddr::from(([0; 4], 0)));
-        let bind = || {
-            let listener = TcpListener::bind(&places[..])?;
-            listener.set_nonblocking(true)?;
-            bound = listener.local_addr()?;
-            Ok(OwnedFd::from(listener))
+        let listener =
+            net::listen(&address.host_port().resolve()?).map_err(|cause| net::cannot_listen(address, cause))?;
+        let bound = listener.address();
+        let host = match &config.advertised_host {
+            Some(host) => host.clone(),
+            None if bound.ip().is_unspecified() => net::reachable_ip(&listener)?.to_string(),
+            None => address.host_port().host.into(),
         };
-        let fd = Fd::create(bind).map_err(|cause: io::Error| address.cannot_listen(cause))?;
-        let host = match (&config.advertised_host, address.host_and_port()) {
-            (Some(host), _) => host.clone(),
-            (None, Some((host, _))) if !bound.ip().is_unspecified() => host.into(),
-            _ => rustix::system::uname().nodename().to_string_lossy().into(),
-        };
-        Ok(Self { fd, address: address.with_host(&host, bound.port())?, callers: Arc::default() })
+        let address = address.with_host(&host, bound.port())?;
+        Ok(Self { acceptor: Acceptor::new(listener, POLLER_KEY), address, callers: Arc::default() })
     }
 
     /// Starts a thread for each caller that waits, and says whether there was one.
     pub(super) fn serve(
-        &self,
+        &mut self,
+        poller: &Poller,
         agent: &Arc<SharedAgent>,
         token: &Token,
         control: &Arc<Mailbox<ToNixlControl>>,
         cores: &CpuMask,
     ) -> bool {
         let mut has_accepted = false;
-        while Arc::strong_count(&self.callers) <= MAX_CALLERS
-            && let Ok(socket) = rustix::net::accept_with(&self.fd, SocketFlags::CLOEXEC)
+        while self.has_room()
+            && let Some(socket) = self.acceptor.accept(poller)
         {
             has_accepted = true;
             let (agent, token, control, caller) = (agent.clone(), token.clone(), control.clone(), self.callers.clone());
             let answer_caller = move || {
-                let refusal =
-                    answer_caller(TimedStream::new(socket.into()), &agent, &token).err().map(|error| error.kind());
+                let refusal = answer_caller(TimedStream::new(socket), &agent, &token).err().map(|error| error.kind());
                 drop(caller);
                 if let Some(reason @ (ErrorKind::PermissionDenied | ErrorKind::Incompatible | ErrorKind::Protocol)) =
                     refusal
@@ -111,13 +103,14 @@ impl MetadataListener {
             // Without a thread the socket closes, and the caller tries again.
             drop(cores.spawn("spinlane-answer", answer_caller));
         }
+        if !self.has_room() {
+            self.acceptor.pause(poller);
+        }
         has_accepted
     }
-}
 
-impl AsFd for MetadataListener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+    fn has_room(&self) -> bool {
+        Arc::strong_count(&self.callers) <= MAX_CALLERS
     }
 }
 
@@ -146,11 +139,8 @@ fn wrong_token() -> Error {
 }
 
 fn fetch_with(address: &Address, token: &[u8]) -> Result<Metadata> {
-    let mut connected = Err(io::ErrorKind::NotFound.into());
-    for place in resolve(address)? {
-        connected = connected.or_else(|_| TcpStream::connect_timeout(&place, TIMEOUT));
-    }
-    let (mut stream, nonce) = (TimedStream::new(connected.map_err(broken)?), secret()?);
+    let socket = net::dial(&address.host_port().resolve()?, None, TIMEOUT_NS, || true).map_err(broken)?;
+    let (mut stream, nonce) = (TimedStream::new(socket), secret()?);
     let listeners_nonce = stream.read_greeting()?;
     stream.write((MAGIC, VERSION, nonce, proof(token, b'c', listeners_nonce, &[])), &[])?;
     match Decoder(&stream.read(40)?).take::<(u32, u32, [u8; 32])>() {
@@ -167,13 +157,11 @@ fn fetch_with(address: &Address, token: &[u8]) -> Result<Metadata> {
     }
 }
 
-fn broken(cause: io::Error) -> Error {
-    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof, WouldBlock};
-    match cause.kind() {
-        ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof => {
-            Error::new(ErrorKind::PeerGone, cause.to_string())
-        }
-        WouldBlock => ErrorKind::Unreachable.into(),
+/// A connect tries again after `PeerGone` and `Unreachable`, and a shortage fails it at once.
+fn broken(cause: Errno) -> Error {
+    match cause {
+        Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE => Error::new(ErrorKind::PeerGone, cause.to_string()),
+        Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS => Error::system("talk to the peer", cause),
         _ => Error::new(ErrorKind::Unreachable, cause.to_string()),
     }
 }
@@ -181,36 +169,42 @@ fn broken(cause: io::Error) -> Error {
 /// A connection with one deadline for all that is said on it.
 struct TimedStream {
     stream: TcpStream,
-    deadline: Instant,
+    deadline_ns: u64,
 }
 
 impl TimedStream {
     fn new(stream: TcpStream) -> Self {
-        Self { stream, deadline: Instant::now() + TIMEOUT }
+        Self { stream, deadline_ns: now_ns() + TIMEOUT_NS }
     }
 
-    fn time_left(&self) -> Result<Option<Duration>> {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() { Err(ErrorKind::Unreachable.into()) } else { Ok(Some(left)) }
+    /// It may return early, and the caller then comes back.
+    fn wait(&self, events: PollFlags) -> Result<()> {
+        if now_ns() >= self.deadline_ns {
+            let text = "the listener does not answer; its process may be stopped, or short of descriptors";
+            return Err(Error::fixed(ErrorKind::Unreachable, text));
+        }
+        wait_for(self.stream.as_fd(), events, self.deadline_ns);
+        Ok(())
     }
 
     fn write<'a>(&mut self, head: impl Field<'a>, body: &[u8]) -> Result<()> {
-        let mut bytes = Vec::new();
+        let (mut bytes, mut sent) = (Vec::new(), 0);
         head.put(&mut bytes);
         bytes.extend_from_slice(body);
-        self.stream.set_write_timeout(self.time_left()?).and_then(|()| self.stream.write_all(&bytes)).map_err(broken)
+        while sent < bytes.len() {
+            self.wait(PollFlags::OUT)?;
+            sent += self.stream.send(&[IoSlice::new(&bytes[sent..])]).map_err(broken)?;
+        }
+        Ok(())
     }
 
     fn read(&mut self, len: usize) -> Result<Vec<u8>> {
-        let (mut bytes, mut filled) = (vec![0; len], 0);
+        let (mut bytes, mut filled) = (Vec::new(), 0);
+        bytes.try_reserve_exact(len).map_err(|_| broken(Errno::NOMEM))?;
+        bytes.resize(len, 0);
         while filled < len {
-            match self.stream.set_read_timeout(self.time_left()?).and_then(|()| self.stream.read(&mut bytes[filled..]))
-            {
-                Ok(0) => return Err(ErrorKind::PeerGone.into()),
-                Ok(more) => filled += more,
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(broken(cause)),
-            }
+            self.wait(PollFlags::IN)?;
+            filled += self.stream.receive(&mut bytes[filled..]).map_err(broken)?;
         }
         Ok(bytes)
     }

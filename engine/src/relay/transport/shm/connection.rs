@@ -154,6 +154,7 @@ impl ShmConnection {
                 let cure = match reason {
                     ErrorKind::PermissionDenied => "; it must allow this user",
                     ErrorKind::Full => "; it has as many peers as it allows",
+                    ErrorKind::System => "; it may be short of descriptors",
                     _ => "",
                 };
                 Err(Error::new(reason, format!("the peer refused the connection: {reason}{cure}")))
@@ -185,7 +186,7 @@ impl ShmConnection {
                 return Err(ErrorKind::Stale.into());
             }
             Some(_) => {}
-            None => control.check_admission(&self.socket)?,
+            None => control.check_room(control.claimants.len())?,
         }
         let wake_socket = wake_socket.or_else(|| fds.pop().map(WakeSocket));
         let (Some(wake_socket), [descriptors, claims, pool, device_pool @ ..]) = (wake_socket, &fds[..]) else {

@@ -1,6 +1,6 @@
 //! The relay's share of the control thread: it listens, connects, and watches for deaths.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -8,10 +8,11 @@ use rustix::io::Errno;
 use super::connection::ShmConnection;
 use super::control::{Dial, EndpointControl, ToControl};
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::Acceptor;
 use crate::ops::Endpoint;
 use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::sys::poll::{Interest, Poller};
-use crate::sys::socket::Socket;
+use crate::sys::socket::{Socket, UnixListener};
 use crate::sys::{NEVER, now_ns};
 
 const REDIAL_NS: u64 = 5_000_000;
@@ -31,8 +32,6 @@ pub(crate) struct ShmConnector {
     handshakes: HashMap<u64, u64>,
     /// Connections to make once somebody listens.
     redials: Vec<(Endpoint, Dial)>,
-    /// Listeners that could not accept, for want of descriptors.
-    stalled: BTreeSet<Endpoint>,
     /// Kept between rounds of housekeeping, so that steady state allocates on no thread.
     watched: Vec<u64>,
     redial_at_ns: u64,
@@ -48,25 +47,25 @@ impl ShmConnector {
             last_connection: 0,
             handshakes: HashMap::new(),
             redials: Vec::new(),
-            stalled: BTreeSet::new(),
             watched: Vec::with_capacity(64),
             redial_at_ns: NEVER,
             housekeeping_at_ns: NEVER,
         }
     }
 
+    /// Gives an endpoint's listener its key in the poller.
+    pub(crate) fn acceptor(listener: UnixListener, endpoint: Endpoint) -> Acceptor<UnixListener> {
+        Acceptor::new(listener, LISTENER | endpoint.to_raw())
+    }
+
     pub(crate) fn on_message(&mut self, message: ToControl) {
         match message {
-            ToControl::Open(control) => {
-                let endpoint = control.core.endpoint;
-                self.endpoints.insert(endpoint, control);
-                self.listen(endpoint);
-            }
+            ToControl::Open(control) => drop(self.endpoints.insert(control.core.endpoint, control)),
             ToControl::Close(endpoint, _done) => {
                 self.redials.retain(|(dialer, _)| *dialer != endpoint);
                 self.remove_where(|connection| connection.endpoint == endpoint);
                 if let Some(control) = self.endpoints.remove(&endpoint) {
-                    self.poller.remove(&control.listener);
+                    self.poller.remove(control.acceptor.listener());
                 }
             }
             ToControl::Dial(endpoint, dial) => self.dial(endpoint, dial),
@@ -102,19 +101,17 @@ impl ShmConnector {
             self.housekeeping_at_ns = NEVER;
             self.do_housekeeping(now_ns);
         }
-        self.redial_at_ns.min(self.housekeeping_at_ns)
+        let resume_at_ns = self.endpoints.values_mut().map(|control| control.acceptor.watch(&self.poller));
+        resume_at_ns.fold(self.redial_at_ns.min(self.housekeeping_at_ns), u64::min)
     }
 
     fn do_housekeeping(&mut self, now_ns: u64) {
-        for endpoint in std::mem::take(&mut self.stalled) {
-            self.listen(endpoint);
-        }
         let watched = self.connections.values().filter(|connection| connection.needs_housekeeping());
         self.watched.extend(watched.map(|connection| connection.id));
         while let Some(id) = self.watched.pop() {
             let is_late = self.handshakes.get(&id).is_some_and(|&deadline_ns| deadline_ns <= now_ns);
             self.drive(id, |connection, _| match is_late {
-                true => Err(ErrorKind::Unreachable.into()),
+                true => Err(Error::fixed(ErrorKind::Unreachable, "the peer has not finished its handshake in 30 s")),
                 false => connection.report_freed_regions(),
             });
         }
@@ -124,39 +121,16 @@ impl ShmConnector {
         self.housekeeping_at_ns = self.housekeeping_at_ns.min(now_ns() + HOUSEKEEPING_NS);
     }
 
-    fn listen(&mut self, endpoint: Endpoint) {
-        let Some(control) = self.endpoints.get(&endpoint) else { return };
-        if let Err(error) = self.poller.add(&control.listener, LISTENER | endpoint.to_raw(), Interest::IN) {
-            self.stall(endpoint, &error);
-        }
-    }
-
-    fn stall(&mut self, endpoint: Endpoint, error: &Error) {
-        tracing::warn!(%error, "an endpoint cannot accept peers for now");
-        self.stalled.insert(endpoint);
-        self.plan_housekeeping();
-    }
-
     fn accept(&mut self, endpoint: Endpoint) {
-        let Some(control) = self.endpoints.get(&endpoint) else { return };
-        match control.listener.accept() {
-            Ok(socket) => {
-                // Another user is turned away at once, so that it cannot use up the endpoint's room.
-                let admitted = control.check_user(&socket);
-                let is_crowded = control.claimants.len() >= control.max_peers + SPARE_CONNECTIONS;
-                let id = self.add(endpoint, socket, None);
-                self.drive(id, |_, control| {
-                    admitted
-                        .and_then(|()| if is_crowded { control.check_room(control.claimants.len()) } else { Ok(()) })
-                });
-            }
-            Err(Errno::AGAIN | Errno::CONNABORTED) => {}
-            Err(cause) => {
-                // The listener would be ready for ever, and this thread would spin.
-                self.poller.remove(&control.listener);
-                self.stall(endpoint, &Error::system("accept a peer", cause));
-            }
-        }
+        let Some(control) = self.endpoints.get_mut(&endpoint) else { return };
+        let Some(socket) = control.acceptor.accept(&self.poller) else { return };
+        // Another user is turned away at once, so that it cannot use up the endpoint's room.
+        let admitted = control.check_user(&socket);
+        let is_crowded = control.claimants.len() >= control.max_peers + SPARE_CONNECTIONS;
+        let id = self.add(endpoint, socket, None);
+        self.drive(id, |_, control| {
+            admitted.and_then(|()| if is_crowded { control.check_room(control.claimants.len()) } else { Ok(()) })
+        });
     }
 
     fn dial(&mut self, endpoint: Endpoint, dial: Dial) {

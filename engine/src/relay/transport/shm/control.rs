@@ -7,6 +7,7 @@ use spinlane_ring::fork::Fd;
 
 use super::regions::RegionDirectory;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::{Acceptor, check_peer_user};
 use crate::ops::Endpoint;
 use crate::relay::limits::FIRST_NIXL_CLAIMANT;
 use crate::relay::parcel::claimants::LiveClaimants;
@@ -41,7 +42,7 @@ pub(crate) struct Dial {
 /// One endpoint, as the control thread sees it.
 pub(crate) struct EndpointControl {
     pub(crate) core: EndpointMailbox,
-    pub(crate) listener: UnixListener,
+    pub(crate) acceptor: Acceptor<UnixListener>,
     pub(crate) profile: EndpointProfile,
     /// What every peer is given: descriptors, claims, the pool and any device pool.
     pub(crate) fds: Vec<Fd>,
@@ -57,19 +58,8 @@ pub(crate) struct EndpointControl {
 
 impl EndpointControl {
     pub(super) fn check_user(&self, socket: &Socket) -> Result<()> {
-        let user = socket.peer_user().map_err(|cause| Error::system("learn the peer's user", cause))?;
-        if user == rustix::process::geteuid().as_raw() || self.allowed_users.contains(&user) {
-            return Ok(());
-        }
-        let text =
-            format!("the peer runs as user {user}; allow that user only if it may read this endpoint's whole pool");
-        Err(Error::new(ErrorKind::PermissionDenied, text))
-    }
-
-    /// Whether the connection on `socket`, which has its number already, may stay.
-    pub(super) fn check_admission(&self, socket: &Socket) -> Result<()> {
-        self.check_user(socket)?;
-        self.check_room(self.claimants.len())
+        let cure = |user| format!("allow user {user} only if it may read this endpoint's whole pool");
+        check_peer_user(socket, &self.allowed_users, cure)
     }
 
     pub(super) fn check_room(&self, peers: usize) -> Result<()> {
