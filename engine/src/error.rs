@@ -1,5 +1,6 @@
 //! What can go wrong: a small `Copy` kind for completions, and an error that also says why.
 
+use std::collections::TryReserveError;
 use std::{fmt, io};
 
 macro_rules! error_kinds {
@@ -139,6 +140,12 @@ impl Error {
         };
         Self::new(kind, format!("cannot {action}: {cause}{cure}"))
     }
+}
+
+/// For whatever has a place for each of a lane's operations.
+pub(crate) fn no_memory_for_tables(_: TryReserveError) -> Error {
+    let text = "there is no memory for the tables of operations; lower the lane's max_operations";
+    Error::fixed(ErrorKind::OutOfMemory, text)
 }
 
 /// Refuses a setting outside its range.

@@ -11,6 +11,8 @@
 //! assert!(credits.take(1 << 20).is_some());
 //! ```
 
+use std::collections::TryReserveError;
+
 /// Every credit starts at, and is rounded up to, a multiple of this: CUDA's own alignment.
 pub const GRANULE_BYTES: u64 = 256;
 
@@ -81,15 +83,23 @@ impl Credits {
     /// Manages `capacity_bytes`, rounded down to the granule, in at most `max_credits` ranges.
     ///
     /// # Panics
-    /// If the capacity is over [`MAX_CAPACITY_BYTES`].
+    /// If the capacity is over [`MAX_CAPACITY_BYTES`], or there is no memory for the tables.
     pub fn new(capacity_bytes: u64, max_credits: usize) -> Self {
+        Self::try_new(capacity_bytes, max_credits).expect("there is no memory for the tables of credits")
+    }
+
+    /// [`new`](Self::new), with an error if there is no memory for the tables.
+    ///
+    /// # Panics
+    /// If the capacity is over [`MAX_CAPACITY_BYTES`].
+    pub fn try_new(capacity_bytes: u64, max_credits: usize) -> Result<Self, TryReserveError> {
         assert!(capacity_bytes <= MAX_CAPACITY_BYTES);
         let granules = (capacity_bytes / GRANULE_BYTES) as u32;
         // Free blocks never touch, so at worst they alternate with the taken ones.
         let max_blocks = 2 * max_credits + 1;
         let mut credits = Self {
-            blocks: Vec::with_capacity(max_blocks),
-            spare_blocks: Vec::with_capacity(max_blocks),
+            blocks: Vec::new(),
+            spare_blocks: Vec::new(),
             bins: [NONE; LEVELS * STEPS],
             occupied_levels: 0,
             occupied_steps: [0; LEVELS],
@@ -97,10 +107,12 @@ impl Credits {
             capacity_bytes: u64::from(granules) * GRANULE_BYTES,
             taken_bytes: 0,
         };
+        credits.blocks.try_reserve_exact(max_blocks)?;
+        credits.spare_blocks.try_reserve_exact(max_blocks)?;
         if granules > 0 {
             credits.add_free_block(0, granules, NONE, NONE);
         }
-        credits
+        Ok(credits)
     }
 
     /// The size of the whole range.

@@ -8,6 +8,7 @@
 //! assert_eq!(receiver.pop(), Some(7));
 //! ```
 
+use std::collections::TryReserveError;
 use std::mem::MaybeUninit;
 
 use crate::spsc::{Consumer, Producer, Slot};
@@ -47,15 +48,23 @@ pub struct Receiver<T> {
 }
 
 /// Makes a queue that holds at least `capacity` values.
+///
+/// # Panics
+/// If there is no memory for it.
 pub fn bounded<T: Copy + Send>(capacity: usize) -> (Sender<T>, Receiver<T>) {
-    let entries = (0..capacity.next_power_of_two())
-        .map(|_| Entry { stamp: AtomicU32::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) })
-        .collect();
+    try_bounded(capacity).expect("there is no memory for a queue")
+}
+
+/// [`bounded`], with an error if there is no memory for it.
+pub fn try_bounded<T: Copy + Send>(capacity: usize) -> Result<(Sender<T>, Receiver<T>), TryReserveError> {
+    let (mut entries, count) = (Vec::new(), capacity.next_power_of_two());
+    entries.try_reserve_exact(count)?;
+    entries.resize_with(count, || Entry { stamp: AtomicU32::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) });
     let memory = Arc::new(Shared { entries, consumed: Padded(AtomicU64::new(0)) });
     // SAFETY: each end keeps `memory` alive.
     let (producer, consumer) =
         unsafe { (Producer::new(&memory.entries, &memory.consumed), Consumer::new(&memory.entries, &memory.consumed)) };
-    (Sender { producer, _memory: memory.clone() }, Receiver { consumer, _memory: memory })
+    Ok((Sender { producer, _memory: memory.clone() }, Receiver { consumer, _memory: memory }))
 }
 
 impl<T: Copy> Sender<T> {

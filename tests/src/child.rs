@@ -10,10 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::process::{
-    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getppid, getrlimit, kill_process,
-    set_parent_process_death_signal, setrlimit,
-};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getppid, kill_process, set_parent_process_death_signal};
 
 use crate::{Line, Message, arm_watchdog};
 
@@ -139,17 +136,6 @@ pub fn become_nobody_in_a_namespace(user_id: u32) {
     // SAFETY: the call takes no pointer.
     assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWUSER) }, 0, "cannot make a user namespace");
     std::fs::write("/proc/self/uid_map", format!("{OVERFLOW_USER} {user_id} 1")).expect("map the user");
-}
-
-/// Runs `body` in a child while it can make no new descriptor.
-pub fn without_descriptors<T>(body: impl FnOnce() -> T) -> T {
-    assert!(is_child(), "only a child may lower its limit");
-    let generous = getrlimit(Resource::Nofile);
-    // The limit bounds a descriptor's number, and also how many one `poll` takes. Those below 3 are in use.
-    setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..generous }).expect("lower the limit");
-    let result = body();
-    setrlimit(Resource::Nofile, generous).expect("raise the limit");
-    result
 }
 
 pub(crate) fn is_child() -> bool {

@@ -19,16 +19,18 @@ pub mod network;
 mod node;
 pub mod procfs;
 mod seeded;
+mod shortage;
 mod watchdog;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-pub use child::{Child, OVERFLOW_USER, become_nobody_in_a_namespace, become_user, isolated, without_descriptors};
+pub use child::{Child, OVERFLOW_USER, become_nobody_in_a_namespace, become_user, isolated};
 pub use heap::WatchedHeap;
 pub use line::{Line, Message};
 pub use node::{Driver, Node, POOL_BYTES, PeerBody, QUOTA_BYTES, lent, received, small_endpoint};
 pub use seeded::{Rng, assert_payload, payload};
+pub use shortage::{assert_idle, exhaust_descriptors, without_descriptors};
 use spinlane::Options;
 pub use watchdog::arm_watchdog;
 

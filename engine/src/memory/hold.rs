@@ -7,7 +7,7 @@ use spinlane_ring::doorbell::{self, ANY_WORK, Doorbell, Ringer};
 use spinlane_ring::fork::Lineage;
 use spinlane_ring::sync::Padded;
 
-use crate::error::Result;
+use crate::error::{Result, no_memory_for_tables};
 use crate::sys::poll::Waker;
 
 /// The part of a lane that other threads reach, and that outlives the lane while a hold does.
@@ -24,6 +24,10 @@ pub(crate) struct LaneShared {
 
 impl LaneShared {
     pub(crate) fn new(max_operations: usize) -> Result<Self> {
+        // The queue aborts if it finds no memory, so that is tried first. An entry has a stamp and a value.
+        let mut trial = Vec::<(usize, u16)>::new();
+        trial.try_reserve_exact(max_operations).map_err(no_memory_for_tables)?;
+        drop(std::hint::black_box(trial));
         Ok(Self {
             doorbell: Padded::default(),
             waker: Arc::new(Waker::new()?),

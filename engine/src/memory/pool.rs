@@ -6,7 +6,7 @@ use spinlane_ring::segment::{Access, Filled};
 
 use super::shared::create_filled_segment;
 use super::{SharedMemory, Span};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, no_memory_for_tables};
 use crate::sys::cuda::Context;
 
 pub(crate) struct Pool {
@@ -35,17 +35,17 @@ impl Pool {
             result => result.is_ok() || locality.gpu.is_some(),
         };
         let memory = SharedMemory::host(segment, Access::ReadWrite, locality.gpu)?;
-        Ok((Self { locked, huge_pages, ..Self::over(memory, len, max_credits) }, fd))
+        Ok((Self { locked, huge_pages, ..Self::over(memory, len, max_credits)? }, fd))
     }
 
     pub(crate) fn on_gpu(context: &'static Context, len: usize, max_credits: usize) -> Result<(Self, Fd)> {
         let (memory, fd) = SharedMemory::create_on_gpu(context, len)?;
-        Ok((Self::over(memory, len, max_credits), fd))
+        Ok((Self::over(memory, len, max_credits)?, fd))
     }
 
-    fn over(memory: SharedMemory, len: usize, max_credits: usize) -> Self {
-        let credits = Credits::new(len as u64, max_credits);
-        Self { credits, span: Span { len, ..memory.span() }, locked: true, huge_pages: false, _memory: memory }
+    fn over(memory: SharedMemory, len: usize, max_credits: usize) -> Result<Self> {
+        let credits = Credits::try_new(len as u64, max_credits).map_err(no_memory_for_tables)?;
+        Ok(Self { credits, span: Span { len, ..memory.span() }, locked: true, huge_pages: false, _memory: memory })
     }
 }
 

@@ -16,6 +16,6 @@ pub use handles::{Endpoint, Path, Peer, Sender};
 pub(crate) use arguments::{ArgumentTable, OpArguments, Origin, Subject, TicketFacts};
 pub(crate) use command::{Action, Command, Delivery, Flags, Notice, Outcome, Service, Sink, Steps};
 pub(crate) use counters::Counters;
-pub(crate) use op_map::{OpMap, filled, reserved};
+pub(crate) use op_map::{OpMap, filled, reserved, reserved_map};
 pub(crate) use queue::{NO_OP, OpQueue};
 pub(crate) use table::Ops;

@@ -1,16 +1,24 @@
 //! Tables with a place for each operation. Their memory is reserved when they are made, so that a
 //! shortage is an error then, and nothing allocates later.
 
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::ops::{Index, IndexMut};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Result, no_memory_for_tables};
 
 /// An empty vector with room for `count` values.
 pub(crate) fn reserved<T>(count: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    let text = "there is no memory for the tables of operations; lower the lane's max_operations";
-    values.try_reserve_exact(count).map_err(|_| Error::fixed(ErrorKind::OutOfMemory, text))?;
+    values.try_reserve_exact(count).map_err(no_memory_for_tables)?;
     Ok(values)
+}
+
+/// An empty map with room for `count` entries.
+pub(crate) fn reserved_map<K: Eq + Hash, V>(count: usize) -> Result<HashMap<K, V>> {
+    let mut map = HashMap::new();
+    map.try_reserve(count).map_err(no_memory_for_tables)?;
+    Ok(map)
 }
 
 /// `count` values, each made from its index.

@@ -11,7 +11,7 @@ use spinlane_ring::queue::{self, Receiver, Sender};
 use spinlane_ring::sync::Padded;
 
 use super::core::{Core, CoreHandles, CoreSettings};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, no_memory_for_tables};
 use crate::memory::LaneShared;
 use crate::ops::{Command, Notice};
 use crate::sys::poll::{Waker, wait_readable};
@@ -55,12 +55,16 @@ impl Worker {
         let thread_signals = signals.clone();
         let name = core_id.map_or("spinlane-worker".into(), |core_id| format!("spinlane-{core_id}"));
         let thread = cores.spawn(&name, move || {
-            match core_id.map_or(Ok(()), cpu::pin_to).and_then(|()| Core::new(settings)) {
+            let set_up = || -> Result<_> {
+                core_id.map_or(Ok(()), cpu::pin_to)?;
+                // A slot has at most three commands on their way: a late cancel, a start, a cancel.
+                let commands = queue::try_bounded(3 * settings.max_operations).map_err(no_memory_for_tables)?;
+                let notices = queue::try_bounded(settings.max_operations.max(64)).map_err(no_memory_for_tables)?;
+                Ok((commands, notices, Core::new(settings)?))
+            };
+            match set_up() {
                 Err(error) => drop(started.send(Err(error))),
-                Ok((core, handles)) => {
-                    // A slot has at most three commands on their way: a late cancel, a start, a cancel.
-                    let (command_sender, commands) = queue::bounded(3 * handles.context.max_operations);
-                    let (notices, notice_receiver) = queue::bounded(handles.context.max_operations.max(64));
+                Ok(((command_sender, commands), (notices, notice_receiver), (core, handles))) => {
                     drop(started.send(Ok((command_sender, notice_receiver, handles))));
                     WorkerThread { commands, notices, ringer: Ringer::default(), signals: thread_signals }
                         .run(core, idle);

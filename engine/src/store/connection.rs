@@ -105,8 +105,8 @@ impl DaemonConnection {
         Ok(self.call_within(request, Some(ANSWER_TIMEOUT))?.0)
     }
 
-    /// A refusal leaves the connection open. Any other failure closes it, since a late response
-    /// would be taken for the next request's.
+    /// A refusal or a shortage of descriptors leaves the connection open. Any other failure closes it,
+    /// since a late response would be taken for the next request's.
     pub(super) fn call_within<R: StoreRequest>(
         &mut self,
         request: &R,
@@ -180,25 +180,26 @@ fn send(socket: &Socket, mut bytes: &[u8], limits: WaitLimits<'_>) -> Result<()>
     Ok(())
 }
 
-/// The inner error is the daemon's refusal.
+/// The inner error is the daemon's refusal, or that its descriptor found no room here.
 fn receive<R: StoreRequest>(
     socket: &Socket,
     received: &mut FrameBuffer,
     limits: WaitLimits<'_>,
 ) -> Result<Result<(R::Response, Option<Fd>)>> {
-    let mut fd = None;
+    let mut fd = Ok(None);
     loop {
         if let Some(body) = received.first(MAX_RESPONSE_BYTES)? {
             let answer = decode::<R>(body)?;
             received.consume(body.len());
-            return Ok(answer.map(|response| (response, fd)));
+            let fd = fd.map_err(|cause: Errno| Error::system("receive an allocation from the store", cause));
+            return Ok(answer.and_then(|response| Ok((response, fd?))));
         }
         let result = if R::TYPE == ExportAllocationRequest::TYPE {
             // Taking in a descriptor holds off `fork`, so it must not sleep.
             wait_briefly(socket, PollFlags::IN);
-            socket.receive(received.space())
+            socket.receive_parts(received.space())
         } else {
-            rustix::net::recv(socket, received.space(), RecvFlags::empty()).map(|(len, _)| (len, Vec::new()))
+            rustix::net::recv(socket, received.space(), RecvFlags::empty()).map(|(len, _)| (len, Ok(Vec::new())))
         };
         match result {
             Ok((0, _)) | Err(Errno::CONNRESET) => {
@@ -206,7 +207,7 @@ fn receive<R: StoreRequest>(
             }
             Ok((len, fds)) => {
                 received.filled(len);
-                fd = fd.or(fds.into_iter().next());
+                fd = fd.and_then(|fd| Ok(fd.or(fds?.into_iter().next())));
             }
             Err(Errno::AGAIN | Errno::INTR) => limits.check()?,
             Err(cause) => return Err(Error::system("receive from the store", cause)),

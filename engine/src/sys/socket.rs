@@ -188,6 +188,13 @@ impl Socket {
 
     /// Receives one packet, cut to the buffer. A length of 0 means that the peer has closed.
     pub(crate) fn receive(&self, buffer: &mut [u8]) -> Result<(usize, Vec<Fd>)> {
+        let (len, fds) = self.receive_parts(buffer)?;
+        Ok((len, fds?))
+    }
+
+    /// The same for a connection that can go on when this process had no room for a packet's descriptors.
+    /// That is the inner error.
+    pub(crate) fn receive_parts(&self, buffer: &mut [u8]) -> Result<(usize, Result<Vec<Fd>>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut fds = Vec::new();
@@ -203,8 +210,8 @@ impl Socket {
         // The kernel drops the descriptors that the buffer, or else this process, has no room for.
         match received.flags.contains(ReturnFlags::CTRUNC) {
             true if fds.len() >= MAX_FDS => Err(Errno::BADMSG),
-            true => Err(Errno::MFILE),
-            false => Ok((received.bytes, fds)),
+            true => Ok((received.bytes, Err(Errno::MFILE))),
+            false => Ok((received.bytes, Ok(fds))),
         }
     }
 }

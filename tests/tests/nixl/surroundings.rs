@@ -1,21 +1,11 @@
 //! A host that lacks something: descriptors for a moment, or the network device that is named.
 
-use std::fs::File;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
 use spinlane::{NixlConfig, Options};
 use spinlane_tests::*;
 
 use crate::hosts::{ANY_PORT, Host};
-
-/// Takes all descriptors but `spare`.
-fn exhaust_descriptors(spare: usize) -> Vec<File> {
-    setrlimit(Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
-    let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-    taken.truncate(taken.len() - spare);
-    taken
-}
 
 #[test]
 fn an_endpoint_hears_again_after_a_shortage_of_descriptors() {
@@ -44,6 +34,24 @@ fn an_endpoint_hears_again_after_a_shortage_of_descriptors() {
         assert_payload(&Host::any().open(Driver::Worker).get(&ticket).unwrap(), 1, 5000);
         caller.connect(&address);
     }
+}
+
+#[test]
+fn a_connect_waits_out_its_listeners_shortage() {
+    let mut listener = Child::spawn((), |parent, ()| {
+        let mut node = Host::any().open(Driver::Caller);
+        let taken = exhaust_descriptors(0);
+        parent.tell(node.address.clone());
+        parent.hear::<()>();
+        assert_idle();
+        drop(taken);
+        node.hear::<()>(parent);
+    });
+    let mut node = Host::any().open(Driver::Worker);
+    node.lane.connect(1, node.endpoint, &listener.hear::<String>(), &patient()).unwrap();
+    node.catch_up();
+    listener.tell(());
+    node.success(1);
 }
 
 #[test]

@@ -37,5 +37,6 @@ mod protection;
 mod random_mix;
 mod refusals;
 mod scribbles;
+mod shortages;
 mod tickets;
 mod waiting;

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
 use spinlane::Idle;
 use spinlane_tests::*;
 
@@ -11,15 +10,11 @@ use crate::fixtures::*;
 on_every_backend!(
     a_client_waits_out_its_servers_shortage,
     a_client_without_descriptors_says_so_and_connects_later,
+    a_server_that_runs_short_at_any_step_says_so_and_recovers,
     closed_clients_keep_no_descriptor,
 );
 
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
-}
-
 fn a_client_waits_out_its_servers_shortage(case: Case) {
-    const SHORTAGE: Duration = Duration::from_millis(200);
     let mut server = Child::spawn(case, |parent, case| {
         let service = Service::start(&case.server_config().idle(Idle::SpinThenPark(Duration::ZERO)));
         parent.tell(service.url.clone());
@@ -27,9 +22,7 @@ fn a_client_waits_out_its_servers_shortage(case: Case) {
         without_descriptors(|| {
             parent.tell(());
             parent.hear::<()>();
-            let before = cpu_time();
-            std::thread::sleep(SHORTAGE);
-            assert!(cpu_time() - before < SHORTAGE / 4, "the server spins on a listener that cannot accept");
+            assert_idle();
             assert_eq!(service.server.stats().connections, 1);
         });
         parent.hear::<()>();
@@ -59,6 +52,26 @@ fn a_client_without_descriptors_says_so_and_connects_later(case: Case) {
         caller.reconnect().unwrap();
         caller.assert_works();
     });
+}
+
+fn a_server_that_runs_short_at_any_step_says_so_and_recovers(case: Case) {
+    let mut server = Child::spawn(case, |parent, case| {
+        let service = case.serve();
+        parent.tell(service.url.clone());
+        for spare in 1.. {
+            let _taken = exhaust_descriptors(spare);
+            parent.tell(());
+            parent.hear::<()>();
+        }
+    });
+    let mut caller = Caller::open(Node::open(case.driver), &client_config(&server.hear::<String>()));
+    for spare in 1.. {
+        server.hear::<()>();
+        let Err(error) = caller.reconnect() else { break };
+        assert!(spare < 32 && error.to_string().contains("open files"), "with {spare}: {error}");
+        server.tell(());
+    }
+    caller.assert_works();
 }
 
 fn closed_clients_keep_no_descriptor(case: Case) {

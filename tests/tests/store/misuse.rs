@@ -150,6 +150,21 @@ fn a_daemon_short_of_descriptors_says_so_and_recovers() {
 }
 
 #[test]
+fn a_client_short_of_descriptors_says_so_and_keeps_its_lock() {
+    let daemon = Daemon::on(Device::Cpu);
+    isolated(daemon.socket.clone(), |_, socket| {
+        assert_refused(without_descriptors(|| store::status(&socket)), ErrorKind::System, "ulimit -n");
+        let mut writer = connect(&socket, Lock::Write);
+        let _written = write(&mut writer, 1, LEN);
+        let id = writer.allocate(1, "").unwrap().id;
+        assert_refused(without_descriptors(|| writer.map(&id)), ErrorKind::System, "ulimit -n");
+        writer.map(&id).unwrap();
+        writer.commit().unwrap();
+    });
+    assert_holds(&map_data(&mut daemon.connect(Lock::Read)), 1, LEN);
+}
+
+#[test]
 fn only_a_stale_socket_is_replaced() {
     let mut daemon = Daemon::on(Device::Cpu);
     let bind = |path: &str| Server::bind(path, &ServerConfig::new());

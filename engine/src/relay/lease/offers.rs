@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::{Index, IndexMut};
 
 use crate::error::{ErrorKind, Result};
-use crate::ops::{Peer, filled};
+use crate::ops::{Peer, filled, reserved_map};
 use crate::sys::random::KeyHasher;
 
 /// How many failed offers are remembered, so that their readers fail rather than wait.
@@ -53,7 +53,7 @@ impl OfferTable {
         Ok(Self {
             records: filled(slots, |_| OfferRecord { readers: Vec::with_capacity(2), ..OfferRecord::default() })?,
             // A table that is under half full tidies itself in place.
-            by_key: HashMap::with_capacity(2 * (slots + REMEMBERED_FAILURES)),
+            by_key: reserved_map(2 * (slots + REMEMBERED_FAILURES))?,
             failures: VecDeque::with_capacity(REMEMBERED_FAILURES),
             hasher: KeyHasher::new()?,
         })

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::error::Result;
-use crate::ops::OpMap;
+use crate::ops::{OpMap, reserved_map};
 
 /// A link, and the hash of a key.
 pub(super) type LinkKey = (u16, u64);
@@ -29,7 +29,7 @@ pub(super) struct KeyOrder {
 impl KeyOrder {
     pub(super) fn new(slots: usize) -> Result<Self> {
         // A table that is under half full tidies itself in place.
-        Ok(Self { entries: OpMap::new(slots)?, latest: HashMap::with_capacity(2 * slots) })
+        Ok(Self { entries: OpMap::new(slots)?, latest: reserved_map(2 * slots)? })
     }
 
     pub(super) fn push(&mut self, op: u16, key: LinkKey, is_release: bool) {

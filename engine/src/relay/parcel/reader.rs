@@ -444,6 +444,7 @@ fn on_obstacle(cx: &mut LinkContext<'_>, op: u16, len: usize, obstacle: Obstacle
             Inspection::Wait
         }
         Obstacle::AwaitingRegion => Inspection::Wait,
+        Obstacle::Shortage(cause) => unsuitable(cx, op, len, *cause),
     }
 }
 

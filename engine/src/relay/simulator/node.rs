@@ -193,5 +193,5 @@ fn open_nixl(
         // SAFETY: a node drops its relay, and with it the agent, before any of them.
         unsafe { state.register(span) }?;
     }
-    Ok(NixlCore::new(state, staging, false, PEER_TIMEOUT_NS))
+    NixlCore::new(staging, state, false, PEER_TIMEOUT_NS)
 }

@@ -1,5 +1,6 @@
 //! What a transport is asked, and what it answers, when a reader looks for a parcel's bytes.
 
+use crate::error::Error;
 use crate::kv::BlockCursor;
 use crate::memory::{Span, ValidSpan};
 use crate::ops::Path;
@@ -57,4 +58,6 @@ pub(crate) enum Obstacle {
     UnmappedRegion { connection: u64, id: u64 },
     /// That has been asked for, or must wait for room.
     AwaitingRegion,
+    /// The region could not be mapped this time.
+    Shortage(Box<Error>),
 }

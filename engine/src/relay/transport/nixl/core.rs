@@ -11,7 +11,8 @@ use super::receive::NotificationReader;
 use super::to_control::ToNixlControl;
 use super::transmit::NewsWriter;
 use crate::copy::StagingPool;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Result};
+use crate::ops::reserved;
 use crate::relay::context::LinkContext;
 use crate::relay::limits::FIRST_NIXL_CLAIMANT;
 use crate::relay::links::Links;
@@ -46,12 +47,17 @@ pub(crate) struct NixlCore {
 }
 
 impl NixlCore {
-    /// `staging` has been registered with the agent.
-    pub(crate) fn new(state: AgentState, staging: StagingPool, gpu_direct: bool, peer_timeout_ns: u64) -> Box<Self> {
-        Box::new(Self {
+    /// `staging` has been registered with the agent. It comes first, so that on an error it is dropped last.
+    pub(crate) fn new(
+        staging: StagingPool,
+        state: AgentState,
+        gpu_direct: bool,
+        peer_timeout_ns: u64,
+    ) -> Result<Box<Self>> {
+        Ok(Box::new(Self {
             control: state.control.clone(),
             liveness: Liveness::new(peer_timeout_ns),
-            events: Vec::with_capacity(2 * state.metadata.profile.slots),
+            events: reserved(2 * state.metadata.profile.slots)?,
             ranges: Arc::new(state.metadata.ranges.clone()),
             ranges_edition: 0,
             gpu_direct,
@@ -62,7 +68,7 @@ impl NixlCore {
             scratch: Vec::with_capacity(64 << 10),
             closed_signal: None,
             agent: Arc::new(SharedAgent::new(state)),
-        })
+        }))
     }
 
     /// Takes on a link that has just been inserted, if it is over NIXL.

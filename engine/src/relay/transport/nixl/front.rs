@@ -101,7 +101,7 @@ impl NixlFront {
         }
         state.encoded_metadata()?;
         let ranges = Arc::new(state.metadata.ranges.clone());
-        let mut nixl_core = NixlCore::new(state, staging, gpu_direct, peer_timeout_ns);
+        let mut nixl_core = NixlCore::new(staging, state, gpu_direct, peer_timeout_ns)?;
         let (agent, (closed_signal, closed)) = (nixl_core.agent.clone(), crossbeam::channel::bounded(0));
         nixl_core.closed_signal = Some(closed_signal);
         let thread = NixlControl::new(NixlControlSettings {

@@ -67,6 +67,11 @@ fn socket_error(cause: Errno) -> Error {
     }
 }
 
+/// Whether descriptors or memory may have run out, so that a later try can succeed.
+fn is_shortage(reason: ErrorKind) -> bool {
+    matches!(reason, ErrorKind::System | ErrorKind::OutOfMemory)
+}
+
 /// Memory that a peer sent is its fault when it is not what the peer said.
 fn blame_peer(error: Error) -> Error {
     match error.kind() {
@@ -129,9 +134,9 @@ impl ShmConnection {
         for _ in 0..PACKETS_PER_TURN {
             // One byte more shows a packet that is too long.
             let mut bytes = [0; PACKET_BYTES + 1];
-            match self.socket.receive(&mut bytes) {
+            match self.socket.receive_parts(&mut bytes) {
                 Ok((0, _)) => return Err(ErrorKind::PeerGone.into()),
-                Ok((len, fds)) => self.on_packet(control, Packet::decode(&bytes[..len])?, fds)?,
+                Ok((len, fds)) => self.on_packet(control, Packet::decode(&bytes[..len])?, fds.map_err(socket_error))?,
                 Err(Errno::AGAIN) => break,
                 // The peer closed with a packet of ours unread. Its own last one may say why.
                 Err(Errno::CONNRESET) => {}
@@ -141,14 +146,14 @@ impl ShmConnection {
         Ok(())
     }
 
-    fn on_packet(&mut self, control: &EndpointControl, packet: Packet, fds: Vec<Fd>) -> Result<()> {
+    fn on_packet(&mut self, control: &EndpointControl, packet: Packet, fds: Result<Vec<Fd>>) -> Result<()> {
         match (packet, &mut self.stage) {
             (Packet::Hello { profile, claimant }, HandshakeStage::AwaitingHello(wake_socket)) => {
                 let wake_socket = wake_socket.take();
-                self.on_hello(control, profile, claimant, wake_socket, fds)
+                self.on_hello(control, profile, claimant, wake_socket, fds?)
             }
             (Packet::Ready { reads_device_pool, features }, HandshakeStage::AwaitingReady(_)) => {
-                self.on_ready(control, reads_device_pool, features, &fds)
+                self.on_ready(control, reads_device_pool, features, &fds?)
             }
             (Packet::Refusal(reason), HandshakeStage::AwaitingHello(_) | HandshakeStage::AwaitingReady(_)) => {
                 let cure = match reason {
@@ -159,9 +164,11 @@ impl ShmConnection {
                 };
                 Err(Error::new(reason, format!("the peer refused the connection: {reason}{cure}")))
             }
+            // It could not take our last packet in, after it had sent its own.
+            (Packet::Refusal(reason), HandshakeStage::Linked) if is_shortage(reason) => Err(ErrorKind::PeerGone.into()),
             (Packet::WantRegion { id }, HandshakeStage::Linked) => self.lend(control, id),
             (Packet::Region { id, len, gpu }, HandshakeStage::Linked) if self.wanted.remove(&id) => {
-                let state = Self::map_region(control, fds.first(), len, gpu);
+                let state = Self::map_region(control, fds, len, gpu);
                 control.core.post(ToEndpoint::Region { connection: self.id, id, state: Some(state) });
                 Ok(())
             }
@@ -249,16 +256,21 @@ impl ShmConnection {
         }
     }
 
-    fn map_region(control: &EndpointControl, fd: Option<&Fd>, len: usize, gpu: Option<Uuid>) -> RegionState {
-        let mapped = fd.filter(|_| len > 0).and_then(|fd| match gpu {
+    fn map_region(control: &EndpointControl, fds: Result<Vec<Fd>>, len: usize, gpu: Option<Uuid>) -> RegionState {
+        let map = |fd: &Fd| match gpu {
             None => Some(SharedMemory::join_host(fd.as_fd(), len, control.gpu)),
             Some(uuid) => {
                 control.gpu.filter(|gpu| gpu.can_read(uuid)).map(|gpu| SharedMemory::join_gpu(fd.as_fd(), len, gpu))
             }
-        });
-        match mapped.and_then(|memory| memory.map_err(Error::logged).ok()) {
-            Some(memory) => RegionState::Mapped(Arc::new(memory)),
-            None => RegionState::Unreadable,
+        };
+        match fds.and_then(|fds| fds.first().filter(|_| len > 0).and_then(map).transpose()) {
+            Ok(Some(memory)) => RegionState::Mapped(Arc::new(memory)),
+            Ok(None) => RegionState::Unreadable,
+            Err(error) if is_shortage(error.kind()) => RegionState::Shortage(Box::new(error)),
+            Err(error) => {
+                error.logged();
+                RegionState::Unreadable
+            }
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use spinlane_ring::parcel::Placement;
 
+use crate::error::Error;
 use crate::memory::{SharedMemory, ValidSpan};
 use crate::relay::limits::MAX_REGIONS;
 use crate::relay::transport::location::Obstacle;
@@ -17,6 +18,8 @@ pub(crate) enum RegionState {
     /// An operation that reads it keeps a reference, since the owner may free it meanwhile.
     Mapped(Arc<SharedMemory>),
     Unreadable,
+    /// There was no descriptor or memory to map it with. One read fails with this, and the next asks again.
+    Shortage(Box<Error>),
 }
 
 pub(crate) struct ShmLink {
@@ -44,6 +47,11 @@ impl ShmLink {
                     Some(RegionState::Mapped(region)) => region.span(),
                     Some(RegionState::Requested) => return Err(Obstacle::AwaitingRegion),
                     Some(RegionState::Unreadable) => return Err(Obstacle::Unreachable),
+                    Some(RegionState::Shortage(cause)) => {
+                        let obstacle = Obstacle::Shortage(cause.clone());
+                        self.regions.remove(&id);
+                        return Err(obstacle);
+                    }
                     // Twice the owner's limit leaves room for regions that it has yet to report freed.
                     None if self.regions.len() >= 2 * MAX_REGIONS => return Err(Obstacle::AwaitingRegion),
                     None => {
