@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::link::Link;
+use super::transport::shm::arrival::PendingArrival;
 use super::transport::shm::link::RegionState;
 use super::wire::ranges::RegisteredRanges;
 use crate::error::{Error, ErrorKind};
@@ -23,6 +24,8 @@ pub(crate) enum ToEndpoint {
     Open,
     /// A handshake has ended well. There is no purpose if the peer connected to us.
     Linked(Box<Link>, Option<DialPurpose>),
+    /// The same for a peer on this host that connected to us.
+    Accepted(Arc<PendingArrival>),
     DialFailed(DialPurpose, Error),
     /// One try failed, and another follows.
     StillDialing(DialPurpose, Error),

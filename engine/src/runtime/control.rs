@@ -35,8 +35,8 @@ impl ControlThread {
         let (relay, reaper) = (Arc::new(Mailbox::new(waker.clone())), Reaper::get(cores)?);
         let must_stop = Arc::new(AtomicBool::new(false));
         let thread = cores.spawn("spinlane-control", {
-            let (waker, relay, must_stop) = (waker.clone(), relay.clone(), must_stop.clone());
-            move || run(&poller, &waker, &relay, &must_stop)
+            let (waker, relay, must_stop, reaper) = (waker.clone(), relay.clone(), must_stop.clone(), reaper.clone());
+            move || run(&poller, &waker, &relay, &must_stop, &reaper)
         })?;
         Ok(Self { relay, must_stop, waker, thread: Some(thread), reaper, lineage: Lineage::current() })
     }
@@ -62,16 +62,16 @@ impl Drop for ControlThread {
     }
 }
 
-fn run(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool) {
+fn run(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool, reaper: &Reaper) {
     // A panic drops every listener and connection, so peers see this engine die. The thread goes on
     // with none, since callers wait for its answers when they close their endpoints.
-    while catch_unwind(AssertUnwindSafe(|| serve(poller, waker, relay, must_stop))).is_err() {
+    while catch_unwind(AssertUnwindSafe(|| serve(poller, waker, relay, must_stop, reaper))).is_err() {
         waker.wake();
     }
 }
 
-fn serve(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool) {
-    let mut connector = ShmConnector::new(poller.clone());
+fn serve(poller: &Arc<Poller>, waker: &Waker, relay: &Mailbox<ToControl>, must_stop: &AtomicBool, reaper: &Reaper) {
+    let mut connector = ShmConnector::new(poller.clone(), reaper.clone());
     loop {
         for key in poller.ready(connector.on_time()) {
             if key == WAKER_KEY { waker.clear() } else { connector.on_ready(key) }

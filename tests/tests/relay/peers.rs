@@ -229,6 +229,38 @@ fn a_peer_past_the_limit_is_refused_until_one_leaves(driver: Driver) {
     assert_serves_newcomer(&mut node);
 }
 
+#[test]
+fn a_lane_that_is_not_polled_keeps_nothing_of_readers_that_have_left() {
+    isolated((), |_, ()| {
+        let mut node = Node::open(Driver::Caller);
+        let tickets = [0, 1, 2, 3].map(|seed| put(&mut node, seed, 1000, &patient()).1);
+        let possessions = || (procfs::descriptors(), procfs::mappings(std::process::id(), "memfd:"));
+        let before = possessions();
+        for (seed, ticket) in (0u64..).zip(tickets) {
+            isolated((seed, ticket), |_, (seed, ticket)| {
+                let mut reader = Node::open(Driver::Caller);
+                if seed == 3 {
+                    let _loan = borrow_ticket(&mut reader, &ticket);
+                    std::process::exit(0);
+                }
+                assert_payload(&reader.get(&ticket).unwrap(), seed, 1000);
+            });
+        }
+        eventually("the readers' memory and sockets are gone", || possessions() == before);
+        // What they did still counts.
+        for seed in 0..4 {
+            let (peer, completion) = (node.accept(), node.completion(seed));
+            match seed {
+                3 => assert_eq!(completion.status, Err(ErrorKind::PeerGone)),
+                _ => assert_eq!((completion.status, completion.peer), (Ok(()), Some(peer))),
+            }
+            assert_eq!(node.departure(peer), ErrorKind::PeerGone);
+        }
+        assert_eq!(node.info().peers, 0);
+        assert_pool_is_free(&mut node);
+    });
+}
+
 fn asking_for_a_messages_length_costs_no_peer_its_turn(driver: Driver) {
     let mut node = Node::open(driver);
     let _senders = [(); 2].map(|()| {

@@ -3,7 +3,7 @@
 use super::dialer::Dialer;
 use super::forms::Forms;
 use crate::error::{ErrorKind, Result};
-use crate::ops::{Action, Command, Flags, Notice, Sink};
+use crate::ops::{Action, Command, Flags, Notice, Peer, Sink};
 use crate::relay::context::{ActiveOps, LinkContext, Role};
 use crate::relay::limits::PASS_BYTES;
 use crate::relay::link::Link;
@@ -12,6 +12,7 @@ use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::relay::transport::nixl::agent::AgentState;
 use crate::relay::transport::nixl::core::NixlCore;
 use crate::relay::transport::nixl::event::NixlEvent;
+use crate::relay::transport::shm::arrival::{AcceptedPeer, DepartedPeer};
 use crate::relay::transport::shm::link::RegionState;
 use crate::relay::wire::link_segment::work;
 use crate::resources::Resources;
@@ -255,6 +256,11 @@ impl EndpointParts {
         match message {
             ToEndpoint::Open => unreachable!("the relay takes a new endpoint in"),
             ToEndpoint::Linked(link, purpose) => self.admit(cx, link, purpose),
+            ToEndpoint::Accepted(arrival) => match arrival.take() {
+                Some(AcceptedPeer::Connected(link)) => self.admit(cx, link, None),
+                Some(AcceptedPeer::Departed(departed)) => self.on_departed(cx, departed),
+                None => {}
+            },
             ToEndpoint::DialFailed(purpose, error) => self.end_dial(cx, purpose, Err(error)),
             ToEndpoint::StillDialing(purpose, error) => Dialer::on_try_failed(cx, purpose, &error),
             ToEndpoint::Registered(ranges) => self.nixl.iter_mut().for_each(|nixl| nixl.on_registered(cx, &ranges)),
@@ -306,6 +312,21 @@ impl EndpointParts {
         if let Some(purpose) = purpose {
             self.end_dial(cx, purpose, admitted.map(|()| link));
         }
+    }
+
+    /// Tells of a peer whose link the control thread has taken back, as if the lane had seen it come and go.
+    fn on_departed(&mut self, cx: &mut LinkContext<'_>, departed: DepartedPeer) {
+        let endpoint = cx.links.endpoint;
+        // No link has that index.
+        let peer = Peer::new(endpoint.endpoint_index(), u16::MAX);
+        cx.lane.ops.notices.push_back(Notice::PeerJoined(endpoint, peer));
+        for message in departed.returns {
+            if let Some(op) = self.forms.owner.on_last_return(cx, peer, message) {
+                self.forms.settle(cx, op);
+            }
+        }
+        self.forms.reclaim(cx, departed.claimant, None, departed.reason);
+        cx.lane.ops.notices.push_back(Notice::PeerLeft(endpoint, peer, departed.reason));
     }
 
     fn end_dial(&mut self, cx: &mut LinkContext<'_>, purpose: DialPurpose, result: Result<u16>) {

@@ -12,7 +12,7 @@ use super::pools::{PoolSlot, Pools};
 use super::transfer::{CallerMemory, Flow, Transfer};
 use crate::error::{ErrorKind, Result};
 use crate::memory::Span;
-use crate::ops::{OpMap, Steps};
+use crate::ops::{OpMap, Peer, Steps};
 use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{PASS_BYTES, gpu_chunk_bytes, host_chunk_bytes};
 use crate::relay::wire::link_segment::work;
@@ -226,6 +226,26 @@ impl ParcelOwner {
         parcel.result.get_or_insert(status);
         let (outcome, link) = (cx.lane.ops.outcome(op), &cx.links[link]);
         (outcome.peer, outcome.path) = (link.peer, outcome.path.map(|path| link.transport.reported_path(path)));
+        self.end(cx, op);
+        Some(op)
+    }
+
+    /// The same from a peer that left before the lane had its link, and so can have read only tickets.
+    /// A return that makes no sense is ignored, and the peer's claim then fails the parcel.
+    #[cold]
+    pub(crate) fn on_last_return(&mut self, cx: &mut LinkContext<'_>, peer: Peer, message: Return) -> Option<u16> {
+        let op = message.slot();
+        let parcel = self.parcels.get_mut(op).filter(|parcel| {
+            parcel.link.is_none() && matches!(parcel.state, OwnedState::Open | OwnedState::Quarantined { .. })
+        })?;
+        let status = match message.verdict_on(parcel.id)? {
+            Verdict::Read if parcel.place.is_some() && parcel.transfer.is_copied() => Ok(()),
+            Verdict::Declined => Err(ErrorKind::Declined),
+            Verdict::Abandoned => Err(ErrorKind::Aborted),
+            Verdict::Drained | Verdict::Read => return None,
+        };
+        parcel.result.get_or_insert(status);
+        cx.lane.ops.outcome(op).peer = Some(peer);
         self.end(cx, op);
         Some(op)
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use rustix::io::Errno;
 use spinlane_ring::fork::Fd;
 
+use super::arrival::PendingArrival;
 use super::control::{Dial, EndpointControl};
 use super::link::{RegionState, ShmLink};
 use crate::error::{Error, ErrorKind, Result};
@@ -51,6 +52,8 @@ pub(super) struct ShmConnection {
     /// The number under which the peer claims our parcels.
     pub(super) claimant: u16,
     stage: HandshakeStage,
+    /// The link of a peer that connected to us, while it lies in the lane's mail.
+    pub(super) arrival: Weak<PendingArrival>,
     /// Packets about regions that the socket had no room for.
     backlog: VecDeque<(Packet, Option<Arc<Region>>)>,
     /// Our regions that the peer has asked for.
@@ -91,6 +94,7 @@ impl ShmConnection {
             dial,
             claimant,
             stage: HandshakeStage::AwaitingHello(None),
+            arrival: Weak::new(),
             backlog: VecDeque::new(),
             lent: HashMap::new(),
             wanted: HashSet::new(),
@@ -234,7 +238,14 @@ impl ShmConnection {
             let (rings, transport) = (Rings::new(half.our_segment, theirs), Transport::Shm(Box::new(half.transport)));
             let mut link = Link::new(rings, remote, self.claimant, transport);
             link.reads_device_pool = reads_device_pool;
-            control.core.post(ToEndpoint::Linked(link, self.dial.map(|dial| dial.purpose)));
+            control.core.post(match self.dial {
+                Some(dial) => ToEndpoint::Linked(link, Some(dial.purpose)),
+                None => {
+                    let arrival = Arc::new(PendingArrival::new(link));
+                    self.arrival = Arc::downgrade(&arrival);
+                    ToEndpoint::Accepted(arrival)
+                }
+            });
         }
         Ok(())
     }

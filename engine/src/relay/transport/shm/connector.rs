@@ -14,6 +14,7 @@ use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::sys::poll::{Interest, Poller};
 use crate::sys::socket::{Socket, UnixListener};
 use crate::sys::{NEVER, now_ns};
+use crate::threads::Reaper;
 
 const REDIAL_NS: u64 = 5_000_000;
 const HOUSEKEEPING_NS: u64 = 250_000_000;
@@ -25,6 +26,7 @@ const LISTENER: u64 = 1 << 63;
 
 pub(crate) struct ShmConnector {
     poller: Arc<Poller>,
+    reaper: Reaper,
     endpoints: HashMap<Endpoint, Box<EndpointControl>>,
     connections: HashMap<u64, ShmConnection>,
     last_connection: u64,
@@ -39,9 +41,10 @@ pub(crate) struct ShmConnector {
 }
 
 impl ShmConnector {
-    pub(crate) fn new(poller: Arc<Poller>) -> Self {
+    pub(crate) fn new(poller: Arc<Poller>, reaper: Reaper) -> Self {
         Self {
             poller,
+            reaper,
             endpoints: HashMap::new(),
             connections: HashMap::new(),
             last_connection: 0,
@@ -208,6 +211,11 @@ impl ShmConnector {
         let is_routine = matches!(reason, ErrorKind::PeerGone | ErrorKind::Stale);
         if !is_routine {
             tracing::warn!(%error, "a connection ends");
+        }
+        if let Some(link) =
+            connection.arrival.upgrade().and_then(|arrival| arrival.take_back(reason, control.profile.slots))
+        {
+            return self.reaper.free(link);
         }
         if connection.is_linked() {
             return control.core.post(ToEndpoint::Lost { connection: id, reason });

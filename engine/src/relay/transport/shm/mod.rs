@@ -4,6 +4,7 @@
 //! memory, and notices a peer's death as the end of its socket. The lane's core only reads and
 //! writes what has been mapped.
 
+pub(crate) mod arrival;
 pub(crate) mod connection;
 pub(crate) mod connector;
 pub(crate) mod control;
