@@ -56,7 +56,7 @@ fn a_client_without_descriptors_says_so_and_connects_later(case: Case) {
 
 fn a_server_that_runs_short_at_any_step_says_so_and_recovers(case: Case) {
     let mut server = Child::spawn(case, |parent, case| {
-        let service = case.serve();
+        let service = Service::start(&case.server_config().thread_per_connection());
         parent.tell(service.url.clone());
         for spare in 1.. {
             let _taken = exhaust_descriptors(spare);

@@ -11,6 +11,7 @@ use super::counters::ServerCounters;
 use super::listener::{Listener, ServerSettings};
 use super::rdma_sender::RdmaSender;
 use super::slots::SlotRing;
+use super::worker::WorkerReservation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::rpc::Backend;
 use crate::rpc::handshake::{ConnectionLimits, Greeting};
@@ -20,6 +21,9 @@ use crate::rpc::url::Url;
 use crate::rpc::wire::status;
 use crate::sys::verbs::{Domain, QueuePairAddress};
 
+/// Finds or starts a worker for a connection over this backend.
+pub(super) type ReserveWorker<'a> = &'a mut dyn FnMut(Backend) -> Result<WorkerReservation>;
+
 /// Answers `hello` on `socket`. An error is the reason why there is no connection.
 pub(super) fn admit(
     settings: &ServerSettings,
@@ -27,7 +31,8 @@ pub(super) fn admit(
     counters: &Arc<ServerCounters>,
     socket: HandshakeSocket,
     hello: &Greeting,
-) -> Result<ServerConnection> {
+    reserve_worker: ReserveWorker<'_>,
+) -> Result<(ServerConnection, WorkerReservation)> {
     let refuse = |status, error: Error| {
         // A client that has gone needs no reason.
         let _ = socket.send_greeting(&Greeting::refusal(&settings.service, status, &error.to_string()), &[]);
@@ -42,6 +47,7 @@ pub(super) fn admit(
         let is_verbs = url.backend == Backend::Rdma && error.kind() != ErrorKind::OutOfMemory;
         refuse(if is_verbs { status::RDMA } else { status::NO_MEMORY }, error)
     })?;
+    let worker = reserve_worker(url.backend).map_err(|error| refuse(status::NO_MEMORY, error))?;
     let queue_pair =
         slots.shared().rdma.as_ref().map_or_else(QueuePairAddress::default, |rdma| rdma.queue_pair.address());
     let fds: Vec<_> = segment.iter().map(|(_, fd)| fd.as_fd()).collect();
@@ -54,7 +60,7 @@ pub(super) fn admit(
             ServerLink::over_pipe(Pipe::Shm(ShmPipe::for_server(socket, segment)))
         }
     };
-    Ok(ServerConnection::new(link, slots))
+    Ok((ServerConnection::new(link, slots), worker))
 }
 
 /// Returns the connection's slots and, for shared memory, its segment.

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
-use super::admission::admit;
+use super::admission::{ReserveWorker, admit};
 use super::connection::ServerConnection;
 use super::counters::ServerCounters;
 use super::listener::{Listener, ServerSettings};
@@ -74,14 +74,13 @@ impl ServerControl {
         self.waker.clear();
     }
 
-    /// Moves each handshake on, and hands over the connections that are ready.
-    pub(super) fn turn(&mut self, mut assign: impl FnMut(Box<ServerConnection>)) {
+    /// Moves each handshake on, and gives the connections that are ready to their workers.
+    pub(super) fn turn(&mut self, reserve_worker: ReserveWorker<'_>) {
         self.accept();
         for _ in 0..self.handshakes.len() {
             let Some(handshake) = self.handshakes.pop_front() else { break };
-            match self.advance(handshake) {
-                Ok(None) => {}
-                Ok(Some(connection)) => assign(Box::new(connection)),
+            match self.advance(handshake, reserve_worker) {
+                Ok(()) => {}
                 // Health checks connect and close.
                 Err(error) if error.kind() == ErrorKind::PeerGone => {}
                 Err(error) => {
@@ -115,7 +114,7 @@ impl ServerControl {
     }
 
     /// Puts the handshake back in line unless it has ended.
-    fn advance(&mut self, mut handshake: PendingHandshake) -> Result<Option<ServerConnection>> {
+    fn advance(&mut self, mut handshake: PendingHandshake, reserve_worker: ReserveWorker<'_>) -> Result<()> {
         let hello = handshake.socket.receive_greeting(&mut handshake.hello, MessageKind::Hello)?;
         // A hello has no use for descriptors, and a client must not be able to fill our table with them.
         handshake.hello.fds.clear();
@@ -127,13 +126,14 @@ impl ServerControl {
         } else if let Some(hello) = hello {
             self.poller.remove(&handshake.socket);
             let listener = self.listeners[handshake.listener_index].listener();
-            let connection = admit(&self.settings, listener, &self.counters, handshake.socket, &hello)?;
-            return self.watch_for_death(&connection).map(|()| Some(connection));
+            let (connection, worker) =
+                admit(&self.settings, listener, &self.counters, handshake.socket, &hello, reserve_worker)?;
+            return self.watch_for_death(&connection).map(|()| worker.give(Box::new(connection)));
         } else if now_ns > handshake.deadline_ns {
             return Err(Error::fixed(ErrorKind::TimedOut, "it sent no whole hello in 10 s"));
         }
         self.handshakes.push_back(handshake);
-        Ok(None)
+        Ok(())
     }
 
     /// A worker that spins on shared memory or a queue pair never reads the socket, which alone shows a death.

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use super::connection::ServerConnection;
 use super::control::ServerControl;
 use super::counters::ServerCounters;
-use super::worker::{Handler, ServerWorker, WorkerInbox};
+use super::worker::{Handler, ServerWorker, WorkerInbox, WorkerReservation};
 use crate::error::{ErrorKind, Result};
 use crate::rpc::Backend;
 use crate::sys::cpu::{self, CpuMask};
@@ -56,7 +56,7 @@ impl WorkerPool {
         let (ended, counters) = (Arc::new(Mailbox::new(control.waker.clone())), control.counters.clone());
         let mut pool = Self { workers: Vec::new(), ended, make_handler, settings: settings.clone(), counters };
         for &core in &settings.cores {
-            pool.start_worker(Some(core), settings.idle, WorkerInbox::new()?)?;
+            pool.start_worker(Some(core), settings.idle, Arc::new(WorkerInbox::new()?))?;
         }
         Ok(pool)
     }
@@ -70,31 +70,26 @@ impl WorkerPool {
                 let idle = self.workers.extract_if(.., |(inbox, _)| inbox.connection_count() == 0);
                 idle.for_each(|(_, thread)| drop(thread.join()));
             }
-            control.turn(|connection| {
-                if let Err(error) = self.assign(connection) {
-                    tracing::warn!(%error, "an rpc connection got no thread");
-                }
-            });
+            control.turn(&mut |backend| self.reserve(backend));
             control.wait();
         }
     }
 
-    fn assign(&mut self, connection: Box<ServerConnection>) -> Result<()> {
+    fn reserve(&mut self, backend: Backend) -> Result<WorkerReservation> {
         self.workers.retain(|(_, thread)| !thread.is_finished());
         let pinned = self.workers.iter().map(|(inbox, _)| inbox).filter(|_| !self.settings.cores.is_empty());
         if let Some(inbox) = pinned.min_by_key(|inbox| inbox.connection_count()) {
-            inbox.give(connection);
-            return Ok(());
+            return Ok(inbox.reserve());
         }
-        let is_tcp = connection.shared().backend == Backend::Tcp;
-        let inbox = WorkerInbox::new()?;
-        inbox.give(connection);
-        self.start_worker(None, if is_tcp { self.settings.tcp_idle } else { self.settings.idle }, inbox)
+        let idle = if backend == Backend::Tcp { self.settings.tcp_idle } else { self.settings.idle };
+        let inbox = Arc::new(WorkerInbox::new()?);
+        let reservation = inbox.reserve();
+        self.start_worker(None, idle, inbox).map(|()| reservation)
     }
 
     /// Returns once the thread has been pinned, if it is to be.
-    fn start_worker(&mut self, core: Option<usize>, idle: Idle, inbox: WorkerInbox) -> Result<()> {
-        let (inbox, (started, start)) = (Arc::new(inbox), crossbeam::channel::bounded(1));
+    fn start_worker(&mut self, core: Option<usize>, idle: Idle, inbox: Arc<WorkerInbox>) -> Result<()> {
+        let (started, start) = crossbeam::channel::bounded(1);
         let worker = ServerWorker::new(inbox.clone(), self.ended.clone(), (self.make_handler)())?;
         let counters = self.counters.clone();
         let name = core.map_or("spinlane-rpc".into(), |core| format!("spinlane-rpc{core}"));

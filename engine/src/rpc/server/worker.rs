@@ -33,7 +33,7 @@ pub(super) type Handler = Box<dyn FnMut(Request) + Send>;
 pub(super) struct WorkerInbox {
     waker: Arc<WorkerWaker>,
     arrivals: Mailbox<Box<ServerConnection>>,
-    /// It includes the connections that are still in `arrivals`.
+    /// It includes the connections that are reserved, or still in `arrivals`.
     connection_count: AtomicUsize,
     must_stop: AtomicBool,
 }
@@ -45,9 +45,9 @@ impl WorkerInbox {
         Ok(Self { waker, arrivals, connection_count: 0.into(), must_stop: false.into() })
     }
 
-    pub(super) fn give(&self, connection: Box<ServerConnection>) {
+    pub(super) fn reserve(self: &Arc<Self>) -> WorkerReservation {
         self.connection_count.fetch_add(1, Ordering::Relaxed);
-        self.arrivals.post(connection);
+        WorkerReservation(Some(self.clone()))
     }
 
     #[inline(always)]
@@ -60,6 +60,28 @@ impl WorkerInbox {
         // Relaxed: the flag publishes nothing, and the waker's system calls order it for a sleeper.
         self.must_stop.store(true, Ordering::Relaxed);
         self.waker.descriptor.wake();
+    }
+}
+
+/// A worker's promise to serve one more connection. It is made before the client is told yes, since a
+/// connection's own thread may fail to start.
+pub(super) struct WorkerReservation(Option<Arc<WorkerInbox>>);
+
+impl WorkerReservation {
+    pub(super) fn give(mut self, connection: Box<ServerConnection>) {
+        if let Some(inbox) = self.0.take() {
+            inbox.arrivals.post(connection);
+        }
+    }
+}
+
+impl Drop for WorkerReservation {
+    fn drop(&mut self) {
+        if let Some(inbox) = self.0.take() {
+            inbox.connection_count.fetch_sub(1, Ordering::Relaxed);
+            // A thread that was started for this connection ends.
+            inbox.waker.descriptor.wake();
+        }
     }
 }
 
