@@ -55,6 +55,21 @@ static void a_listener_wants_its_token(side near, side far) {
     OK(spl_close(near.lane, near.endpoint));
 }
 
+static void no_token_means_the_environments(side near, side far) {
+    spl_nixl_config nixl = with_token("");
+    OK(open_with(&near, NULL, nixl));
+    spl_endpoint_info listener = info_of(far);
+    FAILS(PERMISSION_DENIED, spl_connect_blocking(near.lane, near.endpoint, listener.address, &patient, &near.peer));
+    next_of_kind(far.lane, SPL_EVENT_PEER_REFUSED);
+    OK(spl_close(near.lane, near.endpoint));
+    nixl.token = NULL;
+    OK(open_with(&near, NULL, nixl));
+    OK(spl_connect_blocking(near.lane, near.endpoint, listener.address, &patient, &near.peer));
+    next_of_kind(far.lane, SPL_EVENT_PEER_JOINED);
+    OK(spl_close(near.lane, near.endpoint));
+    next_of_kind(far.lane, SPL_EVENT_PEER_LEFT);
+}
+
 static void a_get_into_registered_memory_is_not_staged(side near, side far) {
     const spl_path paths[] = {SPL_PATH_NIXL_STAGED, SPL_PATH_NIXL};
     for (unsigned seed = 0; seed < 2; seed++) {
@@ -97,6 +112,7 @@ static void metadata_connects_and_damage_is_refused(side near, side far) {
 }
 
 int main(void) {
+    setenv("SPINLANE_TOKEN", "secret\n", 1);
     if (spl_nixl_library(NULL, 0) != SPL_OK) fail(__FILE__, __LINE__, "loading NIXL");
     side near = bare_side(SPL_DRIVEN_BY_CALLER), far = bare_side(SPL_DRIVEN_BY_WORKER);
     spl_nixl_config listener = with_token("secret");
@@ -105,6 +121,7 @@ int main(void) {
     RUN(the_library_names_its_path)();
     RUN(bad_settings_are_named)(near);
     RUN(a_listener_wants_its_token)(near, far);
+    RUN(no_token_means_the_environments)(near, far);
     OK(open_with(&near, NULL, with_token("secret")));
     RUN(metadata_connects_and_damage_is_refused)(near, far);
     RUN(a_get_into_registered_memory_is_not_staged)(near, far);
