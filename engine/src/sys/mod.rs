@@ -50,3 +50,10 @@ fn switch(variable: &str) -> bool {
 fn timespec(ns: u64) -> Timespec {
     Timespec { tv_sec: (ns / 1_000_000_000) as _, tv_nsec: (ns % 1_000_000_000) as _ }
 }
+
+/// Fails unless this many descriptors could be made now. It is for libraries that do not recover from a shortage.
+#[cfg(any(feature = "nixl", feature = "rdma"))]
+fn check_spare_descriptors(count: usize) -> rustix::io::Result<()> {
+    let make = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    (0..count).map(make).collect::<Result<Vec<_>, _>>().map(drop)
+}

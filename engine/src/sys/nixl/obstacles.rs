@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{Access, access, statvfs};
 
 use super::ucx::UcxSettings;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::check_spare_descriptors;
 
 /// UCX takes about half of this for each agent.
 const SHARED_MEMORY_BYTES: u64 = 8 << 20;
@@ -60,6 +60,6 @@ pub(super) fn lack_of_descriptors() -> Option<String> {
 }
 
 fn fewer_descriptors_than(count: usize) -> Option<String> {
-    let spare: Result<Vec<_>, _> = (0..count).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
+    let spare = check_spare_descriptors(count);
     spare.err().map(|cause| format!("the process is short of descriptors ({cause}); raise the limit with `ulimit -n`"))
 }

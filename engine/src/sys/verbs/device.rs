@@ -10,6 +10,10 @@ use spinlane_ring::fork::NoFork;
 use super::library::{INSTALL_CURE, VerbsLibrary};
 use super::object::{VerbsObject, check};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::check_spare_descriptors;
+
+/// libibverbs loads its providers only once, and lists no device ever after if that lacked descriptors.
+const DESCRIPTORS_TO_OPEN: usize = 8;
 
 /// A device's context. It closes with its last user.
 pub(super) struct RdmaDevice {
@@ -42,6 +46,8 @@ impl RdmaDevice {
 
     fn open(name: &str) -> Result<Self> {
         check_kernel()?;
+        check_spare_descriptors(DESCRIPTORS_TO_OPEN)
+            .map_err(|cause| Error::system(format_args!("open {name}"), cause))?;
         let (library, mut count) = (VerbsLibrary::get()?, 0);
         // SAFETY: the list has `count` devices with C names, and one that is open outlives the list.
         let context = unsafe {
