@@ -127,7 +127,8 @@ fn a_listener_on_every_address_gives_out_one_that_peers_reach() {
 #[ignore = "needs network namespaces"]
 fn a_host_that_does_not_resolve_is_named_by_a_get_and_a_connect() {
     isolated((), |_, ()| {
-        let [near, _] = hosts(&Network::enter());
+        let network = Network::enter();
+        let [near, _] = hosts(&network);
         let config = near.endpoint().nixl(near.nixl().advertise("prefill-0.invalid"));
         let mut owner = Node::with(&Driver::Worker.config(), &config);
         let ticket = owner.lane.put_blocking(owner.endpoint, b"unread", &patient()).unwrap();
