@@ -96,4 +96,54 @@ mod tests {
             assert!(matches!(event, Some(Event::PeerLeft { .. })), "{event:?}");
         }
     }
+
+    #[test]
+    #[ignore = "needs an NVIDIA GPU"]
+    fn after_a_panic_a_blocking_call_waits_for_the_gpu() {
+        use std::sync::atomic::{AtomicBool, Ordering};
+
+        use crate::memory::{Buffer, Device};
+        use crate::sys::cuda::{Context, OwnedStream};
+
+        static HAS_STALL_ENDED: AtomicBool = AtomicBool::new(false);
+        extern "C" fn stall(_: *mut std::ffi::c_void) {
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            HAS_STALL_ENDED.store(true, Ordering::SeqCst);
+        }
+
+        let (engine, options, gpu) = (Engine::new().unwrap(), Options::new(), Device::Cuda(0));
+        let (context, message) = (Context::get(0).unwrap(), vec![7; 1 << 20]);
+        let stream = OwnedStream::new(context, false).unwrap();
+        for config in [LaneConfig::new(), LaneConfig::new().worker_unpinned()] {
+            let mut lane = engine.lane(&config.device(gpu)).unwrap();
+            let mut owner = engine.lane(&LaneConfig::new().worker_unpinned()).unwrap();
+            let [ours, theirs] = [&mut lane, &mut owner].map(|lane| lane.open(&EndpointConfig::new()).unwrap());
+            lane.connect_blocking(ours, &owner.endpoint_info(theirs).unwrap().address, &options).unwrap();
+            let ticket = owner.put_blocking(theirs, &message, &options).unwrap();
+            let memory = Buffer::zeroed(gpu, message.len()).unwrap();
+
+            HAS_STALL_ENDED.store(false, Ordering::SeqCst);
+            let entered = context.enter().unwrap();
+            // SAFETY: the stream is live, the function takes nothing, and the memory outlives the copy.
+            let destination = unsafe {
+                cudarc::driver::sys::cuLaunchHostFunc(stream.get().as_raw().cast(), Some(stall), std::ptr::null_mut())
+                    .result()
+                    .unwrap();
+                Buffer::from_raw(memory.as_ptr(), memory.len(), gpu)
+            };
+            drop(entered);
+            lane.get(1, ours, &ticket, destination, &options.after(stream.get()).then(stream.get())).unwrap();
+
+            // No caller can make a get without a ticket.
+            let action = Action::Get(ours, crate::ops::Sink::Discard);
+            let result = lane.0.run(&options, |state, options| state.draft(action, Span::default(), options));
+            assert_eq!(
+                (result.unwrap_err().kind(), HAS_STALL_ENDED.load(Ordering::SeqCst)),
+                (ErrorKind::Poisoned, true)
+            );
+            let mut landed = vec![0; message.len()];
+            memory.read(0, &mut landed).unwrap();
+            assert!(landed == message);
+        }
+    }
 }

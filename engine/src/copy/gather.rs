@@ -9,7 +9,7 @@ use super::{StagingBuffer, StagingPool, copy_by_cpu};
 use crate::error::{Error, Result};
 use crate::kv::{Plan, RangeCursor, max_runs, next_run};
 use crate::memory::{Locality, SharedMemory, Span, create_filled_segment};
-use crate::sys::cuda::{Context, CopyList, Kernel, MAX_GPUS, Residence, Stream};
+use crate::sys::cuda::{Context, CopyList, Kernel, MAX_GPUS, Stream};
 
 const PTX: &str = concat!(include_str!("../../kernels/copy.ptx"), "\0");
 /// These two mirror copy.cu.
@@ -179,10 +179,8 @@ impl GatherLauncher {
     /// # Safety
     /// `from` is mapped.
     #[inline]
-    #[allow(dead_code)]
     pub(crate) unsafe fn list_from_peer(&mut self, mut from: Span, to: &mut impl RangeCursor) -> Option<Batch> {
-        let is_pinned = || matches!(self.context.locate(from.address), Ok((Residence::Pinned, _)));
-        if from.on_gpu || self.context.abilities.pins_read_only || is_pinned() {
+        if from.on_gpu || !self.context.has_left_unpinned(from.address) {
             return self.list(&mut from, to, usize::MAX, usize::MAX);
         }
         let buffer = self.staging.take()?;

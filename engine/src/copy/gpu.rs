@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use super::gather::{Batch, GatherLauncher, Lent};
 use super::method::{Direction, Method};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Span;
-use crate::sys::cuda::{Context, CudaEvent, OwnedStream, Stream};
+use crate::sys::cuda::{Context, CudaEvent, MemoryPool, OwnedStream, Stream};
 
 const WARM_EVENTS: usize = 128;
 const WARM_STREAMS: usize = 8;
 const SIDE_STREAMS: usize = 8;
+/// How much unused memory the pool of uploads keeps.
+const KEPT_UPLOAD_BYTES: u64 = 64 << 20;
 
 /// What a fired event means to the operation that waits for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,13 @@ struct PendingEvent {
     event: Arc<CudaEvent>,
     signal: GpuSignal,
     /// What the GPU reads until then.
-    lent: Option<Lent>,
+    source: Option<CopySource>,
+}
+
+enum CopySource {
+    Batch(Lent),
+    /// An allocation from the pool of uploads.
+    Upload(usize),
 }
 
 /// The unfired events of one stream. They fire in order, so only the first is polled, and a slow
@@ -68,6 +76,8 @@ pub(crate) struct GpuQueue {
     spare_events: Vec<Arc<CudaEvent>>,
     watched: Vec<StreamEvents>,
     pending: usize,
+    /// Made on first use, since only a GPU that cannot pin read-only memory needs it.
+    uploads: Option<MemoryPool>,
 }
 
 impl GpuQueue {
@@ -84,6 +94,7 @@ impl GpuQueue {
             spare_events: (0..WARM_EVENTS).map(|_| CudaEvent::new(context).map(Arc::new)).collect::<Result<_>>()?,
             watched: (0..WARM_STREAMS).map(|_| StreamEvents::new()).collect(),
             pending: 0,
+            uploads: None,
         })
     }
 
@@ -120,11 +131,60 @@ impl GpuQueue {
         // SAFETY: the caller vouches for the spans.
         let event = self
             .queue(stream, |gpu_queue| unsafe { gpu_queue.context.copy(stream, to.address, from.address, from.len) })?;
-        self.enqueue_event(stream, PendingEvent { event, signal, lent: None });
+        self.enqueue_event(stream, PendingEvent { event, signal, source: None });
         Ok(())
     }
 
-    /// The same for scattered pieces.
+    /// Whether a window of a peer's is host memory that could not be pinned.
+    #[inline]
+    pub(crate) fn is_unpinned(&self, window: Span) -> bool {
+        !window.on_gpu && self.context.has_left_unpinned(window.address)
+    }
+
+    /// As `copy`, from unpinned memory, on a stream that may be stalled. The driver would make the call
+    /// wait for that stream, so the bytes go to the GPU at once, and the stream copies them from there.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    pub(crate) unsafe fn upload_and_copy(
+        &mut self,
+        stream: Stream,
+        to: Span,
+        from: Span,
+        signal: GpuSignal,
+    ) -> Result<()> {
+        let (context, own_stream) = (self.context, self.stream_for(StreamClass::Messages, Direction::ToGpu));
+        if self.uploads.is_none() {
+            self.uploads = MemoryPool::new(context, KEPT_UPLOAD_BYTES).ok();
+        }
+        let Some(upload) = self.uploads.as_ref().and_then(|pool| pool.allocate(from.len, own_stream).ok()) else {
+            // SAFETY: the caller vouches for the spans. On a full GPU, waiting is better than failing.
+            return unsafe { self.copy(stream, to, from, signal) };
+        };
+        // SAFETY: the caller vouches for the spans, and the upload is freed only after its copy.
+        let queued = self.queue(stream, |_| unsafe {
+            context.copy(own_stream, upload, from.address, from.len)?;
+            context.synchronize(own_stream)?;
+            context.copy(stream, to.address, upload, from.len)
+        });
+        let event = queued.inspect_err(|_| self.take_back(CopySource::Upload(upload)))?;
+        self.enqueue_event(stream, PendingEvent { event, signal, source: Some(CopySource::Upload(upload)) });
+        Ok(())
+    }
+
+    /// No copy reads it any more.
+    fn take_back(&mut self, source: CopySource) {
+        match (source, &self.uploads) {
+            (CopySource::Batch(lent), _) => self.launcher.take_back(lent),
+            (CopySource::Upload(address), pool) => {
+                let own_stream = self.stream_for(StreamClass::Messages, Direction::ToGpu);
+                // SAFETY: the address is that pool's, and whatever wrote it is on this stream.
+                pool.iter().for_each(|pool| _ = unsafe { pool.free(address, own_stream) }.map_err(Error::logged));
+            }
+        }
+    }
+
+    /// As `copy`, for scattered pieces.
     ///
     /// # Safety
     /// The GPU can reach all that the batch describes until `signal` comes back.
@@ -138,7 +198,7 @@ impl GpuQueue {
         // SAFETY: the caller vouches for the pieces.
         match self.queue(stream, |gpu_queue| unsafe { gpu_queue.launcher.launch(stream, &batch, method) }) {
             Ok(event) => {
-                self.enqueue_event(stream, PendingEvent { event, signal, lent: Some(batch.lent) });
+                self.enqueue_event(stream, PendingEvent { event, signal, source: Some(CopySource::Batch(batch.lent)) });
                 Ok(())
             }
             Err(error) => {
@@ -179,7 +239,7 @@ impl GpuQueue {
 
     /// Brings `signal` back once `event`, which was recorded on `stream`, has fired.
     pub(crate) fn watch(&mut self, stream: Stream, event: Arc<CudaEvent>, signal: GpuSignal) {
-        self.enqueue_event(stream, PendingEvent { event, signal, lent: None });
+        self.enqueue_event(stream, PendingEvent { event, signal, source: None });
     }
 
     fn enqueue_event(&mut self, stream: Stream, pending: PendingEvent) {
@@ -205,8 +265,8 @@ impl GpuQueue {
                 *cursor += 1;
                 continue;
             }
-            let PendingEvent { event, signal, lent } = events.pending.pop_front()?;
-            lent.into_iter().for_each(|lent| self.launcher.take_back(lent));
+            let PendingEvent { event, signal, source } = events.pending.pop_front()?;
+            source.into_iter().for_each(|source| self.take_back(source));
             self.pending -= 1;
             if matches!(signal, GpuSignal::Copied { .. }) {
                 self.spare_events.push(event);

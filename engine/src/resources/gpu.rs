@@ -49,6 +49,35 @@ impl Resources {
         self.count_copy(op, queued)
     }
 
+    /// Whether a window of a peer's is host memory that this lane's GPU could not pin.
+    #[inline]
+    pub(crate) fn is_unpinned(&self, window: Span) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.is_unpinned(window))
+    }
+
+    /// As `copy`, from such a window to the GPU. The call lasts as long as the bytes take to get there,
+    /// and waits for no stream of the caller's.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    pub(crate) unsafe fn copy_unpinned(
+        &mut self,
+        op: u16,
+        to: Span,
+        from: Span,
+        progress: usize,
+    ) -> Result<(), ErrorKind> {
+        let flags = self.ops.flags(op);
+        if !(flags.has(Flags::ORDERED) && flags.has(Flags::GATED)) {
+            // SAFETY: the caller vouches for the spans.
+            return unsafe { self.copy(op, to, from, progress) };
+        }
+        let stream = self.stream_of(op, StreamClass::Messages, Direction::ToGpu)?;
+        // SAFETY: as above.
+        let queued = unsafe { self.gpu()?.upload_and_copy(stream, to, from, GpuSignal::Copied { op, progress }) };
+        self.count_copy(op, queued)
+    }
+
     /// As `copy`, for a batch of scattered pieces.
     ///
     /// # Safety

@@ -1,18 +1,19 @@
 //! What only some GPUs can do is used where it is there, and done without elsewhere.
 
 use cudarc::driver::sys::{CUdevice_attribute, CUpointer_attribute};
-use spinlane::{Buffer, Device, Path};
-use spinlane_tests::{Driver, POOL_BYTES, assert_payload, lent, patient};
+use spinlane::{Buffer, Device, EndpointConfig, Path};
+use spinlane_tests::{Driver, Node, POOL_BYTES, assert_payload, lent, patient};
 
 use crate::cuda::{GPU, Gpu, assert_holds, cuda, filled, refill};
-use crate::harness::{FORMS, Form, TENSOR_BYTES, case, gpu_node};
-use crate::partner::{Partner, Tensor};
+use crate::harness::{FORMS, Form, TENSOR_BYTES, case, gpu_node, lane_config};
+use crate::partner::{Partner, Tensor, when_ready};
 use crate::transfers::{deliver, exchange};
 
 gpu_tests!(
     a_nic_can_register_our_gpu_memory,
     a_peers_pool_is_pinned_if_the_gpu_can,
     peers_are_reached_without_read_only_pinning,
+    an_ordered_read_of_unpinned_memory_does_not_wait_for_its_stream,
 );
 
 fn device_has(attribute: CUdevice_attribute) -> bool {
@@ -81,4 +82,24 @@ fn peers_are_reached_without_read_only_pinning(driver: Driver) {
     stall.open();
     buffer = node.success(tensor.seed).buffer.unwrap();
     assert_holds(&buffer, tensor.seed, tensor.len);
+}
+
+fn an_ordered_read_of_unpinned_memory_does_not_wait_for_its_stream(driver: Driver) {
+    // The driver has staging of its own for a few megabytes.
+    const LEN: usize = 48 << 20;
+    // SAFETY: no other thread reads the environment.
+    unsafe { std::env::set_var("SPINLANE_READ_ONLY_PINNING", "0") };
+    let (gpu, mut reader) = (Gpu::start(), gpu_node(driver));
+    let mut owner = Node::with(&lane_config(Driver::Worker, Device::Cpu), &EndpointConfig::new());
+    let (stream, destination, seen) = (gpu.stream(), filled(GPU, 0, LEN), filled(GPU, 0, LEN));
+    reader.connect(&owner.address);
+    let ticket = owner.lane.put_blocking(owner.endpoint, &spinlane_tests::payload(1, LEN), &patient()).unwrap();
+    let (address, stall, options) =
+        (destination.as_ptr(), stream.stall(), patient().after(stream.handle()).then(stream.handle()));
+    when_ready(&mut reader, destination, |node, to| node.lane.get(1, node.endpoint, &ticket, to, &options));
+    stream.copy(seen.as_ptr(), address, LEN);
+    stall.open();
+    stream.synchronize();
+    assert_holds(&seen, 1, LEN);
+    assert_eq!(reader.success(1).path, Some(Path::HostSlot));
 }

@@ -62,7 +62,9 @@ fn a_destination_waits_for_its_reader(driver: Driver) {
 fn a_release_waits_for_its_reader(driver: Driver) {
     let (gpu, mut node) = (Gpu::start(), gpu_node(driver));
     let (mut partner, stream) = (Partner::join(&mut node, driver, GPU), gpu.stream());
-    for (seed, ((form, path), is_cancelled)) in (1..).zip(pairs(&pairs(&FORMS, &SLOTS), &[false, true])) {
+    // A kernel can read a loan in host memory only if that is pinned.
+    let slots = if spinlane::diagnosis::pins_read_only(0).unwrap() { &SLOTS[..] } else { &[Path::DeviceSlot] };
+    for (seed, ((form, path), is_cancelled)) in (1..).zip(pairs(&pairs(&FORMS, slots), &[false, true])) {
         case((form, path, is_cancelled));
         let (tensor, seen) = (Tensor { seed, len: LEN }, Buffer::zeroed(GPU, LEN).unwrap());
         let name = partner.write(&mut node, form, tensor, Some(path));

@@ -4,7 +4,7 @@
 
 use crate::copy::{Direction, StreamClass, choose_method, copy_by_cpu, copy_span};
 use crate::error::ErrorKind;
-use crate::memory::ValidSpan;
+use crate::memory::{Span, ValidSpan};
 use crate::relay::context::LinkContext;
 use crate::relay::limits::{GPU_STEP_COST_BYTES, PASS_BYTES, STRIDES};
 
@@ -72,7 +72,7 @@ impl Transfer {
     }
 
     /// Starts to copy the next bytes of the parcel, which lie at `piece`. The CPU's copy is over when
-    /// this returns. With blocks, it may take only a part of the piece, or none.
+    /// this returns. It may take only a part of the piece, and with blocks none.
     #[inline(always)]
     pub(crate) fn copy(
         &mut self,
@@ -88,6 +88,9 @@ impl Transfer {
         let (to, from) = if flow == Flow::IntoWindow { (piece, callers) } else { (callers, piece) };
         let progress = self.queued + piece.len;
         if to.on_gpu || from.on_gpu {
+            if flow == Flow::OutOfWindow && cx.lane.is_unpinned(*piece) {
+                return self.copy_unpinned(cx, op, to, from);
+            }
             // SAFETY: both spans are valid, and an operation that is copying keeps them so.
             unsafe { cx.lane.copy(op, *to, *from, progress) }?;
             self.queued = progress;
@@ -98,6 +101,23 @@ impl Transfer {
             (self.queued, self.copied) = (progress, progress);
             cx.spend(piece.len);
         }
+        Ok(())
+    }
+
+    /// The CPU stages these bytes, so they count as its own copy does.
+    #[cold]
+    fn copy_unpinned(
+        &mut self,
+        cx: &mut LinkContext<'_>,
+        op: u16,
+        to: ValidSpan,
+        from: ValidSpan,
+    ) -> Result<(), ErrorKind> {
+        let len = if cx.is_ordered(op) { from.len } else { from.len.min(PASS_BYTES) };
+        // SAFETY: both spans are valid, and an operation that is copying keeps them so.
+        unsafe { cx.lane.copy_unpinned(op, Span { len, ..*to }, Span { len, ..*from }, self.queued + len) }?;
+        self.queued += len;
+        cx.spend(len);
         Ok(())
     }
 
@@ -124,17 +144,18 @@ impl Transfer {
                 // SAFETY: as above.
                 (false, Flow::OutOfWindow) => return Ok(unsafe { copy_by_cpu(&mut piece, destination, PASS_BYTES) }),
                 (true, Flow::IntoWindow) => lane.launcher()?.list(source, &mut piece, usize::MAX, usize::MAX),
-                (true, Flow::OutOfWindow) => lane.launcher()?.list(&mut piece, destination, usize::MAX, usize::MAX),
+                // SAFETY: the piece is valid.
+                (true, Flow::OutOfWindow) => unsafe { lane.launcher()?.list_from_peer(piece, destination) },
             };
             let Some(batch) = batch else { return Ok(0) };
             let (bytes, method) =
                 (batch.bytes, choose_method(batch.pieces, batch.bytes, direction == Direction::WithinGpu, None));
-            // SAFETY: an operation that is copying keeps its blocks and its window, which is pinned.
+            // SAFETY: an operation that is copying keeps its blocks, and the batch names only pinned host memory.
             unsafe { lane.launch(op, (StreamClass::Urgent, direction), batch, method, queued + bytes) }.map(|()| bytes)
         })?;
         self.queued += bytes;
         match (bytes, on_gpu) {
-            // The pool of descriptors is in use, so the rest waits for a later pass.
+            // The descriptor arrays or the staging buffers are in use, so the rest waits for a later pass.
             (0, _) => cx.budget_bytes = 0,
             (_, true) => cx.spend(GPU_STEP_COST_BYTES),
             (_, false) => {

@@ -76,6 +76,12 @@ impl Context {
         Ok((residence, mapping.start.max(reservation.start)..mapping.end.min(reservation.end).max(address + 1)))
     }
 
+    /// Whether `address`, in a mapping of a peer's host memory, is one that this GPU could not pin.
+    #[inline]
+    pub(crate) fn has_left_unpinned(&self, address: usize) -> bool {
+        !self.abilities.pins_read_only && !matches!(self.locate(address), Ok((Residence::Pinned, _)))
+    }
+
     /// The addresses that were allocated or reserved in one call with `address`.
     fn reservation_around(&self, address: usize) -> Result<Range<usize>> {
         let _entered = self.enter()?;
@@ -100,7 +106,6 @@ impl Context {
 
     /// How many of `len` bytes at `address` one registration with a NIC can take: those that are GPU
     /// memory without a hole, as far as their reservation goes. That may be many mappings.
-    #[allow(dead_code)]
     pub(crate) fn registrable_len(&self, address: usize, len: usize) -> Result<usize> {
         let limit = self.reservation_around(address)?.end.min(address + len);
         let mut end = address;
