@@ -9,6 +9,8 @@ use crate::memory::{Locality, SharedMemory, Span, create_filled_segment};
 /// Whoever starts a copy with one keeps the pool alive until that copy has ended.
 pub(crate) struct StagingPool {
     memory: SharedMemory,
+    /// That of the pools which have been added to this one.
+    added_memory: Vec<SharedMemory>,
     free: Vec<StagingBuffer>,
 }
 
@@ -26,17 +28,23 @@ impl StagingPool {
         }
         let memory = SharedMemory::host(segment, Access::ReadWrite, locality.gpu)?;
         let buffer_at = |index| memory.span().part(index * buffer_bytes, buffer_bytes).map(StagingBuffer);
-        Ok(Self { free: (0..buffers).filter_map(buffer_at).collect(), memory })
+        Ok(Self { free: (0..buffers).filter_map(buffer_at).collect(), memory, added_memory: Vec::new() })
     }
 
-    /// All of the buffers, for registering them.
+    /// All of the buffers that it was made with, for registering them.
     pub(crate) fn span(&self) -> Span {
         self.memory.span()
     }
 
+    /// Takes over the buffers of another pool, which are of the same size.
+    pub(crate) fn add(&mut self, other: Self) {
+        self.free.extend(other.free);
+        self.added_memory.extend(other.added_memory.into_iter().chain([other.memory]));
+    }
+
     #[inline]
-    pub(crate) fn has_free(&self) -> bool {
-        !self.free.is_empty()
+    pub(crate) fn free_buffers(&self) -> usize {
+        self.free.len()
     }
 
     /// The buffer that was given back last, which is the likeliest to be in the CPU's cache.

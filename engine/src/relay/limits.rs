@@ -28,6 +28,7 @@ pub(crate) const MAX_STARVATION_CHECKS: u32 = 20;
 
 /// Up to this size a GPU tensor is quicker through pinned memory, or nearly so, whenever other
 /// kernels run: a device-to-device copy waits for its process's time slice, about 2 ms.
+/// That holds within one GPU. Between two, the processes share no time slices.
 pub(crate) const MAX_PINNED_BYTES: usize = 64 << 20;
 
 /// How much one source may copy in one pass, so that the others do not wait long.

@@ -66,6 +66,8 @@ pub(crate) struct Link {
     pub(crate) claimant: u16,
     /// Whether the peer can read our device pool.
     pub(crate) reads_device_pool: bool,
+    /// The length from which a GPU tensor is quicker through that pool than through the host's, if there is one.
+    pub(crate) min_device_slot_bytes: Option<usize>,
     pub(crate) transport: Transport,
     ringer: Ringer,
 }
@@ -73,7 +75,17 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(rings: Rings, remote: RemoteEndpoint, claimant: u16, transport: Transport) -> Box<Self> {
         let (state, ringer) = (LinkState::Live, Ringer::default());
-        Box::new(Self { rings, peer: None, state, remote, claimant, reads_device_pool: false, transport, ringer })
+        Box::new(Self {
+            rings,
+            peer: None,
+            state,
+            remote,
+            claimant,
+            reads_device_pool: false,
+            min_device_slot_bytes: None,
+            transport,
+            ringer,
+        })
     }
 
     #[inline(always)]

@@ -27,5 +27,6 @@ mod in_place;
 mod ordering;
 mod partner;
 mod transfers;
+mod two_gpus;
 mod unmapping;
 mod waiting_streams;

@@ -137,6 +137,47 @@ fn a_stopped_owner_holds_up_no_other_owners_reads() {
 }
 
 #[test]
+fn more_stopped_peers_than_staging_buffers_hold_up_no_other() {
+    const LINKS: u64 = 100;
+    let (mut reader, mut flowing) = (Host::any().open(Driver::Caller), Owner::start(Host::any()));
+    let mut stopped = Child::spawn(reader.address.clone(), |parent, address| {
+        let mut node = Host::any().settle();
+        let peers: Vec<_> = (0..LINKS).map(|_| node.connect(&address)).collect();
+        for (token, &peer) in (0..).zip(&peers) {
+            node.lane.send(token, peer, b"first".to_vec().into(), 0, &patient()).unwrap();
+            node.lane.send(token, peer, payload(1, 2000).into(), 0, &patient()).unwrap();
+        }
+        (0..LINKS).for_each(|token| drop(node.success(token)));
+        parent.tell(());
+        node.hear::<()>(parent);
+    });
+    let peers: Vec<_> = (0..LINKS).map(|_| reader.accept()).collect();
+    peers.iter().for_each(|&peer| drop(reader.lane.recv_blocking(peer, &mut [0; 5], &patient()).unwrap()));
+    // Each second message has been announced by now, and its read takes a buffer.
+    reader.hear::<()>(&mut stopped);
+    stopped.stop();
+    for (token, &peer) in (0..).zip(&peers) {
+        reader.lane.recv(token, peer, vec![0; 2000].into(), &patient()).unwrap();
+    }
+    (0..20).for_each(|seed| flowing.assert_reachable(&mut reader, seed));
+    stopped.resume();
+    (0..LINKS).for_each(|token| assert_payload(received(&reader.success(token)), 1, 2000));
+}
+
+#[test]
+fn repeated_registrations_do_not_pile_up() {
+    let mut node = Host::any().open(Driver::Caller);
+    let buffer = registered(&mut node, 8192);
+    let metadata = node.lane.metadata(node.endpoint).unwrap();
+    for offset in 0..8192 {
+        node.lane.register_buffer(node.endpoint, &buffer).unwrap();
+        // SAFETY: the endpoint keeps the buffer's memory.
+        unsafe { node.lane.register_memory(node.endpoint, buffer.as_ptr().add(offset), 1, Device::Cpu) }.unwrap();
+    }
+    assert!(node.lane.metadata(node.endpoint).unwrap() == metadata);
+}
+
+#[test]
 fn every_byte_is_in_place_at_the_instant_of_completion() {
     const LEN: usize = 3 << 20;
     const ROUNDS: usize = 200;

@@ -149,6 +149,32 @@ fn after_each_of_a_hundred_restarts_old_tickets_fail_and_new_ones_work() {
 }
 
 #[test]
+fn reconnecting_to_a_living_peer_takes_no_more_descriptors() {
+    isolated((), |_, ()| {
+        let [mut caller, mut listener] = [(); 2].map(|()| Host::any().open(Driver::Worker));
+        let mut reconnect = |seed: u64| {
+            let (to, from) = (caller.connect(&listener.address), listener.accept());
+            caller.lane.send(seed, to, payload(seed, 5000).into(), seed, &patient()).unwrap();
+            listener.expect_payload(from, seed, 5000);
+            caller.success(seed);
+            let (leaving, peer, left, other) = if seed.is_multiple_of(2) {
+                (&mut caller, to, &mut listener, from)
+            } else {
+                (&mut listener, from, &mut caller, to)
+            };
+            leaving.lane.disconnect(peer).unwrap();
+            left.departure(other);
+            // Some pauses last for a heartbeat.
+            std::thread::sleep(Duration::from_millis(if seed % 10 == 9 { 250 } else { 5 }));
+        };
+        reconnect(0);
+        let before = procfs::descriptors().len();
+        (1..30).for_each(reconnect);
+        eventually("the descriptors are as few as before", || procfs::descriptors().len() <= before + 2);
+    });
+}
+
+#[test]
 fn a_killed_owner_comes_back_at_its_address() {
     let mut reader = Host::any().open(Driver::Caller);
     let mut owner = Owner::start(Host::at("nixl://127.0.0.101:0"));

@@ -21,18 +21,19 @@ struct Pair {
 }
 
 impl Pair {
-    fn new(gpu_direct: bool) -> Self {
-        let nixl = NixlConfig::new().parameter("UCX_NET_DEVICES", "lo").gpu_direct(gpu_direct);
-        let config = small_endpoint().pool_bytes(16 << 20).device_pool_bytes(16 << 20).address(ANY_PORT).nixl(nixl);
+    /// Takes the writer's setting of `gpu_direct`, and the reader's.
+    fn new(settings: [bool; 2]) -> Self {
+        let nixl = NixlConfig::new().parameter("UCX_NET_DEVICES", "lo");
+        let config = small_endpoint().pool_bytes(16 << 20).device_pool_bytes(16 << 20).address(ANY_PORT);
         let engine = spinlane::Engine::new().unwrap();
-        let [mut writer, mut reader] = [(); 2].map(|()| {
+        let [mut writer, mut reader] = settings.map(|gpu_direct| {
             let mut lane = engine.lane(&Driver::Worker.config().device(GPU)).unwrap();
-            let endpoint = lane.open(&config).unwrap();
+            let endpoint = lane.open(&config.clone().nixl(nixl.clone().gpu_direct(gpu_direct))).unwrap();
             Node { address: lane.endpoint_info(endpoint).unwrap().address, lane, endpoint, unread: Default::default() }
         });
-        assert_eq!(writer.info().gpu_direct, gpu_direct);
+        assert_eq!(writer.info().gpu_direct, settings[0]);
         let peers = [writer.connect(&reader.address), reader.accept()];
-        Self { writer, reader, peers, gpu_direct }
+        Self { writer, reader, peers, gpu_direct: settings == [true; 2] }
     }
 
     /// The memory stays allocated for good.
@@ -55,7 +56,7 @@ fn on_both_paths(test: fn(&Gpu, &mut Pair)) {
     let gpu = Gpu::start();
     for gpu_direct in [false, true] {
         println!("with gpu_direct({gpu_direct})");
-        test(&gpu, &mut Pair::new(gpu_direct));
+        test(&gpu, &mut Pair::new([gpu_direct; 2]));
     }
 }
 
@@ -170,5 +171,54 @@ fn pages_cross_from_a_cache_that_spans_allocations() {
                 writer.success(1);
             }
         });
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn gpu_memory_is_staged_unless_both_sides_have_gpu_direct_or_a_call_insists() {
+    const LEN: usize = 700_001;
+    isolated((), |_, ()| {
+        let _gpu = Gpu::start();
+        for settings in [[true, false], [false, true], [true, true]] {
+            let Pair { mut writer, mut reader, peers, gpu_direct } = Pair::new(settings);
+            let mut source = Pair::register(&mut writer, filled(GPU, 0, LEN));
+            let mut destination = Pair::register(&mut reader, filled(GPU, 0, LEN));
+            for (seed, insists) in [(1, false), (2, settings[1])] {
+                let options = if insists { patient().path(Path::Nixl) } else { patient() };
+                writer.lane.send(seed, peers[0], cuda::refill(source, seed, LEN), 0, &patient()).unwrap();
+                reader.lane.recv(seed, peers[1], destination, &options).unwrap();
+                let (sent, received) = (writer.success(seed), reader.success(seed));
+                let path = |is_direct| Some(if is_direct { Path::Nixl } else { Path::NixlStaged });
+                assert_eq!([sent.path, received.path], [path(gpu_direct), path(gpu_direct || insists)], "{settings:?}");
+                (source, destination) = (sent.buffer.unwrap(), received.buffer.unwrap());
+                assert_holds(&destination, seed, LEN);
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_reservation_with_more_mappings_than_the_limit_of_registrations_is_registered() {
+    const MAPPINGS: usize = 4200;
+    const MAPPING_BYTES: usize = 2 << 20;
+    const LEN: usize = 2 * MAPPING_BYTES + 1;
+    isolated((), |_, ()| {
+        let (gpu, Pair { mut writer, mut reader, peers, .. }) = (Gpu::start(), Pair::new([true; 2]));
+        let start = gpu.map_allocations(MAPPINGS, MAPPING_BYTES);
+        // SAFETY: the mappings are never undone, and the two buffers lie apart within them.
+        let [source, destination] = unsafe {
+            for node in [&mut writer, &mut reader] {
+                node.lane.register_memory(node.endpoint, start, MAPPINGS * MAPPING_BYTES, GPU).unwrap();
+            }
+            [MAPPINGS - 4, MAPPINGS / 2]
+                .map(|mapping| Buffer::from_raw(start.add(mapping * MAPPING_BYTES + 5), LEN, GPU))
+        };
+        writer.lane.send(1, peers[0], cuda::refill(source, 1, LEN), 0, &patient()).unwrap();
+        reader.lane.recv(1, peers[1], destination, &patient()).unwrap();
+        let (sent, received) = (writer.success(1), reader.success(1));
+        assert_eq!([sent.path, received.path], [Some(Path::Nixl); 2]);
+        assert_holds(&received.buffer.unwrap(), 1, LEN);
     });
 }

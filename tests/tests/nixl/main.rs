@@ -4,6 +4,7 @@
 
 mod admission;
 mod allocations;
+mod backends;
 mod crowds;
 mod deaths;
 mod expiry;

@@ -61,7 +61,6 @@ impl Placer<'_, '_> {
     pub(crate) fn place(&mut self) -> Placed {
         let (len, on_gpu) = (self.transfer.len, self.transfer.memory.on_gpu());
         let (path, link) = (self.cx.op(self.op).path, self.link());
-        let host_pool_bytes = self.pools.span(false)?.len;
         match (path, self.transfer.memory) {
             (Some(Path::InPlace), CallerMemory::Buffer(buffer)) => self.at_origin(*buffer),
             (Some(Path::InPlace), CallerMemory::Blocks { .. }) => {
@@ -74,9 +73,7 @@ impl Placer<'_, '_> {
                 Ok(Some(registered(*buffer)))
             }
             (Some(Path::DeviceSlot), _) => self.in_pool(true, true),
-            (None, _) if on_gpu && len > MAX_PINNED_BYTES.min(host_pool_bytes) => {
-                self.large_gpu_tensor(host_pool_bytes)
-            }
+            (None, _) if on_gpu => self.gpu_tensor(),
             _ => self.in_pool(false, true),
         }
     }
@@ -86,20 +83,24 @@ impl Placer<'_, '_> {
         self.cx.op(self.op).link
     }
 
-    fn large_gpu_tensor(&mut self, host_pool_bytes: usize) -> Placed {
-        let (len, link) = (self.transfer.len, self.link());
-        if link.is_none() && len > host_pool_bytes {
-            return self.in_pool(true, true);
-        }
-        // A put's reader is unknown, so every peer so far must be able to read a device slot.
+    fn gpu_tensor(&mut self) -> Placed {
+        let (len, link, host_pool_bytes) = (self.transfer.len, self.link(), self.pools.span(false)?.len);
         let links = &*self.cx.links;
-        let is_readable =
-            link.is_some() || (self.exports_device_pool && links.live().all(|link| links[link].reads_device_pool));
-        if is_readable
-            && len > MAX_PINNED_BYTES
-            && let Ok(Some(place)) = self.in_pool(true, false)
-        {
-            return Ok(Some(place));
+        let suits = |link: u16, len| links[link].min_device_slot_bytes.is_some_and(|min_bytes| len >= min_bytes);
+        let (suits_device_slot, is_for_other_gpu) = match link {
+            Some(link) => (suits(link, len), suits(link, 1)),
+            None if len > host_pool_bytes => return self.in_pool(true, true),
+            // A put's reader is unknown, and may be a later peer that has no GPU. Only a large one risks that.
+            None => {
+                (len > MAX_PINNED_BYTES && self.exports_device_pool && links.live().all(|link| suits(link, len)), false)
+            }
+        };
+        if suits_device_slot && let Ok(device_pool) = self.pools.span(true) {
+            // A message that streams cannot be borrowed, so one that could be whole in either pool does not.
+            let may_stream = is_for_other_gpu && len > device_pool.len.max(self.pools.quota(false));
+            if let Ok(Some(place)) = self.in_pool(true, may_stream) {
+                return Ok(Some(place));
+            }
         }
         self.in_pool(false, true)
     }

@@ -120,10 +120,10 @@ impl Network for SimulatedAgent {
         Ok(self.name.as_bytes().into())
     }
 
-    fn load(&mut self, metadata: &[u8]) -> Result<CString> {
+    fn load(&mut self, remote: &CStr, metadata: &[u8]) -> Result<bool> {
         let name = CString::new(metadata).map_err(|_| ErrorKind::Unreachable)?;
         self.with_port(|port| port.loaded.insert(name.clone()));
-        Ok(name)
+        Ok(*name == *remote)
     }
 
     fn forget(&mut self, remote: &CStr) {

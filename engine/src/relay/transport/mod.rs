@@ -96,7 +96,7 @@ impl Transport {
     /// Whether the peer can read a buffer where it lies, though the caller did not ask for that.
     #[inline]
     pub(crate) fn exposes(&self, buffer: Span) -> bool {
-        self.nixl().is_some_and(|nixl| nixl.own_ranges.covers(buffer))
+        self.nixl().is_some_and(|nixl| nixl.reaches(buffer, None))
     }
 
     /// Where to put the blocks that a reader has asked for: in a pool, or nowhere. The reader may

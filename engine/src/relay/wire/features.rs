@@ -16,12 +16,19 @@ impl Features {
     /// On one host: a sender may skip the barrier before it looks at the doorbell while its burst flag
     /// is raised, and a reader that sees that flag sleeps only briefly.
     pub(crate) const BURST_FLAG: Self = Self(2);
-    /// What this release has.
+    /// Over NIXL: this side's network carries GPU memory at full speed. That depends on the host, so
+    /// an endpoint adds this bit to its own metadata. Without it on both sides, a link stages by default.
+    pub(crate) const GPU_DIRECT: Self = Self(4);
+    /// What every endpoint of this release has.
     pub(crate) const OURS: Self = Self(Self::VERIFIED_READS.0 | Self::BURST_FLAG.0);
 
     #[inline(always)]
     pub(crate) fn has(self, feature: Self) -> bool {
         self.0 & feature.0 != 0
+    }
+
+    pub(crate) fn with(self, feature: Self, has_it: bool) -> Self {
+        if has_it { Self(self.0 | feature.0) } else { self }
     }
 
     /// What a link between the two sides may use.

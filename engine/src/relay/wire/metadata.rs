@@ -45,6 +45,11 @@ fn checksum(bytes: &[u8]) -> [u8; 16] {
 }
 
 impl Metadata {
+    /// The first release has no bit for it, but registers GPU memory only if it has GPUDirect.
+    pub(crate) fn has_gpu_direct(&self) -> bool {
+        self.features.has(Features::GPU_DIRECT) || self.ranges.spans().iter().any(|span| span.on_gpu)
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
         let (profile, mut out) = (&self.profile, Vec::new());
         (MAGIC, VERSION, profile.incarnation, self.secret).put(&mut out);
@@ -106,8 +111,7 @@ impl Metadata {
 mod tests {
     use super::*;
 
-    #[test]
-    fn any_damage_is_refused() {
+    fn sample(features: Features, on_gpu: bool) -> Metadata {
         let profile = EndpointProfile {
             incarnation: 7,
             slots: 9,
@@ -116,17 +120,20 @@ mod tests {
             quota_percent: 25,
             gpu: [0; 16],
         };
-        let ranges = RegisteredRanges::checked(vec![Span { address: 8192, len: 4096, on_gpu: false }]).unwrap();
-        let bytes = Metadata {
-            profile,
-            secret: [3; 16],
-            gpu: 1,
-            pool_address: 8192,
-            ranges,
-            nixl: b"agent".to_vec(),
-            features: Features(5),
-        }
-        .encode();
+        let ranges = RegisteredRanges::checked(vec![Span { address: 8192, len: 4096, on_gpu }]).unwrap();
+        Metadata { profile, secret: [3; 16], gpu: 1, pool_address: 8192, ranges, nixl: b"agent".to_vec(), features }
+    }
+
+    #[test]
+    fn gpu_direct_is_told_by_its_bit_or_by_the_first_releases_registrations() {
+        let has_it = |features, on_gpu| Metadata::decode(&sample(features, on_gpu).encode()).unwrap().has_gpu_direct();
+        assert!(has_it(Features::OURS.with(Features::GPU_DIRECT, true), false) && has_it(Features::default(), true));
+        assert!(!has_it(Features::OURS, false) && !has_it(Features::default(), false));
+    }
+
+    #[test]
+    fn any_damage_is_refused() {
+        let bytes = sample(Features(5), false).encode();
         assert_eq!(Metadata::decode(&bytes).unwrap().encode(), bytes);
         for index in 0..bytes.len() {
             let mut damaged = bytes.clone();

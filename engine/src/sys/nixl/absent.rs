@@ -15,7 +15,7 @@ pub(super) fn not_built() -> Error {
 pub(crate) struct Agent(Never);
 
 #[derive(Debug)]
-pub(crate) struct PreparedRead(#[cfg_attr(not(test), expect(dead_code))] pub(crate) u32);
+pub(crate) struct PreparedRead(pub(crate) u32);
 
 #[derive(Debug)]
 enum Never {}

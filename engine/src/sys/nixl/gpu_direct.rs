@@ -25,8 +25,10 @@ pub(crate) fn gpu_direct_obstacle(
     obstacle_under(Path::new("/"), gpu, &settings)
 }
 
-pub(crate) fn has_gpu_direct() -> bool {
-    Abilities::of(0).is_ok_and(|gpu| gpu_direct_obstacle(gpu, "UCX", &[]).is_none())
+/// Whether nothing does. Without a GPU, that is whether the agent reads a peer's GPU memory by RDMA.
+pub(crate) fn has_gpu_direct(gpu: Option<Abilities>, backend: &str, parameters: &[(String, String)]) -> bool {
+    let able = Abilities { gpu_direct: true, gpu_direct_with_vmm: true, dma_buf: true, ..Abilities::default() };
+    gpu_direct_obstacle(gpu.unwrap_or(able), backend, parameters).is_none()
 }
 
 fn obstacle_under(root: &Path, gpu: Abilities, settings: &UcxSettings) -> Option<&'static str> {
@@ -44,7 +46,6 @@ fn obstacle_under(root: &Path, gpu: Abilities, settings: &UcxSettings) -> Option
     let has_peer_memory = ["nvidia_peermem", "nv_peer_mem", "efa_nv_peermem"]
         .iter()
         .any(|name| root.join("sys/module").join(name).exists());
-    let is_switched_off = |value: &str| ["n", "no", "off", "0"].iter().any(|off| value.eq_ignore_ascii_case(off));
     let needs = [
         (!nics.is_empty() && has_node, "there is no RDMA adapter"),
         (!active_ports.is_empty(), "no RDMA port is active"),
@@ -56,7 +57,7 @@ fn obstacle_under(root: &Path, gpu: Abilities, settings: &UcxSettings) -> Option
         ),
         (RDMA_TRANSPORTS.iter().any(|names| settings.allows_transport(names)), "UCX_TLS allows no RDMA transport"),
         (settings.allows_transport(&["cuda_copy", "cuda"]), "UCX_TLS does not allow cuda_copy"),
-        (!settings.get("IB_GPU_DIRECT_RDMA").is_some_and(is_switched_off), "UCX_IB_GPU_DIRECT_RDMA is off"),
+        (!settings.is_off("IB_GPU_DIRECT_RDMA"), "UCX_IB_GPU_DIRECT_RDMA is off"),
     ];
     needs.into_iter().find(|(is_met, _)| !is_met).map(|(_, obstacle)| obstacle)
 }

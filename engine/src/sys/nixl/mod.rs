@@ -44,6 +44,11 @@ pub fn nixl_library() -> crate::error::Result<std::path::PathBuf> {
     Err(absent::not_built())
 }
 
+/// Whether a call of an agent with these settings may wait for a peer. LIBFABRIC's do so for ever if that has died.
+pub(crate) fn may_wait_for_peers(backend: &str, parameters: &[(String, String)]) -> bool {
+    !ucx::is_ucx(backend) || ucx::UcxSettings::new(parameters).is_off("TCP_CONN_NB")
+}
+
 pub(super) fn ucx_patch() -> Option<super::diagnosis::UcxPatch> {
     #[cfg(feature = "nixl")]
     return ucx::patch_state();

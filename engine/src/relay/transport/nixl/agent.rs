@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::link::agent_name;
 use super::network::Network;
 use super::to_control::ToNixlControl;
+use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Region, Span};
 use crate::relay::link::Link;
@@ -19,6 +20,11 @@ use crate::relay::wire::ranges::MAX_RANGES;
 use crate::relay::wire::record::{HEADER_BYTES, Record};
 use crate::threads::Mailbox;
 
+/// A peer that no link uses is probed at its first few heartbeats, since it has most likely just gone, and then
+/// at every so many. It is forgotten after an hour of them.
+const HEARTBEATS_PER_PROBE: u32 = 5;
+const MAX_IDLE_HEARTBEATS: u32 = 18_000;
+
 pub(crate) struct SharedAgent {
     /// None once the endpoint has closed.
     state: Mutex<Option<AgentState>>,
@@ -27,14 +33,20 @@ pub(crate) struct SharedAgent {
 }
 
 pub(crate) struct AgentState {
-    /// First, so that it drops before the regions.
+    /// First, so that it drops before the regions and the staging buffers.
     pub(super) network: Box<dyn Network>,
     pub(super) metadata: Metadata,
     pub(super) max_peers: usize,
     encoded_metadata: Option<Arc<[u8]>>,
-    pub(super) regions: Vec<Arc<Region>>,
-    /// How many links and calls use each agent that is loaded, by its incarnation.
-    remotes: BTreeMap<u64, usize>,
+    /// The regions that are registered, by id.
+    pub(super) regions: BTreeMap<u64, Arc<Region>>,
+    /// How many links found no staging buffer in the lane's last pass, and had none.
+    pub(super) starved_links: usize,
+    /// More buffers for them, which are registered and which the lane has yet to take.
+    pub(super) new_staging: Option<StagingPool>,
+    /// The agents that are loaded, by incarnation. UCX keeps the socket of a living peer that it has been
+    /// told to forget, so a peer stays loaded until it has gone, and its next link has the same connection.
+    remotes: BTreeMap<u64, RemoteUse>,
     /// Those that NIXL has dropped on failing to load them again. Their reads fail, but may go on.
     pub(super) unloaded: BTreeSet<u64>,
     /// The links that get heartbeats, by id.
@@ -46,6 +58,14 @@ pub(crate) struct AgentState {
     /// Whole notifications, each after its length.
     pub(crate) inbox: Vec<u8>,
     pub(super) control: Arc<Mailbox<ToNixlControl>>,
+}
+
+#[derive(Default)]
+struct RemoteUse {
+    /// Calls count too.
+    links: usize,
+    /// How many heartbeats there have been since it last had a link.
+    idle_heartbeats: u32,
 }
 
 pub(super) struct Heartbeat {
@@ -93,7 +113,9 @@ impl AgentState {
             metadata,
             max_peers,
             encoded_metadata: None,
-            regions: Vec::new(),
+            regions: BTreeMap::new(),
+            starved_links: 0,
+            new_staging: None,
             remotes: BTreeMap::new(),
             unloaded: BTreeSet::new(),
             heartbeats: BTreeMap::new(),
@@ -136,32 +158,36 @@ impl AgentState {
 
     /// Gives a peer's metadata to NIXL, or a later version of it.
     pub(super) fn load(&mut self, metadata: &Metadata) -> Result<()> {
-        let (loaded, incarnation) = (self.network.load(&metadata.nixl), metadata.profile.incarnation);
+        let incarnation = metadata.profile.incarnation;
+        let loaded = self.network.load(&agent_name(incarnation), &metadata.nixl);
         if loaded.is_ok() {
             self.unloaded.remove(&incarnation);
-        } else if self.remotes.get(&incarnation).is_some_and(|&links| links > 0) {
+        } else if self.remotes.get(&incarnation).is_some_and(|remote| remote.links > 0) {
             self.unloaded.insert(incarnation);
         }
-        if loaded? != agent_name(incarnation) {
+        if !loaded? {
             return Err(Error::fixed(ErrorKind::Protocol, "the peer's metadata names another agent"));
         }
         Ok(())
     }
 
-    /// Loads a peer for one more link. One that no link uses gets a new connection.
+    /// Loads a peer for one more link. It gets a new connection if its last has broken.
     pub(super) fn retain_remote(&mut self, metadata: &Metadata) -> Result<()> {
         let incarnation = metadata.profile.incarnation;
-        if self.remotes.get(&incarnation) == Some(&0) {
+        if self.remotes.get(&incarnation).is_some_and(|remote| remote.links == 0)
+            && has_gone(&mut *self.network, incarnation)
+        {
             self.network.forget(&agent_name(incarnation));
         }
         self.load(metadata)?;
-        *self.remotes.entry(incarnation).or_default() += 1;
+        let remote = self.remotes.entry(incarnation).or_default();
+        (remote.links, remote.idle_heartbeats) = (remote.links + 1, 0);
         Ok(())
     }
 
-    /// Undoes `retain_remote`, once the link has no read in flight. The next heartbeat forgets the peer.
+    /// Undoes `retain_remote`, once the link has no read in flight.
     pub(super) fn release_remote(&mut self, incarnation: u64) {
-        self.remotes.entry(incarnation).and_modify(|links| *links -= 1);
+        self.remotes.entry(incarnation).and_modify(|remote| remote.links -= 1);
     }
 
     pub(super) fn add_arrival(&mut self, mut link: Box<Link>, purpose: Option<DialPurpose>) {
@@ -170,19 +196,23 @@ impl AgentState {
         self.arrivals.push_back((link, purpose));
     }
 
-    /// Shows each peer that we are there, and has NIXL forget the peers that no link uses.
+    /// Shows each peer that we are there, and has NIXL forget those that have gone and that no link uses.
     pub(crate) fn send_heartbeats(&mut self) {
         for (id, heartbeat) in self.heartbeats.iter_mut().filter(|(_, heartbeat)| !heartbeat.has_failed) {
             let mut header = [0; HEADER_BYTES];
             header[..8].copy_from_slice(&id.to_le_bytes());
             heartbeat.has_failed = self.network.notify(&heartbeat.agent_name, &header).is_err();
         }
-        self.remotes.retain(|incarnation, links| {
-            if *links == 0 {
-                self.unloaded.remove(incarnation);
-                self.network.forget(&agent_name(*incarnation));
+        self.remotes.retain(|&incarnation, remote| {
+            remote.idle_heartbeats += u32::from(remote.links == 0);
+            let idle = remote.idle_heartbeats;
+            let is_probe_due = idle > 0 && (idle < HEARTBEATS_PER_PROBE || idle.is_multiple_of(HEARTBEATS_PER_PROBE));
+            let is_over = idle > MAX_IDLE_HEARTBEATS || (is_probe_due && has_gone(&mut *self.network, incarnation));
+            if is_over {
+                self.unloaded.remove(&incarnation);
+                self.network.forget(&agent_name(incarnation));
             }
-            *links > 0
+            !is_over
         });
     }
 
@@ -222,4 +252,9 @@ impl AgentState {
             _ => {}
         }
     }
+}
+
+/// Whether the connection to a peer is known to be broken. The probe is a heartbeat of no link, which a peer drops.
+fn has_gone(network: &mut dyn Network, incarnation: u64) -> bool {
+    network.can_probe() && network.notify(&agent_name(incarnation), &[0; HEADER_BYTES]).is_err()
 }

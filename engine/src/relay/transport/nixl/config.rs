@@ -81,7 +81,8 @@ impl NixlConfig {
     }
 
     /// Whether NIXL reads and writes GPU memory itself, rather than pinned staging buffers. Unless
-    /// set, it does where the host has GPUDirect RDMA; elsewhere that is many times slower.
+    /// set, it does where the host has GPUDirect RDMA; elsewhere that is many times slower. With a
+    /// peer that lacks it, it does so only for a call that insists.
     pub fn gpu_direct(self, gpu_direct: bool) -> Self {
         Self { gpu_direct: Some(gpu_direct), ..self }
     }
@@ -91,7 +92,13 @@ impl NixlConfig {
     }
 
     pub(crate) fn uses_gpu_direct(&self, locality: Locality) -> bool {
-        locality.gpu.is_some() && self.gpu_direct.unwrap_or_else(has_gpu_direct)
+        locality.gpu.is_some() && self.offers_gpu_direct(locality)
+    }
+
+    /// What peers are told. An endpoint without a GPU may still read their GPU memory.
+    pub(super) fn offers_gpu_direct(&self, locality: Locality) -> bool {
+        let gpu = locality.gpu.map(|gpu| gpu.abilities);
+        self.gpu_direct.unwrap_or_else(|| has_gpu_direct(gpu, &self.backend, &self.parameters))
     }
 
     /// A read over a cut link ends only when its socket does, so that gets the peers' time-out too.

@@ -1,4 +1,4 @@
-//! The thread that does an endpoint's slow NIXL work: handshakes, heartbeats and forgetting peers.
+//! The thread that does an endpoint's slow NIXL work: handshakes, heartbeats, and adding staging buffers.
 //! It needs nothing of the lane, which may not be polled for a long time.
 
 use std::sync::Arc;
@@ -8,10 +8,13 @@ use rustix::io::Errno;
 use super::agent::SharedAgent;
 use super::handshake;
 use super::liveness::HEARTBEAT_NS;
+use super::reads::STAGING_BUFFER_BYTES;
 use super::rendezvous::{self, MetadataListener};
 use super::to_control::{DialTarget, ToNixlControl};
 use super::token::Token;
+use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Locality;
 use crate::net::check_peer_user;
 use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox, ToEndpoint};
 use crate::relay::transport::shm::control::{Dial, ToControl};
@@ -29,6 +32,8 @@ const HANDSHAKE_POLLING_NS: u64 = 500_000_000;
 const REDIAL_NS: u64 = 50_000_000;
 /// Beyond this, notifications wait in the network for the lane.
 const MAX_INBOX_BYTES: usize = 16 << 20;
+/// Staging buffers are added in multiples of this.
+const STAGING_STEP: usize = 16;
 
 struct DialAttempt {
     purpose: DialPurpose,
@@ -55,6 +60,7 @@ pub(super) struct NixlControlSettings {
     pub(super) listener: Option<MetadataListener>,
     pub(super) token: Token,
     pub(super) peer_timeout_ns: u64,
+    pub(super) locality: Locality,
     pub(super) cores: CpuMask,
 }
 
@@ -64,13 +70,22 @@ pub(super) struct NixlControl {
     attempts: Vec<DialAttempt>,
     heartbeat_at_ns: u64,
     polls_often_until_ns: u64,
+    /// The last try to add staging buffers failed, and there has been a warning.
+    lacks_staging: bool,
 }
 
 impl NixlControl {
     pub(super) fn new(settings: NixlControlSettings) -> Result<Self> {
         let poller = Poller::new()?;
         poller.add(&*settings.waker, 0, Interest::IN)?;
-        Ok(Self { settings, poller, attempts: Vec::new(), heartbeat_at_ns: 0, polls_often_until_ns: 0 })
+        Ok(Self {
+            settings,
+            poller,
+            attempts: Vec::new(),
+            heartbeat_at_ns: 0,
+            polls_often_until_ns: 0,
+            lacks_staging: false,
+        })
     }
 
     pub(super) fn run(mut self) {
@@ -129,13 +144,22 @@ impl NixlControl {
             };
             step.unwrap_or_else(|error| self.fail(purpose, error));
         }
-        let is_heartbeat_due = self.heartbeat_at_ns <= now_ns;
+        let (is_heartbeat_due, mut starved_links) = (self.heartbeat_at_ns <= now_ns, 0);
         if let Some(state) = self.settings.agent.lock().as_mut() {
             if state.inbox.len() < MAX_INBOX_BYTES {
                 state.poll();
             }
             if is_heartbeat_due {
                 state.send_heartbeats();
+                if state.new_staging.is_none() {
+                    starved_links = std::mem::take(&mut state.starved_links);
+                }
+            }
+        }
+        if starved_links > 0 {
+            let added = self.add_staging(starved_links.next_multiple_of(STAGING_STEP));
+            if let (false, Err(error)) = (std::mem::replace(&mut self.lacks_staging, added.is_err()), added) {
+                tracing::warn!("reads over NIXL wait for staging buffers that other peers hold: {error}");
             }
         }
         if is_heartbeat_due {
@@ -144,6 +168,19 @@ impl NixlControl {
         let nap_ends_ns =
             if now_ns < self.polls_often_until_ns { now_ns + HANDSHAKE_NAP_NS } else { self.heartbeat_at_ns };
         self.attempts.iter().map(|attempt| attempt.due_ns).fold(nap_ends_ns, u64::min)
+    }
+
+    /// Nothing takes a buffer back from a read of a stopped peer, so the other peers need new ones.
+    fn add_staging(&self, buffers: usize) -> Result<()> {
+        let staging = StagingPool::new(buffers, STAGING_BUFFER_BYTES, self.settings.locality)?;
+        // After a failure the buffers are freed outside the lock, since unpinning is slow.
+        let (span, mut staging) = (staging.span(), Some(staging));
+        self.settings.agent.with(|state| {
+            // SAFETY: the buffers go to the agent's state and then to the lane, and both outlive the network.
+            #[expect(unsafe_code)]
+            let registered = unsafe { state.network.register(span.address, span.len, None) };
+            registered.map(|()| state.new_staging = staging.take())
+        })
     }
 
     fn attempt(&mut self, purpose: DialPurpose) -> Option<&mut DialAttempt> {

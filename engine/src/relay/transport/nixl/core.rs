@@ -14,7 +14,7 @@ use crate::copy::StagingPool;
 use crate::error::{ErrorKind, Result};
 use crate::ops::reserved;
 use crate::relay::context::LinkContext;
-use crate::relay::limits::FIRST_NIXL_CLAIMANT;
+use crate::relay::limits::{FIRST_NIXL_CLAIMANT, MAX_PINNED_BYTES};
 use crate::relay::links::Links;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::reader::ParcelReader;
@@ -77,6 +77,7 @@ impl NixlCore {
         let Some(nixl) = link.transport.nixl_mut() else { return };
         nixl.own_ranges = self.ranges.clone();
         self.by_id.insert(nixl.id, index);
+        link.min_device_slot_bytes = (self.gpu_direct && nixl.has_gpu_direct).then_some(MAX_PINNED_BYTES + 1);
         (link.claimant, link.reads_device_pool) = (FIRST_NIXL_CLAIMANT | index, self.gpu_direct);
         self.links.push(index);
         self.visited.reserve(self.links.len());

@@ -10,10 +10,13 @@ use crossbeam::channel::Receiver;
 use spinlane_ring::parcel::{ParcelId, Sighting};
 
 use super::agent::{AgentState, SharedAgent};
+use super::agent_thread::AgentThread;
 use super::config::NixlConfig;
 use super::control::{NixlControl, NixlControlSettings};
 use super::core::NixlCore;
 use super::link::agent_name;
+use super::liveness::HEARTBEAT_NS;
+use super::network::Network;
 use super::reads::{STAGING_BUFFER_BYTES, STAGING_BUFFERS};
 use super::rendezvous::{MetadataListener, secret};
 use super::to_control::ToNixlControl;
@@ -28,15 +31,17 @@ use crate::relay::wire::packet::EndpointProfile;
 use crate::relay::wire::parcel_table::{ParcelTable, space};
 use crate::relay::wire::ranges::RegisteredRanges;
 use crate::sys::cpu::CpuMask;
-use crate::sys::cuda::{Context, Residence};
-use crate::sys::duration_ns;
-use crate::sys::nixl::Agent;
+use crate::sys::cuda::Context;
+use crate::sys::nixl::{Agent, may_wait_for_peers};
 use crate::sys::poll::Waker;
+use crate::sys::{duration_ns, now_ns};
 use crate::threads::Mailbox;
 
 const MIN_PEER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long closing waits for a worker to say goodbye for it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Pinning much more for a NIC in one call could take so long that peers would miss our heartbeats.
+const MAX_HOST_REGISTRATION_BYTES: usize = 2 << 30;
 
 pub(crate) struct NixlFront {
     core: EndpointMailbox,
@@ -81,8 +86,12 @@ impl NixlFront {
         let token = config.token_or_default()?;
         let (gpu, peer_timeout_ns) = (locality.gpu, duration_ns(Some(config.peer_timeout)));
         let staging = StagingPool::new(STAGING_BUFFERS, STAGING_BUFFER_BYTES, locality)?;
-        let network =
-            Agent::new(&agent_name(profile.incarnation), config.backend.trim(), &config.all_parameters(), gpu)?;
+        let (backend, parameters) = (config.backend.trim(), config.all_parameters());
+        let agent = Agent::new(&agent_name(profile.incarnation), backend, &parameters, gpu)?;
+        let network: Box<dyn Network> = match may_wait_for_peers(backend, &parameters) {
+            true => Box::new(AgentThread::start(agent, &cores)?),
+            false => Box::new(agent),
+        };
         let metadata = Metadata {
             profile,
             secret: secret()?,
@@ -90,11 +99,11 @@ impl NixlFront {
             pool_address: pool.address,
             ranges: RegisteredRanges::default(),
             nixl: Vec::new(),
-            features: Features::OURS,
+            features: Features::OURS.with(Features::GPU_DIRECT, config.offers_gpu_direct(locality)),
         };
         let waker = Arc::new(Waker::new()?);
         let control = Arc::new(Mailbox::new(waker.clone()));
-        let mut state = AgentState::new(Box::new(network), metadata, arguments.max_peers, control.clone());
+        let mut state = AgentState::new(network, metadata, arguments.max_peers, control.clone());
         for span in [pool, staging.span()].into_iter().chain(arguments.device_pool.filter(|_| gpu_direct)) {
             // SAFETY: the `NixlCore` shuts the agent before the staging buffers, or the pools, are freed.
             unsafe { state.register(span) }?;
@@ -113,6 +122,7 @@ impl NixlFront {
             listener: arguments.listener,
             token,
             peer_timeout_ns,
+            locality,
             cores,
         })?;
         let (thread, gpu) = (Some(cores.spawn("spinlane-nixl", move || thread.run())?), gpu.filter(|_| gpu_direct));
@@ -132,26 +142,10 @@ impl NixlFront {
             return Ok(());
         }
         self.agent.with(|state| {
-            state.regions.extend(region.cloned());
-            let mut rest = span;
-            let mut register_next = |rest: &mut Span| {
-                // A registration of GPU memory cannot span allocations.
-                let len = match self.gpu.filter(|_| rest.on_gpu).map(|gpu| gpu.locate(rest.address)).transpose()? {
-                    Some((Residence::Gpu(_), allocation)) => rest.len.min(allocation.end - rest.address),
-                    Some(_) => {
-                        return Err(Error::invalid(format!("the address {:#x} is not GPU memory", rest.address)));
-                    }
-                    None => rest.len,
-                };
-                // SAFETY: the caller vouches for it.
-                unsafe { state.register(Span { len, ..*rest }) }?;
-                (rest.address, rest.len) = (rest.address + len, rest.len - len);
-                Ok(())
-            };
-            let mut result = Ok(());
-            while rest.len > 0 && result.is_ok() {
-                result = register_next(&mut rest);
-            }
+            // It is kept even if only a part can be registered.
+            state.regions.extend(region.map(|region| (region.id, region.clone())));
+            // SAFETY: the caller vouches for it.
+            let result = unsafe { register_in_parts(state, span, self.gpu) };
             self.ranges = Arc::new(state.metadata.ranges.clone());
             self.core.post(ToEndpoint::Registered(self.ranges.clone()));
             result
@@ -180,6 +174,28 @@ impl NixlFront {
     pub(crate) fn await_goodbye(self) {
         let _ = self.closed.recv_timeout(CLOSE_TIMEOUT);
     }
+}
+
+/// # Safety
+/// The memory stays mapped until the agent is shut.
+unsafe fn register_in_parts(state: &mut AgentState, mut rest: Span, gpu: Option<&Context>) -> Result<()> {
+    let mut heartbeat_at_ns = now_ns() + HEARTBEAT_NS;
+    while rest.len > 0 {
+        let len = match gpu.filter(|_| rest.on_gpu) {
+            Some(gpu) => gpu.registrable_len(rest.address, rest.len)?,
+            None => rest.len.min(MAX_HOST_REGISTRATION_BYTES),
+        };
+        // SAFETY: the caller vouches for it.
+        unsafe { state.register(Span { len, ..rest }) }?;
+        (rest.address, rest.len) = (rest.address + len, rest.len - len);
+        // No other thread can have the agent meanwhile.
+        if now_ns() >= heartbeat_at_ns {
+            state.poll();
+            state.send_heartbeats();
+            heartbeat_at_ns = now_ns() + HEARTBEAT_NS;
+        }
+    }
+    Ok(())
 }
 
 impl Drop for NixlFront {

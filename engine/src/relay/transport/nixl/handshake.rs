@@ -74,6 +74,6 @@ fn make_link(state: &AgentState, id: u64, metadata: &Metadata) -> Result<Box<Lin
     let remote =
         RemoteEndpoint::new(&metadata.profile, ParcelTable::private(metadata.profile.slots)?, 1, metadata.features);
     let (rings, mirror) = Rings::mirrored()?;
-    let nixl = NixlLink::new(id, metadata.clone(), mirror, state.metadata.profile.slots);
+    let nixl = NixlLink::new(id, metadata.clone(), mirror, &state.metadata);
     Ok(Link::new(rings, remote, 0, Transport::Nixl(nixl)))
 }

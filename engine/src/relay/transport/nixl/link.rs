@@ -31,6 +31,8 @@ pub(crate) struct NixlLink {
     pub(super) metadata: Metadata,
     /// What our own endpoint has registered.
     pub(crate) own_ranges: Arc<RegisteredRanges>,
+    /// Whether both ends have GPUDirect. Otherwise NIXL touches our GPU memory only if a caller insists.
+    pub(super) has_gpu_direct: bool,
     pub(super) mirror: PeerMirror,
     /// Where the pages of the current round of a pull lie, and their size.
     pub(super) pages: BlockCursor,
@@ -72,18 +74,19 @@ pub(crate) fn agent_name(incarnation: u64) -> CString {
 }
 
 impl NixlLink {
-    pub(super) fn new(id: u64, metadata: Metadata, mirror: PeerMirror, own_slots: usize) -> Box<Self> {
+    pub(super) fn new(id: u64, metadata: Metadata, mirror: PeerMirror, own: &Metadata) -> Box<Self> {
         let mut outbox = Vec::with_capacity(16 << 10);
         outbox.resize(HEADER_BYTES, 0);
         Box::new(Self {
             id,
             agent_name: agent_name(metadata.profile.incarnation),
+            has_gpu_direct: own.has_gpu_direct() && metadata.has_gpu_direct(),
             metadata,
             own_ranges: Arc::default(),
             mirror,
             pages: BlockCursor::default(),
             pages_bytes: 0,
-            waiting_reads: VecDeque::with_capacity(own_slots),
+            waiting_reads: VecDeque::with_capacity(own.profile.slots),
             posted_reads: Vec::with_capacity(MAX_POSTED_READS),
             told: Told::new(),
             outbox,
@@ -151,7 +154,7 @@ impl NixlLink {
         let (is_reachable, is_pull) = match request.target {
             _ if placement.space > space::DEVICE_PAGES => return Err(Obstacle::Unreachable),
             ReadTarget::Mapping => return Err(Obstacle::Unreachable),
-            ReadTarget::Buffer(buffer) => (self.own_ranges.covers(buffer), false),
+            ReadTarget::Buffer(buffer) => (self.reaches(buffer, request.path), false),
             ReadTarget::Blocks(blocks) => (self.moves_in_place(blocks, request.path), true),
         };
         let span = Span {
@@ -177,7 +180,13 @@ impl NixlLink {
     /// Whether NIXL should read or write these blocks of ours where they lie.
     pub(crate) fn moves_in_place(&self, blocks: &BlockCursor, insisted: Option<Path>) -> bool {
         insisted.map_or(blocks.mean_piece_bytes() >= MIN_DIRECT_PIECE_BYTES, |path| path == Path::Nixl)
-            && blocks.extents().all(|extent| self.own_ranges.covers(extent))
+            && blocks.extents().all(|extent| self.reaches(extent, insisted))
+    }
+
+    /// Whether this memory of ours is registered, and worth moving where it lies.
+    #[inline]
+    pub(crate) fn reaches(&self, span: Span, insisted: Option<Path>) -> bool {
+        (!span.on_gpu || self.has_gpu_direct || insisted.is_some()) && self.own_ranges.covers(span)
     }
 
     /// The owner hears of a long read, so that our death would end its parcel.

@@ -7,6 +7,7 @@
 //! the read, that the parcel was still open.
 
 pub(crate) mod agent;
+pub(crate) mod agent_thread;
 pub(crate) mod config;
 pub(crate) mod control;
 pub(crate) mod core;

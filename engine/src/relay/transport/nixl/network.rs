@@ -2,18 +2,23 @@
 
 #![expect(unsafe_code, reason = "NIXL reads and writes the memory that it is given")]
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 
 use crate::error::{ErrorKind, Result};
 use crate::sys::nixl::{Agent, Place, PreparedRead};
 
-/// Each call is [`Agent`]'s of the same name.
+/// Each call is [`Agent`]'s of the same name, if it has one.
 pub(crate) trait Network: Send {
+    /// Whether a notification to a peer that has gone merely fails, and holds up no other.
+    fn can_probe(&self) -> bool {
+        true
+    }
     /// # Safety
     /// The memory stays mapped until this value drops.
     unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()>;
     fn metadata(&mut self) -> Result<Vec<u8>>;
-    fn load(&mut self, metadata: &[u8]) -> Result<CString>;
+    /// Says whether the metadata is that of `remote`.
+    fn load(&mut self, remote: &CStr, metadata: &[u8]) -> Result<bool>;
     fn forget(&mut self, remote: &CStr);
     fn notify(&mut self, remote: &CStr, bytes: &[u8]) -> Result<(), ErrorKind>;
     fn take_notifications(&mut self, each: &mut dyn FnMut(&[u8]));
@@ -41,8 +46,8 @@ impl Network for Agent {
         Self::metadata(self)
     }
 
-    fn load(&mut self, metadata: &[u8]) -> Result<CString> {
-        Self::load(self, metadata)
+    fn load(&mut self, remote: &CStr, metadata: &[u8]) -> Result<bool> {
+        Self::load(self, metadata).map(|name| *name == *remote)
     }
 
     fn forget(&mut self, remote: &CStr) {

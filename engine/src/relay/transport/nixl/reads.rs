@@ -31,6 +31,8 @@ type Run = [usize; 3];
 /// What the reads of all an endpoint's links share.
 pub(super) struct RemoteReads {
     staging: StagingPool,
+    /// The last so many buffers go only to links that have none, so each further stopped peer keeps just one.
+    reserved_buffers: usize,
     /// Finished requests of one run, with their links. A loop over the same buffers posts them again.
     spares: VecDeque<(u16, Run, PreparedRead)>,
     runs: Vec<Run>,
@@ -41,6 +43,7 @@ pub(super) struct RemoteReads {
 impl RemoteReads {
     pub(super) fn new(staging: StagingPool) -> Self {
         Self {
+            reserved_buffers: staging.free_buffers() / 4,
             staging,
             spares: VecDeque::with_capacity(SPARE_REQUESTS),
             runs: Vec::with_capacity(MAX_RUNS),
@@ -58,6 +61,8 @@ impl RemoteReads {
         events: &mut Vec<NixlEvent>,
     ) -> bool {
         let (first, mut posts_left, mut has_reads) = (self.first_turn.min(links.len()), POSTS_PER_PASS, false);
+        state.new_staging.take().into_iter().for_each(|more| self.staging.add(more));
+        state.starved_links = 0;
         for turn in (first..links.len()).chain(0..first) {
             let mut reads = LinkReads { shared: self, cx, state, reader, events, link: links[turn] };
             if reads.nixl().waiting_reads.is_empty() && reads.nixl().posted_reads.is_empty() {
@@ -141,10 +146,18 @@ impl LinkReads<'_, '_> {
     }
 
     fn has_room(&mut self, op: u16) -> bool {
-        let (is_direct, has_buffer) = (self.reader.remote(op).window.is_direct, self.shared.staging.has_free());
-        let posted = &self.nixl().posted_reads;
-        let may_stage = || has_buffer && posted.iter().filter(|read| read.staging.is_some()).count() < MAX_STAGED_READS;
-        posted.len() < MAX_POSTED_READS && (is_direct || may_stage())
+        let has_free_post = self.nixl().posted_reads.len() < MAX_POSTED_READS;
+        if !has_free_post || self.reader.remote(op).window.is_direct {
+            return has_free_post;
+        }
+        let free_buffers = self.shared.staging.free_buffers();
+        match self.nixl().posted_reads.iter().filter(|read| read.staging.is_some()).count() {
+            0 => {
+                self.state.starved_links += usize::from(free_buffers == 0);
+                free_buffers > 0
+            }
+            held => held < MAX_STAGED_READS && free_buffers > self.shared.reserved_buffers,
+        }
     }
 
     fn fail(&mut self, op: u16, reason: ErrorKind) {
@@ -199,7 +212,8 @@ impl LinkReads<'_, '_> {
             (None, CallerMemory::Buffer(buffer)) => &mut Span { address: buffer.address + *requested, ..*buffer },
         };
         let runs = &mut self.shared.runs;
-        list_runs((from, &nixl.metadata.ranges, from_gpu), (to, &nixl.own_ranges, to_gpu), max_bytes, runs)
+        let own_ranges = staging.is_none().then_some(&*nixl.own_ranges);
+        list_runs((from, &nixl.metadata.ranges, from_gpu), (to, own_ranges, to_gpu), max_bytes, runs)
             .ok_or(ErrorKind::Protocol)?;
 
         let (len, run) = (runs.iter().map(|[.., len]| len).sum::<usize>(), (runs.len() == 1).then(|| runs[0]));
@@ -313,15 +327,17 @@ impl LinkReads<'_, '_> {
 }
 
 /// Lists the next runs between two cursors, each within one registration at either end.
+/// A staging buffer lies within one, so it comes with no ranges.
 fn list_runs(
     (from, remote, from_gpu): (&mut dyn RangeCursor, &RegisteredRanges, bool),
-    (to, local, to_gpu): (&mut dyn RangeCursor, &RegisteredRanges, bool),
+    (to, local, to_gpu): (&mut dyn RangeCursor, Option<&RegisteredRanges>, bool),
     mut max_bytes: usize,
     runs: &mut Vec<Run>,
 ) -> Option<()> {
     runs.clear();
     while max_bytes > 0 && runs.len() < MAX_RUNS {
-        let room = remote.room(from.peek()?.0, from_gpu)?.min(local.room(to.peek()?.0, to_gpu)?);
+        let local_room = local.map_or(Some(usize::MAX), |local| local.room(to.peek()?.0, to_gpu))?;
+        let room = remote.room(from.peek()?.0, from_gpu)?.min(local_room);
         let run @ [.., len] = next_run(from, to, room.min(max_bytes))?;
         max_bytes -= len;
         runs.push(run);

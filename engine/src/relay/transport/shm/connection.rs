@@ -13,7 +13,7 @@ use super::link::{RegionState, ShmLink};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Region, SharedMemory};
 use crate::ops::Endpoint;
-use crate::relay::limits::MAX_REGIONS;
+use crate::relay::limits::{MAX_PINNED_BYTES, MAX_REGIONS};
 use crate::relay::link::{Link, RemoteEndpoint};
 use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::relay::transport::Transport;
@@ -237,7 +237,9 @@ impl ShmConnection {
             let remote = RemoteEndpoint::new(&half.profile, half.parcels, half.our_claimant, features);
             let (rings, transport) = (Rings::new(half.our_segment, theirs), Transport::Shm(Box::new(half.transport)));
             let mut link = Link::new(rings, remote, self.claimant, transport);
+            let min_device_slot_bytes = if half.profile.gpu == control.profile.gpu { MAX_PINNED_BYTES + 1 } else { 1 };
             link.reads_device_pool = reads_device_pool;
+            link.min_device_slot_bytes = reads_device_pool.then_some(min_device_slot_bytes);
             control.core.post(match self.dial {
                 Some(dial) => ToEndpoint::Linked(link, Some(dial.purpose)),
                 None => {

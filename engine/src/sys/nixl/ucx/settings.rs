@@ -46,6 +46,10 @@ impl UcxSettings {
         self.0.get(name).map(|value| value.trim())
     }
 
+    pub(in crate::sys::nixl) fn is_off(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|value| ["n", "no", "off", "0"].iter().any(|off| value.eq_ignore_ascii_case(off)))
+    }
+
     /// Whether a list such as `TLS` admits something. A list that starts with `^` names what it rules out.
     fn admits(&self, list: &str, is_meant: impl Fn(&str) -> bool) -> bool {
         let Some(names) = self.get(list).filter(|names| !names.eq_ignore_ascii_case("all")) else { return true };
