@@ -28,6 +28,8 @@ fn in_forked_child(check: impl FnOnce()) {
 #[test]
 fn no_socket_stays_open_in_a_forked_or_executed_child() {
     isolated((), |_, ()| {
+        // Where there is a GPU, UCX starts CUDA, which keeps a socket of its own.
+        drop(Host::any().open(Driver::Caller));
         let (before, mut node) = (sockets(), Host::any().open(Driver::Worker));
         let (mut visitor, host, guest) = visitor(&mut node);
         let ours: Vec<_> = sockets().into_iter().filter(|socket| !before.contains(socket)).collect();

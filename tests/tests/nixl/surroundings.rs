@@ -55,6 +55,20 @@ fn a_connect_waits_out_its_listeners_shortage() {
 }
 
 #[test]
+fn a_first_read_without_descriptors_says_so_and_later_ones_work() {
+    let mut owner = Host::any().open(Driver::Worker);
+    let tickets = [1, 2].map(|seed| owner.lane.put_blocking(owner.endpoint, &payload(seed, 5000), &patient()).unwrap());
+    isolated((owner.address.clone(), tickets.to_vec()), |_, (address, tickets)| {
+        let mut node = Host::any().open(Driver::Caller);
+        node.connect(&address);
+        let get = || node.lane.get_blocking(node.endpoint, &tickets[0], &mut [0; 5000], &patient());
+        let error = without_descriptors(get).unwrap_err();
+        assert!(error.to_string().contains("ulimit -n"), "{error}");
+        assert_payload(&node.get(&tickets[1]).unwrap(), 2, 5000);
+    });
+}
+
+#[test]
 fn opening_without_descriptors_says_so_and_works_later() {
     isolated((), |_, ()| {
         let mut node = Node::open(Driver::Caller);

@@ -33,6 +33,10 @@ impl Agent {
         match self.0 {}
     }
 
+    pub(crate) fn check_can_connect(&self) -> Result<()> {
+        match self.0 {}
+    }
+
     pub(crate) fn load(&mut self, _: &[u8]) -> Result<CString> {
         match self.0 {}
     }

@@ -10,7 +10,7 @@ use spinlane_ring::fork::Lineage;
 
 use super::agent_count::Counted;
 use super::capi::{self, Handle, IN_PROGRESS, Owned, SUCCESS, Status};
-use super::obstacles::{check_descriptors_to_start, lack_of_descriptors};
+use super::obstacles::{check_descriptors_to_choose_protocols, check_descriptors_to_start, lack_of_descriptors};
 use super::ucx::OwnCall;
 use super::{Place, backend, library};
 use crate::error::{Error, ErrorKind, Result};
@@ -53,6 +53,8 @@ pub(crate) struct Agent {
     gpu: Option<&'static Context>,
     /// Whether transfers need the GPU's context.
     has_gpu_memory: bool,
+    /// Whether there has been a read from each kind of memory into each.
+    has_read: [[bool; 2]; 2],
     lineage: Lineage,
 }
 
@@ -92,6 +94,7 @@ impl Agent {
             hasher: RandomState::new(),
             gpu,
             has_gpu_memory: false,
+            has_read: Default::default(),
             lineage: Lineage::current(),
         })
     }
@@ -135,6 +138,11 @@ impl Agent {
             libc::free(bytes.cast());
             Ok(metadata)
         }
+    }
+
+    /// Call this before loading a peer that is not loaded.
+    pub(crate) fn check_can_connect(&self) -> Result<()> {
+        check_descriptors_to_choose_protocols()
     }
 
     /// Takes a peer's metadata, or a later version of it, and returns the peer's name.
@@ -215,6 +223,7 @@ impl Agent {
 
     /// Each run is `[from, to, len]`. The error is `Protocol` if a run is not within one
     /// registration at each end, or the peer is not loaded: NIXL does not tell these apart.
+    /// It is `System` if the process is short of descriptors.
     pub(crate) fn prepare_read(
         &mut self,
         remote: &CStr,
@@ -223,6 +232,11 @@ impl Agent {
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         let (agent, _entered) = self.enter()?;
+        let has_read = &mut self.has_read[usize::from(from.is_some())][usize::from(to.is_some())];
+        if !*has_read {
+            check_descriptors_to_choose_protocols().map_err(|error| error.kind())?;
+            *has_read = true;
+        }
         let far = self.objects.sources[kind_of(from) as usize].raw;
         let local = self.objects.destinations[kind_of(to) as usize].raw;
         let mut raw = null_mut();

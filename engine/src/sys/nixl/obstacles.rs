@@ -12,6 +12,9 @@ use crate::sys::check_spare_descriptors;
 const SHARED_MEMORY_BYTES: u64 = 8 << 20;
 /// UCX aborts if it cannot start its thread, which is among the first things that take descriptors.
 const DESCRIPTORS_TO_START: usize = 16;
+/// UCX opens a socket to choose its protocol for each kind of transfer. If that fails, it remembers for good that
+/// there is none. So a new connection and a first read start only with some descriptors to spare.
+const DESCRIPTORS_TO_CHOOSE_PROTOCOLS: usize = 8;
 /// What a call that failed for want of descriptors may have given back since.
 const DESCRIPTORS_GIVEN_BACK: usize = 64;
 
@@ -52,6 +55,11 @@ pub(super) fn unusable_shared_memory(settings: &UcxSettings) -> Option<String> {
 pub(super) fn check_descriptors_to_start() -> Result<()> {
     fewer_descriptors_than(DESCRIPTORS_TO_START)
         .map_or(Ok(()), |cause| Err(Error::new(ErrorKind::System, format!("NIXL cannot start: {cause}"))))
+}
+
+pub(super) fn check_descriptors_to_choose_protocols() -> Result<()> {
+    fewer_descriptors_than(DESCRIPTORS_TO_CHOOSE_PROTOCOLS)
+        .map_or(Ok(()), |cause| Err(Error::new(ErrorKind::System, format!("NIXL cannot reach the peer: {cause}"))))
 }
 
 /// Names a shortage of descriptors, if that may be why a call has just failed.

@@ -174,6 +174,9 @@ impl AgentState {
     /// Loads a peer for one more link. It gets a new connection if its last has broken.
     pub(super) fn retain_remote(&mut self, metadata: &Metadata) -> Result<()> {
         let incarnation = metadata.profile.incarnation;
+        if self.remotes.get(&incarnation).is_none_or(|remote| remote.links == 0) {
+            self.network.check_can_connect()?;
+        }
         if self.remotes.get(&incarnation).is_some_and(|remote| remote.links == 0)
             && has_gone(&mut *self.network, incarnation)
         {

@@ -13,6 +13,9 @@ pub(crate) trait Network: Send {
     fn can_probe(&self) -> bool {
         true
     }
+    fn check_can_connect(&self) -> Result<()> {
+        Ok(())
+    }
     /// # Safety
     /// The memory stays mapped until this value drops.
     unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()>;
@@ -37,6 +40,10 @@ pub(crate) trait Network: Send {
 }
 
 impl Network for Agent {
+    fn check_can_connect(&self) -> Result<()> {
+        Self::check_can_connect(self)
+    }
+
     unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe { Self::register(self, address, len, place) }

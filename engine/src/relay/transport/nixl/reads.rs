@@ -6,7 +6,7 @@ use super::agent::AgentState;
 use super::event::NixlEvent;
 use super::link::{MAX_POSTED_READS, NixlLink, PostedRead};
 use crate::copy::StagingPool;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::kv::{RangeCursor, next_run};
 use crate::memory::{Span, ValidSpan};
 use crate::relay::context::{LinkContext, Role};
@@ -221,11 +221,15 @@ impl LinkReads<'_, '_> {
             Some((.., request)) => request,
             None => {
                 let (from, to) = (from_gpu.then_some(nixl.metadata.gpu), to_gpu.then_some(self.state.metadata.gpu));
-                // The runs have been checked, so NIXL has dropped the peer.
-                self.state
-                    .network
-                    .prepare_read(&nixl.agent_name, from, to, &self.shared.runs)
-                    .map_err(|_| ErrorKind::PeerGone)?
+                match self.state.network.prepare_read(&nixl.agent_name, from, to, &self.shared.runs) {
+                    Ok(request) => request,
+                    Err(ErrorKind::System) => {
+                        let text = "NIXL's first read needs a few descriptors; raise the limit with `ulimit -n`";
+                        return Err(self.cx.lane.ops.explain(op, Error::fixed(ErrorKind::System, text)));
+                    }
+                    // The runs have been checked, so NIXL has dropped the peer.
+                    Err(_) => return Err(ErrorKind::PeerGone),
+                }
             }
         };
         // SAFETY: a posted read keeps its staging buffer, or keeps its operation copying, until it is over.
