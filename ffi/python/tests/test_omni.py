@@ -396,6 +396,21 @@ def test_a_stopped_or_dead_receiver_holds_up_no_other(start, kind):
     asyncio.run(asyncio.wait_for(main(), 4 * PATIENCE))
 
 
+def test_a_few_unread_puts_do_not_each_keep_a_pool():
+    async def main():
+        receiver, sender = make("shm", "cpu"), make("shm", "cpu", slot_size_mb=32)
+        source, unread = random_bytes(MIB, seed=1, device="cpu"), []
+        for _ in range(6):
+            unread.append(await sender.put_async(source))
+            for _ in range(70):
+                await deliver(receiver, await sender.put_async(source))
+        assert pool_bytes(sender) <= 68 * MIB
+        for put in unread:
+            assert torch.equal(await deliver(receiver, put), source)
+
+    run(main)
+
+
 @every_kind
 def test_memory_follows_use_and_any_size_passes(monkeypatch, kind, device):
     monkeypatch.setattr(_pools, "IDLE_TIME", 0.05)

@@ -6,6 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import Literal
 
 from .._errors import Error, make
@@ -21,6 +22,8 @@ POOL_STEP_BYTES = 64 * MIB
 GRANULE_BYTES = 256
 # Asking the engine whether a pool is empty takes microseconds, so it is not done for the first bytes.
 UNASKED_BYTES = MIB // 2
+# With more than this many puts in a pool, its gaps are not worked out.
+MAX_UNREAD_PUTS = 64
 # How long a pool beyond the relay's budget stays after its last use, in seconds. It may stay for twice as long.
 IDLE_TIME = 10.0
 
@@ -32,38 +35,54 @@ class Pool:
     """An endpoint that takes a put only if the put will not wait for room.
 
     A put that waited could be waiting for a stopped receiver, or for a tensor of its own message. The engine does not
-    say whether it has a large enough gap. It always has if all the puts since the pool was last empty fit side by side.
+    say whether it has a large enough gap, so this keeps a size that the largest gap has at least.
     """
 
     def __init__(self, lane: Lane, endpoint: Endpoint, nbytes: int, use: Use, owner: bytes | None = None) -> None:
         self.lane, self.endpoint, self.nbytes, self.use = lane, endpoint, nbytes, use
         # With NIXL, the metadata by which a receiver connects.
         self.owner = owner
-        self.puts: deque[Operation[Completion]] = deque()
+        self._puts: deque[tuple[Operation[Completion], int]] = deque()
         self.is_recently_used = True
-        self._bytes_since_empty = 0
+        self._gap_bytes = nbytes
 
     def take(self, nbytes: int) -> bool:
-        """Says whether it had room. The caller then starts its put at once, and appends it to `puts`."""
-        nbytes = nbytes + -nbytes % GRANULE_BYTES or GRANULE_BYTES
-        puts = self.puts
-        while puts and puts[0].done():
+        """Says whether it had room. The caller then starts its put at once, and passes it to `add`."""
+        nbytes, puts = _credit_bytes(nbytes), self._puts
+        while puts and puts[0][0].done():
             puts.popleft()
-        total_bytes = self._bytes_since_empty + nbytes
-        if total_bytes > UNASKED_BYTES:
+        if self._gap_bytes - nbytes < self.nbytes - UNASKED_BYTES:
             if self.is_empty():
-                total_bytes = nbytes
-            if total_bytes > self.nbytes:
-                return False
+                self._gap_bytes = self.nbytes
+            elif self._gap_bytes < nbytes:
+                self._gap_bytes = max(self._gap_bytes, self._gap_between_unread_puts())
         # The first pool shares its lane with the relay's gets.
-        if puts and len(puts) >= MAX_OPERATIONS // 2:
+        if self._gap_bytes < nbytes or len(self._puts) >= MAX_OPERATIONS // 2:
             return False
-        self._bytes_since_empty, self.is_recently_used = total_bytes, True
+        self._gap_bytes, self.is_recently_used = self._gap_bytes - nbytes, True
         return True
+
+    def add(self, put: Operation[Completion], nbytes: int) -> None:
+        self._puts.append((put, _credit_bytes(nbytes)))
+
+    def _gap_between_unread_puts(self) -> int:
+        """A few puts that nobody reads must not keep the rest of the pool from being used again."""
+        unread = list(islice((entry for entry in self._puts if not entry[0].done()), MAX_UNREAD_PUTS + 1))
+        if len(unread) > MAX_UNREAD_PUTS:
+            return 0
+        self._puts = deque(unread)
+        if self.endpoint.info()["quarantined_bytes"]:
+            return 0
+        # The engine sorts gaps into classes of a sixteenth, and may pass over one that only just fits.
+        return (self.nbytes - sum(nbytes for _, nbytes in unread)) // (len(unread) + 1) * 15 // 16
 
     def is_empty(self) -> bool:
         # A put that was cancelled keeps its credit while a reader is in the middle of it.
-        return all(put.done() for put in self.puts) and not self.endpoint.info()["credit_bytes"]
+        return all(put.done() for put, _ in self._puts) and not self.endpoint.info()["credit_bytes"]
+
+
+def _credit_bytes(nbytes: int) -> int:
+    return nbytes + -nbytes % GRANULE_BYTES or GRANULE_BYTES
 
 
 class Pools:

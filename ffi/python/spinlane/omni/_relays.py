@@ -104,7 +104,7 @@ class _Relay(Relay):
                 stays_on_gpu = size > MAX_PINNED_TENSOR_BYTES and self.has_device_pools and source.is_cuda
                 pool = await self._pools.take(size, "gpu" if stays_on_gpu else "host")
             put = pool.endpoint.put(source, timeout=EXPIRY)
-            pool.puts.append(put)
+            pool.add(put, size)
             # The first question polls the lane, which is enough to copy a small tensor.
             if put.done() or not put.released().done():
                 await put.released()
