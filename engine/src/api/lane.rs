@@ -10,7 +10,7 @@ use spinlane_ring::fork::Lineage;
 
 use super::calls::EndpointEntry;
 use super::options::DrivenBy;
-use super::slots::Slots;
+use super::slots::{CallerSlot, Slots};
 use super::{Engine, Event, LaneConfig, Operation};
 use crate::error::{ErrorKind, Result};
 use crate::metrics::LaneMetrics;
@@ -146,14 +146,30 @@ impl Lane {
     /// Ends an operation of this lane with `Cancelled`, unless it ends otherwise first. Either
     /// way it completes once.
     pub fn cancel(&mut self, operation: Operation) -> Result<()> {
+        self.interrupt(operation, Action::Cancel, |slot| &mut slot.is_cancelled)
+    }
+
+    /// For the bindings: cancels a read, unless it has begun on a message.
+    #[doc(hidden)]
+    pub fn recall(&mut self, operation: Operation) -> Result<()> {
+        self.interrupt(operation, Action::Recall, |slot| &mut slot.is_recalled)
+    }
+
+    /// Gives the core a command about an operation in flight, once.
+    fn interrupt(
+        &mut self,
+        operation: Operation,
+        action: Action,
+        was_sent: fn(&mut CallerSlot) -> &mut bool,
+    ) -> Result<()> {
         let state = &mut *self.0;
         state.check_alive()?;
-        if state.slots.in_flight(operation).is_some_and(|slot| !std::mem::replace(&mut slot.is_cancelled, true)) {
-            let (action, op, flags) = (Action::Cancel, operation.op(), Flags::default());
-            let cancel =
+        if state.slots.in_flight(operation).is_some_and(|slot| !std::mem::replace(was_sent(slot), true)) {
+            let (op, flags) = (operation.op(), Flags::default());
+            let command =
                 Command { action, op, flags, path: None, generation: 0, timeout_ns: NEVER, address: 0, len: 0 };
             // SAFETY: the slot holds the operation, and the command has no buffer.
-            unsafe { state.driver.submit(&cancel) };
+            unsafe { state.driver.submit(&command) };
         }
         Ok(())
     }

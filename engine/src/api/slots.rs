@@ -47,6 +47,7 @@ pub(super) struct CallerSlot {
     /// The steps that have been dealt with.
     pub(super) steps: Steps,
     pub(super) is_cancelled: bool,
+    pub(super) is_recalled: bool,
     pub(super) has_plan: bool,
     /// The queue hears of its free buffer even before its completion.
     pub(super) releases_early: bool,
@@ -114,7 +115,7 @@ impl Slots {
         self.last_generation += 1;
         let slot = &mut self.slots[usize::from(op)];
         (slot.token, slot.generation, slot.grant, slot.waiter) = (token, self.last_generation, grant, waiter);
-        (slot.steps, slot.is_cancelled) = (Steps::default(), false);
+        (slot.steps, slot.is_cancelled, slot.is_recalled) = (Steps::default(), false, false);
         if waiter == Waiter::Call {
             self.awaited = Outcome::new(op);
         }

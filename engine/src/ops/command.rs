@@ -116,6 +116,8 @@ pub(crate) enum Action {
         slot: u8,
     },
     Cancel,
+    /// Cancels a read, unless it has begun on a message.
+    Recall,
 }
 
 /// Who runs an operation.

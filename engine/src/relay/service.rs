@@ -124,6 +124,16 @@ impl Relay {
         cx.links.wake_sleepers();
     }
 
+    /// Cancels a read, unless that would fail a message which it has begun on.
+    pub(crate) fn recall(&mut self, lane: &mut Resources, op: u16) {
+        let has_begun = |(parts, mut cx): Entered<'_>| {
+            parts.forms.reader.has(op) || parts.forms.channel_receiver.is_copying_inline(&mut cx, op)
+        };
+        if !self.enter_for(lane, op).is_some_and(has_begun) {
+            self.abort(lane, op, ErrorKind::Cancelled);
+        }
+    }
+
     /// The caller is done with a reservation or a loan.
     pub(crate) fn on_hold_dropped(&mut self, lane: &mut Resources, op: u16) {
         if let Some((parts, mut cx)) = self.enter_for(lane, op) {

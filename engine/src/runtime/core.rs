@@ -113,6 +113,9 @@ impl Core {
         if let Action::Cancel = command.action {
             return self.services.abort(&mut self.lane, command.op, ErrorKind::Cancelled);
         }
+        if let Action::Recall = command.action {
+            return self.services.relay.recall(&mut self.lane, command.op);
+        }
         if let Action::Get(..) = command.action {
             // It picks a link, which unread mail may have ended.
             self.read_mail();
