@@ -82,6 +82,23 @@ enum Detail {
     Text(Box<str>),
 }
 
+/// An error without its kind, for where that is kept anyway.
+#[derive(Clone, Debug)]
+pub(crate) struct Cause(Detail);
+
+impl Cause {
+    pub(crate) const UNKNOWN: Self = Self(Detail::None);
+
+    pub(crate) fn of(error: Error) -> Self {
+        Self(error.detail)
+    }
+
+    /// None if the cause is unknown.
+    pub(crate) fn to_error(&self, kind: ErrorKind) -> Option<Error> {
+        (self.0 != Detail::None).then(|| Error { kind, detail: self.0.clone() })
+    }
+}
+
 /// The result of a call into spinlane.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Cause, Error, ErrorKind};
 use crate::memory::{Buffer, Loan, TensorInfo};
 use crate::ops::{Endpoint, Path, Peer};
 use crate::rpc::Reply;
@@ -78,16 +78,19 @@ pub struct Completion {
     pub loan: Option<Loan>,
     /// What the server answered to an rpc call.
     pub reply: Option<Reply>,
-    pub(super) cause: Option<Error>,
+    pub(super) cause: Cause,
 }
+
+// Events are moved for every message, and the C library copies more than this in a loop.
+const _: () = assert!(size_of::<Event>() <= 256);
 
 impl Completion {
     /// Why the operation failed, with all that is known of the cause. Its kind is that of `status`.
     #[inline]
     pub fn error(&self) -> Option<Error> {
         let kind = self.status.err()?;
-        Some(match (&self.cause, self.reply) {
-            (Some(cause), _) => cause.clone(),
+        Some(match (self.cause.to_error(kind), self.reply) {
+            (Some(cause), _) => cause,
             (None, Some(reply)) if kind == ErrorKind::Remote => Error::remote(reply.status),
             (None, _) => kind.into(),
         })

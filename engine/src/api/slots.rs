@@ -1,7 +1,7 @@
 //! The caller's side of the operation table: tokens, owned buffers, and which slots are free.
 
 use super::{Completion, Event, Operation};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Cause, Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
 use crate::ops::{Delivery, Endpoint, Notice, Outcome, Sink, Steps, filled};
@@ -165,7 +165,7 @@ impl Slots {
             buffer,
             loan: None,
             reply: None,
-            cause: None,
+            cause: Cause::UNKNOWN,
         }
     }
 
@@ -233,7 +233,7 @@ impl Slots {
             buffer: if held { None } else { slot.buffer.take() },
             loan: None,
             reply: None,
-            cause: None,
+            cause: Cause::UNKNOWN,
         };
         if let Delivery::Reply { status, server_ns } = outcome.delivery {
             completion.reply = Some(Reply { status, server_ns });
@@ -242,7 +242,7 @@ impl Slots {
             // SAFETY: as above.
             let recorded =
                 outcome.has_cause.then(|| unsafe { core.argument_table.get(outcome.op) }.cause.take()).flatten();
-            completion.cause = recorded.filter(|cause| cause.kind() == reason);
+            completion.cause = recorded.filter(|cause| cause.kind() == reason).map_or(Cause::UNKNOWN, Cause::of);
         } else if let Delivery::Memory { address, on_gpu } = outcome.delivery {
             let hold = Hold::new(&core.shared, outcome.op);
             let device = if on_gpu { self.device } else { Device::Cpu };

@@ -151,7 +151,7 @@ impl LinkContext<'_> {
 
     /// Completes an operation that reads, with the first result that it is given. If its memory is
     /// still touched, it is `held`, and must be ended again once that is over.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_read(&mut self, op: u16, mut status: Result<(), ErrorKind>, is_touched: bool) {
         if self.lane.ops.is_completed(op) {
             status = self.lane.ops.outcome(op).status;
@@ -169,7 +169,7 @@ impl LinkContext<'_> {
 
     /// Completes an operation by handing the caller some memory. It stays active, as a reservation
     /// or a loan, until the caller lets go.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hand_over(&mut self, op: u16, role: Role, memory: Span) {
         self.op(op).role = role;
         if role == Role::Loan {

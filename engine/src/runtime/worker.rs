@@ -57,8 +57,8 @@ impl Worker {
         let thread = cores.spawn(&name, move || {
             let set_up = || -> Result<_> {
                 core_id.map_or(Ok(()), cpu::pin_to)?;
-                // A slot has at most three commands on their way: a late cancel, a start, a cancel.
-                let commands = queue::try_bounded(3 * settings.max_operations).map_err(no_memory_for_tables)?;
+                // A slot has at most five commands on their way: a late recall and cancel, a start, and its own two.
+                let commands = queue::try_bounded(5 * settings.max_operations).map_err(no_memory_for_tables)?;
                 let notices = queue::try_bounded(settings.max_operations.max(64)).map_err(no_memory_for_tables)?;
                 Ok((commands, notices, Core::new(settings)?))
             };

@@ -270,7 +270,7 @@ impl ChannelReceiver {
     }
 
     /// Acts on how a receive stands.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if let ReadStep::Copying | ReadStep::Waiting = step {
             return;

@@ -62,13 +62,15 @@ impl ChannelSender {
     }
 
     #[inline(always)]
-    pub(crate) fn has_queued(&self, link: u16) -> bool {
+    fn has_queued(&self, link: u16) -> bool {
         !self.links[link].queue.is_empty()
     }
 
+    /// Whether inline sends await their acknowledgement, and whether any send is queued.
     #[inline(always)]
-    pub(crate) fn awaits_acknowledgements(&self, link: u16) -> bool {
-        self.links[link].inline_sends > 0
+    pub(crate) fn work_of(&self, link: u16) -> (bool, bool) {
+        let outgoing = &self.links[link];
+        (outgoing.inline_sends > 0, !outgoing.queue.is_empty())
     }
 
     #[inline(always)]
@@ -153,7 +155,13 @@ impl ChannelSender {
             return false;
         }
         let payload = cx.op(op).buffer;
-        let position = Self::write_frame(cx, link, op, |frame, tag, tensor| frame.write_inline(payload, tag, tensor));
+        let position = Self::write_frame(
+            cx,
+            link,
+            op,
+            #[inline(always)]
+            |frame, tag, tensor| frame.write_inline(payload, tag, tensor),
+        );
         let outgoing = &mut self.links[link];
         if position + PREFETCH_FRAMES - outgoing.acknowledged < FRAMES as u64 {
             let ahead = cx.links[link].rings.frames_out.slot_at(position + PREFETCH_FRAMES);
@@ -202,6 +210,9 @@ impl ChannelSender {
     #[inline(always)]
     pub(crate) fn collect_acknowledgements(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         let (consumed, outgoing) = (cx.links[link].rings.frames_out.refresh(), &mut self.links[link]);
+        if consumed == outgoing.acknowledged {
+            return;
+        }
         for position in std::mem::replace(&mut outgoing.acknowledged, consumed)..consumed {
             cx.worked = true;
             let op = std::mem::replace(&mut outgoing.inline_owners[position as usize % FRAMES], NO_OP);
@@ -236,7 +247,7 @@ impl ChannelSender {
     }
 
     /// A send's parcel has a result.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         if let Some(link) = cx.op(op).link {
             cx.lane.ops.queues.remove(&mut self.links[link].queue, op);

@@ -117,7 +117,7 @@ impl Forms {
     }
 
     /// Tells the form that made a parcel that this has a result.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         match cx.op(op).role {
             Role::Send => self.channel_sender.settle(cx, &mut self.owner, op),
@@ -220,21 +220,23 @@ impl Forms {
     /// Returns come first, since they free the credit that sends wait for.
     #[inline(always)]
     fn poll_link(&mut self, cx: &mut LinkContext<'_>, link: u16) {
+        let (awaits_acknowledgements, has_queued) = self.channel_sender.work_of(link);
+        let (has_receives, has_gets) = (self.channel_receiver.has_work(cx, link), self.ticket_receiver.has_work(link));
         if cx.links[link].rings.returns_in.peek().is_some() {
             self.collect_returns(cx, link, RETURNS_PER_PASS);
         }
-        if self.channel_sender.awaits_acknowledgements(link) {
+        if awaits_acknowledgements {
             self.channel_sender.collect_acknowledgements(cx, link);
         }
-        if self.channel_receiver.has_work(cx, link) {
+        if has_receives {
             cx.renew_budget();
             self.channel_receiver.serve(cx, &mut self.reader, link);
         }
-        if self.ticket_receiver.has_work(link) {
+        if has_gets {
             cx.renew_budget();
             self.ticket_receiver.serve(cx, &mut self.reader, link);
         }
-        if self.channel_sender.has_queued(link) {
+        if has_queued {
             cx.renew_budget();
             self.channel_sender.serve(cx, &mut self.owner, link);
         }

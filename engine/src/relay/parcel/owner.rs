@@ -201,7 +201,7 @@ impl ParcelOwner {
     ///
     /// A return that the ledger does not know is ignored: an honest reader sends one when a faulty
     /// peer has wiped its claim.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_return(&mut self, cx: &mut LinkContext<'_>, link: u16, message: Return) -> Option<u16> {
         let op = message.slot();
         let parcel = self.parcels.get_mut(op).filter(|parcel| {
@@ -297,7 +297,7 @@ impl ParcelOwner {
     }
 
     /// Frees whatever neither the GPU nor a reader still uses of a parcel that has a result.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Settlement {
         let (parcel, is_copying) = (&mut self.parcels[op], cx.lane.ops.is_copying(op));
         let is_read = parcel.state != OwnedState::Ended;
@@ -372,7 +372,7 @@ impl ParcelOwner {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn publish(table: &ParcelTable, cx: &mut LinkContext<'_>, parcel: &OwnedParcel) {
     table.descriptor(parcel.id.slot).advance(parcel.transfer.copied as u64);
     cx.links.owe_reader_wake(parcel.link);

@@ -105,7 +105,7 @@ impl Placer<'_, '_> {
         self.in_pool(false, true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn in_pool(&mut self, on_gpu: bool, may_stream: bool) -> Placed {
         let (mut len, link, is_ordered) = (self.transfer.len, self.link(), self.cx.is_ordered(self.op));
         let pool = self.pools.span(on_gpu)?;

@@ -1,6 +1,6 @@
 //! An endpoint's two pools, and how much of them each link's parcels hold.
 
-use spinlane_ring::credits::Credit;
+use spinlane_ring::credits::{Credit, GRANULE_BYTES};
 
 use crate::error::ErrorKind;
 use crate::memory::{Pool, Span, ValidSpan};
@@ -51,7 +51,10 @@ pub(crate) struct Pools {
     host: Pool,
     device: Option<Pool>,
     quotas: PerPool,
-    /// These three have a value for the host pool, and one for the device pool.
+    /// The credit that was given back last. A stream of messages of one size takes it again, which
+    /// spares the allocator a merge and a split for each.
+    spare: Option<(bool, Credit)>,
+    /// These four have a value for the host pool, and one for the device pool.
     holdings: PerLink<[Holding; 2]>,
     /// How many links hold anything.
     holders: [usize; 2],
@@ -69,6 +72,7 @@ impl Pools {
             host,
             device,
             quotas,
+            spare: None,
             holdings: PerLink::default(),
             holders: [0; 2],
             is_congested: [false; 2],
@@ -93,11 +97,15 @@ impl Pools {
     }
 
     /// None means that the pool has no room now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, on_gpu: bool, len: usize) -> Result<Option<PoolSlot>, ErrorKind> {
-        let pool = self.pool(on_gpu)?;
-        let Some(credit) = pool.credits.take(len as u64) else { return Ok(None) };
-        let window = Span { address: pool.span.address + credit.offset() as usize, len, on_gpu };
+        let bytes = (len as u64).max(1).div_ceil(GRANULE_BYTES).wrapping_mul(GRANULE_BYTES);
+        let credit = match self.spare.take_if(|spare| (spare.0, spare.1.bytes()) == (on_gpu, bytes)) {
+            Some((_, credit)) => Some(credit),
+            None => self.take_from_allocator(on_gpu, len)?,
+        };
+        let Some(credit) = credit else { return Ok(None) };
+        let window = Span { address: self.span(on_gpu)?.address + credit.offset() as usize, len, on_gpu };
         self.gauges.credit_bytes.add(credit.bytes());
         // SAFETY: the credit keeps the range ours, and an endpoint keeps its pools until its last
         // operation has retired.
@@ -105,12 +113,26 @@ impl Pools {
         Ok(Some(PoolSlot { credit, window: unsafe { ValidSpan::new(window) } }))
     }
 
-    #[inline]
+    #[inline(never)]
+    fn take_from_allocator(&mut self, on_gpu: bool, len: usize) -> Result<Option<Credit>, ErrorKind> {
+        self.free_spare();
+        Ok(self.pool(on_gpu)?.credits.take(len as u64))
+    }
+
+    #[inline(always)]
     pub(crate) fn give_back(&mut self, slot: PoolSlot) {
         self.gauges.credit_bytes.sub(slot.credit.bytes());
         self.count_turnover(*slot.window);
-        if let Ok(pool) = self.pool(slot.window.on_gpu) {
-            pool.credits.give_back(slot.credit);
+        self.free_spare();
+        self.spare = Some((slot.window.on_gpu, slot.credit));
+    }
+
+    #[inline(always)]
+    fn free_spare(&mut self) {
+        if let Some((on_gpu, credit)) = self.spare.take()
+            && let Ok(pool) = self.pool(on_gpu)
+        {
+            pool.credits.give_back(credit);
         }
     }
 
@@ -151,7 +173,9 @@ impl Pools {
     }
 
     fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {
-        let sizes = |pool: &mut Pool| (pool.span.len - pool.credits.taken_bytes() as usize, pool.span.len / 8);
+        let spare_bytes = self.spare.as_ref().filter(|spare| spare.0 == on_gpu).map_or(0, |spare| spare.1.bytes());
+        let sizes =
+            |pool: &mut Pool| (pool.span.len - (pool.credits.taken_bytes() - spare_bytes) as usize, pool.span.len / 8);
         self.pool(on_gpu).map_or((0, 0), sizes)
     }
 

@@ -105,7 +105,7 @@ impl ReadStep {
     }
 
     /// Tells the caller, if there is anything to tell.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn report(self, cx: &mut LinkContext<'_>, op: u16) {
         match self {
             Self::Copying | Self::Waiting => {}
@@ -226,7 +226,7 @@ impl ParcelReader {
     }
 
     /// Takes on a parcel that is this operation's alone. The operation is bound to the link.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, parcel: &CheckedParcel) {
         cx.spend(0);
         cx.lane.ops.outcome(op).path = parcel.path;

@@ -21,6 +21,8 @@ pub(crate) struct TicketReceiver {
     /// The gets that wait for a connection.
     unlinked: OpQueue,
     links: PerLink<LinkGets>,
+    /// Of all the links together, so that an endpoint without gets need not look at each.
+    count: usize,
 }
 
 impl TicketReceiver {
@@ -30,7 +32,7 @@ impl TicketReceiver {
 
     #[inline(always)]
     pub(crate) fn has_work(&self, link: u16) -> bool {
-        self.links[link].count > 0
+        self.count > 0 && self.links[link].count > 0
     }
 
     /// Starts a get whose owner is at the other end of `link`.
@@ -65,13 +67,14 @@ impl TicketReceiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn attach(&mut self, cx: &mut LinkContext<'_>, index: u16, op: u16) {
         cx.bind(op, index);
         let (ticket, link) = (cx.lane.ops.arguments(op).ticket(), &mut cx.links[index]);
         link.transport.follow_ticket(&link.remote.parcels, ticket.parcel, ticket.whole_at);
         cx.lane.ops.queues.push_back(&mut self.links[index].queue, op);
         self.links[index].count += 1;
+        self.count += 1;
     }
 
     pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, reader: &mut ParcelReader, link: u16) {
@@ -120,7 +123,7 @@ impl TicketReceiver {
     }
 
     /// Acts on how a get stands.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if !matches!(step, ReadStep::Copying) {
             let (link, queues) = (cx.op(op).link, &mut cx.lane.ops.queues);
@@ -130,6 +133,7 @@ impl TicketReceiver {
                         gets.next_to_scan = queues.after(op);
                     }
                     gets.count -= 1;
+                    self.count -= 1;
                     queues.remove(&mut gets.queue, op);
                 }
                 Some(_) => {}

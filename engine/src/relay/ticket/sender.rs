@@ -36,7 +36,7 @@ impl TicketSender {
     }
 
     /// Lets a put or a reservation ask for credit, unless its gate is closed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         if cx.lane.ops.is_gated(op) {
             return;
@@ -62,7 +62,7 @@ impl TicketSender {
     }
 
     /// Tries to place a put or a reservation, and says whether it is done with waiting.
-    #[inline]
+    #[inline(always)]
     fn grant(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
         if cx.op(op).role == Role::Reserve {
             return self.grant_reservation(cx, owner, op);
@@ -117,7 +117,7 @@ impl TicketSender {
     }
 
     /// A put's parcel has a result.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         let queue = if owner.is_placed(op) { &mut self.filling } else { &mut self.awaiting_credit };
         cx.lane.ops.queues.remove(queue, op);
