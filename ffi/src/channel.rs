@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use crate::endpoint::{spl_peer, spl_sender, to_peer};
-use crate::event::{Wanted, complete_on, spl_event};
+use crate::event::{ResultOutput, complete_on, spl_event};
 use crate::label::{read_label, spl_label};
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::memory::{foreign, spl_device};
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn spl_send_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers and the memory.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             let source = foreign(data, len, device)?;
             Ok(state.lane.send_blocking(to_peer(peer)?, &source, read_label(label)?, &read_options(options)?)?)
         })
@@ -94,7 +94,7 @@ pub unsafe extern "C" fn spl_recv_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers and the memory.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             let mut destination = foreign(data, len, device)?;
             Ok(state.lane.recv_blocking(state.sender(from)?, &mut destination, &read_options(options)?)?)
         })

@@ -217,15 +217,15 @@ pub unsafe extern "C" fn spl_lane_last_failure(lane: *const spl_lane) -> spl_sta
 #[inline(always)]
 pub(crate) unsafe fn complete_on(
     lane: *mut spl_lane,
-    result: Wanted,
+    result: ResultOutput,
     run: impl FnOnce(&mut LaneState) -> crate::guard::Result<Completion>,
 ) -> spl_status {
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         spl_lane::with_mut(lane, |state| {
             let output = match result {
-                Wanted::Maybe(pointer) => StructOutput::optional(pointer),
-                Wanted::Always(pointer) => StructOutput::required(pointer, "result"),
+                ResultOutput::Maybe(pointer) => StructOutput::optional(pointer),
+                ResultOutput::Always(pointer) => StructOutput::required(pointer, "result"),
             }?;
             let completion = run(state)?;
             output.finish(state.describe(completion, 0, Purpose::Plain))
@@ -234,7 +234,7 @@ pub(crate) unsafe fn complete_on(
 }
 
 /// Where a blocking function's result goes, and whether that may be null.
-pub(crate) enum Wanted {
+pub(crate) enum ResultOutput {
     Maybe(*mut spl_event),
     Always(*mut spl_event),
 }

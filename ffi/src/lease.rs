@@ -9,7 +9,7 @@ use crate::argument::{Growable, array, unknown_value};
 use crate::blocks::cache::{read_required, spl_kv_cache};
 use crate::blocks::copy::{read_blocks, spl_blocks};
 use crate::endpoint::{spl_endpoint, spl_peer, to_endpoint, to_peer};
-use crate::event::{Wanted, complete_on, spl_event};
+use crate::event::{ResultOutput, complete_on, spl_event};
 use crate::guard::{Failure, Opaque, Result};
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::options::{read_options, spl_options};
@@ -165,7 +165,7 @@ pub unsafe extern "C" fn spl_pull_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             let (key, cache, blocks) = (read_key(key, key_len)?, spl_kv_cache::get(cache)?, read_blocks(blocks)?);
             Ok(state.lane.pull_blocking(to_peer(peer)?, key, cache, &blocks, &read_options(options)?)?)
         })

@@ -1,7 +1,7 @@
 //! In place, for the reader: loans.
 
 use crate::endpoint::{spl_endpoint, spl_sender, to_endpoint};
-use crate::event::{Wanted, complete_on, spl_event};
+use crate::event::{ResultOutput, complete_on, spl_event};
 use crate::guard::Opaque;
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::options::{read_options, spl_options};
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn spl_borrow_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
     unsafe {
-        complete_on(lane, Wanted::Always(result), |state| {
+        complete_on(lane, ResultOutput::Always(result), |state| {
             Ok(state.lane.borrow_blocking(state.sender(from)?, &read_options(options)?)?)
         })
     }
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn spl_borrow_ticket_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
     unsafe {
-        complete_on(lane, Wanted::Always(result), |state| {
+        complete_on(lane, ResultOutput::Always(result), |state| {
             let (endpoint, ticket) = (to_endpoint(endpoint)?, read_ticket(ticket)?);
             Ok(state.lane.borrow_ticket_blocking(endpoint, &ticket, &read_options(options)?)?)
         })

@@ -6,7 +6,7 @@ use spinlane::{Operation, Ticket};
 
 use crate::argument::{Output, array, null_error, timeout};
 use crate::endpoint::{spl_endpoint, to_endpoint};
-use crate::event::{Wanted, complete_on, spl_event};
+use crate::event::{ResultOutput, complete_on, spl_event};
 use crate::guard::{Failure, Opaque, Result, guard};
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::memory::{foreign, spl_device};
@@ -187,7 +187,7 @@ pub unsafe extern "C" fn spl_get_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers and the memory.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             let (ticket, mut destination) = (read_ticket(ticket)?, foreign(data, len, device)?);
             Ok(state.lane.get_blocking(to_endpoint(endpoint)?, &ticket, &mut destination, &read_options(options)?)?)
         })

@@ -46,7 +46,7 @@ struct KernelHeader {
 /// Descriptors in an array of the pool, which must be launched.
 #[must_use]
 pub(crate) struct Batch {
-    pub(super) lent: Lent,
+    pub(super) lent: BatchBuffers,
     pub(crate) pieces: usize,
     pub(crate) bytes: usize,
     longest: usize,
@@ -55,7 +55,7 @@ pub(crate) struct Batch {
 }
 
 /// What a batch has of the launcher's pools, until the GPU has run it.
-pub(super) struct Lent {
+pub(super) struct BatchBuffers {
     array: u32,
     staging: Option<StagingBuffer>,
 }
@@ -164,7 +164,7 @@ impl GatherLauncher {
             (pieces, bytes, longest) = (pieces + 1, bytes + len, longest.max(len));
         }
         Some(Batch {
-            lent: Lent { array, staging: None },
+            lent: BatchBuffers { array, staging: None },
             pieces,
             bytes,
             longest,
@@ -195,7 +195,7 @@ impl GatherLauncher {
     }
 
     /// The batch has run, or will never be launched.
-    pub(super) fn take_back(&mut self, lent: Lent) {
+    pub(super) fn take_back(&mut self, lent: BatchBuffers) {
         self.free_arrays.push(lent.array);
         lent.staging.into_iter().for_each(|buffer| self.staging.give_back(buffer));
     }
@@ -251,7 +251,7 @@ impl GatherLauncher {
         };
         let (pieces, words) = (strips.len() * blocks.len(), strips.len() * STRIP_WORDS + blocks.len());
         Some(Batch {
-            lent: Lent { array, staging: None },
+            lent: BatchBuffers { array, staging: None },
             pieces,
             bytes: block_bytes * blocks.len(),
             longest,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::gather::{Batch, GatherLauncher, Lent};
+use super::gather::{Batch, BatchBuffers, GatherLauncher};
 use super::method::{Direction, Method};
 use crate::error::{Error, Result};
 use crate::memory::Span;
@@ -47,7 +47,7 @@ struct PendingEvent {
 }
 
 enum CopySource {
-    Batch(Lent),
+    Batch(BatchBuffers),
     /// An allocation from the pool of uploads.
     Upload(usize),
 }

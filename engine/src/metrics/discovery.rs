@@ -9,7 +9,7 @@ use spinlane_ring::segment::{Access, Segment};
 
 use super::LaneMetrics;
 use crate::error::{Error, Result};
-use crate::ops::counters::{MAGIC, Page, SEGMENT_NAME};
+use crate::ops::counters::{CounterPage, MAGIC, SEGMENT_NAME};
 
 /// Reads every lane on this host whose process the caller may inspect: as a rule those of its own
 /// user, or all of them for root. They come in the order of process and lane.
@@ -32,9 +32,9 @@ fn read(link: &Path, pid: u32) -> Option<LaneMetrics> {
     // The number may name a pipe or a terminal by now.
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
     let fd = rustix::fs::open(link, flags, Mode::empty()).ok()?;
-    let segment = Segment::join(fd.as_fd(), size_of::<Page>(), Access::Read).ok()?;
+    let segment = Segment::join(fd.as_fd(), size_of::<CounterPage>(), Access::Read).ok()?;
     // SAFETY: a page is atomics alone, and they are only loaded.
-    let page = &unsafe { segment.view::<Page>(0, 1) }[0];
+    let page = &unsafe { segment.view::<CounterPage>(0, 1) }[0];
     // Only a relaxed load is sure to work on read-only memory. The fence pairs with the magic's store.
     let is_ready = page.magic.load(Ordering::Relaxed) == MAGIC;
     std::sync::atomic::fence(Ordering::Acquire);

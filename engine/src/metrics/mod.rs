@@ -20,7 +20,7 @@ pub use prometheus::prometheus;
 
 use crate::error::ErrorKind;
 use crate::memory::Device;
-use crate::ops::counters::{Page, total};
+use crate::ops::counters::{CounterPage, total};
 use crate::ops::{LaneStats, Path};
 
 /// One reading of a lane's counters. The lane goes on meanwhile, so they may disagree slightly.
@@ -71,7 +71,7 @@ pub struct PathMetrics {
 }
 
 impl LaneMetrics {
-    pub(crate) fn read(page: &Page, pid: u32) -> Self {
+    pub(crate) fn read(page: &CounterPage, pid: u32) -> Self {
         let paths = (0..).zip(page.paths.iter().zip(&page.latencies)).filter_map(|(code, (counters, latencies))| {
             let (path, operations, bytes) = (Path::from_code(code), counters.operations.get(), counters.bytes.get());
             let is_shown = (operations, bytes) != (0, 0) && (code == 0 || path.is_some());

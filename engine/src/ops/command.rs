@@ -108,7 +108,7 @@ pub(crate) enum Action {
     Copy(Route),
     Fence,
     /// These two name an rpc client by its index. A call's plan is in that slot of the client.
-    Dial {
+    RpcConnect {
         client: u8,
     },
     Call {
@@ -206,7 +206,7 @@ impl Outcome {
     }
 }
 
-/// A whole word of tag keeps its copies aligned, so each can be forwarded from the last one's stores.
+/// A 64-bit discriminant keeps its copies aligned, which avoids stalls in store forwarding.
 #[derive(Clone, Copy, Debug)]
 #[repr(u64)]
 pub(crate) enum Notice {

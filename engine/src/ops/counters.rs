@@ -3,7 +3,7 @@
 //! ```text
 //! 0      8        16   24    32   40      48
 //! +------+--------+----+-----+----+-------+--------------------------------------+
-//! | SPLC | length | id | pid | gpu| core  | counts, levels and histograms (Page) |
+//! | SPLC | length | id | pid | gpu| core  | counts, levels and histograms (CounterPage) |
 //! | v. 1 |        |    |     |    |       |                                      |
 //! +------+--------+----+-----+----+-------+--------------------------------------+
 //! ```
@@ -62,7 +62,7 @@ pub(crate) struct PathCounters {
 
 /// An endpoint's levels.
 #[repr(C)]
-pub(crate) struct Levels {
+pub(crate) struct EndpointGauges {
     pub(crate) credit_bytes: Counter,
     pub(crate) quarantined_bytes: Counter,
     pub(crate) peers: Counter,
@@ -70,7 +70,7 @@ pub(crate) struct Levels {
 
 /// Written by the lane's core alone.
 #[repr(C)]
-pub(crate) struct Page {
+pub(crate) struct CounterPage {
     /// Written last.
     pub(crate) magic: AtomicU64,
     len: Counter,
@@ -85,7 +85,7 @@ pub(crate) struct Page {
     pub(crate) paths: [PathCounters; 32],
     /// Failures by their kind's number.
     pub(crate) errors: [Counter; 64],
-    pub(crate) endpoints: [Levels; 256],
+    pub(crate) endpoints: [EndpointGauges; 256],
     pub(crate) polls: Buckets,
     pub(crate) latencies: [Buckets; 32],
 }
@@ -95,7 +95,7 @@ fn index_of(path: Option<Path>) -> usize {
     path.map_or(0, |path| path as usize)
 }
 
-impl Page {
+impl CounterPage {
     #[inline(always)]
     pub(crate) fn of(&self, path: Option<Path>) -> &PathCounters {
         &self.paths[index_of(path)]
@@ -147,11 +147,11 @@ pub(crate) struct Counters {
 impl Counters {
     pub(crate) fn new(device: Device, core: Option<usize>) -> Result<Self> {
         static LANES: AtomicU64 = AtomicU64::new(0);
-        let (segment, fd) = Segment::create(SEGMENT_NAME, size_of::<Page>(), Access::Read)
+        let (segment, fd) = Segment::create(SEGMENT_NAME, size_of::<CounterPage>(), Access::Read)
             .and_then(|(segment, fd)| segment.populate().map(|_| (segment, fd)))
             .map_err(|cause| Error::system("make the lane's counters", cause))?;
         let counters = Self { segment, _fd: fd };
-        counters.len.set(size_of::<Page>() as u64);
+        counters.len.set(size_of::<CounterPage>() as u64);
         counters.lane.set(LANES.fetch_add(1, Ordering::Relaxed));
         counters.pid.set(std::process::id().into());
         counters.gpu.set(if let Device::Cuda(ordinal) = device { ordinal.into() } else { NONE });
@@ -163,10 +163,10 @@ impl Counters {
 }
 
 impl Deref for Counters {
-    type Target = Page;
+    type Target = CounterPage;
 
     #[inline(always)]
-    fn deref(&self) -> &Page {
+    fn deref(&self) -> &CounterPage {
         // SAFETY: the segment has the page's size, and a page is atomics alone.
         unsafe { &*self.segment.as_ptr().cast() }
     }
@@ -183,10 +183,10 @@ impl Gauges {
 }
 
 impl Deref for Gauges {
-    type Target = Levels;
+    type Target = EndpointGauges;
 
     #[inline(always)]
-    fn deref(&self) -> &Levels {
+    fn deref(&self) -> &EndpointGauges {
         &self.0.endpoints[usize::from(self.1)]
     }
 }
@@ -226,8 +226,12 @@ mod tests {
 
     #[test]
     fn the_layout_is_that_of_version_1() {
-        let offsets = [offset_of!(Page, paths), offset_of!(Page, errors), offset_of!(Page, endpoints)];
+        let offsets =
+            [offset_of!(CounterPage, paths), offset_of!(CounterPage, errors), offset_of!(CounterPage, endpoints)];
         assert_eq!(offsets, [72, 584, 1096]);
-        assert_eq!([offset_of!(Page, polls), offset_of!(Page, latencies), size_of::<Page>()], [7240, 8520, 49480]);
+        assert_eq!(
+            [offset_of!(CounterPage, polls), offset_of!(CounterPage, latencies), size_of::<CounterPage>()],
+            [7240, 8520, 49480]
+        );
     }
 }

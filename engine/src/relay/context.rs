@@ -23,7 +23,7 @@ pub(crate) enum Role {
     /// The caller holds a message that it has borrowed.
     Loan,
     /// A loan ends once the caller's stream is done with it.
-    Release,
+    EndLoan,
     Offer,
     OfferLayers,
     /// Gathers one round of an offer for one reader. The core starts it, and no caller hears of it.
@@ -101,6 +101,12 @@ impl LinkContext<'_> {
     #[inline(always)]
     pub(crate) fn renew_budget(&mut self) {
         self.budget_bytes = PASS_BYTES;
+    }
+
+    /// Counts a step that copies little or nothing against the budget.
+    #[inline(always)]
+    pub(crate) fn spend_step(&mut self) {
+        self.spend(0);
     }
 
     #[inline(always)]

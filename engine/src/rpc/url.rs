@@ -57,7 +57,7 @@ impl fmt::Display for Backend {
 pub(super) struct Url {
     pub(super) backend: Backend,
     /// A host, or for shared memory a name or a path.
-    pub(super) place: String,
+    pub(super) host_or_name: String,
     pub(super) port: u16,
     pub(super) bind: Option<IpAddr>,
     pub(super) request_bytes: Option<usize>,
@@ -68,12 +68,12 @@ pub(super) struct Url {
 impl Url {
     /// For TCP and RDMA.
     pub(super) fn host_port(&self) -> HostPort<'_> {
-        HostPort { host: &self.place, port: self.port }
+        HostPort { host: &self.host_or_name, port: self.port }
     }
 
     /// For shared memory.
     pub(super) fn location(&self) -> Location {
-        match &self.place {
+        match &self.host_or_name {
             path if path.starts_with('/') => Location::File(path.into()),
             name => Location::Abstract(format!("{NAME_PREFIX}{name}").into()),
         }
@@ -144,7 +144,7 @@ impl FromStr for Url {
 impl fmt::Display for Url {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.backend {
-            backend @ Backend::SharedMemory => write!(out, "{backend}://{}", self.place),
+            backend @ Backend::SharedMemory => write!(out, "{backend}://{}", self.host_or_name),
             backend => write!(out, "{backend}://{}", self.host_port()),
         }
     }

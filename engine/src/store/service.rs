@@ -67,7 +67,7 @@ pub(super) struct StoreService {
     /// Whether any client has asked for a sealed layout or made one. Only then do the states have the
     /// key `layout_committed`, so that a daemon that never seals answers as it did in the first release.
     has_met_sealing: bool,
-    retry: Option<WaitingAllocation>,
+    waiting_allocation: Option<WaitingAllocation>,
     history: VecDeque<Event>,
     /// Events that the daemon's owner has not been told of.
     pub(super) unreported_events: Vec<Event>,
@@ -79,7 +79,8 @@ fn parse<'a, M: StoreMessage + Deserialize<'a>>(body: &'a [u8]) -> Result<M> {
 
 impl StoreService {
     pub(super) fn new(store: AllocationStore, keeps_last_commit: bool) -> Self {
-        let (locks, finished, replaced, has_met_sealing, retry, history, unreported_events) = Default::default();
+        let (locks, finished, replaced, has_met_sealing, waiting_allocation, history, unreported_events) =
+            Default::default();
         Self {
             locks,
             draft: StoreLayout::new(store),
@@ -87,7 +88,7 @@ impl StoreService {
             replaced,
             keeps_last_commit,
             has_met_sealing,
-            retry,
+            waiting_allocation,
             history,
             unreported_events,
         }
@@ -240,7 +241,7 @@ impl StoreService {
             }
             Err(error) => match self.draft.store.retry_at(&error, retry.started_ns, now_ns) {
                 Ok(next_ns) => {
-                    self.retry = Some(WaitingAllocation { next_ns, ..retry });
+                    self.waiting_allocation = Some(WaitingAllocation { next_ns, ..retry });
                     None
                 }
                 Err(error) => Some(ResponseFrame::refusal(&error)),
@@ -302,14 +303,14 @@ impl StoreService {
             self.locks.leave(client);
             return Some((client, ResponseFrame::last(&self.handshake_response(None))));
         }
-        let retry = self.retry.take_if(|retry| retry.next_ns <= now_ns)?;
+        let retry = self.waiting_allocation.take_if(|retry| retry.next_ns <= now_ns)?;
         let result = self.draft.store.try_allocate(retry.size, &retry.tag);
         Some((retry.client, self.answer_or_retry(retry, result, now_ns)?))
     }
 
     /// When [`next_due`](Self::next_due) has something to do, if no client acts before.
     pub(super) fn deadline_ns(&self) -> u64 {
-        self.retry.as_ref().map_or(NEVER, |retry| retry.next_ns).min(self.locks.deadline_ns())
+        self.waiting_allocation.as_ref().map_or(NEVER, |retry| retry.next_ns).min(self.locks.deadline_ns())
     }
 
     fn admit(&mut self, client: ClientId, lock: GrantedLock) -> ResponseFrame {
@@ -326,7 +327,7 @@ impl StoreService {
 
     pub(super) fn leave(&mut self, client: ClientId) {
         if self.locks.leave(client) == Some(GrantedLock::Write) {
-            self.retry = None;
+            self.waiting_allocation = None;
             self.record("rw_aborted", 0);
             let cleared = self.take_draft().store.len();
             self.record("allocations_cleared", cleared);

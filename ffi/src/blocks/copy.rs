@@ -6,7 +6,7 @@ use spinlane::{Blocks, Pieces, Slice, Stream};
 
 use super::cache::{read_required, spl_kv_cache, spl_memory_kind, to_memory_kind};
 use crate::argument::{Growable, array};
-use crate::event::{Wanted, complete_on, spl_event};
+use crate::event::{ResultOutput, complete_on, spl_event};
 use crate::guard::{Failure, Opaque, Result};
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::options::{read_options, spl_options, spl_stream};
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn spl_copy_blocks_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             let (from, to) = (spl_kv_cache::get(from)?, spl_kv_cache::get(to)?);
             Ok(state.lane.copy_blocks_blocking(from, to, &read_blocks(blocks)?, &read_options(options)?)?)
         })
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn spl_copy_pieces_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers and the memory.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             Ok(state.lane.copy_pieces_blocking(&read_pieces(pieces)?, &read_options(options)?)?)
         })
     }

@@ -7,7 +7,7 @@ use spinlane::rpc::Call;
 
 use super::client::{spl_rpc_client, to_client};
 use crate::argument::{Growable, Output, array, unknown_value};
-use crate::event::{Wanted, complete_on, spl_event};
+use crate::event::{ResultOutput, complete_on, spl_event};
 use crate::guard::{Failure, Result};
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::memory::{foreign, spl_device};
@@ -136,7 +136,7 @@ pub unsafe extern "C" fn spl_rpc_call_blocking(
 ) -> spl_status {
     // SAFETY: the header's conventions cover the pointers and the memory.
     unsafe {
-        complete_on(lane, Wanted::Maybe(result), |state| {
+        complete_on(lane, ResultOutput::Maybe(result), |state| {
             let (client, options) = (to_client(client)?, read_options(options)?);
             with_call(message, |call| {
                 let called = state.lane.rpc_call_blocking(client, call, &mut [], &options);

@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use spinlane::ErrorKind;
 use spinlane::store::Allocation;
 
-use super::{Texts, c_string, spl_store};
+use super::{CStringArray, c_string, spl_store};
 use crate::argument::{Growable, Output, StructOutput, text};
 use crate::guard::{Failure, Opaque, Result};
 use crate::status::spl_status;
@@ -108,7 +108,7 @@ pub unsafe extern "C" fn spl_store_list_allocations(
         spl_store::with_mut(store, |state| {
             let (ids, count) = (Output::required(ids, "ids")?, Output::required(count, "count")?);
             let tag = if tag.is_null() { None } else { Some(text(tag, "tag")?) };
-            state.ids = Texts::new(state.client.allocations(tag)?.into_iter().map(|allocation| allocation.id))?;
+            state.ids = CStringArray::new(state.client.allocations(tag)?.into_iter().map(|allocation| allocation.id))?;
             state.ids.give(ids, count)
         })
     }

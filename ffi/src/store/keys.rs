@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{Texts, c_string, spl_store};
+use super::{CStringArray, c_string, spl_store};
 use crate::argument::{Growable, Output, StructOutput, array, text};
 use crate::guard::Opaque;
 use crate::status::spl_status;
@@ -95,7 +95,7 @@ pub unsafe extern "C" fn spl_store_list_keys(
         spl_store::with_mut(store, |state| {
             let (keys, count) = (Output::required(keys, "keys")?, Output::required(count, "count")?);
             let prefix = if prefix.is_null() { "" } else { text(prefix, "prefix")? };
-            state.keys = Texts::new(state.client.keys(prefix)?)?;
+            state.keys = CStringArray::new(state.client.keys(prefix)?)?;
             state.keys.give(keys, count)
         })
     }

@@ -42,20 +42,20 @@ impl Opaque for spl_store {
 /// The client, and the answers that the caller was given pointers into.
 pub(crate) struct StoreState {
     client: Client,
-    ids: Texts,
-    keys: Texts,
+    ids: CStringArray,
+    keys: CStringArray,
     entry: (CString, Vec<u8>),
     hash: CString,
 }
 
 /// An array of C strings.
 #[derive(Default)]
-struct Texts {
+struct CStringArray {
     owned: Vec<CString>,
     pointers: Vec<*const c_char>,
 }
 
-impl Texts {
+impl CStringArray {
     fn new(texts: impl IntoIterator<Item = String>) -> Result<Self> {
         let owned = texts.into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
         Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).collect(), owned })

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use spinlane::store::Weights;
 
-use super::{Texts, spl_store};
+use super::{CStringArray, spl_store};
 use crate::argument::{Growable, Output, StructOutput, text};
 use crate::guard::{Failure, Opaque};
 use crate::label::{from_dtype, spl_dtype};
@@ -21,8 +21,8 @@ impl Opaque for spl_weights {
 
 pub(crate) struct Model {
     weights: Weights,
-    names: Texts,
-    dtypes: Texts,
+    names: CStringArray,
+    dtypes: CStringArray,
 }
 
 /// A contiguous, row-major tensor of a model. Its pointers last until the weights are freed.
@@ -64,8 +64,8 @@ pub unsafe extern "C" fn spl_store_attach(store: *mut spl_store, weights: *mut *
         spl_store::with_mut(store, |state| {
             let (output, weights) = (Output::required(weights, "weights")?, state.client.attach()?);
             let tensors = weights.manifest().tensors();
-            let names = Texts::new(tensors.iter().map(|tensor| tensor.name.clone()))?;
-            let dtypes = Texts::new(tensors.iter().map(|tensor| tensor.dtype.clone()))?;
+            let names = CStringArray::new(tensors.iter().map(|tensor| tensor.name.clone()))?;
+            let dtypes = CStringArray::new(tensors.iter().map(|tensor| tensor.dtype.clone()))?;
             output.finish(spl_weights::create(Model { weights, names, dtypes }))
         })
     }

@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 
 use crate::commands::parse_seconds;
 use crate::file::{Index, JoinedFile};
-use crate::transfer::protocol::Terms;
+use crate::transfer::protocol::TransferHeader;
 
 /// The parser of this name. It says whether the bytes were accepted, and panics if something that must hold does not.
 pub fn parser(name: &str) -> Option<fn(&[u8]) -> bool> {
@@ -50,9 +50,9 @@ fn read_index(path: &Path) -> bool {
 }
 
 fn parse_terms(bytes: &[u8]) -> bool {
-    let Ok(terms) = Terms::decode(bytes, 4096) else { return false };
+    let Ok(terms) = TransferHeader::decode(bytes, 4096) else { return false };
     assert!((1..=4096).contains(&terms.piece_bytes()));
-    assert_eq!(Terms::decode(terms.as_bytes(), 4096).unwrap().as_bytes(), terms.as_bytes());
+    assert_eq!(TransferHeader::decode(terms.as_bytes(), 4096).unwrap().as_bytes(), terms.as_bytes());
     true
 }
 

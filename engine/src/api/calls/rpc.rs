@@ -146,7 +146,7 @@ impl LaneState {
 
     fn draft_dial(&mut self, client: Client, options: &Options) -> Result<Draft> {
         let options = Options { after: None, then: None, ..*options };
-        let draft = self.draft(Action::Dial { client: client.index() }, Span::default(), &options)?;
+        let draft = self.draft(Action::RpcConnect { client: client.index() }, Span::default(), &options)?;
         self.clients.get(client)?;
         self.clients.note_connect(client, (draft.command.op, self.slots.next_generation()));
         Ok(draft)

@@ -149,7 +149,7 @@ impl ChannelReceiver {
                 prefetch(ahead.wrapping_add(64));
             }
             match frame.header().map_or(FrameStep::Malformed, |header| self.offer_frame(cx, reader, link, op, header)) {
-                FrameStep::Moved => cx.spend(0),
+                FrameStep::Moved => cx.spend_step(),
                 FrameStep::Wait => break,
                 FrameStep::Malformed => {
                     cx.links.mark_faulty(link, ErrorKind::Protocol);

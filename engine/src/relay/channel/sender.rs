@@ -116,7 +116,7 @@ impl ChannelSender {
                 Ok(false) => break,
                 Ok(true) => cx.lane.ops.queues.remove(&mut self.links[link].queue, op),
                 Err(reason) => {
-                    cx.spend(0);
+                    cx.spend_step();
                     self.abort(cx, owner, op, reason);
                 }
             }
@@ -172,7 +172,7 @@ impl ChannelSender {
         outgoing.inline_owners[position as usize % FRAMES] = op;
         outgoing.inline_sends += 1;
         cx.lane.ops.outcome(op).path = Some(Path::Inline);
-        cx.spend(0);
+        cx.spend_step();
         cx.links.owe_wake(link);
         true
     }
@@ -195,7 +195,7 @@ impl ChannelSender {
         if !owner.place(cx, op)? {
             return Ok(false);
         }
-        cx.spend(0);
+        cx.spend_step();
         let (id, is_whole) = (owner.open(cx, op), owner.is_queued(op));
         if is_whole {
             owner.publish_progress(cx, op);

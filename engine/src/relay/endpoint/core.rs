@@ -51,7 +51,7 @@ impl EndpointCore {
 
     pub(crate) fn is_releasing(&self) -> bool {
         let ops = &self.active.by_slot;
-        ops.slots().any(|op| ops.get(op).is_some_and(|active| active.role == Role::Release))
+        ops.slots().any(|op| ops.get(op).is_some_and(|active| active.role == Role::EndLoan))
     }
 
     pub(crate) fn wake_at_ns(&mut self) -> u64 {

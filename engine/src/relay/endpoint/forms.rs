@@ -41,18 +41,18 @@ impl Forms {
     }
 
     pub(crate) fn start_offer(&mut self, cx: &mut LinkContext<'_>, op: u16, readers: u32, layers_ready: u32) {
-        if let Some(leases) = made_once(&mut self.lease_owner, cx, op, LeaseOwner::new) {
+        if let Some(leases) = get_or_create(&mut self.lease_owner, cx, op, LeaseOwner::new) {
             leases.start_offer(cx, op, readers, layers_ready);
         }
     }
 
     pub(crate) fn start_layers_update(&mut self, cx: &mut LinkContext<'_>, op: u16, update: LayersUpdate) {
-        made(&mut self.lease_owner).start_update(cx, op, update);
+        expect_created(&mut self.lease_owner).start_update(cx, op, update);
     }
 
     /// Starts a pull, a renewal or a release.
     pub(crate) fn start_lease_request(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, duration_ns: u64) {
-        if let Some(leases) = made_once(&mut self.lease_reader, cx, op, LeaseReader::new) {
+        if let Some(leases) = get_or_create(&mut self.lease_reader, cx, op, LeaseReader::new) {
             leases.start(cx, link, op, duration_ns);
         }
     }
@@ -93,9 +93,9 @@ impl Forms {
             Role::Connect | Role::OfferLayers => cx.finish(op, Err(reason)),
             Role::Send => self.channel_sender.abort(cx, owner, op, reason),
             Role::Put | Role::Reserve => self.ticket_sender.abort(cx, owner, op, reason),
-            Role::Offer => made(&mut self.lease_owner).end_offer(cx, owner, op, Err(reason)),
-            Role::Serve => made(&mut self.lease_owner).abort_serve(cx, owner, op, reason),
-            Role::Recv(_) | Role::Get(_) | Role::Release | Role::Pull | Role::Renew | Role::EndLease => {
+            Role::Offer => expect_created(&mut self.lease_owner).end_offer(cx, owner, op, Err(reason)),
+            Role::Serve => expect_created(&mut self.lease_owner).abort_serve(cx, owner, op, reason),
+            Role::Recv(_) | Role::Get(_) | Role::EndLoan | Role::Pull | Role::Renew | Role::EndLease => {
                 self.end_read(cx, op, Err(reason));
             }
         }
@@ -111,7 +111,7 @@ impl Forms {
         match cx.op(op).role {
             Role::Recv(_) => self.channel_receiver.on_step(cx, op, step),
             Role::Get(_) => self.ticket_receiver.on_step(cx, op, step),
-            Role::Pull | Role::Renew | Role::EndLease => made(&mut self.lease_reader).on_step(cx, op, step),
+            Role::Pull | Role::Renew | Role::EndLease => expect_created(&mut self.lease_reader).on_step(cx, op, step),
             _ => step.report(cx, op),
         }
     }
@@ -122,7 +122,7 @@ impl Forms {
         match cx.op(op).role {
             Role::Send => self.channel_sender.settle(cx, &mut self.owner, op),
             Role::Put => self.ticket_sender.settle(cx, &mut self.owner, op),
-            _ => made(&mut self.lease_owner).settle_serve(cx, &mut self.owner, op),
+            _ => expect_created(&mut self.lease_owner).settle_serve(cx, &mut self.owner, op),
         }
     }
 
@@ -131,7 +131,7 @@ impl Forms {
         if cx.op(op).role == Role::Reservation {
             return self.ticket_sender.end_reservation(cx, &mut self.owner, op);
         }
-        cx.op(op).role = Role::Release;
+        cx.op(op).role = Role::EndLoan;
         if !cx.lane.ops.is_gated(op) {
             self.end_read(cx, op, Ok(()));
         }
@@ -156,10 +156,12 @@ impl Forms {
         match (cx.op(op).role, cx.op(op).link) {
             (Role::Put, _) if self.owner.has_result(op) => {}
             (Role::Put | Role::Reserve, _) => self.ticket_sender.admit(cx, &mut self.owner, op),
-            (Role::Release, _) => self.end_hold(cx, op),
-            (Role::Offer, _) => made(&mut self.lease_owner).announce_change(cx, op),
-            (Role::OfferLayers, _) => made(&mut self.lease_owner).apply_update(cx, op),
-            (Role::Pull | Role::Renew | Role::EndLease, Some(link)) => made(&mut self.lease_reader).rescan(link),
+            (Role::EndLoan, _) => self.end_hold(cx, op),
+            (Role::Offer, _) => expect_created(&mut self.lease_owner).announce_change(cx, op),
+            (Role::OfferLayers, _) => expect_created(&mut self.lease_owner).apply_update(cx, op),
+            (Role::Pull | Role::Renew | Role::EndLease, Some(link)) => {
+                expect_created(&mut self.lease_reader).rescan(link)
+            }
             // The others wait in a queue, where the pass finds them.
             _ => {}
         }
@@ -307,7 +309,7 @@ impl Forms {
 }
 
 /// A part that is made on first use. If there is no memory for it, `op` fails.
-fn made_once<'a, T>(
+fn get_or_create<'a, T>(
     part: &'a mut Option<Box<T>>,
     cx: &mut LinkContext<'_>,
     op: u16,
@@ -324,6 +326,6 @@ fn made_once<'a, T>(
 
 /// Such a part, for an operation that it has started.
 #[inline]
-fn made<T>(part: &mut Option<Box<T>>) -> &mut T {
+fn expect_created<T>(part: &mut Option<Box<T>>) -> &mut T {
     part.as_deref_mut().expect("a part is made for its first operation")
 }

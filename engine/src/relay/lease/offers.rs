@@ -52,7 +52,7 @@ impl OfferTable {
     pub(crate) fn new(slots: usize) -> Result<Self> {
         Ok(Self {
             records: filled(slots, |_| OfferRecord { readers: Vec::with_capacity(2), ..OfferRecord::default() })?,
-            // A table that is under half full tidies itself in place.
+            // Under half full, the map rehashes without allocating.
             by_key: reserved_map(2 * (slots + REMEMBERED_FAILURES))?,
             failures: VecDeque::with_capacity(REMEMBERED_FAILURES),
             hasher: KeyHasher::new()?,

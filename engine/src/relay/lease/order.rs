@@ -28,7 +28,7 @@ pub(super) struct KeyOrder {
 
 impl KeyOrder {
     pub(super) fn new(slots: usize) -> Result<Self> {
-        // A table that is under half full tidies itself in place.
+        // Under half full, the map rehashes without allocating.
         Ok(Self { entries: OpMap::new(slots)?, latest: reserved_map(2 * slots)? })
     }
 

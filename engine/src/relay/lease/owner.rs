@@ -353,7 +353,7 @@ impl LeaseOwner {
             if !parcels.place(cx, serve)? {
                 return Ok(());
             }
-            cx.spend(0);
+            cx.spend_step();
             parcels.open(cx, serve);
             parcels.publish_progress(cx, serve);
             self.answer(cx, link, answer);

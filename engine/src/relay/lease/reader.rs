@@ -239,7 +239,7 @@ impl LeaseReader {
     pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         match step {
             ReadStep::Ended { status: Ok(()), .. } if self.start_next_round(cx, op) => {}
-            // The owner takes a parcel back only when its offer ends.
+            // The owner takes a parcel back only when its offer ends, or the pull has stalled.
             ReadStep::Ended { status: Err(ErrorKind::Aborted), is_touched } => {
                 self.end(cx, op, Err(ErrorKind::Stale), is_touched);
             }
@@ -288,7 +288,9 @@ impl LeaseReader {
             ErrorKind::TimedOut if request.waits_for.is_none() => return None,
             ErrorKind::TimedOut if request.offer_generation == 0 => "the peer made no offer under this key in time",
             ErrorKind::TimedOut => "the offer's layers were not made ready in time",
-            ErrorKind::Stale => "the offer under this key has expired or was cancelled, or this reader has released it",
+            ErrorKind::Stale => {
+                "the offer under this key has expired or was cancelled, or this reader has released it or has stalled"
+            }
             ErrorKind::InvalidArgument => "a position is past the last block of the offer",
             ErrorKind::Mismatch => {
                 "the two caches differ in their fingerprint, their layers or the size of their pieces"

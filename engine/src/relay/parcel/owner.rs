@@ -300,13 +300,13 @@ impl ParcelOwner {
     #[inline(always)]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Settlement {
         let (parcel, is_copying) = (&mut self.parcels[op], cx.lane.ops.is_copying(op));
-        let is_read = parcel.state != OwnedState::Ended;
+        let may_still_be_read = parcel.state != OwnedState::Ended;
         let settlement = Settlement {
             status: parcel.result.unwrap_or(Ok(())),
             len: parcel.transfer.len,
             is_source_touched: is_copying
-                || (is_read && parcel.place.as_ref().is_some_and(|place| place.slot.is_none())),
-            is_over: !is_copying && !is_read,
+                || (may_still_be_read && parcel.place.as_ref().is_some_and(|place| place.slot.is_none())),
+            is_over: !is_copying && !may_still_be_read,
         };
         if settlement.is_over {
             if let Some(place) = parcel.place.take() {

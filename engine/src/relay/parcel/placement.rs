@@ -16,7 +16,7 @@ pub(crate) struct Place {
     pub(crate) window: Span,
     /// None if the parcel is read where its source lies.
     pub(crate) slot: Option<PoolSlot>,
-    /// What it counts as its link's, and where.
+    /// The account that was charged for it, and the bytes.
     pub(crate) charge: Option<(Account, usize)>,
     /// How a reader finds the window.
     pub(crate) space: u64,

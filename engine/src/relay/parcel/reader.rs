@@ -228,7 +228,7 @@ impl ParcelReader {
     /// Takes on a parcel that is this operation's alone. The operation is bound to the link.
     #[inline(always)]
     pub(crate) fn begin(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, parcel: &CheckedParcel) {
-        cx.spend(0);
+        cx.spend_step();
         cx.lane.ops.outcome(op).path = parcel.path;
         let role = cx.op(op).role;
         let memory = match role {
@@ -385,7 +385,7 @@ fn sink_of(role: Role) -> Sink {
 /// Whether the GPU or a NIC may still write an operation's destination, or a kernel read its loan.
 #[inline(always)]
 fn is_touched(cx: &LinkContext<'_>, op: u16) -> bool {
-    cx.lane.ops.is_copying(op) || (cx.role(op) == Some(Role::Release) && cx.lane.ops.is_gated(op))
+    cx.lane.ops.is_copying(op) || (cx.role(op) == Some(Role::EndLoan) && cx.lane.ops.is_gated(op))
 }
 
 /// Copies what the owner has written, as far as the budget goes.

@@ -115,7 +115,7 @@ impl TicketReceiver {
             Ok(true) => reader.advance(cx, op),
             Ok(false) => return,
             Err(reason) => {
-                cx.spend(0);
+                cx.spend_step();
                 ReadStep::failed(reason)
             }
         };

@@ -111,7 +111,7 @@ impl ClientService {
     /// A call's slot has its plan, whose memory stays valid until it is reported free.
     #[inline(always)]
     pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
-        let (Action::Call { client, .. } | Action::Dial { client }) = command.action else { return };
+        let (Action::Call { client, .. } | Action::RpcConnect { client }) = command.action else { return };
         let op = command.op;
         self.client_of_op[usize::from(op)] = client;
         let is_open = |entry: &&mut ClientEntry| !entry.is_closed && command.generation > entry.disconnected_through;

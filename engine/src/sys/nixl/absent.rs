@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 
-use super::Place;
+use super::GpuOrdinal;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::Context;
 
@@ -25,7 +25,7 @@ impl Agent {
         Err(not_built())
     }
 
-    pub(crate) unsafe fn register(&mut self, _: usize, _: usize, _: Place) -> Result<()> {
+    pub(crate) unsafe fn register(&mut self, _: usize, _: usize, _: GpuOrdinal) -> Result<()> {
         match self.0 {}
     }
 
@@ -56,8 +56,8 @@ impl Agent {
     pub(crate) fn prepare_read(
         &mut self,
         _: &CStr,
-        _: Place,
-        _: Place,
+        _: GpuOrdinal,
+        _: GpuOrdinal,
         _: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         match self.0 {}

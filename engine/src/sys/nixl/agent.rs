@@ -8,11 +8,11 @@ use std::slice;
 
 use spinlane_ring::fork::Lineage;
 
-use super::agent_count::Counted;
+use super::agent_count::AgentPermit;
 use super::capi::{self, Handle, IN_PROGRESS, Owned, SUCCESS, Status};
 use super::obstacles::{check_descriptors_to_choose_protocols, check_descriptors_to_start, lack_of_descriptors};
 use super::ucx::OwnCall;
-use super::{Place, backend, library};
+use super::{GpuOrdinal, backend, library};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::{Context, Entered};
 
@@ -41,7 +41,7 @@ struct Objects {
     sources: [Owned; 2],
     destinations: [Owned; 2],
     agent: Owned,
-    _counted: Counted,
+    _counted: AgentPermit,
 }
 
 #[derive(Debug)]
@@ -61,11 +61,11 @@ pub(crate) struct Agent {
 // SAFETY: NIXL's objects may be used from any thread, by one at a time, and every call takes `&mut`.
 unsafe impl Send for Agent {}
 
-fn kind_of(place: Place) -> u32 {
+fn kind_of(place: GpuOrdinal) -> u32 {
     if place.is_some() { capi::GPU_MEMORY } else { capi::HOST_MEMORY }
 }
 
-fn device_of(place: Place) -> u64 {
+fn device_of(place: GpuOrdinal) -> u64 {
     place.unwrap_or(0).into()
 }
 
@@ -77,7 +77,7 @@ impl Agent {
         parameters: &[(String, String)],
         gpu: Option<&'static Context>,
     ) -> Result<Self> {
-        let counted = Counted::new()?;
+        let counted = AgentPermit::new()?;
         library::load()?;
         check_descriptors_to_start()?;
         let _call = (gpu.map(Context::enter).transpose()?, OwnCall::begin());
@@ -111,7 +111,7 @@ impl Agent {
 
     /// # Safety
     /// The memory must stay mapped until the agent drops. Until then, peers can read and write it.
-    pub(crate) unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    pub(crate) unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()> {
         self.has_gpu_memory |= place.is_some();
         let (agent, _entered) = self.enter()?;
         // SAFETY: the list is made and destroyed as a list for registering; the caller vouches for the memory.
@@ -227,8 +227,8 @@ impl Agent {
     pub(crate) fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: GpuOrdinal,
+        to: GpuOrdinal,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         let (agent, _entered) = self.enter()?;
@@ -322,7 +322,7 @@ impl Slot {
 }
 
 impl Objects {
-    fn new(name: &CStr, counted: Counted) -> Option<Self> {
+    fn new(name: &CStr, counted: AgentPermit) -> Option<Self> {
         let config = capi::AgentConfig::default();
         // SAFETY: the library is loaded, and each object is destroyed by the function that goes with it.
         unsafe {
@@ -364,7 +364,7 @@ impl Drop for Agent {
 }
 
 #[cold]
-fn not_registered(len: usize, place: Place) -> Error {
+fn not_registered(len: usize, place: GpuOrdinal) -> Error {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
     let cause = match (place, limit) {
         (Some(gpu), _) => {

@@ -12,9 +12,9 @@ static AGENTS: AtomicU64 = AtomicU64::new(0);
 
 /// One agent's share of the count. A child must forget those that it inherits.
 #[derive(Debug)]
-pub(super) struct Counted(());
+pub(super) struct AgentPermit(());
 
-impl Counted {
+impl AgentPermit {
     pub(super) fn new() -> Result<Self> {
         let process = u64::from(std::process::id());
         let add = |agents: u64| {
@@ -29,7 +29,7 @@ impl Counted {
     }
 }
 
-impl Drop for Counted {
+impl Drop for AgentPermit {
     fn drop(&mut self) {
         AGENTS.fetch_sub(1, Relaxed);
     }

@@ -30,7 +30,7 @@ pub(crate) use agent::{Agent, PreparedRead};
 pub(crate) use gpu_direct::{gpu_direct_obstacle, has_gpu_direct};
 
 /// Where memory is: on the host, or on the GPU with this ordinal in the process that registered it.
-pub(crate) type Place = Option<u32>;
+pub(crate) type GpuOrdinal = Option<u32>;
 
 /// Loads NIXL, and tells which `libnixl_capi.so` that took. The error says how to get it.
 ///

@@ -12,13 +12,13 @@ use super::parse_seconds;
 use crate::terminal::{escape, is_screen, rate, size};
 
 #[derive(clap::Args)]
-struct Choice {
+struct ProcessFilter {
     /// Only the lanes of these processes [default: all that this user may inspect]
     #[arg(long, value_name = "PID,...", value_delimiter = ',')]
     pid: Vec<u32>,
 }
 
-impl Choice {
+impl ProcessFilter {
     fn read(&self) -> Result<Vec<LaneMetrics>> {
         Ok(on_host()?.into_iter().filter(|lane| self.pid.is_empty() || self.pid.contains(&lane.pid)).collect())
     }
@@ -36,7 +36,7 @@ fn show(text: &str) -> Result<bool> {
 #[derive(clap::Args)]
 pub struct Metrics {
     #[command(flatten)]
-    choice: Choice,
+    choice: ProcessFilter,
 }
 
 impl Metrics {
@@ -49,7 +49,7 @@ impl Metrics {
 #[derive(clap::Args)]
 pub struct Top {
     #[command(flatten)]
-    choice: Choice,
+    choice: ProcessFilter,
     /// The time that each view covers, from 0.05 to 3600
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
     interval: Duration,

@@ -11,7 +11,7 @@ use super::parse_seconds;
 use crate::file::{Layout, Output};
 use crate::placement::Placement;
 use crate::terminal;
-use crate::transfer::protocol::{ACCEPT, COMMIT, DONE, HEADER, MAX_CONTROL_BYTES, OFFER, Terms};
+use crate::transfer::protocol::{ACCEPT, COMMIT, DONE, HEADER, MAX_CONTROL_BYTES, OFFER, TransferHeader};
 use crate::transfer::{Link, Message, Network, Paths, Staging, Summary, is_network, max_piece_bytes, report_refusal};
 
 /// Some other program may connect to the endpoint, and never speak.
@@ -81,7 +81,7 @@ impl Recv {
 fn transfer(link: &mut Link, mut output: Output, device: Device) -> Result<Summary> {
     link.expect(Device::Cpu, 0)?;
     let offer = link.receive(OFFER, Some(Instant::now() + OFFER_TIMEOUT))?;
-    let terms = Terms::decode(&offer.to_vec()?, max_piece_bytes(device))?;
+    let terms = TransferHeader::decode(&offer.to_vec()?, max_piece_bytes(device))?;
     link.expect(Device::Cpu, terms.header_bytes())?;
     link.send(ACCEPT, terms.as_bytes().to_vec().into())?;
 

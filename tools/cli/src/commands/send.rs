@@ -11,7 +11,7 @@ use super::parse_seconds;
 use crate::file::JoinedFile;
 use crate::placement::Placement;
 use crate::terminal;
-use crate::transfer::protocol::{ACCEPT, COMMIT, DONE, HEADER, OFFER, Terms};
+use crate::transfer::protocol::{ACCEPT, COMMIT, DONE, HEADER, OFFER, TransferHeader};
 use crate::transfer::{
     Link, Network, Paths, Staging, Step, Summary, TOKEN_VARIABLE, details, is_network, max_piece_bytes,
 };
@@ -86,11 +86,11 @@ impl Send {
 
     fn transfer(&self, link: &mut Link, input: &JoinedFile) -> Result<Summary> {
         let device = self.placement.device;
-        let offer = Terms::new(input.file_bytes(), input.header.len(), max_piece_bytes(device));
+        let offer = TransferHeader::new(input.file_bytes(), input.header.len(), max_piece_bytes(device));
         link.expect(Device::Cpu, 0)?;
         link.send(OFFER, offer.as_bytes().to_vec().into())?;
         let answer = link.receive(ACCEPT, Instant::now().checked_add(self.timeout.max(MIN_ANSWER_TIMEOUT)))?;
-        let terms = Terms::decode(&answer.to_vec()?, offer.piece_bytes())?;
+        let terms = TransferHeader::decode(&answer.to_vec()?, offer.piece_bytes())?;
         // From here on the receiver says only that it is done, or why it has failed.
         link.reuse(answer.buffer)?;
         link.send(HEADER, input.header.clone().into())?;

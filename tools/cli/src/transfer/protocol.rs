@@ -2,7 +2,7 @@
 //!
 //! | From | Tag | Bytes |
 //! |---|---|---|
-//! | sender | [`OFFER`] | [`Terms`] |
+//! | sender | [`OFFER`] | [`TransferHeader`] |
 //! | receiver | [`ACCEPT`] | the same terms, with a piece size that suits both |
 //! | sender | [`HEADER`] | the file's JSON header |
 //! | sender | its offset in the file | each piece of each tensor, in the file's order |
@@ -35,7 +35,7 @@ const VERSION: u32 = 1;
 /// The sizes of one transfer.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Terms {
+pub struct TransferHeader {
     magic: [u8; 4],
     version: U32,
     file_bytes: U64,
@@ -43,7 +43,7 @@ pub struct Terms {
     piece_bytes: U64,
 }
 
-impl Terms {
+impl TransferHeader {
     pub fn new(file_bytes: u64, header_bytes: usize, piece_bytes: usize) -> Self {
         Self {
             magic: MAGIC,

@@ -15,7 +15,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use super::network::Network;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cpu::CpuMask;
-use crate::sys::nixl::{Agent, Place, PreparedRead};
+use crate::sys::nixl::{Agent, GpuOrdinal, PreparedRead};
 
 /// How long a registration waits for the calls before it.
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -110,7 +110,7 @@ impl Network for AgentThread {
         false
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()> {
         let stuck = || Error::fixed(ErrorKind::Unavailable, "NIXL's backend is stuck in a call that waits for a peer");
         if self.is_stuck {
             return Err(stuck());
@@ -174,8 +174,8 @@ impl Network for AgentThread {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: GpuOrdinal,
+        to: GpuOrdinal,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         while self.reads.contains_key(&self.last_read) {

@@ -9,7 +9,7 @@ use super::liveness::{Liveness, await_goodbyes};
 use super::reads::RemoteReads;
 use super::receive::NotificationReader;
 use super::to_control::ToNixlControl;
-use super::transmit::NewsWriter;
+use super::transmit::RecordWriter;
 use crate::copy::StagingPool;
 use crate::error::{ErrorKind, Result};
 use crate::ops::reserved;
@@ -124,7 +124,7 @@ impl NixlCore {
         self.choose_visited(cx.links, cx.links.due());
         for &link in &self.visited {
             if !cx.links[link].is_detached() {
-                let mut writer = NewsWriter { cx, owner, link, scratch: &mut self.scratch };
+                let mut writer = RecordWriter { cx, owner, link, scratch: &mut self.scratch };
                 writer.write(state, self.ranges_edition).unwrap_or_else(|reason| cx.links.mark_faulty(link, reason));
             }
             let nixl = cx.links[link].transport.expect_nixl();
@@ -182,7 +182,7 @@ impl NixlCore {
         let live = self.links.iter().map(|&link| &links[link]).filter(|link| !link.is_detached());
         let is_busy = live
             .filter_map(|link| link.transport.nixl())
-            .any(|nixl| nixl.has_unsent() || nixl.told.is_being_read() || !nixl.posted_reads.is_empty());
+            .any(|nixl| nixl.has_unsent() || nixl.sent.is_being_read() || !nixl.posted_reads.is_empty());
         if is_busy { 0 } else { self.liveness.end_of_nap_ns() }
     }
 

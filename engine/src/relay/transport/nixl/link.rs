@@ -7,7 +7,7 @@ use std::sync::Arc;
 use spinlane_ring::parcel::{ParcelId, Placement};
 
 use super::network::Network;
-use super::told::Told;
+use super::sent_state::SentState;
 use crate::copy::StagingBuffer;
 use crate::kv::BlockCursor;
 use crate::memory::Span;
@@ -41,7 +41,7 @@ pub(crate) struct NixlLink {
     pub(super) waiting_reads: VecDeque<u16>,
     /// In the order of their posting.
     pub(super) posted_reads: Vec<PostedRead>,
-    pub(super) told: Told,
+    pub(super) sent: SentState,
     /// A header, and the records that are still to be sent.
     outbox: Vec<u8>,
     last_sent: u64,
@@ -88,7 +88,7 @@ impl NixlLink {
             pages_bytes: 0,
             waiting_reads: VecDeque::with_capacity(own.profile.slots),
             posted_reads: Vec::with_capacity(MAX_POSTED_READS),
-            told: Told::new(),
+            sent: SentState::new(),
             outbox,
             last_sent: 0,
             last_received: 0,

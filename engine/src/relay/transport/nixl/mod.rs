@@ -20,7 +20,7 @@ pub(crate) mod network;
 pub(crate) mod reads;
 pub(crate) mod receive;
 pub(crate) mod rendezvous;
+pub(crate) mod sent_state;
 pub(crate) mod to_control;
 mod token;
-pub(crate) mod told;
 pub(crate) mod transmit;

@@ -5,7 +5,7 @@
 use std::ffi::CStr;
 
 use crate::error::{ErrorKind, Result};
-use crate::sys::nixl::{Agent, Place, PreparedRead};
+use crate::sys::nixl::{Agent, GpuOrdinal, PreparedRead};
 
 /// Each call is [`Agent`]'s of the same name, if it has one.
 pub(crate) trait Network: Send {
@@ -18,7 +18,7 @@ pub(crate) trait Network: Send {
     }
     /// # Safety
     /// The memory stays mapped until this value drops.
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()>;
+    unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()>;
     fn metadata(&mut self) -> Result<Vec<u8>>;
     /// Says whether the metadata is that of `remote`.
     fn load(&mut self, remote: &CStr, metadata: &[u8]) -> Result<bool>;
@@ -28,8 +28,8 @@ pub(crate) trait Network: Send {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: GpuOrdinal,
+        to: GpuOrdinal,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind>;
     /// # Safety
@@ -44,7 +44,7 @@ impl Network for Agent {
         Self::check_can_connect(self)
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe { Self::register(self, address, len, place) }
     }
@@ -72,8 +72,8 @@ impl Network for Agent {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: GpuOrdinal,
+        to: GpuOrdinal,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         Self::prepare_read(self, remote, from, to, runs)

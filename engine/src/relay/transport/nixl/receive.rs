@@ -6,7 +6,7 @@ use spinlane_ring::returns::{Return, Verdict};
 use super::agent::AgentState;
 use super::event::NixlEvent;
 use super::link::NixlLink;
-use super::told::WatchKind;
+use super::sent_state::WatchKind;
 use crate::error::Error;
 use crate::ops::NO_OP;
 use crate::relay::context::LinkContext;
@@ -105,11 +105,11 @@ impl NotificationReader<'_, '_> {
                 let ids = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id));
                 nixl.pages_bytes = nixl.pages.describe(std::iter::from_fn(|| strips.take()), ids, (rows, pitch))?;
             }
-            Record::Watch { id } if self.owner.table.has_slot(id.slot) => nixl.told.watch(id, WatchKind::UntilWhole)?,
+            Record::Watch { id } if self.owner.table.has_slot(id.slot) => nixl.sent.watch(id, WatchKind::UntilWhole)?,
             Record::Watch { .. } => return None,
             Record::Claim { id } => {
                 if self.owner.claim_for(self.cx, self.link, id) {
-                    self.nixl().told.watch(id, WatchKind::Reading)?;
+                    self.nixl().sent.watch(id, WatchKind::Reading)?;
                 }
             }
             Record::Return { id, verdict, op } => self.on_return(id, verdict, op),
@@ -131,7 +131,7 @@ impl NotificationReader<'_, '_> {
             let returned = self.owner.on_return(self.cx, self.link, Return::new(id, verdict));
             self.events.extend(returned.map(|op| NixlEvent::Returned { op }));
             if verdict != Verdict::Drained {
-                self.nixl().told.unwatch(id);
+                self.nixl().sent.unwatch(id);
             }
         }
         let is_awaited = matches!(verdict, Verdict::Read | Verdict::Declined) && readers_op != NO_OP;

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::agent::AgentState;
 use super::link::NixlLink;
-use super::told::{Watch, WatchKind};
+use super::sent_state::{Watch, WatchKind};
 use crate::error::{Error, ErrorKind};
 use crate::relay::context::LinkContext;
 use crate::relay::limits::FRAMES;
@@ -17,7 +17,7 @@ use crate::relay::wire::parcel_table::space;
 use crate::relay::wire::record::Record;
 
 /// Writes the records of one link's next notification.
-pub(super) struct NewsWriter<'a, 'b> {
+pub(super) struct RecordWriter<'a, 'b> {
     pub(super) cx: &'a mut LinkContext<'b>,
     pub(super) owner: &'a ParcelOwner,
     pub(super) link: u16,
@@ -25,7 +25,7 @@ pub(super) struct NewsWriter<'a, 'b> {
     pub(super) scratch: &'a mut Vec<u8>,
 }
 
-impl NewsWriter<'_, '_> {
+impl RecordWriter<'_, '_> {
     fn halves(&mut self) -> (&Rings, &mut NixlLink) {
         let link = &mut self.cx.links[self.link];
         (&link.rings, link.transport.expect_nixl())
@@ -34,14 +34,14 @@ impl NewsWriter<'_, '_> {
     /// A frame or an answer comes after the news of its parcel, and that after the metadata that covers it.
     pub(super) fn write(&mut self, state: &mut AgentState, ranges_edition: u64) -> Result<(), ErrorKind> {
         let (_, nixl) = self.halves();
-        if is_news(&mut nixl.told.ranges_edition, ranges_edition) {
+        if is_news(&mut nixl.sent.ranges_edition, ranges_edition) {
             nixl.send(&Record::Metadata { metadata: &state.encoded_metadata().map_err(Error::logged)? });
         }
         self.watch_announced_parcels().ok_or(ErrorKind::Protocol)?;
         let (owner, (rings, nixl)) = (self.owner, self.halves());
-        let mut watches = std::mem::take(&mut nixl.told.watches);
+        let mut watches = std::mem::take(&mut nixl.sent.watches);
         watches.retain_mut(|watch| write_parcel(nixl, owner, watch));
-        nixl.told.watches = watches;
+        nixl.sent.watches = watches;
         write_frames(rings, nixl);
         write_leases(rings, nixl);
         write_consumed(rings, nixl);
@@ -51,17 +51,17 @@ impl NewsWriter<'_, '_> {
     /// Watches the parcels that new frames and a new answer name.
     fn watch_announced_parcels(&mut self) -> Option<()> {
         let (rings, nixl) = self.halves();
-        for position in nixl.told.frames..rings.frames_out.position() {
+        for position in nixl.sent.frames..rings.frames_out.position() {
             if let Some(FrameContent::Parcel(id)) =
                 rings.frames_out.slot_at(position).header().map(|header| header.content)
             {
-                nixl.told.watch(id, WatchKind::UntilEnded)?;
+                nixl.sent.watch(id, WatchKind::UntilEnded)?;
             }
         }
-        if nixl.told.answer_stamp != rings.our_leases().answer.stamp()
+        if nixl.sent.answer_stamp != rings.our_leases().answer.stamp()
             && let Some(id) = rings.our_leases().answered_parcel()
         {
-            nixl.told.watch(id, WatchKind::Reading)?;
+            nixl.sent.watch(id, WatchKind::Reading)?;
             if self.owner.progress(id).is_some_and(|progress| progress.is_pages) {
                 self.write_pages(id);
             }
@@ -90,14 +90,14 @@ fn is_news<T: Copy + PartialEq>(told: &mut T, value: T) -> bool {
 
 fn write_frames(rings: &Rings, nixl: &mut NixlLink) {
     let frames = rings.frames_out.position();
-    for position in std::mem::replace(&mut nixl.told.frames, frames)..frames {
+    for position in std::mem::replace(&mut nixl.sent.frames, frames)..frames {
         nixl.send(&Record::Frame { bytes: rings.frames_out.slot_at(position).export(&mut [0; FRAME_BYTES]) });
     }
 }
 
 /// Only an inline send, or a ring that fills, waits for this. Otherwise it goes with the next record.
 fn write_consumed(rings: &Rings, nixl: &mut NixlLink) {
-    let (told, consumed) = (nixl.told.frames_consumed, rings.frames_consumed());
+    let (told, consumed) = (nixl.sent.frames_consumed, rings.frames_consumed());
     let is_inline = |position| {
         nixl.mirror
             .frames
@@ -108,7 +108,7 @@ fn write_consumed(rings: &Rings, nixl: &mut NixlLink) {
     if consumed != told
         && (nixl.has_unsent() || consumed - told >= FRAMES as u64 / 4 || (told..consumed).any(is_inline))
     {
-        nixl.told.frames_consumed = consumed;
+        nixl.sent.frames_consumed = consumed;
         nixl.send(&Record::Consumed { frames: consumed });
     }
 }
@@ -116,15 +116,15 @@ fn write_consumed(rings: &Rings, nixl: &mut NixlLink) {
 fn write_leases(rings: &Rings, nixl: &mut NixlLink) {
     let leases = rings.our_leases();
     let (question, answer) = (leases.question.stamp(), leases.answer.stamp());
-    if is_news(&mut nixl.told.question_stamp, question) {
+    if is_news(&mut nixl.sent.question_stamp, question) {
         leases.question.with_bytes(|bytes| nixl.send(&Record::Question { stamp: question, bytes }));
     }
-    if is_news(&mut nixl.told.answer_stamp, answer) {
+    if is_news(&mut nixl.sent.answer_stamp, answer) {
         leases.answer.with_bytes(|bytes| nixl.send(&Record::Answer { stamp: answer, bytes }));
     }
-    if is_news(&mut nixl.told.lease_changes, leases.changes()) {
+    if is_news(&mut nixl.sent.lease_changes, leases.changes()) {
         for (counter, count) in (0..=u8::MAX).map(|counter| (counter, leases.count(counter))) {
-            if is_news(&mut nixl.told.lease_counts[usize::from(counter)], count) {
+            if is_news(&mut nixl.sent.lease_counts[usize::from(counter)], count) {
                 nixl.send(&Record::Changed { counter, count });
             }
         }

@@ -149,16 +149,16 @@ unsafe extern "C" fn accept(listener: c_int, address: *mut libc::sockaddr, len: 
 
 unsafe extern "C" fn send(socket: c_int, bytes: *const c_void, len: usize, flags: c_int) -> isize {
     // SAFETY: the arguments are passed on as they came.
-    softened(socket, unsafe { libc::send(socket, bytes, len, flags) })
+    hide_broken_connection(socket, unsafe { libc::send(socket, bytes, len, flags) })
 }
 
 unsafe extern "C" fn sendmsg(socket: c_int, message: *const libc::msghdr, flags: c_int) -> isize {
     // SAFETY: as above.
-    softened(socket, unsafe { libc::sendmsg(socket, message, flags) })
+    hide_broken_connection(socket, unsafe { libc::sendmsg(socket, message, flags) })
 }
 
 #[inline]
-fn softened(socket: c_int, sent: isize) -> isize {
+fn hide_broken_connection(socket: c_int, sent: isize) -> isize {
     if sent < 0 {
         set_errno(cause_to_report(socket, errno()));
     }

@@ -11,9 +11,9 @@ use spinlane::{
 };
 
 use super::deliveries::{Deliveries, id_of_put};
-use super::errands::{self, Caches};
-use super::jobs::{Entry, Job, Jobs, Message, Tally};
+use super::jobs::{Entry, Job, Jobs, Message, SoakCounts};
 use super::pattern;
+use super::side_jobs::{self, Caches};
 
 /// Twice a peer's quota, so that long messages stream.
 pub(super) const MAX_MESSAGE_BYTES: usize = 512 << 10;
@@ -25,13 +25,13 @@ const MAX_OPERATIONS: usize = 8192;
 const WINDOW: usize = 96;
 /// One send or receive in this many has a time-out, and may be cancelled.
 const HASTY_PERIOD: u32 = 32;
-/// One message in this many is followed by an errand.
+/// One message in this many is followed by an side job.
 const ERRAND_PERIOD: u32 = 400;
 const MAX_ERRANDS: usize = 16;
 /// A tag has the kind of message, the sender's process id, and the message's number.
 const KIND_SHIFT: u32 = 60;
 const SENDER_SHIFT: u32 = 38;
-/// The kinds of message, besides the notes of errands.
+/// The kinds of message, besides the notes of side jobs.
 const PAYLOAD: u64 = 0;
 const LONG: u64 = 1;
 const MISSED: u64 = 2;
@@ -49,7 +49,7 @@ pub(super) struct Link {
     /// The receives in flight with their tokens, oldest first.
     recvs: VecDeque<(u64, Operation)>,
     pub(super) deliveries: Deliveries,
-    pub(super) errands: usize,
+    pub(super) side_jobs: usize,
     pub(super) client: Option<Client>,
     is_broken: bool,
 }
@@ -65,7 +65,7 @@ pub(super) struct Actor {
     pub(super) name: String,
     pub(super) rng: fastrand::Rng,
     pub(super) device: Device,
-    pub(super) tally: Tally,
+    pub(super) counts: SoakCounts,
     /// This process or its peer is short of descriptors, so whatever needs one may fail.
     pub(super) expects_shortage: bool,
     /// By which endpoints messages have come.
@@ -110,11 +110,11 @@ impl Actor {
             links: HashMap::new(),
             jobs: Jobs::new(),
             caches,
-            server: errands::serve(&engine, name)?,
+            server: side_jobs::serve(&engine, name)?,
             name: name.into(),
             rng,
             device,
-            tally: Tally::default(),
+            counts: SoakCounts::default(),
             expects_shortage: false,
             heard_on: [false; 2],
             spare: Vec::new(),
@@ -134,7 +134,7 @@ impl Actor {
     fn welcome(&mut self, endpoint: usize, peer: Peer) -> Result<()> {
         self.links.insert(peer, Link { endpoint, ..Link::default() });
         let url = self.server.urls()[self.rng.usize(..2)].clone();
-        self.tell(peer, Message::Note { kind: errands::SERVER }, url.as_bytes())?;
+        self.tell(peer, Message::Note { kind: side_jobs::SERVER }, url.as_bytes())?;
         self.fill_windows(peer)
     }
 
@@ -152,7 +152,7 @@ impl Actor {
     }
 
     pub(super) fn has_done_everything(&self) -> bool {
-        let Tally { gets, pulls, copies, calls, .. } = self.tally;
+        let SoakCounts { gets, pulls, copies, calls, .. } = self.counts;
         [gets, pulls, copies, calls].iter().all(|&count| count > 8)
             && self.heard_on[..self.endpoints.len()].iter().all(|&heard| heard)
     }
@@ -228,8 +228,8 @@ impl Actor {
                 self.receive(peer)?;
             } else if link.sends >= WINDOW {
                 break;
-            } else if link.errands < MAX_ERRANDS && self.rng.u32(..ERRAND_PERIOD) == 0 {
-                self.start_errand(peer)?;
+            } else if link.side_jobs < MAX_ERRANDS && self.rng.u32(..ERRAND_PERIOD) == 0 {
+                self.start_side_job(peer)?;
             } else {
                 self.tell(peer, Message::Payload, &[])?;
             }
@@ -284,7 +284,7 @@ impl Actor {
             (None, Job::Send { message: Message::Payload | Message::Long, .. }) => self.count(completion.len),
             (None, Job::Recv) => self.on_message(peer, &completion).context("a message")?,
             (None, job) => {
-                self.check_errand(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?
+                self.check_side_job(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?
             }
             (Some(error), job) => {
                 ensure!(ends_connection || may_fail(job, error.kind()), "{job:?} failed: {error}");
@@ -299,7 +299,7 @@ impl Actor {
     }
 
     fn on_failure(&mut self, peer: Peer, job: Job) -> Result<()> {
-        self.tally.failures += 1;
+        self.counts.failures += 1;
         match job {
             Job::Send { message: message @ (Message::Long | Message::Missed { .. }), .. } => {
                 self.tell(peer, message, &[])
@@ -310,7 +310,7 @@ impl Actor {
     }
 
     fn count(&mut self, len: usize) {
-        (self.tally.messages, self.tally.bytes) = (self.tally.messages + 1, self.tally.bytes + len as u64);
+        (self.counts.messages, self.counts.bytes) = (self.counts.messages + 1, self.counts.bytes + len as u64);
     }
 
     fn on_message(&mut self, peer: Peer, completion: &Completion) -> Result<()> {
@@ -331,7 +331,7 @@ impl Actor {
         match kind {
             PAYLOAD | LONG => {}
             MISSED => {
-                self.tally.missed += 1;
+                self.counts.missed += 1;
                 link.deliveries.on_missed(u64::from_le_bytes(bytes.try_into()?))?;
             }
             _ => self.on_note(peer, sender as u32, kind, bytes)?,
@@ -354,10 +354,10 @@ impl Link {
                 self.recvs.remove(place.context("it is not among its peer's receives")?);
             }
             Job::Put { seed } => {
-                self.errands -= 1;
+                self.side_jobs -= 1;
                 self.deliveries.complete(id_of_put(seed), has_succeeded)?;
             }
-            _ => self.errands -= 1,
+            _ => self.side_jobs -= 1,
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ impl Faults {
     pub(super) fn warm_up(&mut self, actor: &mut Actor) -> Result<()> {
         let mut peers = self.start_on_each_transport(false)?;
         step_until(actor, &mut peers, PATIENCE, |actor| actor.has_done_everything())
-            .with_context(|| format!("before every kind of operation had succeeded, at {:?}", actor.tally))?;
+            .with_context(|| format!("before every kind of operation had succeeded, at {:?}", actor.counts))?;
         peers.into_iter().try_for_each(PeerProcess::kill)
     }
 

@@ -11,7 +11,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Some blocks of a process's cache, by the seed that chooses them.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shelf {
+pub(super) struct BlockChoice {
     pub(super) owner: u32,
     pub(super) seed: u64,
 }
@@ -25,7 +25,7 @@ pub(super) enum Message {
     Long,
     /// The report of a message that this side missed. It too is sent again.
     Missed { id: u64 },
-    /// The peer's part in an errand of this kind.
+    /// The peer's part in an side job of this kind.
     Note { kind: u64 },
 }
 
@@ -46,7 +46,7 @@ pub(super) enum Job {
         len: usize,
     },
     Gather {
-        shelf: Shelf,
+        choice: BlockChoice,
         slot: usize,
         is_pull: bool,
     },
@@ -57,7 +57,7 @@ pub(super) enum Job {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct SoakCounts {
     pub(super) messages: u64,
     pub(super) bytes: u64,
     pub(super) gets: u64,

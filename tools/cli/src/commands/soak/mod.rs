@@ -2,11 +2,11 @@
 
 mod actor;
 mod deliveries;
-mod errands;
 mod faults;
 mod jobs;
 mod pattern;
 mod peers;
+mod side_jobs;
 mod weights;
 
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ use super::parse_seconds;
 use crate::terminal::{count, hint, print, size};
 use actor::Actor;
 use faults::{FaultCounts, Faults};
-use peers::{Invitation, PeerStarter};
+use peers::{PeerArguments, PeerStarter};
 
 /// The allocator and NIXL keep some of what they have once needed.
 const MAX_GROWTH_BYTES: u64 = 32 << 20;
@@ -48,12 +48,12 @@ pub struct Soak {
 
 /// What must end where it began.
 #[derive(Debug, PartialEq)]
-struct Holdings {
+struct ResourceUse {
     descriptors: usize,
     shared_mappings: usize,
 }
 
-fn measure() -> Result<(Holdings, u64)> {
+fn measure() -> Result<(ResourceUse, u64)> {
     #[cfg(target_env = "gnu")]
     // SAFETY: it only gives free memory back.
     unsafe {
@@ -63,7 +63,7 @@ fn measure() -> Result<(Holdings, u64)> {
     let kib =
         status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<u64>().ok());
     let shared_mappings = std::fs::read_to_string("/proc/self/maps")?.matches("/memfd:").count();
-    let holdings = Holdings { descriptors: std::fs::read_dir("/proc/self/fd")?.count(), shared_mappings };
+    let holdings = ResourceUse { descriptors: std::fs::read_dir("/proc/self/fd")?.count(), shared_mappings };
     Ok((holdings, kib.context("cannot read this process's memory use")? << 10))
 }
 
@@ -71,8 +71,8 @@ impl Soak {
     pub fn run(self) -> Result<()> {
         let seed = self.seed.unwrap_or_else(|| fastrand::u64(..));
         match &self.join {
-            Some(invitation) => {
-                peers::join(&serde_json::from_str(invitation)?, self.device, seed).context("a peer failed")
+            Some(arguments) => {
+                peers::join(&serde_json::from_str(arguments)?, self.device, seed).context("a peer failed")
             }
             None => self.lead(seed).with_context(|| format!("the soak with --seed {seed} failed")),
         }
@@ -83,9 +83,9 @@ impl Soak {
         let token = lacks_nixl.is_none().then(|| format!("{:032x}", fastrand::u128(..)));
         let mut actor = Actor::new(self.device, seed, &name, token.as_deref())?;
         let store = weights::Daemon::start(&name, self.device)?;
-        let invitation =
-            Invitation { name, addresses: actor.addresses()?, store: store.path.clone(), expects_shortage: false };
-        let mut faults = Faults::new(PeerStarter::new(invitation, token, self.device, seed), self.device, seed);
+        let arguments =
+            PeerArguments { name, addresses: actor.addresses()?, store: store.path.clone(), expects_shortage: false };
+        let mut faults = Faults::new(PeerStarter::new(arguments, token, self.device, seed), self.device, seed);
         print(format_args!(
             "Soaking the relay, leases, block copies, rpc and the store on {}, with --seed {seed}.",
             self.device
@@ -102,9 +102,9 @@ impl Soak {
         faults.run(&mut actor, |actor, FaultCounts { kills, .. }| {
             if start.elapsed() > next_hint {
                 next_hint += Duration::from_secs(10);
-                hint(format_args!("{} messages and {kills} kills so far", actor.tally.messages));
+                hint(format_args!("{} messages and {kills} kills so far", actor.counts.messages));
             }
-            start.elapsed() >= self.seconds && actor.tally.messages >= self.messages && kills >= self.kills
+            start.elapsed() >= self.seconds && actor.counts.messages >= self.messages && kills >= self.kills
         })?;
         let elapsed = start.elapsed().as_secs_f64();
         let (after, memory) = settle(&mut actor, &store, Some(&before))?;
@@ -112,7 +112,7 @@ impl Soak {
         let memory = format!("{} before and {} after", size(memory_before), size(memory.max(1)));
         ensure!(measure()?.1 < memory_before + MAX_GROWTH_BYTES, "private memory grew: {memory}");
 
-        let jobs::Tally { messages, bytes, gets, pulls, copies, calls, failures, missed } = actor.tally;
+        let jobs::SoakCounts { messages, bytes, gets, pulls, copies, calls, failures, missed } = actor.counts;
         let FaultCounts { kills, stops, group_stops, shortages } = faults.counts;
         print(format_args!(
             "{elapsed:.1} s, {kills} kills and {stops} stops, {} of several peers at once, and {} of descriptors.",
@@ -137,7 +137,7 @@ impl Soak {
 }
 
 /// Waits until the peers have left no trace, or as little as `expected`.
-fn settle(actor: &mut Actor, store: &weights::Daemon, expected: Option<&Holdings>) -> Result<(Holdings, u64)> {
+fn settle(actor: &mut Actor, store: &weights::Daemon, expected: Option<&ResourceUse>) -> Result<(ResourceUse, u64)> {
     let start = Instant::now();
     while let Some(remains) = actor.remains()?.or(store.remains()?) {
         if start.elapsed() > jobs::PATIENCE {

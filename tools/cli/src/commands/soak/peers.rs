@@ -19,7 +19,7 @@ const TOKEN: &str = "SPINLANE_SOAK_TOKEN";
 const RETRIED_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(serde::Serialize, serde::Deserialize)]
-pub(super) struct Invitation {
+pub(super) struct PeerArguments {
     pub(super) name: String,
     /// Of shared memory, and then of NIXL if there is one.
     pub(super) addresses: Vec<String>,
@@ -29,13 +29,13 @@ pub(super) struct Invitation {
 }
 
 /// The life of a peer, which ends by a signal or with a failure.
-pub(super) fn join(invitation: &Invitation, device: Device, seed: u64) -> Result<()> {
-    let (token, expects_shortage) = (std::env::var(TOKEN).ok(), invitation.expects_shortage);
+pub(super) fn join(arguments: &PeerArguments, device: Device, seed: u64) -> Result<()> {
+    let (token, expects_shortage) = (std::env::var(TOKEN).ok(), arguments.expects_shortage);
     let (mut actor, endpoint) =
-        (Actor::new(device, seed, &invitation.name, token.as_deref())?, usize::from(token.is_some()));
+        (Actor::new(device, seed, &arguments.name, token.as_deref())?, usize::from(token.is_some()));
     actor.expects_shortage = expects_shortage;
-    let address = invitation.addresses.get(endpoint).context("the run has no such address")?;
-    let path = invitation.store.clone();
+    let address = arguments.addresses.get(endpoint).context("the run has no such address")?;
+    let path = arguments.store.clone();
     let store = std::thread::spawn(move || weights::use_for_ever(&path, seed, expects_shortage));
     if !expects_shortage {
         actor.connect(endpoint, address, PATIENCE)?;
@@ -110,7 +110,7 @@ impl Drop for PeerProcess {
 }
 
 pub(super) struct PeerStarter {
-    invitation: Invitation,
+    arguments: PeerArguments,
     /// None without NIXL.
     token: Option<String>,
     device: Device,
@@ -118,8 +118,8 @@ pub(super) struct PeerStarter {
 }
 
 impl PeerStarter {
-    pub(super) fn new(invitation: Invitation, token: Option<String>, device: Device, seed: u64) -> Self {
-        Self { invitation, token, device, seeds: fastrand::Rng::with_seed(seed.rotate_left(32) ^ 1) }
+    pub(super) fn new(arguments: PeerArguments, token: Option<String>, device: Device, seed: u64) -> Self {
+        Self { arguments, token, device, seeds: fastrand::Rng::with_seed(seed.rotate_left(32) ^ 1) }
     }
 
     pub(super) fn has_nixl(&self) -> bool {
@@ -128,10 +128,10 @@ impl PeerStarter {
 
     /// Without NIXL, every peer uses shared memory.
     pub(super) fn start(&mut self, over_nixl: bool, expects_shortage: bool) -> Result<PeerProcess> {
-        self.invitation.expects_shortage = expects_shortage;
-        let invitation = serde_json::to_string(&self.invitation)?;
+        self.arguments.expects_shortage = expects_shortage;
+        let arguments = serde_json::to_string(&self.arguments)?;
         let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
-        command.args(["soak", "--join", &invitation, "--device", &self.device.to_string()]);
+        command.args(["soak", "--join", &arguments, "--device", &self.device.to_string()]);
         command.args(["--seed", &self.seeds.u64(..).to_string()]).stdin(Stdio::null()).env_remove(TOKEN);
         command.envs(self.token.iter().filter(|_| over_nixl).map(|token| (TOKEN, token)));
         // SAFETY: it is a bare system call, which may be made between fork and exec.

@@ -12,7 +12,7 @@ use spinlane::{
 
 use super::actor::{Actor, MAX_MESSAGE_BYTES};
 use super::deliveries::id_of_put;
-use super::jobs::{Job, Message, Shelf};
+use super::jobs::{BlockChoice, Job, Message};
 use super::pattern;
 
 /// The kinds of note, which follow the actor's own kinds of message.
@@ -70,12 +70,12 @@ impl Caches {
         }
     }
 
-    fn check(&self, shelf: Shelf, slot: usize) -> Result<()> {
-        ids_of(slot).into_iter().zip(blocks_of(shelf.seed)).try_for_each(|(id, block)| {
+    fn check(&self, choice: BlockChoice, slot: usize) -> Result<()> {
+        ids_of(slot).into_iter().zip(blocks_of(choice.seed)).try_for_each(|(id, block)| {
             let (memory, offset) = (&self.memory[1], id as usize * BLOCK_BYTES);
             // SAFETY: the block lies in that memory, and unlike its neighbours it is not being written.
             let bytes = unsafe { Buffer::from_raw(memory.as_ptr().add(offset), BLOCK_BYTES, memory.device()) };
-            pattern::check_in(&bytes, 0, BLOCK_BYTES, block_seed(shelf.owner, block))
+            pattern::check_in(&bytes, 0, BLOCK_BYTES, block_seed(choice.owner, block))
         })
     }
 }
@@ -95,7 +95,7 @@ pub(super) fn serve(engine: &Engine, name: &str) -> Result<Server> {
 
 impl Actor {
     fn begin(&mut self, peer: Peer, job: Job) -> u64 {
-        self.links.entry(peer).and_modify(|link| link.errands += 1);
+        self.links.entry(peer).and_modify(|link| link.side_jobs += 1);
         self.jobs.begin(peer, job)
     }
 
@@ -116,7 +116,7 @@ impl Actor {
         self.endpoints[self.links[&peer].endpoint]
     }
 
-    pub(super) fn start_errand(&mut self, peer: Peer) -> Result<()> {
+    pub(super) fn start_side_job(&mut self, peer: Peer) -> Result<()> {
         let (seed, endpoint, options) = (self.rng.u64(..), self.endpoint_of(peer), self.hasty());
         match self.rng.u8(..8) {
             0..3 => {
@@ -145,8 +145,10 @@ impl Actor {
             }
             4 => {
                 let Some(slot) = self.caches.free_slots.pop() else { return Ok(()) };
-                let token = self
-                    .begin(peer, Job::Gather { shelf: Shelf { owner: self.caches.owner, seed }, slot, is_pull: false });
+                let token = self.begin(
+                    peer,
+                    Job::Gather { choice: BlockChoice { owner: self.caches.owner, seed }, slot, is_pull: false },
+                );
                 let (from, to, caches) = (blocks_of(seed), ids_of(slot), &self.caches);
                 let copy = self.lane.copy_blocks(
                     token,
@@ -173,7 +175,7 @@ impl Actor {
             Ok(call) => self.maybe_cancel(call),
             // Abandoned calls keep their places while the peer is stopped.
             Err(refused) if refused.error.kind() == ErrorKind::Full => {
-                self.links.entry(peer).and_modify(|link| link.errands -= 1);
+                self.links.entry(peer).and_modify(|link| link.side_jobs -= 1);
                 self.jobs.complete(token, false).map(drop)
             }
             Err(refused) => Err(refused.into()),
@@ -211,8 +213,8 @@ impl Actor {
             }
             LEASE => {
                 if let Some(slot) = self.caches.free_slots.pop() {
-                    let token =
-                        self.begin(peer, Job::Gather { shelf: Shelf { owner: sender, seed }, slot, is_pull: true });
+                    let token = self
+                        .begin(peer, Job::Gather { choice: BlockChoice { owner: sender, seed }, slot, is_pull: true });
                     let (positions, ids) = (ids_of(0), ids_of(slot));
                     let pull = self.lane.pull(
                         token,
@@ -232,20 +234,20 @@ impl Actor {
         Ok(())
     }
 
-    /// Checks what an errand that has succeeded brought.
-    pub(super) fn check_errand(&mut self, job: Job, completion: &Completion) -> Result<()> {
+    /// Checks what an side job that has succeeded brought.
+    pub(super) fn check_side_job(&mut self, job: Job, completion: &Completion) -> Result<()> {
         let (seed, len, count) = match job {
-            Job::Get { seed, len } => (seed, len, &mut self.tally.gets),
-            Job::Call { seed, len } => (!seed, len, &mut self.tally.calls),
-            Job::Gather { shelf, slot, is_pull } => {
-                *if is_pull { &mut self.tally.pulls } else { &mut self.tally.copies } += 1;
-                self.tally.bytes += (SHELF_BLOCKS * BLOCK_BYTES) as u64;
-                return self.caches.check(shelf, slot);
+            Job::Get { seed, len } => (seed, len, &mut self.counts.gets),
+            Job::Call { seed, len } => (!seed, len, &mut self.counts.calls),
+            Job::Gather { choice, slot, is_pull } => {
+                *if is_pull { &mut self.counts.pulls } else { &mut self.counts.copies } += 1;
+                self.counts.bytes += (SHELF_BLOCKS * BLOCK_BYTES) as u64;
+                return self.caches.check(choice, slot);
             }
             _ => return Ok(()),
         };
         *count += 1;
-        self.tally.bytes += len as u64;
+        self.counts.bytes += len as u64;
         ensure!(completion.len == len, "it has the WRONG LENGTH");
         pattern::check_in(completion.buffer.as_ref().context("it came with no buffer")?, 0, len, seed)
     }

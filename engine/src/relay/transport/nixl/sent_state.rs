@@ -8,7 +8,7 @@ use crate::relay::limits::FRAMES;
 /// An honest peer watches a parcel for each of its gets and each frame.
 const MAX_WATCHES: usize = 2 * MAX_OPERATIONS + FRAMES;
 
-pub(super) struct Told {
+pub(super) struct SentState {
     /// How often our registrations had changed.
     pub(super) ranges_edition: u64,
     pub(super) frames: u64,
@@ -37,7 +37,7 @@ pub(super) enum WatchKind {
     Reading,
 }
 
-impl Told {
+impl SentState {
     pub(super) fn new() -> Self {
         Self {
             ranges_edition: 0,
