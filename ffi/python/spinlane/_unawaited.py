@@ -9,16 +9,20 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import itertools
 import threading
 import time
 import weakref
 from collections.abc import Iterator
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 from ._errors import Error
 from ._native import Operation, take_latest_read
 
 _MAX_BLOCKING_SECONDS = 0.1
+# A read looks only at the latest tasks, or making thousands of them would take quadratic time. The loop looks at all.
+_MAX_TASKS_FOR_A_READ = 8
 
 _this_thread = threading.local()
 
@@ -41,17 +45,18 @@ def abandon_blocking(operation: Operation[Any]) -> None:
         pass  # The lane is broken, and its next call says so.
 
 
-def _arguments_before_start(coroutine: object) -> dict[str, Any] | None:
+def _is_before_start(coroutine: object) -> bool:
     # Python 3.10 wraps an awaitable in a generator, and later versions in a coroutine.
-    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
-        return inspect.getcoroutinelocals(coroutine)
-    if inspect.isgenerator(coroutine) and inspect.getgeneratorstate(coroutine) == inspect.GEN_CREATED:
-        return inspect.getgeneratorlocals(coroutine)
-    return None
+    if isinstance(coroutine, CoroutineType):
+        return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+    return isinstance(coroutine, GeneratorType) and inspect.getgeneratorstate(coroutine) == inspect.GEN_CREATED
 
 
-def _operations_given_to(coroutine: object) -> Iterator[Operation[Any]]:
-    for argument in (_arguments_before_start(coroutine) or {}).values():
+def _operations_given_to(coroutine: Any) -> Iterator[Operation[Any]]:
+    if not _is_before_start(coroutine):
+        return
+    frame = coroutine.cr_frame if isinstance(coroutine, CoroutineType) else coroutine.gi_frame
+    for argument in frame.f_locals.values():
         if type(argument) is Operation:
             yield argument
         elif inspect.iscoroutine(argument) and argument is not coroutine:
@@ -62,8 +67,8 @@ class Unawaited:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self._operations: dict[int, weakref.ref[Operation[Any]]] = {}
-        # Tasks that had not started when last seen, each with an operation that it was given.
-        self._holders: list[tuple[asyncio.Task[Any], Operation[Any]]] = []
+        # Tasks that had not started when last seen, each with the operations that it was given.
+        self._holders: dict[asyncio.Task[Any], list[Operation[Any]]] = {}
         # The last of the loop's callbacks that has been searched for tasks, while a check is scheduled.
         self._last_searched: asyncio.Handle | None = None
         self._searched_tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
@@ -74,7 +79,7 @@ class Unawaited:
 
     def prepare_read(self) -> bool:
         """Lets the read take the place of a cancelled one, and says whether no operation is left to follow."""
-        self._abandon_cancelled()
+        self._abandon_cancelled(_MAX_TASKS_FOR_A_READ)
         self._schedule_check()
         return not self._operations
 
@@ -83,7 +88,7 @@ class Unawaited:
             # It runs before the first step of any task that is made from now on.
             self._last_searched = self.loop.call_soon(self._check)
 
-    def _abandon_cancelled(self) -> None:
+    def _abandon_cancelled(self, max_tasks: int | None = None) -> None:
         if (latest := take_latest_read()) is not None:
             self._operations[id(latest)] = weakref.ref(latest)
         while self._operations:
@@ -95,20 +100,17 @@ class Unawaited:
             return self._holders.clear()
         for task in self._new_tasks():
             given = _operations_given_to(task.get_coro())
-            self._holders += [(task, operation) for operation in given if id(operation) in self._operations]
-        holders, self._holders = self._holders, []
-        for task, operation in holders:
-            if operation._is_awaited:
-                continue
-            if task.cancelled():
-                abandon_blocking(operation)
-            elif _arguments_before_start(task.get_coro()) is None:
-                continue
+            if followed := [operation for operation in given if id(operation) in self._operations]:
+                self._holders[task] = followed
+        for task in list(itertools.islice(reversed(self._holders), max_tasks)):
+            has_started = not _is_before_start(task.get_coro())
             # `Task.cancelling` is the public form of this, from Python 3.11 on.
-            elif getattr(task, "_must_cancel", False):
-                abandon_blocking(operation)
-            else:
-                self._holders.append((task, operation))
+            if task.cancelled() or (not has_started and getattr(task, "_must_cancel", False)):
+                for operation in self._holders.pop(task):
+                    if not operation._is_awaited:
+                        abandon_blocking(operation)
+            elif has_started:
+                del self._holders[task]
 
     def _new_tasks(self) -> Iterator[asyncio.Task[Any]]:
         # A new task's first step is among the last of the callbacks that are ready, and asking for all tasks takes
@@ -140,8 +142,8 @@ class Unawaited:
             self._forget_all_but_held()
 
     def _forget_all_but_held(self) -> None:
-        operations = self._operations
-        self._operations = {id(operation): weakref.ref(operation) for _, operation in self._holders}
+        operations, held = self._operations, itertools.chain.from_iterable(self._holders.values())
+        self._operations = {id(operation): weakref.ref(operation) for operation in held}
         for key, reference in operations.items():
             operation = reference()
             if operation is None or key in self._operations or operation._is_awaited:

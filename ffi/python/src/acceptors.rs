@@ -76,6 +76,8 @@ impl Acceptors {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        // Every call on the lane asks, and nearly always nobody waits.
+        self.waiting.front()?;
         self.waiting.iter().filter_map(|&(.., deadline)| deadline).min()
     }
 }

@@ -65,7 +65,7 @@ impl Completion {
 
     #[getter]
     fn data(&self) -> Result<Tensor> {
-        let tensor = self.progress.payload().tensor.as_ref().map(Tensor::share);
+        let tensor = self.progress.payload().tensor.as_deref().map(Tensor::share);
         tensor.ok_or_else(|| Failure::invalid("only a borrow, or a read with no `out`, brings a tensor"))
     }
 

@@ -143,17 +143,17 @@ impl Operation {
 
     /// Makes the message or the peer that it has taken the caller's for good.
     fn deliver(&self, py: Python<'_>) -> Result<()> {
-        let mismatch = match (&self.progress.payload().undelivered, self.progress.outcome.get()) {
-            (Some(Undelivered::Message(read)), Some(outcome)) => read.mismatch(outcome),
-            (None, _) => return Ok(()),
-            _ => None,
-        };
-        if let Some(mismatch) = mismatch {
-            warn(py, &format!("{mismatch}; its bytes were copied as they are"))?;
-        }
         // A pending signal would raise as soon as this call returns, and the result would be lost.
         py.check_signals()?;
         let mut payload = self.progress.payload();
+        if let (Some(Undelivered::Message(read)), Some(outcome)) = (&payload.undelivered, self.progress.outcome.get())
+            && let Some(mismatch) = read.mismatch(outcome)
+        {
+            drop(payload);
+            warn(py, &format!("{mismatch}; its bytes were copied as they are"))?;
+            py.check_signals()?;
+            payload = self.progress.payload();
+        }
         if payload.is_returned() {
             drop(payload);
             return self.shared.with_ops(py, |ops| ops.reclaim(&self.progress));

@@ -132,7 +132,7 @@ impl PendingOps {
         Ok((token, progress))
     }
 
-    pub(crate) fn read(&mut self, mut read: Read, keep: KeepAlive, is_in_loop: bool) -> Result<Started> {
+    pub(crate) fn read(&mut self, mut read: Box<Read>, keep: KeepAlive, is_in_loop: bool) -> Result<Started> {
         if let Source::Peer(peer, endpoint) = &mut read.source {
             *endpoint = self.acceptors.endpoint_of(*peer);
         }
@@ -182,7 +182,7 @@ impl PendingOps {
         let (lane, mut payload) = (open(&mut self.lane)?, progress.payload());
         match (&payload.undelivered, outcome.peer) {
             (Some(Undelivered::Message(read)), _) => {
-                let tensor = payload.tensor.as_ref().map(Tensor::share);
+                let tensor = payload.tensor.as_deref().map(Tensor::share);
                 let undelivered = Some(self.reads.give_back(lane, read, outcome, tensor));
                 self.garbage.push(std::mem::replace(&mut *payload, Payload { undelivered, ..Payload::default() }).keep);
             }
@@ -203,7 +203,7 @@ impl PendingOps {
     pub(crate) fn reclaim(&mut self, progress: &Progress) -> Result<()> {
         let mut payload = progress.payload();
         match payload.undelivered {
-            Some(Undelivered::ReturnedMessage(serial)) => payload.tensor = self.reads.reclaim(serial)?,
+            Some(Undelivered::ReturnedMessage(serial)) => payload.tensor = self.reads.reclaim(serial)?.map(Box::new),
             Some(Undelivered::ReturnedPeer(peer)) if !self.acceptors.reclaim(peer) => {
                 return Err(Fault::passed_on().into());
             }
@@ -320,7 +320,7 @@ impl PendingOps {
     fn on_completion(&mut self, completion: Completion) {
         let token = completion.token as usize;
         let (Some(pending), Some(lane)) = (self.pending.get(token), &mut self.lane) else { return };
-        let failure = explain(lane, &pending.on_completion, &completion);
+        let failure = completion.status.err().and_then(|_| explain(lane, &pending.on_completion, &completion));
         let Completion { len, path, held, peer, tag, tensor: info, buffer, loan, reply, .. } = completion;
         self.completions += 1;
         let outcome = Outcome { failure, arrival: self.completions, len, path, peer, tag, info, reply };
@@ -335,7 +335,7 @@ impl PendingOps {
             (&OnCompletion::Rpc { client, returns_reply: true }, _, Some(room)) if is_success => {
                 let (reply, spare) = trim(room, len);
                 spare.into_iter().for_each(|spare| self.clients.keep_reply_room(client, spare));
-                payload.tensor = info_or_bytes(info, len).ok().map(|info| Tensor::of_buffer(reply, info));
+                payload.tensor = info_or_bytes(info, len).ok().map(|info| Box::new(Tensor::of_buffer(reply, info)));
             }
             _ => {}
         }
@@ -346,6 +346,9 @@ impl PendingOps {
     }
 
     fn advance_reads(&mut self) {
+        if !self.reads.has_work() {
+            return;
+        }
         self.lane.iter_mut().for_each(|lane| self.reads.advance(lane));
         while let Some(EndedRead { token, outcome, payload, is_held }) = self.reads.pop_ended() {
             self.record(token, outcome, payload, is_held);
@@ -400,7 +403,8 @@ impl PendingOps {
 
     /// The first time-out of an operation that the engine does not have.
     fn next_deadline(&self) -> Option<Instant> {
-        self.acceptors.next_deadline().into_iter().chain(self.reads.next_deadline()).min()
+        let of_reads = self.reads.next_deadline();
+        self.acceptors.next_deadline().map(|of_accepts| of_accepts.min(of_reads.unwrap_or(of_accepts))).or(of_reads)
     }
 
     /// For how long a waiter may sleep on the lane's descriptor.
@@ -420,6 +424,7 @@ impl PendingOps {
 }
 
 /// A failed operation's error, with all that is known of its cause.
+#[cold]
 fn explain(lane: &Lane, on_completion: &OnCompletion, completion: &Completion) -> Option<Fault> {
     let error = completion.error()?;
     let kind = error.kind();
@@ -437,7 +442,9 @@ fn explain(lane: &Lane, on_completion: &OnCompletion, completion: &Completion) -
             Fault::new(kind, format_args!("the client is not connected: {cause}"))
         }
         (.., OnCompletion::Connect { target, .. }) => {
-            Fault::new(kind, format_args!("cannot connect to {target}: {error}"))
+            let cause = error.to_string();
+            let cause = cause.strip_prefix(&format!("{target}: ")).unwrap_or(&cause);
+            Fault::new(kind, format_args!("cannot connect to {target}: {cause}"))
         }
         _ => Fault::new(kind, error),
     })

@@ -38,20 +38,19 @@ impl Outcome {
 }
 
 /// A success that the caller has not seen yet, with all that is needed to give it to another call.
-#[expect(clippy::large_enum_variant, reason = "a box would cost every read an allocation")]
 pub(crate) enum Undelivered {
-    Message(Read),
+    Message(Box<Read>),
     Peer(Endpoint),
     /// It has been given back by the read with this serial number, which may still reclaim it.
     ReturnedMessage(u64),
     ReturnedPeer(Peer),
 }
 
-/// What an operation has brought.
+/// What an operation has brought. Its large parts are boxed, since every operation has one and moves it often.
 #[derive(Default)]
 pub(crate) struct Payload {
     /// A completion's `data`.
-    pub(crate) tensor: Option<Tensor>,
+    pub(crate) tensor: Option<Box<Tensor>>,
     pub(crate) undelivered: Option<Undelivered>,
     /// The `out` of an undelivered message.
     pub(crate) keep: KeepAlive,

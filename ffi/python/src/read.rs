@@ -31,11 +31,11 @@ impl Source {
         }
     }
 
-    fn sender(&self) -> Option<Sender> {
+    fn queue(&self) -> ReadQueue {
         match *self {
-            Self::Peer(peer, _) => Some(peer.into()),
-            Self::AnyPeer(endpoint) => Some(endpoint.into()),
-            Self::Ticket(..) => None,
+            Self::Peer(peer, _) => ReadQueue::Peer(peer),
+            Self::AnyPeer(endpoint) => ReadQueue::AnyPeer(endpoint),
+            Self::Ticket(..) => ReadQueue::Tickets,
         }
     }
 
@@ -60,6 +60,23 @@ impl Source {
             _ => self.clone(),
         }
     }
+}
+
+/// The reads of one queue take their messages in order, except that tickets have none.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ReadQueue {
+    Peer(Peer),
+    AnyPeer(Endpoint),
+    Tickets,
+}
+
+/// Why later reads may have to wait for a read.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Obstacle {
+    /// It is recalled or abandoned, so a message that it takes will be given back.
+    Withdrawn,
+    TwoSteps(ReadQueue),
+    Queued(ReadQueue),
 }
 
 /// What a read does with its message.
@@ -103,9 +120,9 @@ pub(crate) struct Read {
 }
 
 impl Read {
-    pub(crate) fn new(source: Source, sink: Sink, out: Option<Buffer>, settings: Settings) -> Self {
+    pub(crate) fn new(source: Source, sink: Sink, out: Option<Buffer>, settings: Settings) -> Box<Self> {
         let deadline = settings.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Self {
+        Box::new(Self {
             source,
             sink,
             settings,
@@ -115,7 +132,7 @@ impl Read {
             out,
             is_probing: false,
             operation: None,
-        }
+        })
     }
 
     /// Whether it looks at the message before it takes it. The engine would let another read in between.
@@ -124,21 +141,26 @@ impl Read {
         !self.source.is_ticket() && (self.sink == Sink::New || checks_dtype && matches!(self.sink, Sink::Out(Some(_))))
     }
 
-    /// Whether later reads may have to wait for it.
-    pub(crate) fn is_obstacle(&self) -> bool {
-        self.has_two_steps() || !matches!(self.stage, Stage::Submitted | Stage::Cancelled)
+    pub(crate) fn obstacle(&self) -> Option<Obstacle> {
+        match self.stage {
+            Stage::Recalled | Stage::Abandoned => Some(Obstacle::Withdrawn),
+            Stage::Queued => Some(Obstacle::Queued(self.source.queue())),
+            Stage::Submitted | Stage::Cancelled => {
+                self.has_two_steps().then(|| Obstacle::TwoSteps(self.source.queue()))
+            }
+        }
     }
 
-    /// Whether `later` could overtake this read if it went to the engine now.
-    pub(crate) fn holds_back(&self, later: &Self) -> bool {
-        let has_same_sender = self.source.sender().is_some_and(|sender| later.source.sender() == Some(sender));
-        match self.stage {
-            Stage::Recalled | Stage::Abandoned => self.source.overlaps(&later.source),
-            Stage::Queued => has_same_sender,
+    /// What it could overtake if it went to the engine now, among the earlier reads of its source.
+    pub(crate) fn waits_for(&self) -> impl Iterator<Item = Obstacle> + use<> {
+        let queue = self.source.queue();
+        let count = match queue {
+            ReadQueue::Tickets => 1,
             // An endpoint's receives have no order among its peers, so many may take two steps at once.
-            _ if later.has_two_steps() && matches!(later.source, Source::AnyPeer(_)) => false,
-            Stage::Submitted | Stage::Cancelled => self.has_two_steps() && has_same_sender,
-        }
+            ReadQueue::AnyPeer(_) if self.has_two_steps() => 2,
+            _ => 3,
+        };
+        [Obstacle::Withdrawn, Obstacle::Queued(queue), Obstacle::TwoSteps(queue)].into_iter().take(count)
     }
 
     /// Hands it to the engine. `len` is the message's length, if a probe has found that out.

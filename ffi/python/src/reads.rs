@@ -5,6 +5,7 @@
 //! has left and whose message may therefore be given back. A message that is given back goes to the
 //! oldest read that matches it, which is recalled from the engine if it is there already.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Loan};
@@ -12,7 +13,7 @@ use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Loan};
 use crate::allocation::trim;
 use crate::errors::{Failure, Fault, Result};
 use crate::progress::{Outcome, Payload, Undelivered};
-use crate::read::{Read, Sink, Stage};
+use crate::read::{Obstacle, Read, Sink, Source, Stage};
 use crate::tensor::{Tensor, info_or_bytes};
 use crate::unclaimed::{Message, Unclaimed};
 
@@ -27,9 +28,13 @@ pub(crate) struct EndedRead {
 
 #[derive(Default)]
 pub(crate) struct Reads {
-    by_token: Vec<Option<Read>>,
-    /// The tokens of the reads that [others may wait for](Read::is_obstacle), oldest first.
-    obstacles: Vec<usize>,
+    by_token: Vec<Option<Box<Read>>>,
+    /// The tokens of the reads that others may wait for, by the reason and the serial number.
+    obstacles: BTreeMap<(Obstacle, u64), usize>,
+    /// The tokens of the queued reads whose turn may have come, by their serial numbers.
+    maybe_ready: BTreeMap<u64, usize>,
+    /// The channels whose messages have been given back, until no read is left to recall for them.
+    to_recall_for: Vec<Source>,
     unclaimed: Unclaimed,
     started: u64,
     /// No queued read times out before this.
@@ -41,15 +46,15 @@ pub(crate) struct Reads {
 
 impl Reads {
     fn get(&self, token: usize) -> Option<&Read> {
-        self.by_token.get(token)?.as_ref()
+        self.by_token.get(token)?.as_deref()
     }
 
-    fn insert(&mut self, token: usize, read: Read) {
-        if read.is_obstacle() {
-            let is_older = |&other: &usize| self.get(other).is_some_and(|other| other.serial < read.serial);
-            self.obstacles.insert(self.obstacles.partition_point(is_older), token);
+    fn insert(&mut self, token: usize, read: Box<Read>) {
+        if let Some(obstacle) = read.obstacle() {
+            self.obstacles.insert((obstacle, read.serial), token);
         }
         if read.stage == Stage::Queued {
+            self.maybe_ready.insert(read.serial, token);
             self.next_deadline = self.next_deadline.into_iter().chain(read.deadline).min();
         }
         if self.by_token.len() <= token {
@@ -58,26 +63,40 @@ impl Reads {
         self.by_token[token] = Some(read);
     }
 
-    fn remove(&mut self, token: usize) -> Option<Read> {
+    fn remove(&mut self, token: usize) -> Option<Box<Read>> {
         let read = self.by_token.get_mut(token)?.take()?;
-        if read.is_obstacle() {
-            self.obstacles.retain(|&other| other != token);
-            self.may_advance = true;
+        if let Some(obstacle) = read.obstacle() {
+            self.remove_obstacle(obstacle, &read);
         }
         Some(read)
     }
 
+    /// Notes the queued reads that may have waited for nothing else.
+    fn remove_obstacle(&mut self, obstacle: Obstacle, read: &Read) {
+        self.obstacles.remove(&(obstacle, read.serial));
+        self.may_advance = true;
+        let (Obstacle::Queued(queue) | Obstacle::TwoSteps(queue)) = obstacle else {
+            let is_waiting = |other: &Read| other.stage == Stage::Queued && other.source.overlaps(&read.source);
+            let obstacles = self.obstacles.range((Obstacle::Withdrawn, u64::MAX)..);
+            let waiting = obstacles.filter(|&(_, &token)| self.by_token[token].as_deref().is_some_and(is_waiting));
+            return self.maybe_ready.extend(waiting.map(|(&(_, serial), &token)| (serial, token)));
+        };
+        let first = self.obstacles.range((Obstacle::Queued(queue), 0)..(Obstacle::Queued(queue), u64::MAX)).next();
+        self.maybe_ready.extend(first.map(|(&(_, serial), &token)| (serial, token)));
+    }
+
     /// The earlier reads that `read` must wait for.
     fn blockers<'a>(&'a self, read: &'a Read) -> impl Iterator<Item = &'a Read> {
-        let obstacles = self.obstacles.iter().filter_map(|&token| self.get(token));
-        obstacles.take_while(|other| other.serial < read.serial).filter(|earlier| earlier.holds_back(read))
+        let earlier =
+            read.waits_for().flat_map(|obstacle| self.obstacles.range((obstacle, 0)..(obstacle, read.serial)));
+        earlier.filter_map(|(_, &token)| self.get(token)).filter(|earlier| earlier.source.overlaps(&read.source))
     }
 
     /// Outside an event loop, a read behind a live receive with no `out` is refused. In one it is
     /// queued, since the task that has that receive may have been cancelled without our knowing yet.
-    pub(crate) fn start(&mut self, lane: &mut Lane, token: usize, mut read: Read, is_in_loop: bool) -> Result<()> {
+    pub(crate) fn start(&mut self, lane: &mut Lane, token: usize, mut read: Box<Read>, is_in_loop: bool) -> Result<()> {
         (read.serial, self.started) = (self.started, self.started + 1);
-        if self.blockers(&read).next().is_none() {
+        if self.obstacles.is_empty() || self.blockers(&read).next().is_none() {
             return self.launch(lane, token, read);
         }
         if read.settings.is_ordered() {
@@ -90,7 +109,7 @@ impl Reads {
         Ok(())
     }
 
-    fn launch(&mut self, lane: &mut Lane, token: usize, mut read: Read) -> Result<()> {
+    fn launch(&mut self, lane: &mut Lane, token: usize, mut read: Box<Read>) -> Result<()> {
         read.stage = Stage::Submitted;
         if let Some((outcome, tensor)) = self.unclaimed.serve(lane, &mut read) {
             self.end(lane, token, read, outcome, tensor, false);
@@ -105,7 +124,7 @@ impl Reads {
         &mut self,
         lane: &mut Lane,
         token: usize,
-        read: Read,
+        read: Box<Read>,
         mut outcome: Outcome,
         tensor: Option<Tensor>,
         is_held: bool,
@@ -119,7 +138,7 @@ impl Reads {
             } else if read.stage == Stage::Abandoned {
                 payload.undelivered = Some(self.give_back(lane, &read, &outcome, tensor));
             } else {
-                (payload.tensor, payload.undelivered) = (tensor, Some(Undelivered::Message(read)));
+                (payload.tensor, payload.undelivered) = (tensor.map(Box::new), Some(Undelivered::Message(read)));
             }
         }
         self.ended.push(EndedRead { token, outcome, payload, is_held });
@@ -138,6 +157,10 @@ impl Reads {
         tensor: Option<Tensor>,
     ) -> Undelivered {
         Message::save(lane, read, outcome, tensor).into_iter().for_each(|message| self.unclaimed.insert(message));
+        let source = read.source.narrowed_to(outcome.peer);
+        if !source.is_ticket() && !self.to_recall_for.iter().any(|other| other.overlaps(&source)) {
+            self.to_recall_for.push(source);
+        }
         self.may_advance = true;
         Undelivered::ReturnedMessage(read.serial)
     }
@@ -163,7 +186,8 @@ impl Reads {
             _ => None,
         };
         let is_live = read.stage == Stage::Submitted;
-        if read.stage == Stage::Recalled || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_for(&read)
+        if read.stage == Stage::Recalled
+            || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_from(&read.source)
         {
             if outcome.failure.is_none() {
                 self.give_back(lane, &read, &outcome, tensor);
@@ -210,29 +234,37 @@ impl Reads {
     /// Starts the queued reads whose turn has come, and finds reads for messages that were given back.
     pub(crate) fn advance(&mut self, lane: &mut Lane) {
         while std::mem::take(&mut self.may_advance) {
-            let is_ready = |read: &Read| read.stage == Stage::Queued && self.blockers(read).next().is_none();
-            let ready = self.obstacles.iter().copied().find(|&token| self.get(token).is_some_and(is_ready));
-            if let Some((token, read)) = ready.and_then(|token| Some((token, self.remove(token)?))) {
-                self.launch(lane, token, read).unwrap_or_else(|failure| self.fail(token, failure.into(), false));
-            } else if let Some((token, mut read)) = self.next_to_recall().and_then(|at| Some((at, self.remove(at)?))) {
-                // A lane that cannot cancel is broken, which its next poll reports.
-                let _ = read.operation.map(|operation| lane.cancel(operation));
-                (read.stage, self.may_advance) = (Stage::Recalled, true);
-                self.insert(token, read);
+            while let Some((_, token)) = self.maybe_ready.pop_first() {
+                let is_ready = |read: &Read| read.stage == Stage::Queued && self.blockers(read).next().is_none();
+                if self.get(token).is_some_and(is_ready)
+                    && let Some(read) = self.remove(token)
+                {
+                    self.launch(lane, token, read).unwrap_or_else(|failure| self.fail(token, failure.into(), false));
+                }
             }
+            let mut sources = std::mem::take(&mut self.to_recall_for);
+            sources.retain(|source| self.unclaimed.has_one_from(source) && self.recall_for(lane, source));
+            self.to_recall_for = sources;
         }
     }
 
-    /// One read at a time is recalled for each source, since a cancel fails a message that is halfway.
-    fn next_to_recall(&self) -> Option<usize> {
-        self.unclaimed.channels().find_map(|source| {
-            let reads = self.by_token.iter().enumerate().filter_map(|(token, read)| Some((token, read.as_ref()?)));
-            let reads = reads.filter(|(_, read)| read.source.overlaps(source) && !read.settings.is_ordered());
-            if reads.clone().any(|(_, read)| read.stage == Stage::Recalled) {
-                return None;
-            }
-            Some(reads.filter(|(_, read)| read.stage == Stage::Submitted).min_by_key(|(_, read)| read.serial)?.0)
-        })
+    /// Says whether a read of this source is recalled now. It is one at a time, since a cancel fails
+    /// a message that is halfway.
+    fn recall_for(&mut self, lane: &mut Lane, source: &Source) -> bool {
+        let reads = self.by_token.iter().enumerate().filter_map(|(token, read)| Some((token, read.as_ref()?)));
+        let reads = reads.filter(|(_, read)| read.source.overlaps(source) && !read.settings.is_ordered());
+        let live = reads.filter(|(_, read)| matches!(read.stage, Stage::Recalled | Stage::Submitted));
+        let first = live.min_by_key(|(_, read)| (read.stage == Stage::Submitted, read.serial));
+        let Some((token, stage)) = first.map(|(token, read)| (token, read.stage)) else { return false };
+        if stage == Stage::Submitted
+            && let Some(mut read) = self.remove(token)
+        {
+            // A lane that cannot cancel is broken, which its next poll reports.
+            let _ = read.operation.map(|operation| lane.cancel(operation));
+            read.stage = Stage::Recalled;
+            self.insert(token, read);
+        }
+        true
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
@@ -244,7 +276,7 @@ impl Reads {
         if self.next_deadline.take_if(|deadline| *deadline <= now).is_none() {
             return;
         }
-        for token in self.obstacles.clone() {
+        for token in self.obstacles.values().copied().collect::<Vec<_>>() {
             match self.get(token).filter(|read| read.stage == Stage::Queued).and_then(|read| read.deadline) {
                 Some(deadline) if deadline <= now => {
                     self.remove(token);
@@ -253,6 +285,11 @@ impl Reads {
                 deadline => self.next_deadline = self.next_deadline.into_iter().chain(deadline).min(),
             }
         }
+    }
+
+    /// Whether `advance` or `pop_ended` has anything to do.
+    pub(crate) fn has_work(&self) -> bool {
+        self.may_advance || !self.ended.is_empty()
     }
 
     pub(crate) fn pop_ended(&mut self) -> Option<EndedRead> {

@@ -66,7 +66,7 @@ impl SharedLane {
         let result = work(&mut ops);
         ops.rearm_or_wake();
         // Usually there is one at most, and then the list keeps its memory.
-        let last = ops.garbage.pop();
+        let Some(last) = ops.garbage.pop() else { return result };
         let garbage = (last, (!ops.garbage.is_empty()).then(|| std::mem::take(&mut ops.garbage)));
         drop(ops);
         drop(garbage);

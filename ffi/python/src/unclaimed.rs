@@ -3,6 +3,8 @@
 //! The sender has been told of success by then, and the engine cannot take a message back. So the
 //! bytes wait here, in host memory, and the next read that matches takes them before any other.
 
+use std::collections::VecDeque;
+
 use spinlane::{Buffer, Device, Endpoint, ErrorKind, Lane, Options, Path};
 
 use crate::errors::{Fault, Result};
@@ -124,67 +126,75 @@ impl Message {
     }
 }
 
-/// In the order of their arrival.
+/// Each list is in the order of arrival. They are apart, since tickets' messages may stay for ever.
 #[derive(Default)]
-pub(crate) struct Unclaimed(Vec<Message>);
+pub(crate) struct Unclaimed {
+    of_channels: VecDeque<Message>,
+    of_tickets: VecDeque<Message>,
+}
 
 impl Unclaimed {
+    fn list_for(&mut self, source: &Source) -> &mut VecDeque<Message> {
+        if source.is_ticket() { &mut self.of_tickets } else { &mut self.of_channels }
+    }
+
     pub(crate) fn insert(&mut self, message: Message) {
-        let is_ticket = message.source.is_ticket();
-        self.0.insert(self.0.partition_point(|other| other.outcome.arrival < message.outcome.arrival), message);
+        let (is_ticket, list) = (message.source.is_ticket(), self.list_for(&message.source));
+        list.insert(list.partition_point(|other| other.outcome.arrival < message.outcome.arrival), message);
         while is_ticket && self.has_too_many_tickets() {
-            let oldest = self.0.iter().position(|message| message.source.is_ticket());
-            if let Some(Message { outcome, .. }) = oldest.map(|oldest| self.0.remove(oldest)) {
+            if let Some(Message { outcome, .. }) = self.of_tickets.pop_front() {
                 tracing::warn!(bytes = outcome.len, "dropped a ticket's message that only a cancelled read asked for");
             }
         }
     }
 
     fn has_too_many_tickets(&self) -> bool {
-        let tickets = self.0.iter().filter(|message| message.source.is_ticket());
-        let (count, bytes) = tickets.fold((0, 0), |(count, bytes), message| (count + 1, bytes + message.outcome.len));
-        count > MAX_TICKETS || (count > 1 && bytes > MAX_TICKET_BYTES)
+        let (count, bytes) = (self.of_tickets.len(), self.of_tickets.iter().map(|message| message.outcome.len));
+        count > MAX_TICKETS || (count > 1 && bytes.sum::<usize>() > MAX_TICKET_BYTES)
     }
 
-    pub(crate) fn has_one_for(&self, read: &Read) -> bool {
-        self.0.iter().any(|message| message.source.overlaps(&read.source))
-    }
-
-    /// The sources of the channels' messages.
-    pub(crate) fn channels(&self) -> impl Iterator<Item = &Source> {
-        self.0.iter().map(|message| &message.source).filter(|source| !source.is_ticket())
+    pub(crate) fn has_one_from(&self, source: &Source) -> bool {
+        let list = if source.is_ticket() { &self.of_tickets } else { &self.of_channels };
+        list.iter().any(|message| message.source.overlaps(source))
     }
 
     /// Ends the read with the first message that matches it, if there is one.
     pub(crate) fn serve(&mut self, lane: &mut Lane, read: &mut Read) -> Option<(Outcome, Option<Tensor>)> {
-        if read.sink != Sink::Discard {
-            let is_moot = |message: &Message| matches!(message.content, Content::Discarded);
-            self.0.retain(|message| !(is_moot(message) && message.source.overlaps(&read.source)));
-        }
-        let position = self.0.iter().position(|message| message.source.overlaps(&read.source))?;
-        let message = &mut self.0[position];
+        let list = self.list_for(&read.source);
+        let position = loop {
+            let position = list.iter().position(|message| message.source.overlaps(&read.source))?;
+            if read.sink == Sink::Discard || !matches!(list[position].content, Content::Discarded) {
+                break position;
+            }
+            list.remove(position);
+        };
+        let message = &mut list[position];
         if let Some(fault) = message.refusal(read).or_else(|| message.copy_for(lane, read).err().map(Fault::from)) {
             return Some((Outcome { failure: Some(fault), ..message.outcome.clone() }, None));
         }
         // If this read is abandoned too, the message must go back as what it was.
         read.source = message.source.clone();
-        Some(self.0.remove(position).into_result(read.sink))
+        Some(list.remove(position)?.into_result(read.sink))
     }
 
     /// Returns a message to the read that gave it back, as that read's `data`, unless another read
     /// has had it since.
     pub(crate) fn reclaim(&mut self, serial: u64) -> Result<Option<Tensor>> {
-        let position = self.0.iter().position(|message| message.taken_by.0 == serial);
-        let position = position.ok_or_else(Fault::passed_on)?;
-        let (_, sink) = self.0[position].taken_by;
-        self.0[position].move_to_device()?;
-        match self.0.remove(position).into_result(sink) {
-            (Outcome { failure: Some(fault), .. }, _) => Err(fault.into()),
-            (_, tensor) => Ok(tensor),
+        for list in [&mut self.of_channels, &mut self.of_tickets] {
+            let Some(position) = list.iter().position(|message| message.taken_by.0 == serial) else { continue };
+            let (_, sink) = list[position].taken_by;
+            list[position].move_to_device()?;
+            return match list.remove(position).map(|message| message.into_result(sink)).unwrap_or_default() {
+                (Outcome { failure: Some(fault), .. }, _) => Err(fault.into()),
+                (_, tensor) => Ok(tensor),
+            };
         }
+        Err(Fault::passed_on().into())
     }
 
     pub(crate) fn forget_endpoint(&mut self, endpoint: Endpoint) {
-        self.0.retain(|message| message.source.endpoint() != Some(endpoint));
+        for list in [&mut self.of_channels, &mut self.of_tickets] {
+            list.retain(|message| message.source.endpoint() != Some(endpoint));
+        }
     }
 }

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use spinlane::{Buffer, Device, TensorInfo};
+use spinlane::{Buffer, DType, Device, TensorInfo};
 
 use crate::buffer_protocol::BufferExport;
 use crate::element::Element;
@@ -141,9 +141,11 @@ impl View {
             )));
         };
         let dtype = torch_dtype(&tensor.getattr(intern!(py, "dtype"))?)?;
+        // Each question lets go of the GIL. Only complex numbers and their imaginary parts defer a sign.
         let may_be_complex = dtype.is_none_or(|dtype| dtype.code == dtype::COMPLEX);
+        let is_unsigned = dtype.is_some_and(|dtype| dtype.code == DType::U8.code);
         if may_be_complex && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
-            || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+            || !is_unsigned && tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
         {
             return Err(Failure::invalid("the tensor's memory lacks a sign; call resolve_conj() and resolve_neg()"));
         }

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -116,6 +117,36 @@ def test_reads_that_nobody_awaits_go_on_in_order(pair):
             pair.near.send(letter)
         await later[1]
         assert (outs, bytes((await later[0]).data)) == ([b"a", b"b", b"d"], b"c")
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+@pytest.mark.parametrize("is_from_any", [False, True])
+def test_a_thousand_tasks_of_which_half_are_cancelled_get_each_message_once(pair, is_from_any, has_out):
+    async def number_from(receive, out):
+        completion = await receive
+        return int.from_bytes(out or bytes(completion.data), "little")
+
+    def start():
+        out = bytearray(2) if has_out else None
+        return asyncio.create_task(number_from((pair.endpoints[1] if is_from_any else pair.far).recv(out), out))
+
+    async def main():
+        tasks, choose = [start() for _ in range(1000)], random.Random(0)
+        doomed = choose.sample(tasks, 500)
+        for number in range(500):
+            pair.near.send(number.to_bytes(2, "little"))
+            doomed.pop().cancel()
+            if choose.random() < 0.02:
+                await asyncio.sleep(0)
+        for number in range(500, 1000):
+            pair.near.send(number.to_bytes(2, "little"))
+        ended = await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), PATIENCE)
+        numbers = [number for number in ended if not isinstance(number, asyncio.CancelledError)]
+        while len(numbers) < 1000:
+            numbers.append(await asyncio.wait_for(start(), PATIENCE))
+        assert sorted(numbers) == list(range(1000))
 
     asyncio.run(main())
 
