@@ -99,6 +99,14 @@ class Link:
             self.lane.release(completion.data).wait()
         return number
 
+    async def while_polling(self, awaitable):
+        """Over NIXL a message's owner answers each read, and a lane with no worker does so only when it is polled."""
+        future = asyncio.ensure_future(awaitable)
+        while not future.done():
+            self.inbox.info()
+            await asyncio.wait([future], timeout=0.001)
+        return future.result()
+
     async def until_idle(self):
         deadline = time.monotonic() + PATIENCE
         while self.inbox.info()["credit_bytes"] or self.outbox.info()["credit_bytes"]:
@@ -166,12 +174,15 @@ class Tester:
             for action_point in range(cancel_point + 2):
                 if self.chance.random() < share:
                     trial = Trial(self.chance, way, cancel_point, action_point)
-                    try:
-                        await asyncio.wait_for(check(name, self.chance.choice(self.links), trial), PATIENCE)
-                    except BaseException:
-                        print(f"{name}, by {way}, cancelled at {cancel_point}, other side at {action_point}")
-                        raise
-                    self.late[name] += trial.was_late
+                    await self.run_trial(name, check, self.chance.choice(self.links), trial)
+
+    async def run_trial(self, name, check, link, trial):
+        try:
+            await asyncio.wait_for(check(name, link, trial), PATIENCE)
+        except BaseException:
+            print(f"{name}, by {trial.way}, cancelled at {trial.cancel_point}, other side at {trial.action_point}")
+            raise
+        self.late[name] += trial.was_late
 
     async def channel(self, name, link, trial):
         out, sends, got = bytearray(ROOM), {}, []
@@ -239,7 +250,8 @@ class Tester:
             # A receive fails with its send if that is cancelled halfway.
             with contextlib.suppress(spinlane.Error):
                 receive = receives.pop() if receives else link.sender.recv(bytearray(ROOM))
-                got.append((await asyncio.gather(receive, last if got else asyncio.sleep(0)))[0].nbytes)
+                got.append((await link.while_polling(receive)).nbytes)
+        await last
         was_sent = trial.operation is not None and succeeded(trial.operation)
         assert got == [len(data), 4] or (got == [4] and not was_sent), f"got {got} for {number}"
 
@@ -249,7 +261,7 @@ class Tester:
         start = put.released if name == "released" else lambda: put
         await trial.run(start, lambda: gets.append(link.outbox.get(put.ticket)))
         await trial.finish()
-        was_put, got = await asyncio.gather(put, gets[0], return_exceptions=True)
+        was_put, got = await link.while_polling(asyncio.gather(put, gets[0], return_exceptions=True))
         assert isinstance(was_put, spinlane.Error) or number_in(bytes(got.data)) == number
 
     async def other_calls(self):
@@ -272,7 +284,7 @@ class Tester:
             "offer": lambda: link.inbox.offer(f"key {next(self.numbers)}", mine, [0], timeout=0.01),
             "pull": lambda: link.receiver.pull("kept", cache, [1], [2]),
             "renew": lambda: link.receiver.renew("kept", PATIENCE),
-            "release_lease": lambda: link.receiver.release_lease("absent"),
+            "release_lease": lambda: link.receiver.release_lease("absent", timeout=0.01),
             "copy_blocks": lambda: link.lane.copy_blocks(cache, cache, [2], [3]),
             "decline": lambda: link.inbox.decline(link.outbox.put(b"unwanted", timeout=0.01).ticket),
             "connect": lambda: link.inbox.connect("shm://spinlane-nobody-listens-here", timeout=0.01),
@@ -291,7 +303,7 @@ class Tester:
 
         for name in calls:
             for way, point in itertools.product(WAYS, range(POINTS)):
-                await asyncio.wait_for(check(name, link, Trial(self.chance, way, point, POINTS)), PATIENCE)
+                await self.run_trial(name, check, link, Trial(self.chance, way, point, POINTS))
         await link.receiver.pull("kept", cache, range(4), range(4))
         assert pulled == bytes(range(256)) and bytes((await client.call(0, b"still")).data) == b"still"
         await link.receiver.release_lease("kept")

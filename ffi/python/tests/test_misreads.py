@@ -10,6 +10,7 @@ from helpers import PATIENCE, fails
 import spinlane
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+GPU = pytest.mark.gpu
 
 MISMATCHES = [
     (torch.ones(2, dtype=torch.bfloat16), torch.float16, "is bfloat16, but `out` is float16"),
@@ -69,10 +70,26 @@ def test_plain_bytes_and_integers_of_the_same_width_hold_anything(pair, strict):
         assert pair.far.recv(out, strict=strict).wait().nbytes == 4
 
 
-def test_a_write_to_a_jax_array_warns(pair):
-    jnp = pytest.importorskip("jax.numpy")
+class LikeJax:
+    """For where JAX is not installed: it is from JAX's module, and its capsule does not say that it is read-only."""
+
+    __module__ = "jaxlib._jax"
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.mark.parametrize("device, is_real", [("cpu", False), ("cpu", True), pytest.param("cuda:0", True, marks=GPU)])
+def test_a_write_to_a_jax_array_warns(make_pair, monkeypatch, device, is_real):
     # With any dtype that the buffer protocol has, JAX itself says that a host array is read-only.
-    source, out = torch.ones(2, 8, dtype=torch.bfloat16), jnp.zeros((2, 8), "bfloat16")
+    pair, source = make_pair(device), torch.ones(2, 8, dtype=torch.bfloat16, device=device)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not is_real:
+        out = LikeJax(torch.zeros_like(source))
+    elif (jax := pytest.importorskip("jax")).default_backend() == "cpu" and device != "cpu":
+        pytest.skip("needs JAX with CUDA")
+    else:
+        out = jax.numpy.zeros((2, 8), "bfloat16", device=jax.devices(source.device.type)[0])
     lane, put = pair.lanes[1], pair.endpoints[0].put(source)
     caches = lane.register([source]), lane.register([out])
     pair.near.send(source)
@@ -127,6 +144,11 @@ def test_a_tensor_that_lies_outside_its_storage_is_refused(pair, serve_store, ma
             store.load({"layer.odd": {}})
 
 
+def test_a_tensor_whose_sign_is_deferred_is_refused(pair):
+    with fails("InvalidArgument", "resolve_neg"):
+        pair.near.send(torch.ones(1, dtype=torch.complex64).conj().imag)
+
+
 def test_a_subclass_with_memory_of_its_own_crosses(pair):
     class Marked(torch.Tensor):
         pass
@@ -179,3 +201,22 @@ def test_a_bare_cuda_is_the_current_device(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 61)
     with pytest.raises(spinlane.Error, match="61"):
         spinlane.Lane("cuda")
+
+
+def test_a_bare_cuda_asks_torch_and_a_numbered_one_does_not(monkeypatch):
+    def current_device():
+        raise LookupError("torch was asked")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", current_device)
+    for make in [
+        spinlane.Lane,
+        lambda device: spinlane.zeros(1, device=device),
+        lambda device: spinlane.zeros(1, pinned_for=device),
+        lambda device: spinlane.Store("/nonexistent/store", timeout=0, device=device),
+        lambda device: spinlane.serve_store("/nonexistent/store", device),
+    ]:
+        with pytest.raises(LookupError, match="torch was asked"):
+            make("cuda")
+        with pytest.raises(spinlane.Error):
+            make("cuda:61")

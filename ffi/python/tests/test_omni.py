@@ -505,7 +505,7 @@ def test_a_message_that_arrives_as_its_reader_is_cancelled_is_read_once(is_same_
             get = await receiver.get_async(put.metadata, out)
             task = asyncio.create_task(get.wait_for_completion())
             await asyncio.sleep(0)
-            get._operation.wait()
+            eventually(get._operation._ends_soon)
             if task.cancel():
                 break
             receiver = make("shm")

@@ -94,3 +94,10 @@ print(*{{line.split()[-1] for line in open("/proc/self/maps") if line.endswith("
     environment = {name: value for name, value in os.environ.items() if name != "SPINLANE_NIXL_LIB"}
     loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment, text=True)
     assert loaded.strip() == f"{tmp_path}/.nixl_cu{cuda}.mesonpy.libs/libnixl.so"
+
+
+def test_the_tests_get_ctrl_c_even_if_they_were_started_with_it_ignored():
+    code = "import conftest, signal; signal.raise_signal(signal.SIGINT)"
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-c", code]
+    ended = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert ended.stderr.endswith("KeyboardInterrupt\n")
