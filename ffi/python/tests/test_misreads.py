@@ -1,6 +1,7 @@
 """What would read or write the wrong thing warns, or is refused."""
 
 import asyncio
+import ctypes
 
 import numpy as np
 import pytest
@@ -168,20 +169,52 @@ def test_a_capsule_that_cannot_say_read_only_warns_unless_torch_asks(pair):
     spinlane.zeros(8).__dlpack__()
 
 
+class Managed:
+    """Says that an array lies in CUDA's managed memory."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return 13, 0
+
+    def __dlpack__(self, stream=None, **later):
+        return self.array.__dlpack__(**later)
+
+
 def test_managed_memory_needs_a_lane_with_a_gpu(pair):
-    class Managed:
-        def __dlpack_device__(self):
-            return 13, 0
-
-        def __dlpack__(self, stream=None, **later):
-            return np.zeros(4).__dlpack__(**later)
-
     with fails("InvalidArgument", "the lane's device is cpu"):
-        pair.near.send(Managed())
+        pair.near.send(Managed(np.zeros(4)))
 
 
 @pytest.mark.gpu
-def test_managed_memory_crosses(make_pair):
+def test_the_drivers_managed_memory_crosses(make_pair):
+    pair, driver, address = make_pair("cuda:0"), ctypes.CDLL("libcuda.so.1"), ctypes.POINTER(ctypes.c_int32)()
+    on_gpu, attach_global = torch.full((100_000,), 7, dtype=torch.int32, device="cuda:0"), 1
+    assert driver.cuMemAllocManaged(ctypes.byref(address), ctypes.c_size_t(on_gpu.nbytes), attach_global) == 0
+    array = np.ctypeslib.as_array(address, (100_000,))
+    pair.relay(on_gpu, Managed(array))
+    assert (array == 7).all()
+    array += 1
+    assert pair.relay(Managed(array), on_gpu).dtype == "int32" and bool((on_gpu == 8).all())
+    assert driver.cuMemFree_v2(address) == 0
+
+
+@pytest.mark.gpu
+def test_a_gpu_tensor_of_another_dtype_is_refused_or_warned_of(make_pair):
+    pair, source = make_pair("cuda:0"), torch.ones(100_000, dtype=torch.bfloat16, device="cuda:0")
+    out = torch.zeros_like(source, dtype=torch.float16)
+    pair.near.send(source)
+    with fails("Mismatch", "is bfloat16, but `out` is float16"):
+        pair.far.recv(out, strict=True).wait()
+    assert not out.any()
+    with pytest.warns(RuntimeWarning, match="is bfloat16, but `out` is float16"):
+        pair.far.recv(out).wait()
+    assert torch.equal(out.view(torch.bfloat16), source)
+
+
+@pytest.mark.gpu
+def test_cupys_managed_memory_crosses(make_pair):
     cupy = pytest.importorskip("cupy")
     pair = make_pair("cuda:0")
     source, out = (cupy.ndarray(100_000, "int32", cupy.cuda.malloc_managed(400_000)) for _ in range(2))
