@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from types import CoroutineType, GeneratorType
+from types import CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 from ._errors import Error
@@ -52,11 +52,24 @@ def _is_before_start(coroutine: object) -> bool:
     return isinstance(coroutine, GeneratorType) and inspect.getgeneratorstate(coroutine) == inspect.GEN_CREATED
 
 
+def _arguments_of(frame: FrameType) -> list[Any]:
+    """Those in `*args` and `**kwargs` count, since decorators pass them on. Other containers may be shared."""
+    arguments = dict(frame.f_locals)
+    if frame.f_code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        names = inspect.getargs(frame.f_code)
+        return [
+            *arguments.values(),
+            *arguments.get(names.varargs or "", ()),
+            *arguments.get(names.varkw or "", {}).values(),
+        ]
+    return list(arguments.values())
+
+
 def _operations_given_to(coroutine: Any) -> Iterator[Operation[Any]]:
     if not _is_before_start(coroutine):
         return
     frame = coroutine.cr_frame if isinstance(coroutine, CoroutineType) else coroutine.gi_frame
-    for argument in frame.f_locals.values():
+    for argument in _arguments_of(frame):
         if type(argument) is Operation:
             yield argument
         elif inspect.iscoroutine(argument) and argument is not coroutine:

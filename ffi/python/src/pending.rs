@@ -180,20 +180,19 @@ impl PendingOps {
     pub(crate) fn abandon(&mut self, token: usize, progress: &Arc<Progress>) -> Result<()> {
         let Some(outcome) = progress.outcome.get() else { return self.cancel(token, progress, Stage::Abandoned) };
         let (lane, mut payload) = (open(&mut self.lane)?, progress.payload());
-        match (&payload.undelivered, outcome.peer) {
+        payload.undelivered = match (payload.undelivered.take(), outcome.peer) {
             (Some(Undelivered::Message(read)), _) => {
-                let tensor = payload.tensor.as_deref().map(Tensor::share);
-                let undelivered = Some(self.reads.give_back(lane, read, outcome, tensor));
-                self.garbage.push(std::mem::replace(&mut *payload, Payload { undelivered, ..Payload::default() }).keep);
+                self.reads.give_back(lane, &read, outcome, payload.tensor.take().as_deref().map(Tensor::share));
+                Some(Undelivered::ReturnedMessage(read))
             }
-            (&Some(Undelivered::Peer(endpoint)), Some(peer)) => {
-                payload.undelivered = Some(Undelivered::ReturnedPeer(peer));
+            (Some(Undelivered::Peer(endpoint)), Some(peer)) => {
                 if let Some(next) = self.acceptors.give_back(endpoint, peer) {
                     self.record_accepted(next, endpoint, peer);
                 }
+                Some(Undelivered::ReturnedPeer(peer))
             }
-            _ => {}
-        }
+            (other, _) => other,
+        };
         drop(payload);
         self.advance_reads();
         self.drain()
@@ -202,14 +201,17 @@ impl PendingOps {
     /// Undoes `abandon` for a caller who asks for the result after all, unless another call has had it.
     pub(crate) fn reclaim(&mut self, progress: &Progress) -> Result<()> {
         let mut payload = progress.payload();
-        match payload.undelivered {
-            Some(Undelivered::ReturnedMessage(serial)) => payload.tensor = self.reads.reclaim(serial)?.map(Box::new),
-            Some(Undelivered::ReturnedPeer(peer)) if !self.acceptors.reclaim(peer) => {
+        match &mut payload.undelivered {
+            Some(Undelivered::ReturnedMessage(read)) => {
+                payload.tensor = self.reads.reclaim(self.lane.as_mut(), read)?.map(Box::new);
+            }
+            Some(Undelivered::ReturnedPeer(peer)) if !self.acceptors.reclaim(*peer) => {
                 return Err(Fault::passed_on().into());
             }
             _ => {}
         }
         payload.undelivered = None;
+        self.garbage.push(std::mem::take(&mut payload.keep));
         Ok(())
     }
 
@@ -350,6 +352,7 @@ impl PendingOps {
             return;
         }
         self.lane.iter_mut().for_each(|lane| self.reads.advance(lane));
+        self.reads.drop_excess_messages(|peer| self.acceptors.endpoint_of(peer).is_some());
         while let Some(EndedRead { token, outcome, payload, is_held }) = self.reads.pop_ended() {
             self.record(token, outcome, payload, is_held);
         }
@@ -363,8 +366,10 @@ impl PendingOps {
     /// Ends an operation, unless it has ended.
     fn record(&mut self, token: usize, outcome: Outcome, mut payload: Payload, is_held: bool) {
         let Some(pending) = self.pending.get_mut(token) else { return };
-        // Until the caller has seen the message, it may have to be saved from `out`.
-        if matches!(payload.undelivered, Some(Undelivered::Message(_))) && !matches!(pending.keep, KeepAlive::Nothing) {
+        // Until the caller has seen the message, it may have to be saved from `out`, or be put back there.
+        if matches!(payload.undelivered, Some(Undelivered::Message(_) | Undelivered::ReturnedMessage(_)))
+            && !matches!(pending.keep, KeepAlive::Nothing)
+        {
             payload.keep = std::mem::replace(&mut pending.keep, KeepAlive::Progress(pending.progress.clone()));
         }
         if payload.tensor.is_some() || payload.undelivered.is_some() {

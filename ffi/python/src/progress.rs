@@ -41,8 +41,8 @@ impl Outcome {
 pub(crate) enum Undelivered {
     Message(Box<Read>),
     Peer(Endpoint),
-    /// It has been given back by the read with this serial number, which may still reclaim it.
-    ReturnedMessage(u64),
+    /// It has been given back by this read, which may still reclaim it.
+    ReturnedMessage(Box<Read>),
     ReturnedPeer(Peer),
 }
 

@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Operation, Peer, Sender, Ticket};
+use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Operation, Options, Peer, Sender, Stream, Ticket};
 
 use crate::allocation::message_buffer;
 use crate::element::Element;
@@ -103,6 +103,14 @@ pub(crate) enum Stage {
     Abandoned,
 }
 
+/// A read's wait for its stream, before a message that was given back is copied into its `out`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fence {
+    NotStarted,
+    InFlight,
+    Passed,
+}
+
 pub(crate) struct Read {
     pub(crate) source: Source,
     pub(crate) sink: Sink,
@@ -115,6 +123,7 @@ pub(crate) struct Read {
     pub(crate) out: Option<Buffer>,
     /// The engine has it with no room, so that `TooSmall` will describe the message and leave it.
     pub(crate) is_probing: bool,
+    pub(crate) fence: Fence,
     /// Its handle, while the engine has it.
     pub(crate) operation: Option<Operation>,
 }
@@ -131,6 +140,7 @@ impl Read {
             serial: 0,
             out,
             is_probing: false,
+            fence: Fence::NotStarted,
             operation: None,
         })
     }
@@ -169,11 +179,26 @@ impl Read {
         Ok(())
     }
 
+    /// The stream that may still use `out`. An ordered read cannot come back to it later.
+    pub(crate) fn stream_to_fence(&self) -> Option<Stream> {
+        self.settings
+            .stream()
+            .filter(|_| self.out.is_some() && self.fence != Fence::Passed && !self.settings.is_ordered())
+    }
+
+    /// Later reads wait for it meanwhile, as for one that is recalled.
+    pub(crate) fn start_fence(&mut self, lane: &mut Lane, token: u64, stream: Stream) -> Result<()> {
+        self.operation = Some(lane.fence(token, stream, &self.with_time_left(Options::new()))?);
+        (self.stage, self.fence) = (Stage::Recalled, Fence::InFlight);
+        Ok(())
+    }
+
+    pub(crate) fn with_time_left(&self, options: Options) -> Options {
+        self.deadline.map_or(options, |deadline| options.timeout(deadline.saturating_duration_since(Instant::now())))
+    }
+
     fn call_engine(&mut self, lane: &mut Lane, token: u64, len: Option<usize>) -> Result<Operation> {
-        let options = match self.deadline {
-            Some(deadline) => self.settings.options().timeout(deadline.saturating_duration_since(Instant::now())),
-            None => self.settings.options(),
-        };
+        let options = self.with_time_left(self.settings.options());
         self.is_probing = len.is_none() && self.has_two_steps();
         let mut buffer = |len| match self.out.take_if(|_| !self.is_probing) {
             Some(out) => Ok(out),

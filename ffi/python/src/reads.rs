@@ -8,12 +8,12 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Loan};
+use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Loan, Peer};
 
 use crate::allocation::trim;
 use crate::errors::{Failure, Fault, Result};
 use crate::progress::{Outcome, Payload, Undelivered};
-use crate::read::{Obstacle, Read, Sink, Source, Stage};
+use crate::read::{Fence, Obstacle, Read, Sink, Source, Stage};
 use crate::tensor::{Tensor, info_or_bytes};
 use crate::unclaimed::{Message, Unclaimed};
 
@@ -111,7 +111,10 @@ impl Reads {
 
     fn launch(&mut self, lane: &mut Lane, token: usize, mut read: Box<Read>) -> Result<()> {
         read.stage = Stage::Submitted;
-        if let Some((outcome, tensor)) = self.unclaimed.serve(lane, &mut read) {
+        if let Some(stream) = read.stream_to_fence().filter(|_| self.unclaimed.has_one_for(&read)) {
+            read.start_fence(lane, token as u64, stream)?;
+            self.insert(token, read);
+        } else if let Some((outcome, tensor)) = self.unclaimed.serve(lane, &mut read) {
             self.end(lane, token, read, outcome, tensor, false);
         } else {
             read.submit(lane, token as u64, None)?;
@@ -136,7 +139,8 @@ impl Reads {
                 self.give_back(lane, &read, &outcome, tensor);
                 outcome.failure = Some(refusal);
             } else if read.stage == Stage::Abandoned {
-                payload.undelivered = Some(self.give_back(lane, &read, &outcome, tensor));
+                self.give_back(lane, &read, &outcome, tensor);
+                payload.undelivered = Some(Undelivered::ReturnedMessage(read));
             } else {
                 (payload.tensor, payload.undelivered) = (tensor.map(Box::new), Some(Undelivered::Message(read)));
             }
@@ -148,25 +152,33 @@ impl Reads {
         self.ended.push(EndedRead { token, outcome: Outcome::failed(fault), payload: Payload::default(), is_held });
     }
 
-    /// Keeps the message of a successful read for the next, and returns how the first can reclaim it.
-    pub(crate) fn give_back(
-        &mut self,
-        lane: &mut Lane,
-        read: &Read,
-        outcome: &Outcome,
-        tensor: Option<Tensor>,
-    ) -> Undelivered {
+    /// Keeps the message of a successful read for the next.
+    pub(crate) fn give_back(&mut self, lane: &mut Lane, read: &Read, outcome: &Outcome, tensor: Option<Tensor>) {
         Message::save(lane, read, outcome, tensor).into_iter().for_each(|message| self.unclaimed.insert(message));
         let source = read.source.narrowed_to(outcome.peer);
         if !source.is_ticket() && !self.to_recall_for.iter().any(|other| other.overlaps(&source)) {
             self.to_recall_for.push(source);
         }
         self.may_advance = true;
-        Undelivered::ReturnedMessage(read.serial)
     }
 
-    pub(crate) fn reclaim(&mut self, serial: u64) -> Result<Option<Tensor>> {
-        self.unclaimed.reclaim(serial)
+    pub(crate) fn reclaim(&mut self, lane: Option<&mut Lane>, read: &mut Read) -> Result<Option<Tensor>> {
+        self.unclaimed.reclaim(lane, read)
+    }
+
+    pub(crate) fn drop_excess_messages(&mut self, is_connected: impl Fn(Peer) -> bool) {
+        self.unclaimed.drop_excess(is_connected);
+    }
+
+    /// The stream of a read is done with its `out`, so a message that was given back may be copied there.
+    fn on_fence_ended(&mut self, token: usize, mut read: Box<Read>, failure: Option<Fault>, is_held: bool) {
+        match failure.or_else(|| (read.stage != Stage::Recalled).then(|| ErrorKind::Cancelled.into())) {
+            Some(fault) => self.fail(token, fault, is_held),
+            None => {
+                (read.stage, read.operation, read.fence) = (Stage::Queued, None, Fence::Passed);
+                self.insert(token, read);
+            }
+        }
     }
 
     pub(crate) fn on_completion(
@@ -178,6 +190,9 @@ impl Reads {
         is_held: bool,
     ) {
         let Some(mut read) = self.remove(token) else { return };
+        if read.fence == Fence::InFlight {
+            return self.on_fence_ended(token, read, outcome.failure, is_held);
+        }
         let buffer = read.on_returned(buffer).filter(|_| read.sink == Sink::New && outcome.failure.is_none());
         let info = || info_or_bytes(outcome.info, outcome.len).ok();
         let tensor = match (loan, buffer) {
@@ -186,9 +201,10 @@ impl Reads {
             _ => None,
         };
         let is_live = read.stage == Stage::Submitted;
-        if read.stage == Stage::Recalled
-            || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_from(&read.source)
-        {
+        let must_make_way = read.stage == Stage::Recalled
+            || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_for(&read);
+        // What a skip has discarded cannot be given back.
+        if must_make_way && !(read.sink == Sink::Discard && outcome.failure.is_none()) {
             if outcome.failure.is_none() {
                 self.give_back(lane, &read, &outcome, tensor);
             }
@@ -248,19 +264,19 @@ impl Reads {
         }
     }
 
-    /// Says whether a read of this source is recalled now. It is one at a time, since a cancel fails
-    /// a message that is halfway.
+    /// Says whether a read of this source is recalled now. It is one at a time, the oldest first.
     fn recall_for(&mut self, lane: &mut Lane, source: &Source) -> bool {
         let reads = self.by_token.iter().enumerate().filter_map(|(token, read)| Some((token, read.as_ref()?)));
         let reads = reads.filter(|(_, read)| read.source.overlaps(source) && !read.settings.is_ordered());
         let live = reads.filter(|(_, read)| matches!(read.stage, Stage::Recalled | Stage::Submitted));
         let first = live.min_by_key(|(_, read)| (read.stage == Stage::Submitted, read.serial));
+        let first = first.filter(|(_, read)| read.stage == Stage::Recalled || self.unclaimed.has_one_for(read));
         let Some((token, stage)) = first.map(|(token, read)| (token, read.stage)) else { return false };
         if stage == Stage::Submitted
             && let Some(mut read) = self.remove(token)
         {
             // A lane that cannot cancel is broken, which its next poll reports.
-            let _ = read.operation.map(|operation| lane.cancel(operation));
+            let _ = read.operation.map(|operation| lane.recall(operation));
             read.stage = Stage::Recalled;
             self.insert(token, read);
         }

@@ -1,5 +1,6 @@
 //! Sharing one lane between threads and event loops. Nobody sleeps while holding its lock.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
@@ -157,12 +158,13 @@ impl Waiter<'_> {
     fn wait_a_while(&mut self, interval: Option<Duration>) -> Result<()> {
         // A signal's handler may have forked.
         check_process(self.shared.lineage)?;
-        let result = self.take_turns(interval.map(|interval| Instant::now() + interval));
-        // Another thread must watch while this one waits for the GIL, or runs a signal's handler.
+        let result =
+            catch_unwind(AssertUnwindSafe(|| self.take_turns(interval.map(|interval| Instant::now() + interval))));
+        // Another thread must watch while this one waits for the GIL, runs a signal's handler, or panics.
         if self.has_slept {
             self.shared.ops.lock().unwrap_or_else(PoisonError::into_inner).sleepers.remove_thread();
         }
-        result
+        result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     fn take_turns(&mut self, end: Option<Instant>) -> Result<()> {

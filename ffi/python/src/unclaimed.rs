@@ -5,17 +5,17 @@
 
 use std::collections::VecDeque;
 
-use spinlane::{Buffer, Device, Endpoint, ErrorKind, Lane, Options, Path};
+use spinlane::{Buffer, Device, Endpoint, ErrorKind, Lane, Options, Path, Peer};
 
 use crate::errors::{Fault, Result};
 use crate::progress::Outcome;
-use crate::read::{Read, Sink, Source};
+use crate::read::{Fence, Read, Sink, Source};
 use crate::tensor::{Owner, Tensor, info_or_bytes};
 
-/// A channel's messages go with its next reads, but nobody may ever ask for a ticket again. Past
-/// either limit the oldest ticket's message is dropped, though never the only one.
-const MAX_TICKETS: usize = 1024;
-const MAX_TICKET_BYTES: usize = 256 << 20;
+/// Nobody may ever ask again for a ticket, or for a message of a peer that has left. Past either limit
+/// the oldest of such a kind is dropped, though never the only one.
+const MAX_ORPHANS: usize = 1024;
+const MAX_ORPHAN_BYTES: usize = 256 << 20;
 
 enum Content {
     Bytes(Buffer),
@@ -31,8 +31,8 @@ pub(crate) struct Message {
     content: Content,
     /// Where the read had the bytes, which is where a borrow gets them.
     device: Device,
-    /// The serial number and the sink of the read that gave it back.
-    taken_by: (u64, Sink),
+    /// The serial number of the read that gave it back.
+    taken_by: u64,
 }
 
 impl Message {
@@ -71,7 +71,7 @@ impl Message {
             None => Content::Discarded,
         };
         let (source, outcome) = (read.source.narrowed_to(outcome.peer), outcome.clone());
-        is_intact.then_some(Self { source, outcome, content, device, taken_by: (read.serial, read.sink) })
+        is_intact.then_some(Self { source, outcome, content, device, taken_by: read.serial })
     }
 
     /// Why this read must leave the message, if it must.
@@ -88,11 +88,11 @@ impl Message {
     }
 
     /// Does what can fail of a delivery. After it, `into_result` has the bytes where it needs them.
-    fn copy_for(&mut self, lane: &mut Lane, read: &mut Read) -> Result<()> {
+    fn copy_for(&mut self, lane: Option<&mut Lane>, read: &mut Read, options: &Options) -> Result<()> {
         let Content::Bytes(bytes) = &mut self.content else { return Ok(()) };
         if let Some(out) = &mut read.out {
-            if let Some(stream) = read.settings.stream() {
-                lane.fence_blocking(stream, &Options::new())?;
+            if let (Some(stream), Some(lane)) = (read.settings.stream().filter(|_| read.fence != Fence::Passed), lane) {
+                lane.fence_blocking(stream, options)?;
             }
             out.write(0, &bytes.as_slice().unwrap_or_default()[..self.outcome.len])?;
         } else if read.sink == Sink::Borrow {
@@ -131,6 +131,7 @@ impl Message {
 pub(crate) struct Unclaimed {
     of_channels: VecDeque<Message>,
     of_tickets: VecDeque<Message>,
+    has_grown: bool,
 }
 
 impl Unclaimed {
@@ -139,18 +140,24 @@ impl Unclaimed {
     }
 
     pub(crate) fn insert(&mut self, message: Message) {
-        let (is_ticket, list) = (message.source.is_ticket(), self.list_for(&message.source));
+        self.has_grown = true;
+        let list = self.list_for(&message.source);
         list.insert(list.partition_point(|other| other.outcome.arrival < message.outcome.arrival), message);
-        while is_ticket && self.has_too_many_tickets() {
-            if let Some(Message { outcome, .. }) = self.of_tickets.pop_front() {
-                tracing::warn!(bytes = outcome.len, "dropped a ticket's message that only a cancelled read asked for");
-            }
+    }
+
+    pub(crate) fn drop_excess(&mut self, is_connected: impl Fn(Peer) -> bool) {
+        if std::mem::take(&mut self.has_grown) {
+            let has_left = |source: &Source| matches!(*source, Source::Peer(peer, _) if !is_connected(peer));
+            drop_oldest(&mut self.of_channels, has_left, "a departed peer's");
+            drop_oldest(&mut self.of_tickets, |_| true, "a ticket's");
         }
     }
 
-    fn has_too_many_tickets(&self) -> bool {
-        let (count, bytes) = (self.of_tickets.len(), self.of_tickets.iter().map(|message| message.outcome.len));
-        count > MAX_TICKETS || (count > 1 && bytes.sum::<usize>() > MAX_TICKET_BYTES)
+    /// Whether [`serve`](Self::serve) would end this read.
+    pub(crate) fn has_one_for(&self, read: &Read) -> bool {
+        let list = if read.source.is_ticket() { &self.of_tickets } else { &self.of_channels };
+        let suits = |message: &Message| read.sink == Sink::Discard || !matches!(message.content, Content::Discarded);
+        list.iter().any(|message| message.source.overlaps(&read.source) && suits(message))
     }
 
     pub(crate) fn has_one_from(&self, source: &Source) -> bool {
@@ -168,8 +175,10 @@ impl Unclaimed {
             }
             list.remove(position);
         };
-        let message = &mut list[position];
-        if let Some(fault) = message.refusal(read).or_else(|| message.copy_for(lane, read).err().map(Fault::from)) {
+        let (message, options) = (&mut list[position], read.with_time_left(Options::new()));
+        if let Some(fault) =
+            message.refusal(read).or_else(|| message.copy_for(Some(lane), read, &options).err().map(Fault::from))
+        {
             return Some((Outcome { failure: Some(fault), ..message.outcome.clone() }, None));
         }
         // If this read is abandoned too, the message must go back as what it was.
@@ -177,14 +186,14 @@ impl Unclaimed {
         Some(list.remove(position)?.into_result(read.sink))
     }
 
-    /// Returns a message to the read that gave it back, as that read's `data`, unless another read
-    /// has had it since.
-    pub(crate) fn reclaim(&mut self, serial: u64) -> Result<Option<Tensor>> {
+    /// Returns a message to the read that gave it back, unless another read has had it since. Its
+    /// `out` is filled again, since the caller was free to use that meanwhile.
+    pub(crate) fn reclaim(&mut self, lane: Option<&mut Lane>, read: &mut Read) -> Result<Option<Tensor>> {
         for list in [&mut self.of_channels, &mut self.of_tickets] {
-            let Some(position) = list.iter().position(|message| message.taken_by.0 == serial) else { continue };
-            let (_, sink) = list[position].taken_by;
-            list[position].move_to_device()?;
-            return match list.remove(position).map(|message| message.into_result(sink)).unwrap_or_default() {
+            let Some(position) = list.iter().position(|message| message.taken_by == read.serial) else { continue };
+            read.fence = Fence::NotStarted;
+            list[position].copy_for(lane, read, &Options::new())?;
+            return match list.remove(position).map(|message| message.into_result(read.sink)).unwrap_or_default() {
                 (Outcome { failure: Some(fault), .. }, _) => Err(fault.into()),
                 (_, tensor) => Ok(tensor),
             };
@@ -197,4 +206,18 @@ impl Unclaimed {
             list.retain(|message| message.source.endpoint() != Some(endpoint));
         }
     }
+}
+
+/// Keeps a list's orphans within the limits.
+fn drop_oldest(list: &mut VecDeque<Message>, is_orphan: impl Fn(&Source) -> bool, whose: &str) {
+    let lens = list.iter().filter(|message| is_orphan(&message.source)).map(|message| message.outcome.len);
+    let (mut count, mut bytes) = lens.fold((0, 0), |(count, bytes), len| (count + 1, bytes + len));
+    list.retain(|Message { source, outcome, .. }| {
+        let is_dropped = is_orphan(source) && (count > MAX_ORPHANS || (count > 1 && bytes > MAX_ORPHAN_BYTES));
+        if is_dropped {
+            (count, bytes) = (count - 1, bytes - outcome.len);
+            tracing::warn!(bytes = outcome.len, "dropped {whose} message that only a cancelled read asked for");
+        }
+        !is_dropped
+    });
 }

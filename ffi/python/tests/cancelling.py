@@ -48,10 +48,15 @@ async def await_argument(operation):
     return await operation
 
 
+async def decorated(*arguments):
+    return await await_argument(*arguments)
+
+
 # Each turns a function that starts an operation into a future.
 WAYS = {
     "await": lambda start: asyncio.create_task(start_and_await(start)),
     "argument": lambda start: asyncio.create_task(await_argument(start())),
+    "decorated": lambda start: asyncio.create_task(decorated(start())),
     "ensure_future": lambda start: asyncio.ensure_future(start()),
     "gather": lambda start: asyncio.gather(start()),
     "wait_for": lambda start: asyncio.create_task(asyncio.wait_for(start(), PATIENCE)),

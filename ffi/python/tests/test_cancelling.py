@@ -73,6 +73,34 @@ def test_a_cancelled_operation_keeps_its_result_until_another_read_takes_it(pair
         passed_on.wait()
 
 
+def test_a_result_that_is_asked_for_after_all_is_in_its_out(pair):
+    out = bytearray(5)
+    kept = take_and_cancel(pair, pair.far.recv(out), b"first")
+    out[:] = b"other"
+    assert kept.wait().len == 5 and out == b"first"
+
+
+def test_a_skip_behind_a_cancelled_read_discards_one_message(pair):
+    async def main():
+        cancelled, skip = pair.far.recv(bytearray(3)), pair.far.skip()
+        await cancel_too_late(cancelled, lambda: [pair.near.send(word) for word in (b"one", b"two", b"six")])
+        await skip
+        return [bytes((await pair.far.recv(timeout=PATIENCE)).data) for _ in range(2)]
+
+    assert asyncio.run(main()) in ([b"one", b"six"], [b"two", b"six"])
+
+
+def test_a_message_that_comes_back_does_not_fail_the_next_one_halfway(pair):
+    async def main():
+        long, outs = b"x" * (200 << 20), [bytearray(200 << 20) for _ in range(2)]
+        cancelled, waiting, sends = pair.far.recv(bytearray(3)), pair.far.recv(outs[0]), []
+        await cancel_too_late(cancelled, lambda: sends.extend(pair.near.send(message) for message in (b"one", long)))
+        first, second, *_ = await asyncio.gather(waiting, pair.far.recv(outs[1]), *sends)
+        assert (first.len, outs[0][:3], second.len) == (3, b"one", len(long)) and outs[1] == long
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
 def test_a_read_that_waits_already_gets_the_message_that_comes_back(pair):
     async def main():
         first, second = bytearray(3), bytearray(3)
