@@ -68,7 +68,7 @@ def _arguments_of(frame: FrameType) -> list[Any]:
 def _operations_given_to(coroutine: Any) -> Iterator[Operation[Any]]:
     if not _is_before_start(coroutine):
         return
-    frame = coroutine.cr_frame if isinstance(coroutine, CoroutineType) else coroutine.gi_frame
+    frame: Any = coroutine.cr_frame if isinstance(coroutine, CoroutineType) else coroutine.gi_frame
     for argument in _arguments_of(frame):
         if type(argument) is Operation:
             yield argument
