@@ -36,6 +36,38 @@ fn an_endpoint_hears_again_after_a_shortage_of_descriptors() {
     }
 }
 
+/// UCX chooses its protocols with an endpoint's first peer, so each round has a new endpoint.
+#[test]
+fn a_shortage_during_an_endpoints_first_connection_passes() {
+    for (spare, is_caller_short) in [1usize, 2, 3].into_iter().flat_map(|spare| [(spare, false), (spare, true)]) {
+        let mut healthy = Host::any().open(Driver::Worker);
+        let arguments = (spare, is_caller_short, healthy.address.clone());
+        let mut child = Child::spawn(arguments, |parent, (spare, is_caller_short, address)| {
+            let mut node = Host::any().open(Driver::Worker);
+            let taken = exhaust_descriptors(spare);
+            parent.tell(node.address.clone());
+            if is_caller_short {
+                try_briefly(&mut node, &address);
+            }
+            parent.hear::<()>();
+            drop(taken);
+            let peer = node.connect(&address);
+            node.send_payload(peer, 1, 5000);
+        });
+        let address: String = child.hear();
+        if !is_caller_short {
+            try_briefly(&mut Host::any().open(Driver::Worker), &address);
+        }
+        child.tell(());
+        healthy.expect_payload(healthy.endpoint, 1, 5000);
+        child.finish();
+    }
+}
+
+fn try_briefly(node: &mut Node, address: &str) {
+    drop(node.lane.connect_blocking(node.endpoint, address, &Options::new().timeout(Duration::from_millis(500))));
+}
+
 #[test]
 fn a_connect_waits_out_its_listeners_shortage() {
     let mut listener = Child::spawn((), |parent, ()| {

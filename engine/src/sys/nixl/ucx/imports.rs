@@ -4,8 +4,16 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{mem, slice};
 
-/// The address of the function that stands in for an import, if one does.
-pub(super) type StandIn = fn(name: &[u8]) -> Option<usize>;
+/// A function that stands in for an import.
+pub(super) struct Wrapper {
+    pub(super) address: usize,
+    /// The C library's function.
+    pub(super) original: usize,
+    /// Gets the address of an earlier wrapper, such as that of another copy of spinlane, which must still be called.
+    pub(super) earlier: &'static AtomicUsize,
+}
+
+pub(super) type StandIn = fn(name: &[u8]) -> Option<Wrapper>;
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -80,6 +88,7 @@ unsafe fn redirect(library: &libc::dl_phdr_info, stand_in: StandIn) -> Option<us
             |tag| dynamic.iter().take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag).map(|entry| entry[1]);
         let address = |tag| value(tag).filter(|&address| address >= base);
         let (symbols, names) = (address(DT_SYMTAB)? as *const libc::Elf64_Sym, address(DT_STRTAB)? as *const c_char);
+        let end = base + headers.iter().map(|header| (header.p_vaddr + header.p_memsz) as usize).max()?;
         let page = rustix::param::page_size();
         let sealed = segment(libc::PT_GNU_RELRO).map_or(0..0, |(start, len)| start / page..(start + len) / page);
 
@@ -93,8 +102,14 @@ unsafe fn redirect(library: &libc::dl_phdr_info, stand_in: StandIn) -> Option<us
                     !sealed.contains(&(slot / page)) || libc::mprotect((slot / page * page) as _, page, access) == 0
                 };
                 if allow(libc::PROT_READ | libc::PROT_WRITE) {
-                    // Relaxed: another thread may call the old function or the new.
-                    AtomicUsize::from_ptr(slot as *mut usize).store(wrapper, Ordering::Relaxed);
+                    let entry = AtomicUsize::from_ptr(slot as *mut usize);
+                    let old = entry.load(Ordering::Relaxed);
+                    // An address within the library is the loader's stub for an import that is not bound yet.
+                    if ![0, wrapper.address, wrapper.original].contains(&old) && !(base..end).contains(&old) {
+                        wrapper.earlier.store(old, Ordering::Relaxed);
+                    }
+                    // Release: another thread may call the old function or the new, and the new one finds the old.
+                    entry.store(wrapper.address, Ordering::Release);
                     allow(libc::PROT_READ);
                     redirected += 1;
                 }

@@ -3,7 +3,8 @@
 //! - UCX answers a read by sending the bytes, and aborts if that send fails. It does cope with a full
 //!   socket, and with a broken one that it finds while polling. So a broken socket is reported as full
 //!   for a while.
-//! - It closes its listener for good when `accept` lacks a descriptor. So that is reported as "nobody yet".
+//! - It closes its listener for good when `accept` lacks a descriptor. So that is reported as "nobody yet",
+//!   and so is a connection that would leave it too few to go on with.
 //! - Its sockets stay open in a child process, which keeps a dead parent alive in the eyes of its peers.
 //!   So they close at `exec` and at `fork`.
 //!
@@ -12,10 +13,14 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use spinlane_ring::fork::NoFork;
+
+use super::imports::Wrapper;
+use crate::sys::nixl::obstacles::check_descriptors_to_choose_protocols;
 
 /// Some of UCX's loops send until they get an answer, so they must get the truth in the end.
 const HIDDEN_FAILURES: u32 = 16;
@@ -61,13 +66,32 @@ impl Drop for OwnCall {
     }
 }
 
-pub(super) fn wrapper_of(import: &[u8]) -> Option<usize> {
-    match import {
-        b"socket" => Some(socket as *const () as usize),
-        b"accept" => Some(accept as *const () as usize),
-        b"send" => Some(send as *const () as usize),
-        b"sendmsg" => Some(sendmsg as *const () as usize),
-        _ => None,
+/// For each call, the wrapper that was there before ours, or zero.
+static EARLIER_SOCKET: AtomicUsize = AtomicUsize::new(0);
+static EARLIER_ACCEPT: AtomicUsize = AtomicUsize::new(0);
+static EARLIER_SEND: AtomicUsize = AtomicUsize::new(0);
+static EARLIER_SENDMSG: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) fn wrapper_of(import: &[u8]) -> Option<Wrapper> {
+    let (address, original, earlier) = match import {
+        b"socket" => (socket as *const (), libc::socket as *const (), &EARLIER_SOCKET),
+        b"accept" => (accept as *const (), libc::accept as *const (), &EARLIER_ACCEPT),
+        b"send" => (send as *const (), libc::send as *const (), &EARLIER_SEND),
+        b"sendmsg" => (sendmsg as *const (), libc::sendmsg as *const (), &EARLIER_SENDMSG),
+        _ => return None,
+    };
+    Some(Wrapper { address: address as usize, original: original as usize, earlier })
+}
+
+/// The function that a wrapper passes its call on to.
+///
+/// # Safety
+/// `F` is the type of a pointer to the function that `earlier` is for.
+unsafe fn next<F>(earlier: &AtomicUsize, original: F) -> F {
+    match earlier.load(Ordering::Relaxed) {
+        0 => original,
+        // SAFETY: the address was in the slot of that function's import.
+        address => unsafe { std::mem::transmute_copy(&address) },
     }
 }
 
@@ -122,8 +146,9 @@ extern "C" fn close_in_child() {
 }
 
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    // SAFETY: the call takes no pointer.
-    let open = |kind| unsafe { libc::socket(domain, kind, protocol) };
+    type Call = unsafe extern "C" fn(c_int, c_int, c_int) -> c_int;
+    // SAFETY: the type is that of `socket`, which takes no pointer.
+    let open = |kind| unsafe { next::<Call>(&EARLIER_SOCKET, libc::socket)(domain, kind, protocol) };
     if IS_IN_OWN_CALL.get() {
         open_own(|| open(kind | libc::SOCK_CLOEXEC)).unwrap_or_else(fail_with)
     } else {
@@ -132,13 +157,15 @@ extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
 }
 
 unsafe extern "C" fn accept(listener: c_int, address: *mut libc::sockaddr, len: *mut libc::socklen_t) -> c_int {
-    // SAFETY: the arguments are passed on as they came.
-    let accept = |flags| unsafe { libc::accept4(listener, address, len, flags) };
+    type Call = unsafe extern "C" fn(c_int, *mut libc::sockaddr, *mut libc::socklen_t) -> c_int;
     if own_inode(listener).is_none() {
-        return accept(0);
+        // SAFETY: the type is that of `accept`, and the arguments are passed on as they came.
+        return unsafe { next::<Call>(&EARLIER_ACCEPT, libc::accept)(listener, address, len) };
     }
-    // UCX's listeners do not block.
-    open_own(|| accept(libc::SOCK_CLOEXEC)).unwrap_or_else(|cause| {
+    // SAFETY: the arguments are passed on as they came. UCX's listeners do not block.
+    let accept = || unsafe { libc::accept4(listener, address, len, libc::SOCK_CLOEXEC) };
+    let has_room = check_descriptors_to_choose_protocols().map_err(|_| libc::EMFILE);
+    has_room.and_then(|()| open_own(accept)).unwrap_or_else(|cause| {
         if !SHORTAGE.contains(&cause) {
             return fail_with(cause);
         }
@@ -148,13 +175,15 @@ unsafe extern "C" fn accept(listener: c_int, address: *mut libc::sockaddr, len: 
 }
 
 unsafe extern "C" fn send(socket: c_int, bytes: *const c_void, len: usize, flags: c_int) -> isize {
-    // SAFETY: the arguments are passed on as they came.
-    hide_broken_connection(socket, unsafe { libc::send(socket, bytes, len, flags) })
+    type Call = unsafe extern "C" fn(c_int, *const c_void, usize, c_int) -> isize;
+    // SAFETY: the type is that of `send`, and the arguments are passed on as they came.
+    hide_broken_connection(socket, unsafe { next::<Call>(&EARLIER_SEND, libc::send)(socket, bytes, len, flags) })
 }
 
 unsafe extern "C" fn sendmsg(socket: c_int, message: *const libc::msghdr, flags: c_int) -> isize {
-    // SAFETY: as above.
-    hide_broken_connection(socket, unsafe { libc::sendmsg(socket, message, flags) })
+    type Call = unsafe extern "C" fn(c_int, *const libc::msghdr, c_int) -> isize;
+    // SAFETY: as above, for `sendmsg`.
+    hide_broken_connection(socket, unsafe { next::<Call>(&EARLIER_SENDMSG, libc::sendmsg)(socket, message, flags) })
 }
 
 #[inline]
