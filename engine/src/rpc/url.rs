@@ -8,12 +8,11 @@ use crate::error::{Error, Result};
 use crate::memory::parse_size;
 use crate::net::HostPort;
 use crate::sys::socket::Location;
+use crate::sys::socket::MAX_PATH_BYTES;
 use crate::sys::verbs::RdmaOptions;
 
 const OPTIONS: &str = "bind, max_req, max_resp, dev, dev_port, gid, tclass and sl";
 const NAME_PREFIX: &str = "spinlane-rpc/";
-/// What `sockaddr_un` has room for.
-const MAX_PATH_BYTES: usize = 107;
 
 /// What carries a connection's calls. The numbers are those of the handshake, and never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

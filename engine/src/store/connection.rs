@@ -16,6 +16,7 @@ use super::limits::{MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, check_len, quoted};
 use super::wire::{ErrorResponse, ExportAllocationRequest, StoreMessage, StoreRequest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::poll::wait_for;
+use crate::sys::socket::MAX_PATH_BYTES;
 use crate::sys::socket::{Location, Socket};
 use crate::sys::{duration_ns, now_ns};
 
@@ -26,8 +27,6 @@ pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_GRACE: Duration = Duration::from_secs(2);
 /// How often a waiting client looks at the clock, and asks whether it is cancelled.
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
-/// What `sockaddr_un` holds, less the zero that other clients end it with.
-const MAX_PATH_BYTES: usize = 107;
 
 /// Makes a socket's path absolute where that fits, so that it outlasts a change of directory.
 pub(super) fn socket_path(path: &Path) -> Result<PathBuf> {

@@ -15,6 +15,9 @@ use rustix::net::{
 use rustix::process::{Pid, test_kill_process};
 use spinlane_ring::fork::{Fd, Lineage, NoFork};
 
+/// The longest path, or abstract name, of a Unix socket.
+pub(crate) const MAX_PATH_BYTES: usize = 107;
+
 /// The most descriptors that ride on one packet.
 const MAX_FDS: usize = 8;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);

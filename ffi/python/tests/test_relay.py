@@ -93,6 +93,9 @@ def test_failures_are_ordinary_exceptions(pair):
 def test_operations_that_nobody_waits_for_give_their_slots_back():
     with spinlane.Lane(max_operations=4) as lane:
         outbox, inbox = lane.open(), lane.open()
+        # A put ends only once its owner, too, has seen the connection.
+        inbox.connect(outbox.address).wait()
+        outbox.accept().wait()
         for _ in range(100):
             inbox.get(outbox.put(b"x").ticket).wait()
         assert lane.stats()["failed"] == 0

@@ -10,13 +10,12 @@ use crate::error::{Error, Result};
 use crate::net::HostPort;
 use crate::ops::limits::MAX_ADDRESS_BYTES;
 use crate::sys::socket::Location;
+use crate::sys::socket::MAX_PATH_BYTES;
 
 const SHM: &str = "shm://";
 const NIXL: &str = "nixl://";
 const AUTO: &str = "auto://";
 const NAME_PREFIX: &str = "spinlane/";
-/// What `sockaddr_un` has room for.
-const MAX_PATH_BYTES: usize = 107;
 const MAX_NAME_BYTES: usize = MAX_PATH_BYTES - NAME_PREFIX.len();
 
 /// A checked address: `shm://NAME`, an abstract socket; `shm:///PATH`, a socket file; or
