@@ -134,7 +134,7 @@ impl Action {
     pub(crate) fn service(&self) -> Service {
         match self {
             Self::Copy(_) | Self::Fence => Service::Blocks,
-            Self::Dial { .. } | Self::Call { .. } => Service::Rpc,
+            Self::RpcConnect { .. } | Self::Call { .. } => Service::Rpc,
             _ => Service::Relay,
         }
     }

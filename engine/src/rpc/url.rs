@@ -92,8 +92,15 @@ impl Url {
             _ => HostPort::parse(place.trim_end_matches('/')).map(|HostPort { host, port }| (host, port))?,
         };
         let rdma = RdmaOptions::default();
-        let mut url =
-            Self { backend, place: place.into(), port, bind: None, request_bytes: None, reply_bytes: None, rdma };
+        let mut url = Self {
+            backend,
+            host_or_name: place.into(),
+            port,
+            bind: None,
+            request_bytes: None,
+            reply_bytes: None,
+            rdma,
+        };
         for option in options.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             url.set(&name.trim().to_ascii_lowercase(), value.trim())?;

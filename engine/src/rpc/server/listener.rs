@@ -88,7 +88,7 @@ impl Listener {
 
     fn can_share_with(&self, url: &Url) -> bool {
         let differs_only_in_backend = |(other, _): &(Url, _)| {
-            other.backend != url.backend && (&other.place, other.port) == (&url.place, url.port)
+            other.backend != url.backend && (&other.host_or_name, other.port) == (&url.host_or_name, url.port)
         };
         self.bound().is_some()
             && url.backend != Backend::SharedMemory
