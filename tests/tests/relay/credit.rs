@@ -8,6 +8,7 @@ use crate::fixtures::*;
 on_both_drivers!(
     credit_is_counted_in_bytes,
     a_put_may_fill_a_pool_of_any_size,
+    an_emptied_pool_is_in_one_piece,
     credit_is_given_in_order_of_arrival,
     a_blocking_call_waits_its_turn,
     a_channel_holds_no_more_than_its_quota,
@@ -39,6 +40,18 @@ fn a_put_may_fill_a_pool_of_any_size(driver: Driver) {
         let (_, ticket) = put(&mut node, 1, pool_bytes, &patient());
         assert_eq!(reader.get(&mut node, ticket, 1), Ok(()));
     }
+}
+
+fn an_emptied_pool_is_in_one_piece(driver: Driver) {
+    let mut node = Node::open(driver);
+    let eighth = POOL_BYTES / 8;
+    for reservation in [3, 2].map(|eighths| reserved(&mut node, 0, eighths * eighth)) {
+        let left_bytes = node.info().credit_bytes - reservation.len();
+        drop(reservation);
+        eventually("its credit is back", || node.lane.poll().is_ok() && node.info().credit_bytes == left_bytes);
+    }
+    let (first, second) = (reserved(&mut node, 1, 2 * eighth), reserved(&mut node, 2, 6 * eighth));
+    assert_eq!(first.len() + second.len(), node.info().credit_bytes);
 }
 
 fn credit_is_given_in_order_of_arrival(driver: Driver) {

@@ -51,8 +51,8 @@ pub(crate) struct Pools {
     host: Pool,
     device: Option<Pool>,
     quotas: PerPool,
-    /// The credit that was given back last. A stream of messages of one size takes it again, which
-    /// spares the allocator a merge and a split for each.
+    /// A credit at the start of a pool that has just been given back. A stream of messages of one size takes
+    /// it again, which spares the allocator a merge and a split for each. Elsewhere it could split an empty pool.
     spare: Option<(bool, Credit)>,
     /// These four have a value for the host pool, and one for the device pool.
     holdings: PerLink<[Holding; 2]>,
@@ -124,7 +124,11 @@ impl Pools {
         self.gauges.credit_bytes.sub(slot.credit.bytes());
         self.count_turnover(*slot.window);
         self.free_spare();
-        self.spare = Some((slot.window.on_gpu, slot.credit));
+        if slot.credit.offset() == 0 {
+            self.spare = Some((slot.window.on_gpu, slot.credit));
+        } else if let Ok(pool) = self.pool(slot.window.on_gpu) {
+            pool.credits.give_back(slot.credit);
+        }
     }
 
     #[inline(always)]
