@@ -54,6 +54,10 @@ fn timespec(ns: u64) -> Timespec {
 /// Fails unless this many descriptors could be made now. It is for libraries that do not recover from a shortage.
 #[cfg(any(feature = "nixl", feature = "rdma"))]
 fn check_spare_descriptors(count: usize) -> rustix::io::Result<()> {
-    let make = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
-    (0..count).map(make).collect::<Result<Vec<_>, _>>().map(drop)
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    let limit = limit.and_then(|limit| i32::try_from(limit).ok()).unwrap_or(i32::MAX);
+    // It only looks, since descriptors made for a trial would be missing in other threads. The highest are taken last.
+    // SAFETY: the call takes no pointer, and changes nothing.
+    let free = (0..limit).rev().filter(|&fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0);
+    if free.take(count).count() == count { Ok(()) } else { Err(rustix::io::Errno::MFILE) }
 }

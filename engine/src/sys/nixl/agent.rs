@@ -154,7 +154,8 @@ impl Agent {
         unsafe {
             if capi::load_remote_md(agent, metadata.as_ptr(), metadata.len(), &mut name) != SUCCESS {
                 let cause = lack_of_descriptors().unwrap_or(
-                    "no network device of this host reaches it, it uses another backend, or the metadata is damaged"
+                    "no network device of this host reaches it (check UCX_NET_DEVICES), it uses another backend, or the \
+                     metadata is damaged"
                         .into(),
                 );
                 return Err(Error::new(
