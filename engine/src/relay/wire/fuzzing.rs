@@ -12,10 +12,11 @@ use super::codec::{Decoder, Field};
 use super::features::Features;
 use super::frame::{FRAME_BYTES, Frame, FrameContent};
 use super::lease_message::Question;
-use super::metadata::Metadata;
+use super::metadata::{MAX_METADATA_BYTES, Metadata, Secret};
 use super::packet::{EndpointProfile, Packet};
 use super::ranges::RegisteredRanges;
 use super::record::Record;
+use super::rendezvous;
 use super::ticket::Ticket;
 use crate::error::ErrorKind;
 use crate::fuzzing::Target;
@@ -23,6 +24,9 @@ use crate::kv::BlockCursor;
 use crate::memory::{DType, Span, TensorInfo, ValidSpan};
 use crate::ops::limits::MAX_INLINE_BYTES;
 
+const TOKEN: &[u8] = b"token";
+const LISTENERS_NONCE: Secret = [1; 16];
+const CALLERS_NONCE: Secret = [2; 16];
 const PARCEL: ParcelId = ParcelId { slot: 5, generation: 6, nonce: 7 };
 const PROFILE: EndpointProfile = EndpointProfile {
     incarnation: 1,
@@ -41,6 +45,7 @@ pub(crate) const TARGETS: &[Target] = &[
     Target { name: "question", samples: questions, parse: parse_question },
     Target { name: "metadata", samples: metadata_samples, parse: parse_metadata },
     Target { name: "records", samples: records, parse: parse_records },
+    Target { name: "rendezvous", samples: rendezvous_samples, parse: parse_rendezvous },
 ];
 
 fn addresses() -> Vec<Vec<u8>> {
@@ -201,4 +206,27 @@ fn parse_records(bytes: &[u8]) -> bool {
         }
     }
     true
+}
+
+/// What a caller says, and what a listener does.
+fn rendezvous_samples() -> Vec<Vec<u8>> {
+    let listeners = [rendezvous::greeting(LISTENERS_NONCE), rendezvous::reply(TOKEN, CALLERS_NONCE, b"card")].concat();
+    vec![rendezvous::request(TOKEN, CALLERS_NONCE, LISTENERS_NONCE), listeners]
+}
+
+fn parse_rendezvous(bytes: &[u8]) -> bool {
+    let stream = || {
+        let mut rest = bytes;
+        move |len: usize| {
+            assert!(len <= MAX_METADATA_BYTES);
+            rest.split_off(..len).map(Vec::from).ok_or(ErrorKind::PeerGone.into())
+        }
+    };
+    let request = rendezvous::read_request(&mut stream(), [TOKEN].into_iter(), LISTENERS_NONCE);
+    let mut read = stream();
+    let reply =
+        rendezvous::read_greeting(&mut read).and_then(|_| rendezvous::read_reply(&mut read, TOKEN, CALLERS_NONCE));
+    // No other metadata can be proven without the token.
+    assert!(reply.iter().all(|metadata| metadata == b"card"));
+    matches!(request, Ok((_, Some(_)))) || reply.is_ok()
 }

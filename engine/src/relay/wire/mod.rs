@@ -15,4 +15,5 @@ pub(crate) mod packet;
 pub(crate) mod parcel_table;
 pub(crate) mod ranges;
 pub(crate) mod record;
+pub(crate) mod rendezvous;
 pub(crate) mod ticket;

@@ -1,13 +1,4 @@
-//! The listener at which peers fetch an endpoint's metadata over TCP. Integers are little-endian.
-//!
-//! ```text
-//! listener  | SPLR | version:16 | nonce:128 |
-//! caller    | SPLR | version:16 | nonce:128 | proof:256 |
-//! listener  | status:32 | length:32 | proof:256 | metadata |
-//! ```
-//!
-//! A proof is the SHA-256 of the token's SHA-256, the prover's role, the other's nonce and, from
-//! the listener, the metadata's SHA-256. No token is the empty one.
+//! The listener at which peers fetch an endpoint's metadata over TCP, and the call to it.
 
 use std::io::IoSlice;
 use std::os::fd::AsFd;
@@ -15,7 +6,6 @@ use std::sync::Arc;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use sha2::{Digest, Sha256};
 
 use super::agent::{AgentState, SharedAgent};
 use super::config::NixlConfig;
@@ -24,16 +14,14 @@ use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{self, Acceptor};
 use crate::relay::wire::address::Address;
-use crate::relay::wire::codec::{Decoder, Field};
-use crate::relay::wire::metadata::{MAX_METADATA_BYTES, Metadata, Secret};
+use crate::relay::wire::metadata::{Metadata, Secret};
+use crate::relay::wire::rendezvous::{self as wire, wrong_token};
 use crate::sys::cpu::CpuMask;
 use crate::sys::poll::{Poller, wait_for};
 use crate::sys::tcp::{TcpListener, TcpStream};
 use crate::sys::{now_ns, random};
 use crate::threads::Mailbox;
 
-const MAGIC: [u8; 4] = *b"SPLR";
-const VERSION: u16 = 1;
 const TIMEOUT_NS: u64 = 5_000_000_000;
 /// The listener's key in the poller of the endpoint's NIXL thread.
 const POLLER_KEY: u64 = 1;
@@ -50,16 +38,6 @@ pub(crate) struct MetadataListener {
 
 pub(super) fn secret() -> Result<Secret> {
     Ok((u128::from(random::seed()?) << 64 | u128::from(random::seed()?)).to_le_bytes())
-}
-
-fn proof(token: &[u8], role: u8, nonce: Secret, subject: &[u8]) -> [u8; 32] {
-    Sha256::new()
-        .chain_update(Sha256::digest(token))
-        .chain_update([role])
-        .chain_update(nonce)
-        .chain_update(Sha256::digest(subject))
-        .finalize()
-        .into()
 }
 
 impl MetadataListener {
@@ -116,16 +94,13 @@ impl MetadataListener {
 
 fn answer_caller(mut stream: TimedStream, agent: &SharedAgent, token: &Token) -> Result<()> {
     let nonce = secret()?;
-    stream.write((MAGIC, VERSION, nonce), &[])?;
-    let callers_nonce = stream.read_greeting()?;
-    // Comparing hashes of the proofs takes a time that says nothing about them.
-    let proof_hash = Sha256::digest(stream.read(32)?);
-    let Some(token) = token.forms().find(|form| Sha256::digest(proof(form, b'c', nonce, &[])) == proof_hash) else {
-        stream.write((ErrorKind::PermissionDenied.code() as u32, 0u32, [0u8; 32]), &[])?;
+    stream.write(&wire::greeting(nonce))?;
+    let (callers_nonce, Some(token)) = wire::read_request(&mut |len| stream.read(len), token.forms(), nonce)? else {
+        stream.write(&wire::refusal())?;
         return Err(ErrorKind::PermissionDenied.into());
     };
     let metadata = agent.with(AgentState::encoded_metadata)?;
-    stream.write((0u32, metadata.len() as u32, proof(token, b'l', callers_nonce, &metadata)), &metadata)
+    stream.write(&wire::reply(token, callers_nonce, &metadata))
 }
 
 pub(super) fn fetch(address: &Address, token: &Token) -> Result<Metadata> {
@@ -134,27 +109,12 @@ pub(super) fn fetch(address: &Address, token: &Token) -> Result<Metadata> {
     attempts.find(|fetched| !is_refused(fetched)).unwrap_or_else(|| Err(wrong_token()))
 }
 
-fn wrong_token() -> Error {
-    Error::fixed(ErrorKind::PermissionDenied, "the two sides' tokens differ, or only one has a token")
-}
-
 fn fetch_with(address: &Address, token: &[u8]) -> Result<Metadata> {
     let socket = net::dial(&address.host_port().resolve()?, None, TIMEOUT_NS, || true).map_err(broken)?;
     let (mut stream, nonce) = (TimedStream::new(socket), secret()?);
-    let listeners_nonce = stream.read_greeting()?;
-    stream.write((MAGIC, VERSION, nonce, proof(token, b'c', listeners_nonce, &[])), &[])?;
-    match Decoder(&stream.read(40)?).take::<(u32, u32, [u8; 32])>() {
-        Some((0, len, listeners_proof)) if len as usize <= MAX_METADATA_BYTES => {
-            let metadata = stream.read(len as usize)?;
-            if listeners_proof == proof(token, b'l', nonce, &metadata) {
-                Metadata::decode(&metadata)
-            } else {
-                Err(wrong_token())
-            }
-        }
-        Some((status, ..)) if status as i32 == ErrorKind::PermissionDenied.code() => Err(wrong_token()),
-        _ => Err(ErrorKind::Protocol.into()),
-    }
+    let listeners_nonce = wire::read_greeting(&mut |len| stream.read(len))?;
+    stream.write(&wire::request(token, nonce, listeners_nonce))?;
+    Metadata::decode(&wire::read_reply(&mut |len| stream.read(len), token, nonce)?)
 }
 
 /// A connect tries again after `PeerGone` and `Unreachable`, and a shortage fails it at once.
@@ -187,10 +147,8 @@ impl TimedStream {
         Ok(())
     }
 
-    fn write<'a>(&mut self, head: impl Field<'a>, body: &[u8]) -> Result<()> {
-        let (mut bytes, mut sent) = (Vec::new(), 0);
-        head.put(&mut bytes);
-        bytes.extend_from_slice(body);
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut sent = 0;
         while sent < bytes.len() {
             self.wait(PollFlags::OUT)?;
             sent += self.stream.send(&[IoSlice::new(&bytes[sent..])]).map_err(broken)?;
@@ -207,14 +165,5 @@ impl TimedStream {
             filled += self.stream.receive(&mut bytes[filled..]).map_err(broken)?;
         }
         Ok(bytes)
-    }
-
-    /// Returns the other side's nonce.
-    fn read_greeting(&mut self) -> Result<Secret> {
-        match Decoder(&self.read(6)?).take() {
-            Some((MAGIC, VERSION)) => Decoder(&self.read(16)?).take().ok_or(ErrorKind::Protocol.into()),
-            Some((MAGIC, _)) => Err(ErrorKind::Incompatible.into()),
-            _ => Err(Error::fixed(ErrorKind::Protocol, "what answers there is not a spinlane endpoint")),
-        }
     }
 }
