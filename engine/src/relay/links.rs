@@ -57,6 +57,8 @@ pub(crate) struct Links {
     wake_at_ns: u64,
     /// The endpoint has closed, and takes in no more links.
     pub(crate) is_closed: bool,
+    /// Another thread has NIXL's agent during this pass.
+    pub(crate) lacks_agent: bool,
 }
 
 impl Links {
@@ -77,6 +79,7 @@ impl Links {
             needs_sweep: false,
             wake_at_ns: NEVER,
             is_closed: false,
+            lacks_agent: false,
         }
     }
 

@@ -170,6 +170,10 @@ impl ChannelReceiver {
         header: FrameHeader,
     ) -> FrameStep {
         let inspection = match header.content {
+            // The sender could not be told now, and the caller need not poll again after its last receive.
+            FrameContent::Inline { .. } if cx.links.lacks_agent && cx.links[link].transport.nixl().is_some() => {
+                Inspection::Wait
+            }
             FrameContent::Inline { len } => return self.receive_inline(cx, link, op, header, len),
             FrameContent::Parcel(id) => reader.inspect(cx, link, op, id),
             FrameContent::Withdrawn => Inspection::Gone,

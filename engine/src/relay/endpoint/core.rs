@@ -192,7 +192,12 @@ impl EndpointParts {
     #[inline(never)]
     fn pass_with_nixl(&mut self, cx: &mut LinkContext<'_>) {
         self.with_agent(|parts, state| {
-            let Some(state) = state else { return parts.forms.pass(cx) };
+            let Some(state) = state else {
+                cx.links.lacks_agent = true;
+                parts.forms.pass(cx);
+                cx.links.lacks_agent = false;
+                return;
+            };
             parts.receive(cx, state);
             parts.forms.pass(cx);
             parts.push_out(cx, state);

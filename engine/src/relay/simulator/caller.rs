@@ -125,7 +125,7 @@ impl Caller {
         })
     }
 
-    fn node_of(&self, peer: Option<Peer>) -> Option<usize> {
+    pub(super) fn node_of(&self, peer: Option<Peer>) -> Option<usize> {
         self.peers.iter().find(|(other, ..)| Some(*other) == peer)?.1
     }
 

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash};
 
-use super::caller::{Call, Caller, IssuedTicket, check_canary};
+use super::caller::{Call, Caller, IssuedTicket, Submitted, check_canary};
 use super::control::ControlThreads;
 use super::ledger::Ledger;
 use super::network::SharedSwitch;
@@ -106,11 +106,35 @@ impl World {
             _ if self.choices.one_in(self.fault_rarity) => self.inject_fault(index),
             0..=2 if is_polled => self.make_call(index),
             3..=8 if is_polled => drop(self.nodes[index].as_mut().map(Node::pass)),
+            9 if is_polled && self.choices.one_in(4) => self.pass_without_agent(index),
             9 if runs => self.control.run(&self.nodes, index),
             10..=13 => self.switch.lock().deliver(if self.choices.one_in(8) { self.choices.below(4) } else { 0 }),
             _ => drop(self.switch.lock().advance_read(&mut self.choices)),
         }
         self.check(index);
+    }
+
+    /// Another thread has the agent. A receive over NIXL that succeeded now could not tell its sender, and its
+    /// caller need never poll again.
+    fn pass_without_agent(&mut self, index: usize) {
+        let Some(node) = &mut self.nodes[index] else { return };
+        let Some((agent, _)) = node.nixl.clone() else { return };
+        let _held = agent.lock();
+        // Closing waits for the agent.
+        if !node.core.lane.is_empty() {
+            return;
+        }
+        node.pass();
+        let (caller, notices) = (&self.callers[index], Vec::from_iter(node.lane.ops.notices.iter().copied()));
+        for notice in notices {
+            if let Notice::Op(outcome) = notice
+                && (outcome.status, outcome.path) == (Ok(()), Some(Path::Inline))
+                && let Some(Submitted { call: Call::Recv { .. }, steps, .. }) = caller.ops[usize::from(outcome.op)]
+                && let Some(sender) = caller.node_of(outcome.peer).filter(|_| !steps.has(Steps::COMPLETED))
+            {
+                assert!(!self.is_distant(index, sender), "a receive succeeded, and its sender cannot be told");
+            }
+        }
     }
 
     /// Lets a node's caller hear what has happened.
