@@ -183,7 +183,9 @@ impl PendingOps {
         payload.undelivered = match (payload.undelivered.take(), outcome.peer) {
             (Some(Undelivered::Message(read)), _) => {
                 self.reads.give_back(lane, &read, outcome, payload.tensor.take().as_deref().map(Tensor::share));
-                Some(Undelivered::ReturnedMessage(read))
+                let returned = Undelivered::ReturnedMessage(read.serial, read.sink);
+                self.garbage.push(std::mem::take(&mut payload.keep));
+                Some(returned)
             }
             (Some(Undelivered::Peer(endpoint)), Some(peer)) => {
                 if let Some(next) = self.acceptors.give_back(endpoint, peer) {
@@ -201,17 +203,16 @@ impl PendingOps {
     /// Undoes `abandon` for a caller who asks for the result after all, unless another call has had it.
     pub(crate) fn reclaim(&mut self, progress: &Progress) -> Result<()> {
         let mut payload = progress.payload();
-        match &mut payload.undelivered {
-            Some(Undelivered::ReturnedMessage(read)) => {
-                payload.tensor = self.reads.reclaim(self.lane.as_mut(), read)?.map(Box::new);
+        match (&payload.undelivered, progress.outcome.get()) {
+            (&Some(Undelivered::ReturnedMessage(serial, sink)), Some(outcome)) => {
+                payload.tensor = self.reads.reclaim(serial, outcome.arrival, sink)?.map(Box::new);
             }
-            Some(Undelivered::ReturnedPeer(peer)) if !self.acceptors.reclaim(*peer) => {
+            (&Some(Undelivered::ReturnedPeer(peer)), _) if !self.acceptors.reclaim(peer) => {
                 return Err(Fault::passed_on().into());
             }
             _ => {}
         }
         payload.undelivered = None;
-        self.garbage.push(std::mem::take(&mut payload.keep));
         Ok(())
     }
 
@@ -366,10 +367,8 @@ impl PendingOps {
     /// Ends an operation, unless it has ended.
     fn record(&mut self, token: usize, outcome: Outcome, mut payload: Payload, is_held: bool) {
         let Some(pending) = self.pending.get_mut(token) else { return };
-        // Until the caller has seen the message, it may have to be saved from `out`, or be put back there.
-        if matches!(payload.undelivered, Some(Undelivered::Message(_) | Undelivered::ReturnedMessage(_)))
-            && !matches!(pending.keep, KeepAlive::Nothing)
-        {
+        // Until the caller has seen the message, it may have to be saved from `out`.
+        if matches!(payload.undelivered, Some(Undelivered::Message(_))) && !matches!(pending.keep, KeepAlive::Nothing) {
             payload.keep = std::mem::replace(&mut pending.keep, KeepAlive::Progress(pending.progress.clone()));
         }
         if payload.tensor.is_some() || payload.undelivered.is_some() {

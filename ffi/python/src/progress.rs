@@ -7,7 +7,7 @@ use spinlane::rpc::Reply;
 use spinlane::{Endpoint, Path, Peer, TensorInfo};
 
 use crate::errors::Fault;
-use crate::read::Read;
+use crate::read::{Read, Sink};
 use crate::tensor::Tensor;
 use crate::view::KeepAlive;
 
@@ -41,8 +41,8 @@ impl Outcome {
 pub(crate) enum Undelivered {
     Message(Box<Read>),
     Peer(Endpoint),
-    /// It has been given back by this read, which may still reclaim it.
-    ReturnedMessage(Box<Read>),
+    /// It has been given back by the read with this serial number and sink, which may still reclaim it.
+    ReturnedMessage(u64, Sink),
     ReturnedPeer(Peer),
 }
 
@@ -58,7 +58,7 @@ pub(crate) struct Payload {
 
 impl Payload {
     pub(crate) fn is_returned(&self) -> bool {
-        matches!(self.undelivered, Some(Undelivered::ReturnedMessage(_) | Undelivered::ReturnedPeer(_)))
+        matches!(self.undelivered, Some(Undelivered::ReturnedMessage(..) | Undelivered::ReturnedPeer(_)))
     }
 }
 

@@ -97,6 +97,8 @@ pub(crate) enum Stage {
     Submitted,
     /// It has been cancelled in the engine only to take a message that was given back.
     Recalled,
+    /// It was recalled and has not ended, so it has begun on a message. Other reads go past it.
+    RecallOverdue,
     /// `cancel` has been called. If it succeeds all the same, the message is its own.
     Cancelled,
     /// Its waiter has left. If it succeeds all the same, the message is given back.
@@ -116,6 +118,8 @@ pub(crate) struct Read {
     pub(crate) sink: Sink,
     pub(crate) settings: Settings,
     pub(crate) deadline: Option<Instant>,
+    /// When its recall is overdue, if it is a receive from any peer.
+    pub(crate) recall_deadline: Option<Instant>,
     pub(crate) stage: Stage,
     /// How many reads the lane had started before this one.
     pub(crate) serial: u64,
@@ -136,6 +140,7 @@ impl Read {
             sink,
             settings,
             deadline,
+            recall_deadline: None,
             stage: Stage::Queued,
             serial: 0,
             out,
@@ -154,10 +159,20 @@ impl Read {
     pub(crate) fn obstacle(&self) -> Option<Obstacle> {
         match self.stage {
             Stage::Recalled | Stage::Abandoned => Some(Obstacle::Withdrawn),
+            Stage::RecallOverdue => None,
             Stage::Queued => Some(Obstacle::Queued(self.source.queue())),
             Stage::Submitted | Stage::Cancelled => {
                 self.has_two_steps().then(|| Obstacle::TwoSteps(self.source.queue()))
             }
+        }
+    }
+
+    /// The end of a wait that the engine does not time.
+    pub(crate) fn wait_deadline(&self) -> Option<Instant> {
+        if self.stage == Stage::Queued {
+            self.deadline
+        } else {
+            self.recall_deadline.filter(|_| self.stage == Stage::Recalled)
         }
     }
 
@@ -222,7 +237,7 @@ impl Read {
 
     /// The engine is done with it. The buffer is passed on unless it is the caller's `out`.
     pub(crate) fn on_returned(&mut self, buffer: Option<Buffer>) -> Option<Buffer> {
-        self.operation = None;
+        (self.operation, self.recall_deadline) = (None, None);
         if matches!(self.sink, Sink::Out(_)) && self.out.is_none() {
             self.out = buffer;
             return None;

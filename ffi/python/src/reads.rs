@@ -6,7 +6,7 @@
 //! oldest read that matches it, which is recalled from the engine if it is there already.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use spinlane::{Buffer, Endpoint, ErrorKind, Lane, Loan, Peer};
 
@@ -16,6 +16,10 @@ use crate::progress::{Outcome, Payload, Undelivered};
 use crate::read::{Fence, Obstacle, Read, Sink, Source, Stage};
 use crate::tensor::{Tensor, info_or_bytes};
 use crate::unclaimed::{Message, Unclaimed};
+
+/// The engine ignores the recall of a read that has begun on a message, whose sender may have stopped.
+/// The messages of an endpoint's other peers wait for such a read no longer than this.
+const MAX_RECALL_TIME: Duration = Duration::from_millis(100);
 
 /// A read that is over, for the table of operations to record.
 pub(crate) struct EndedRead {
@@ -37,7 +41,7 @@ pub(crate) struct Reads {
     to_recall_for: Vec<Source>,
     unclaimed: Unclaimed,
     started: u64,
-    /// No queued read times out before this.
+    /// No queued read times out, and no recall is overdue, before this.
     next_deadline: Option<Instant>,
     /// An obstacle has gone or a message has come back since `advance` last ran.
     may_advance: bool,
@@ -55,8 +59,8 @@ impl Reads {
         }
         if read.stage == Stage::Queued {
             self.maybe_ready.insert(read.serial, token);
-            self.next_deadline = self.next_deadline.into_iter().chain(read.deadline).min();
         }
+        self.next_deadline = self.next_deadline.into_iter().chain(read.wait_deadline()).min();
         if self.by_token.len() <= token {
             self.by_token.resize_with(token + 1, || None);
         }
@@ -140,7 +144,7 @@ impl Reads {
                 outcome.failure = Some(refusal);
             } else if read.stage == Stage::Abandoned {
                 self.give_back(lane, &read, &outcome, tensor);
-                payload.undelivered = Some(Undelivered::ReturnedMessage(read));
+                payload.undelivered = Some(Undelivered::ReturnedMessage(read.serial, read.sink));
             } else {
                 (payload.tensor, payload.undelivered) = (tensor.map(Box::new), Some(Undelivered::Message(read)));
             }
@@ -162,8 +166,8 @@ impl Reads {
         self.may_advance = true;
     }
 
-    pub(crate) fn reclaim(&mut self, lane: Option<&mut Lane>, read: &mut Read) -> Result<Option<Tensor>> {
-        self.unclaimed.reclaim(lane, read)
+    pub(crate) fn reclaim(&mut self, serial: u64, arrival: u64, sink: Sink) -> Result<Option<Tensor>> {
+        self.unclaimed.reclaim(serial, arrival, sink)
     }
 
     pub(crate) fn drop_excess_messages(&mut self, is_connected: impl Fn(Peer) -> bool) {
@@ -200,9 +204,13 @@ impl Reads {
             (_, Some(buffer)) => info().map(|info| Tensor::of_buffer(trim(buffer, outcome.len).0, info)),
             _ => None,
         };
-        let is_live = read.stage == Stage::Submitted;
+        let has_failed_with = |kind| outcome.failure.as_ref().is_some_and(|fault| fault.kind == kind);
+        let (was_cancelled, is_too_small) =
+            (has_failed_with(ErrorKind::Cancelled), has_failed_with(ErrorKind::TooSmall));
+        let is_live = matches!(read.stage, Stage::Submitted | Stage::RecallOverdue);
         let must_make_way = read.stage == Stage::Recalled
-            || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_for(&read);
+            || read.stage == Stage::RecallOverdue && was_cancelled
+            || is_live && !read.settings.is_ordered() && self.unclaimed.has_one_from(&read.source);
         // What a skip has discarded cannot be given back.
         if must_make_way && !(read.sink == Sink::Discard && outcome.failure.is_none()) {
             if outcome.failure.is_none() {
@@ -211,7 +219,6 @@ impl Reads {
             (read.stage, self.may_advance) = (if is_held { Stage::Recalled } else { Stage::Queued }, true);
             return self.insert(token, read);
         }
-        let is_too_small = outcome.failure.as_ref().is_some_and(|fault| fault.kind == ErrorKind::TooSmall);
         // New memory can be too small again, if the message that it was made for has been withdrawn.
         if is_too_small && read.has_two_steps() && (read.is_probing || read.sink == Sink::New) {
             let refusal = if is_live { read.refusal(&outcome) } else { Some(ErrorKind::Cancelled.into()) };
@@ -270,7 +277,8 @@ impl Reads {
         let reads = reads.filter(|(_, read)| read.source.overlaps(source) && !read.settings.is_ordered());
         let live = reads.filter(|(_, read)| matches!(read.stage, Stage::Recalled | Stage::Submitted));
         let first = live.min_by_key(|(_, read)| (read.stage == Stage::Submitted, read.serial));
-        let first = first.filter(|(_, read)| read.stage == Stage::Recalled || self.unclaimed.has_one_for(read));
+        let first =
+            first.filter(|(_, read)| read.stage == Stage::Recalled || self.unclaimed.has_one_from(&read.source));
         let Some((token, stage)) = first.map(|(token, read)| (token, read.stage)) else { return false };
         if stage == Stage::Submitted
             && let Some(mut read) = self.remove(token)
@@ -278,6 +286,7 @@ impl Reads {
             // A lane that cannot cancel is broken, which its next poll reports.
             let _ = read.operation.map(|operation| lane.recall(operation));
             read.stage = Stage::Recalled;
+            read.recall_deadline = matches!(read.source, Source::AnyPeer(_)).then(|| Instant::now() + MAX_RECALL_TIME);
             self.insert(token, read);
         }
         true
@@ -287,17 +296,22 @@ impl Reads {
         self.next_deadline
     }
 
-    /// Fails the queued reads whose time is up. The engine times the others.
+    /// Fails the queued reads whose time is up, and stops waiting for overdue recalls. The engine times the others.
     pub(crate) fn expire(&mut self, now: Instant) {
         if self.next_deadline.take_if(|deadline| *deadline <= now).is_none() {
             return;
         }
         for token in self.obstacles.values().copied().collect::<Vec<_>>() {
-            match self.get(token).filter(|read| read.stage == Stage::Queued).and_then(|read| read.deadline) {
-                Some(deadline) if deadline <= now => {
-                    self.remove(token);
-                    self.fail(token, Fault::new(ErrorKind::TimedOut, "an earlier read did not end in time"), false);
-                }
+            match self.get(token).and_then(Read::wait_deadline) {
+                Some(deadline) if deadline <= now => match self.remove(token) {
+                    Some(mut read) if read.stage == Stage::Recalled => {
+                        read.stage = Stage::RecallOverdue;
+                        self.insert(token, read);
+                    }
+                    _ => {
+                        self.fail(token, Fault::new(ErrorKind::TimedOut, "an earlier read did not end in time"), false)
+                    }
+                },
                 deadline => self.next_deadline = self.next_deadline.into_iter().chain(deadline).min(),
             }
         }

@@ -88,11 +88,12 @@ impl Message {
     }
 
     /// Does what can fail of a delivery. After it, `into_result` has the bytes where it needs them.
-    fn copy_for(&mut self, lane: Option<&mut Lane>, read: &mut Read, options: &Options) -> Result<()> {
+    fn copy_for(&mut self, lane: &mut Lane, read: &mut Read) -> Result<()> {
         let Content::Bytes(bytes) = &mut self.content else { return Ok(()) };
+        let options = read.with_time_left(Options::new());
         if let Some(out) = &mut read.out {
-            if let (Some(stream), Some(lane)) = (read.settings.stream().filter(|_| read.fence != Fence::Passed), lane) {
-                lane.fence_blocking(stream, options)?;
+            if let Some(stream) = read.settings.stream().filter(|_| read.fence != Fence::Passed) {
+                lane.fence_blocking(stream, &options)?;
             }
             out.write(0, &bytes.as_slice().unwrap_or_default()[..self.outcome.len])?;
         } else if read.sink == Sink::Borrow {
@@ -175,10 +176,8 @@ impl Unclaimed {
             }
             list.remove(position);
         };
-        let (message, options) = (&mut list[position], read.with_time_left(Options::new()));
-        if let Some(fault) =
-            message.refusal(read).or_else(|| message.copy_for(Some(lane), read, &options).err().map(Fault::from))
-        {
+        let message = &mut list[position];
+        if let Some(fault) = message.refusal(read).or_else(|| message.copy_for(lane, read).err().map(Fault::from)) {
             return Some((Outcome { failure: Some(fault), ..message.outcome.clone() }, None));
         }
         // If this read is abandoned too, the message must go back as what it was.
@@ -186,14 +185,16 @@ impl Unclaimed {
         Some(list.remove(position)?.into_result(read.sink))
     }
 
-    /// Returns a message to the read that gave it back, unless another read has had it since. Its
-    /// `out` is filled again, since the caller was free to use that meanwhile.
-    pub(crate) fn reclaim(&mut self, lane: Option<&mut Lane>, read: &mut Read) -> Result<Option<Tensor>> {
+    /// Returns a message to the read that gave it back, unless another read has had it since. One read
+    /// may have given back several, which differ in their arrival.
+    pub(crate) fn reclaim(&mut self, serial: u64, arrival: u64, sink: Sink) -> Result<Option<Tensor>> {
+        let is_wanted = |message: &Message| (message.taken_by, message.outcome.arrival) == (serial, arrival);
         for list in [&mut self.of_channels, &mut self.of_tickets] {
-            let Some(position) = list.iter().position(|message| message.taken_by == read.serial) else { continue };
-            read.fence = Fence::NotStarted;
-            list[position].copy_for(lane, read, &Options::new())?;
-            return match list.remove(position).map(|message| message.into_result(read.sink)).unwrap_or_default() {
+            let Some(position) = list.iter().position(is_wanted) else { continue };
+            if sink == Sink::Borrow {
+                list[position].move_to_device()?;
+            }
+            return match list.remove(position).map(|message| message.into_result(sink)).unwrap_or_default() {
                 (Outcome { failure: Some(fault), .. }, _) => Err(fault.into()),
                 (_, tensor) => Ok(tensor),
             };

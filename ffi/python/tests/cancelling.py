@@ -277,6 +277,7 @@ class Tester:
         pulled = bytearray(256)
         cache = link.lane.register([memoryview(pulled).cast("B", (4, 64))])
         offer = link.outbox.offer("kept", theirs, range(4))
+        listener = link.sending_lane.open(pool_bytes=4096)
         server = spinlane.RpcServer("o1tcp://127.0.0.1:0", "test")
         client = link.lane.rpc_client(server.url, "test", max_reply_bytes=64, max_inflight=64)
         await client.connect()
@@ -293,6 +294,8 @@ class Tester:
             "copy_blocks": lambda: link.lane.copy_blocks(cache, cache, [2], [3]),
             "decline": lambda: link.inbox.decline(link.outbox.put(b"unwanted", timeout=0.01).ticket),
             "connect": lambda: link.inbox.connect("shm://spinlane-nobody-listens-here", timeout=0.01),
+            "connect to a listener": lambda: link.inbox.connect(listener.address),
+            "offer_layers": lambda: link.outbox.offer_layers(offer, 1),
             "call": lambda: client.call(0, b"echo"),
             "rpc connect": lambda: link.lane.rpc_client(server.url, "test").connect(),
         }

@@ -73,11 +73,46 @@ def test_a_cancelled_operation_keeps_its_result_until_another_read_takes_it(pair
         passed_on.wait()
 
 
-def test_a_result_that_is_asked_for_after_all_is_in_its_out(pair):
+def test_a_read_that_is_cancelled_too_late_lets_go_of_its_out(pair):
     out = bytearray(5)
-    kept = take_and_cancel(pair, pair.far.recv(out), b"first")
-    out[:] = b"other"
-    assert kept.wait().len == 5 and out == b"first"
+    cancelled = take_and_cancel(pair, pair.far.recv(out), b"first")
+    cancelled.released().wait()
+    out.clear()
+    assert bytes(pair.far.recv().wait().data) == b"first"
+
+
+def test_a_skip_that_is_cancelled_too_late_does_not_stand_in_after_a_receive(pair):
+    async def main():
+        skip, receive = pair.far.skip(), pair.far.recv(out := bytearray(3))
+        await cancel_too_late(skip, lambda: pair.near.send(b"one"))
+        await asyncio.gather(receive, pair.near.send(b"two"))
+        for word in [b"six", b"ten"]:
+            pair.near.send(word)
+        await pair.far.skip()
+        return bytes(out), bytes((await pair.far.recv()).data)
+
+    assert asyncio.run(asyncio.wait_for(main(), PATIENCE)) == (b"two", b"ten")
+
+
+def test_a_peer_that_stops_halfway_holds_up_no_message_that_comes_back(pair):
+    inbox, long = pair.endpoints[1], b"x" * (8 << 20)
+    unpolled_lane = spinlane.Lane()
+    stopping = unpolled_lane.open(pool_bytes=1 << 20).connect(inbox.address, timeout=PATIENCE).wait()
+
+    async def main():
+        cancelled, halfway = pair.far.recv(bytearray(3)), inbox.recv(out := bytearray(len(long)))
+        # The message is longer than the pool, and its lane advances only while somebody waits on it.
+        sent = stopping.send(long)
+        eventually(lambda: out[0])
+        waiting = inbox.recv(small := bytearray(3))
+        await cancel_too_late(cancelled, lambda: pair.near.send(b"one"))
+        await waiting
+        assert small == b"one"
+        await asyncio.gather(sent, halfway)
+        assert out == long
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    unpolled_lane.close()
 
 
 def test_a_skip_behind_a_cancelled_read_discards_one_message(pair):
@@ -96,7 +131,7 @@ def test_a_message_that_comes_back_does_not_fail_the_next_one_halfway(pair):
         cancelled, waiting, sends = pair.far.recv(bytearray(3)), pair.far.recv(outs[0]), []
         await cancel_too_late(cancelled, lambda: sends.extend(pair.near.send(message) for message in (b"one", long)))
         first, second, *_ = await asyncio.gather(waiting, pair.far.recv(outs[1]), *sends)
-        assert (first.len, outs[0][:3], second.len) == (3, b"one", len(long)) and outs[1] == long
+        assert (first.nbytes, outs[0][:3], second.nbytes) == (3, b"one", len(long)) and outs[1] == long
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
 
