@@ -1,4 +1,4 @@
-//! The threads that rpc starts keep off a core that their starter has been pinned to.
+//! The engine's threads are few, and keep off a core that their starter has been pinned to.
 
 use rustix::thread::{CpuSet, gettid, sched_getcpu, sched_setaffinity};
 use spinlane::Engine;
@@ -36,5 +36,19 @@ fn unpinned_threads_take_the_engines_mask() {
         caller.success(1);
         assert_runs_on("spinlane-accept", &engines_cores);
         assert_runs_on("spinlane-rpc", &engines_cores);
+    });
+}
+
+#[test]
+fn all_lanes_share_one_reaper() {
+    isolated((), |_, ()| {
+        let mut node = Node::open(Driver::Caller);
+        let reapers = || Vec::from_iter(procfs::threads().into_iter().filter(|(_, name)| name == "spinlane-free"));
+        eventually("the reaper has started", || !reapers().is_empty());
+        let first = reapers();
+        for _ in 0..5 {
+            node.connect(&Node::open(Driver::Worker).address.clone());
+        }
+        assert_eq!((first.len(), reapers()), (1, first.clone()));
     });
 }

@@ -237,9 +237,9 @@ impl ShmConnection {
             let remote = RemoteEndpoint::new(&half.profile, half.parcels, half.our_claimant, features);
             let (rings, transport) = (Rings::new(half.our_segment, theirs), Transport::Shm(Box::new(half.transport)));
             let mut link = Link::new(rings, remote, self.claimant, transport);
-            let min_device_slot_bytes = if half.profile.gpu == control.profile.gpu { MAX_PINNED_BYTES + 1 } else { 1 };
             link.reads_device_pool = reads_device_pool;
-            link.min_device_slot_bytes = reads_device_pool.then_some(min_device_slot_bytes);
+            link.min_device_slot_bytes =
+                reads_device_pool.then(|| min_device_slot_bytes(control.profile.gpu, half.profile.gpu));
             control.core.post(match self.dial {
                 Some(dial) => ToEndpoint::Linked(link, Some(dial.purpose)),
                 None => {
@@ -310,5 +310,21 @@ impl ShmConnection {
             }
         }
         Ok(())
+    }
+}
+
+/// On one GPU a small tensor is quicker through pinned memory. Between two, that would cross PCIe twice.
+fn min_device_slot_bytes(our_gpu: [u8; 16], their_gpu: [u8; 16]) -> usize {
+    if our_gpu == their_gpu { MAX_PINNED_BYTES + 1 } else { 1 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn between_two_gpus_the_smallest_tensor_takes_a_device_slot() {
+        assert_eq!(min_device_slot_bytes([1; 16], [2; 16]), 1);
+        assert!(min_device_slot_bytes([1; 16], [1; 16]) > MAX_PINNED_BYTES);
     }
 }
