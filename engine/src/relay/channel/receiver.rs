@@ -241,6 +241,10 @@ impl ChannelReceiver {
             (Role::Recv(Sink::Copy), Some(destination), Some(frame)) if !destination.on_gpu || len == 0 => {
                 frame.read_inline(destination);
                 frames.advance();
+                // With no receive behind this one there is no batch to wait for, so the sender hears first.
+                if !self.awaits_frame(link) {
+                    acknowledge_frames(cx, link);
+                }
                 cx.lane.ops.count_bytes(op, len);
                 Ok(())
             }

@@ -194,12 +194,12 @@ impl EndpointParts {
         self.with_agent(|parts, state| {
             let Some(state) = state else {
                 cx.links.lacks_agent = true;
-                parts.forms.pass(cx);
+                parts.forms.pass_out_of_line(cx);
                 cx.links.lacks_agent = false;
                 return;
             };
             parts.receive(cx, state);
-            parts.forms.pass(cx);
+            parts.forms.pass_out_of_line(cx);
             parts.push_out(cx, state);
             while let Some(link) = parts.nixl.as_mut().and_then(|nixl| nixl.next_lost_link(cx, state)) {
                 // Its last notifications may have come since this pass began.

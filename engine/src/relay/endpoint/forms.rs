@@ -61,7 +61,7 @@ impl Forms {
     pub(crate) fn hurry_recv(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         match cx.op(op).link {
             Some(link) => self.channel_receiver.serve(cx, &mut self.reader, link),
-            None => self.pass(cx),
+            None => self.pass_out_of_line(cx),
         }
         // The pass may have run out of budget between the claim and the copy.
         if cx.role(op) == Some(Role::Recv(Sink::Copy)) && self.reader.is_reading(op) {
@@ -133,7 +133,7 @@ impl Forms {
         }
         cx.op(op).role = Role::EndLoan;
         if !cx.lane.ops.is_gated(op) {
-            self.end_read(cx, op, Ok(()));
+            self.reader.end_any(cx, op, Ok(())).report(cx, op);
         }
     }
 
@@ -176,7 +176,7 @@ impl Forms {
         self.owner.has_open_puts() || self.channel_receiver.awaits_any_peer() || self.lease_owner.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pass(&mut self, cx: &mut LinkContext<'_>) {
         let listens_to_all = self.listens_to_all();
         if cx.links.begin_pass(listens_to_all) {
@@ -199,6 +199,12 @@ impl Forms {
             self.ticket_sender.serve(cx, &mut self.owner);
         }
         cx.links.wake_sleepers();
+    }
+
+    /// For callers off the quickest path, which need no copy of the pass of their own.
+    #[inline(never)]
+    pub(crate) fn pass_out_of_line(&mut self, cx: &mut LinkContext<'_>) {
+        self.pass(cx);
     }
 
     #[inline(never)]

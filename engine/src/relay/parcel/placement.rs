@@ -192,6 +192,7 @@ impl Placer<'_, '_> {
     }
 
     /// The place of a buffer that the caller has published.
+    #[inline(always)]
     fn at_origin(&mut self, window: Span) -> Placed {
         let Subject::Origin(origin) = self.cx.lane.ops.arguments(self.op).subject else {
             return Err(ErrorKind::PathUnavailable);
