@@ -120,8 +120,9 @@ fn parse_frame(bytes: &[u8]) -> bool {
     let Some(header) = frame.header() else { return false };
     let len = if let FrameContent::Inline { len } = header.content { len } else { 0 };
     assert!(len <= MAX_INLINE_BYTES);
+    let mut message = [0; MAX_INLINE_BYTES];
     // SAFETY: the array outlives the call.
-    frame.read_inline(unsafe { span_of(&mut [0; MAX_INLINE_BYTES][..len]) });
+    frame.read_inline(unsafe { span_of(&mut message[..len]) });
     assert!(frame.tensor(len).is_none_or(|tensor| tensor.size_bytes() == len as u64));
     frame_of(&[]).import(frame.export(&mut [0; FRAME_BYTES])).unwrap();
     true

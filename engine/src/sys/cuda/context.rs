@@ -182,6 +182,8 @@ impl Context {
     pub(super) fn clean_up(&self, call: impl FnOnce() -> Result<()>) {
         if let Ok(_entered) = self.enter()
             && let Err(error) = call()
+            // The process may have begun to exit since, on another thread.
+            && self.enter().is_ok()
         {
             tracing::warn!(%error, "a CUDA resource was not freed");
         }
