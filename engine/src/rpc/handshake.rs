@@ -10,6 +10,7 @@ use crate::sys::verbs::{MessageLimits, QueuePairAddress};
 use crate::threads::printable;
 
 const MAX_SERVICE_BYTES: usize = 63;
+const MAX_TEXT_BYTES: usize = 127;
 const TERMS_BYTES: u32 = 240;
 pub(super) const GREETING_BYTES: usize = size_of::<Greeting>();
 
@@ -66,7 +67,7 @@ pub(super) struct Greeting {
     status: I32,
     service: [u8; MAX_SERVICE_BYTES + 1],
     /// The client's host name, or the server's reason.
-    text: [u8; 128],
+    text: [u8; MAX_TEXT_BYTES + 1],
 }
 
 const _: () = assert!(GREETING_BYTES == HEADER_BYTES + TERMS_BYTES as usize);
@@ -122,7 +123,10 @@ impl Greeting {
         Self::new(MessageKind::HelloAck, service, "ok").with_terms(backend, limits, queue_pair)
     }
 
+    /// A reason that is too long loses its advice whole, which is for the server's log anyway.
     pub(super) fn refusal(service: &str, status: i32, reason: &str) -> Self {
+        let cause = reason.split_once("; ").filter(|_| reason.len() > MAX_TEXT_BYTES);
+        let reason = cause.map_or(reason, |(cause, _)| cause);
         Self { status: status.into(), ..Self::new(MessageKind::HelloAck, service, reason) }
     }
 
@@ -231,6 +235,13 @@ mod tests {
         ] {
             assert_eq!(granted(Backend::Tcp, limits), Err(ErrorKind::Rejected), "{limits:?}");
         }
+    }
+
+    #[test]
+    fn a_long_refusal_keeps_its_cause_and_no_part_of_its_advice() {
+        let told = |cause: &str| peer_text(&Greeting::refusal("s", -7, &format!("{cause}; raise the limit")).text);
+        assert_eq!(told("no room"), "no room; raise the limit");
+        assert_eq!(told(&"x".repeat(120)), "x".repeat(120));
     }
 
     #[test]

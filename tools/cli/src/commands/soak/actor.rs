@@ -25,9 +25,9 @@ const MAX_OPERATIONS: usize = 8192;
 const WINDOW: usize = 96;
 /// One send or receive in this many has a time-out, and may be cancelled.
 const HASTY_PERIOD: u32 = 32;
-/// One message in this many is followed by an side job.
-const ERRAND_PERIOD: u32 = 400;
-const MAX_ERRANDS: usize = 16;
+/// One message in this many is followed by a side job.
+const SIDE_JOB_PERIOD: u32 = 400;
+const MAX_SIDE_JOBS: usize = 16;
 /// A tag has the kind of message, the sender's process id, and the message's number.
 const KIND_SHIFT: u32 = 60;
 const SENDER_SHIFT: u32 = 38;
@@ -228,7 +228,7 @@ impl Actor {
                 self.receive(peer)?;
             } else if link.sends >= WINDOW {
                 break;
-            } else if link.side_jobs < MAX_ERRANDS && self.rng.u32(..ERRAND_PERIOD) == 0 {
+            } else if link.side_jobs < MAX_SIDE_JOBS && self.rng.u32(..SIDE_JOB_PERIOD) == 0 {
                 self.start_side_job(peer)?;
             } else {
                 self.tell(peer, Message::Payload, &[])?;
@@ -285,6 +285,15 @@ impl Actor {
             (None, Job::Recv) => self.on_message(peer, &completion).context("a message")?,
             (None, job) => {
                 self.check_side_job(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?
+            }
+            // A server that is short of descriptors refuses a new client, and so the calls that wait for it.
+            (Some(error), Job::Connect | Job::Call { .. })
+                if self.expects_shortage && error.kind() == ErrorKind::Rejected =>
+            {
+                self.on_failure(peer, job)?;
+                if matches!(job, Job::Connect) {
+                    self.connect_client(peer)?;
+                }
             }
             (Some(error), job) => {
                 ensure!(ends_connection || may_fail(job, error.kind()), "{job:?} failed: {error}");

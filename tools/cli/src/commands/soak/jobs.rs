@@ -25,7 +25,7 @@ pub(super) enum Message {
     Long,
     /// The report of a message that this side missed. It too is sent again.
     Missed { id: u64 },
-    /// The peer's part in an side job of this kind.
+    /// The peer's part in a side job of this kind.
     Note { kind: u64 },
 }
 
@@ -40,7 +40,9 @@ pub(super) enum Job {
         seed: u64,
     },
     /// What may fail or succeed, and brings nothing to check.
-    Chore,
+    Unchecked,
+    /// Of an rpc client.
+    Connect,
     Get {
         seed: u64,
         len: usize,

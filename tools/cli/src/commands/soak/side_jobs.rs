@@ -25,9 +25,9 @@ const PIECE_BYTES: usize = 16 << 10;
 /// Two layers of keys and values.
 const BLOCK_BYTES: usize = 4 * PIECE_BYTES;
 const BLOCKS: usize = 32;
-const SHELF_BLOCKS: usize = 4;
+const BLOCKS_PER_JOB: usize = 4;
 
-/// A cache that never changes, and one with slots to gather shelves in.
+/// A cache that never changes, and one with slots that pulls and copies fill.
 pub(super) struct Caches {
     pub(super) owner: u32,
     source: KvCache,
@@ -40,12 +40,12 @@ fn block_seed(owner: u32, block: u32) -> u64 {
     u64::from(owner) << 32 | u64::from(block)
 }
 
-fn blocks_of(seed: u64) -> [u32; SHELF_BLOCKS] {
+fn blocks_of(seed: u64) -> [u32; BLOCKS_PER_JOB] {
     std::array::from_fn(|index| ((seed >> (8 * index)) % BLOCKS as u64) as u32)
 }
 
-fn ids_of(slot: usize) -> [u32; SHELF_BLOCKS] {
-    std::array::from_fn(|index| (slot * SHELF_BLOCKS + index) as u32)
+fn ids_of(slot: usize) -> [u32; BLOCKS_PER_JOB] {
+    std::array::from_fn(|index| (slot * BLOCKS_PER_JOB + index) as u32)
 }
 
 impl Caches {
@@ -61,7 +61,7 @@ impl Caches {
             lane.register(&KvLayout::contiguous(device, memory.as_ptr(), 2, shape)?)
         };
         let (source, destination) = (register(&memory[0])?, register(&memory[1])?);
-        Ok(Self { owner, source, destination, memory, free_slots: (0..BLOCKS / SHELF_BLOCKS).collect() })
+        Ok(Self { owner, source, destination, memory, free_slots: (0..BLOCKS / BLOCKS_PER_JOB).collect() })
     }
 
     pub(super) fn free_slot_of(&mut self, job: Job) {
@@ -132,7 +132,7 @@ impl Actor {
                 self.maybe_cancel(put)
             }
             3 => {
-                let (token, ids) = (self.begin(peer, Job::Chore), blocks_of(seed));
+                let (token, ids) = (self.begin(peer, Job::Unchecked), blocks_of(seed));
                 let offer = self.lane.offer(
                     token,
                     endpoint,
@@ -161,6 +161,13 @@ impl Actor {
             }
             _ => self.call(peer, seed, &options),
         }
+    }
+
+    pub(super) fn connect_client(&mut self, peer: Peer) -> Result<()> {
+        let Some(client) = self.links.get(&peer).and_then(|link| link.client) else { return Ok(()) };
+        let token = self.begin(peer, Job::Connect);
+        self.lane.rpc_connect(token, client, &Options::new().timeout(Duration::from_secs(5)))?;
+        Ok(())
     }
 
     fn call(&mut self, peer: Peer, seed: u64, options: &Options) -> Result<()> {
@@ -192,16 +199,14 @@ impl Actor {
                 Err(error) if self.expects_shortage && error.kind() == ErrorKind::System => return Ok(()),
                 client => client?,
             };
-            let token = self.begin(peer, Job::Chore);
             self.links.entry(peer).and_modify(|link| link.client = Some(client));
-            self.lane.rpc_connect(token, client, &Options::new().timeout(Duration::from_secs(5)))?;
-            return Ok(());
+            return self.connect_client(peer);
         }
         let (key, rest) = note.split_first_chunk().context("a note is too short")?;
         let seed = u64::from_le_bytes(*key);
         match kind {
             TICKET if self.rng.u8(..16) == 0 => {
-                let token = self.begin(peer, Job::Chore);
+                let token = self.begin(peer, Job::Unchecked);
                 self.lane.decline(token, endpoint, &Ticket::from_bytes(rest)?, &options)?;
             }
             TICKET => {
@@ -226,7 +231,7 @@ impl Actor {
                     )?;
                     self.maybe_cancel(pull)?;
                 }
-                let token = self.begin(peer, Job::Chore);
+                let token = self.begin(peer, Job::Unchecked);
                 self.lane.release_lease(token, peer, key, &Options::new().timeout(Duration::from_secs(1)))?;
             }
             _ => bail!("a note is of no known kind"),
@@ -234,14 +239,14 @@ impl Actor {
         Ok(())
     }
 
-    /// Checks what an side job that has succeeded brought.
+    /// Checks what a side job that has succeeded brought.
     pub(super) fn check_side_job(&mut self, job: Job, completion: &Completion) -> Result<()> {
         let (seed, len, count) = match job {
             Job::Get { seed, len } => (seed, len, &mut self.counts.gets),
             Job::Call { seed, len } => (!seed, len, &mut self.counts.calls),
             Job::Gather { choice, slot, is_pull } => {
                 *if is_pull { &mut self.counts.pulls } else { &mut self.counts.copies } += 1;
-                self.counts.bytes += (SHELF_BLOCKS * BLOCK_BYTES) as u64;
+                self.counts.bytes += (BLOCKS_PER_JOB * BLOCK_BYTES) as u64;
                 return self.caches.check(choice, slot);
             }
             _ => return Ok(()),
