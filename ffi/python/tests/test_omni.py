@@ -63,6 +63,13 @@ async def deliver(receiver, put):
     return out
 
 
+async def connect(receiver, sender):
+    """A reader may start just before its owner has finished the handshake. Until then the owner gets no memory back."""
+    put = await sender.put_async(torch.ones(1, dtype=torch.uint8, device=sender.device))
+    await read(receiver, over_the_wire(put))
+    await put.wait_for_completion()
+
+
 async def waits(task):
     return not (await asyncio.wait([task], timeout=0.15))[0]
 
@@ -311,6 +318,7 @@ def test_every_ending_lets_the_next_message_out(kind, device):
     sender, receiver = make(kind, device), make(kind, device)
 
     async def main():
+        await connect(receiver, sender)
         source = random_bytes(3 * MIB, device=device)
         stuck, put = [await sender.put_async(source, name, receiver_id="next") for name in ["stuck", "r0"]]
         for index, end in enumerate([read_but_never_awaited, acknowledged_unread, refused, timed_out, cancelled] * 6):
@@ -399,6 +407,7 @@ def test_a_stopped_or_dead_receiver_holds_up_no_other(start, kind):
 def test_a_few_unread_puts_do_not_each_keep_a_pool():
     async def main():
         receiver, sender = make("shm", "cpu"), make("shm", "cpu", slot_size_mb=32)
+        await connect(receiver, sender)
         source, unread = random_bytes(MIB, seed=1, device="cpu"), []
         for _ in range(6):
             unread.append(await sender.put_async(source))
@@ -417,6 +426,7 @@ def test_memory_follows_use_and_any_size_passes(monkeypatch, kind, device):
 
     async def main():
         receiver, sender = make(kind, device), make(kind, device, slot_size_mb=512)
+        await connect(receiver, sender)
         for _ in range(100):
             await deliver(receiver, await sender.put_async(torch.ones(100_000, dtype=torch.uint8, device=device)))
         assert pool_bytes(sender) == 4 * MIB
