@@ -139,19 +139,23 @@ impl Soak {
 /// Waits until the peers have left no trace, or as little as `expected`.
 fn settle(actor: &mut Actor, store: &weights::Daemon, expected: Option<&ResourceUse>) -> Result<(ResourceUse, u64)> {
     let start = Instant::now();
-    while let Some(remains) = actor.remains()?.or(store.remains()?) {
-        if start.elapsed() > jobs::PATIENCE {
-            bail!("with every peer gone, {remains}");
-        }
-        actor.step()?;
-    }
-    actor.drop_spare_buffers();
     loop {
+        while let Some(remains) = actor.remains()?.or(store.remains()?) {
+            if start.elapsed() > jobs::PATIENCE {
+                bail!("with every peer gone, {remains}");
+            }
+            actor.step()?;
+        }
         // Peers' memory and sockets are let go by other threads, within a few heartbeats.
         let pause = Instant::now();
         while pause.elapsed() < Duration::from_millis(700) {
             actor.step()?;
         }
+        // A connection that a shortage has held up may arrive only now, and take buffers.
+        if actor.remains()?.is_some() {
+            continue;
+        }
+        actor.drop_spare_buffers();
         let measured = measure()?;
         if expected.is_none_or(|expected| *expected == measured.0) || start.elapsed() > jobs::PATIENCE {
             return Ok(measured);
