@@ -206,6 +206,8 @@ fn a_freed_region_stays_mapped_under_a_loan(driver: Driver) {
         let loan = borrow(node, peer);
         parent.tell(());
         node.departure(peer);
+        // An owner that closes hangs up first, and only then takes its messages back.
+        parent.hear::<()>();
         assert_payload(&lent(&loan), 1, 5000);
         assert_fails(node.lane.release_blocking(loan), ErrorKind::Aborted, &[]);
         node.drive_until("it is unmapped", |_| procfs::mappings(std::process::id(), "spinlane-region").is_empty());
@@ -213,5 +215,6 @@ fn a_freed_region_stays_mapped_under_a_loan(driver: Driver) {
     node.lane.publish(1, peer, shareable(1, 5000), 1, &patient()).unwrap();
     node.hear::<()>(&mut child);
     drop(node);
+    child.tell(());
     child.finish();
 }
