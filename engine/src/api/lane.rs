@@ -55,12 +55,13 @@ pub(super) struct LaneState {
 impl Lane {
     pub(super) fn new(engine: &Engine, config: &LaneConfig) -> Result<Self> {
         config.check()?;
-        let LaneConfig { driven_by, idle, device, max_operations, copy_concurrency, copy_batch_pieces } = *config;
+        let LaneConfig { driven_by, idle, device, max_operations, copy_concurrency, copy_batch_pieces, .. } = *config;
         let settings = CoreSettings {
             max_operations,
             device,
             copy_concurrency,
             copy_batch_pieces,
+            copy_threads: config.copy_threads,
             pinned_to: match driven_by {
                 DrivenBy::Caller => None,
                 DrivenBy::WorkerOnNextCore => Some(engine.next_core()),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::{Result, check_range};
+use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::memory::{Device, TensorInfo};
 use crate::ops::Path;
 use crate::ops::limits::MAX_OPERATIONS;
@@ -27,6 +27,7 @@ pub struct LaneConfig {
     pub(super) max_operations: usize,
     pub(super) copy_concurrency: usize,
     pub(super) copy_batch_pieces: usize,
+    pub(super) copy_threads: usize,
 }
 
 impl Default for LaneConfig {
@@ -46,6 +47,7 @@ impl LaneConfig {
             max_operations: 2048,
             copy_concurrency: 32,
             copy_batch_pieces: 4096,
+            copy_threads: 1,
         }
     }
 
@@ -89,7 +91,14 @@ impl LaneConfig {
         Self { copy_concurrency: concurrency, copy_batch_pieces: batch_pieces, ..self }
     }
 
+    /// How many threads share each large copy of blocks within host memory, the lane's own among
+    /// them: 1 unless set, and at most 64.
+    pub fn copy_threads(self, copy_threads: usize) -> Self {
+        Self { copy_threads, ..self }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
+        check_range("copy_threads", self.copy_threads, 1..=64)?;
         check_range("max_operations", self.max_operations, 1..=MAX_OPERATIONS)?;
         check_range("the concurrency of block copies", self.copy_concurrency, 1..=1024)?;
         check_range("the batch size of block copies", self.copy_batch_pieces, 16..=1 << 16)
@@ -107,6 +116,8 @@ pub struct Options {
     pub(super) is_background: bool,
     pub(super) releases_early: bool,
     pub(super) max_sms: Option<u32>,
+    pub(super) offer_timeout_ns: Option<u64>,
+    pub(super) readers: Option<u32>,
 }
 
 impl Default for Options {
@@ -126,6 +137,8 @@ impl Options {
             is_background: false,
             releases_early: false,
             max_sms: None,
+            offer_timeout_ns: None,
+            readers: None,
         }
     }
 
@@ -162,7 +175,7 @@ impl Options {
         Self { path: Some(path), ..self }
     }
 
-    /// Lets every other block copy overtake this one, as an offload should.
+    /// Lets every other block copy or pull overtake this one, as an offload should.
     #[inline]
     pub fn background(self) -> Self {
         Self { is_background: true, ..self }
@@ -176,10 +189,32 @@ impl Options {
         Self { releases_early: true, ..self }
     }
 
-    /// The most SMs that a block copy's kernel may use. Unless set, that is what fills the link.
+    /// The most SMs that the kernels of a block copy, an offer or a pull may use. Unless set, that is what
+    /// fills the link.
     #[inline]
     pub fn max_sms(self, max_sms: u32) -> Self {
         Self { max_sms: Some(max_sms), ..self }
+    }
+
+    /// Fails a pull, a renewal or a release with `TimedOut` if its key has no offer within this time. With
+    /// zero, the offer must be there already. The [`timeout`](Self::timeout) then counts from when it is found.
+    #[inline]
+    pub fn offer_timeout(self, timeout: Duration) -> Self {
+        Self { offer_timeout_ns: Some(duration_ns(Some(timeout))), ..self }
+    }
+
+    /// Has a [release](crate::Lane::release_lease) say how many releases the offer gets in all, from all
+    /// its readers. One peer may make several of them.
+    #[inline]
+    pub fn readers(self, readers: u32) -> Self {
+        Self { readers: Some(readers), ..self }
+    }
+
+    pub(super) fn check_max_sms(&self) -> Result<()> {
+        if self.max_sms == Some(0) {
+            return Err(Error::fixed(ErrorKind::InvalidArgument, "max_sms is 0, but a kernel needs an SM"));
+        }
+        Ok(())
     }
 }
 

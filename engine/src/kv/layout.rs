@@ -1,5 +1,6 @@
 //! Where the blocks of a KV cache lie.
 
+use super::format::PieceFormat;
 use crate::error::{Error, Result, check_range};
 use crate::memory::Device;
 
@@ -20,12 +21,14 @@ pub struct KvRegion {
     pub(super) block_count: usize,
     pub(super) group: u32,
     pub(super) layer: u32,
+    pub(super) format: PieceFormat,
 }
 
 impl KvRegion {
     /// A region of layer 0 in group 0. A piece has at most 2 GiB, and there are at most 2^28 blocks.
     pub fn new(base: *mut u8, block_stride: usize, piece_bytes: usize, block_count: usize) -> Self {
-        Self { base: base as usize, block_stride, piece_bytes, block_count, group: 0, layer: 0 }
+        let format = PieceFormat::default();
+        Self { base: base as usize, block_stride, piece_bytes, block_count, group: 0, layer: 0, format }
     }
 
     /// The model's layer that it belongs to.
@@ -93,6 +96,7 @@ pub struct KvLayout {
     pub(super) regions: Vec<KvRegion>,
     pub(super) device: Device,
     pub(super) fingerprint: u64,
+    pub(super) is_direct: bool,
 }
 
 impl KvLayout {
@@ -106,7 +110,7 @@ impl KvLayout {
             region.check().map_err(|error| Error::invalid(format!("region {index}: {error}")))?;
         }
         regions.sort_by_key(|region| (region.group, region.layer));
-        Ok(Self { regions, device, fingerprint: 0 })
+        Ok(Self { regions, device, fingerprint: 0, is_direct: false })
     }
 
     /// One allocation, ordered `[block, layer, K/V, piece]`.
@@ -141,6 +145,17 @@ impl KvLayout {
     /// it whatever gives the bytes their meaning, such as the model, dtype and block size.
     pub fn fingerprint(self, fingerprint: u64) -> Self {
         Self { fingerprint, ..self }
+    }
+
+    /// Lets readers on this host copy offered blocks straight out of the cache, by
+    /// [`Path::Direct`](crate::Path::Direct). Each of them can then reach all of the allocations that
+    /// the cache lies in, and not only the blocks that are offered.
+    ///
+    /// The memory must be from `cudaMalloc`, from a `cuMemCreate` that allows descriptors, or
+    /// [shareable](crate::Buffer::shareable). Otherwise registering it fails with `PathUnavailable`. It must stay
+    /// allocated, at these addresses, until the last clone of the cache has been dropped.
+    pub fn direct(self, is_direct: bool) -> Self {
+        Self { is_direct, ..self }
     }
 
     fn interleaved(device: Device, base: *mut u8, layers: u32, parts: usize, shape: KvShape) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod cursor;
+mod format;
 mod layout;
 mod plan;
 mod selection;

@@ -23,8 +23,21 @@ pub(crate) struct OpArguments {
     /// Made on first use and kept for the slot's later operations.
     pub(crate) after_event: Option<Arc<CudaEvent>>,
     pub(crate) then: Stream,
+    pub(crate) lease: LeaseOptions,
     /// Why the operation failed, at more length than a status.
     pub(crate) cause: Option<Error>,
+}
+
+/// What the caller of an offer, a pull, a renewal or a release has set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LeaseOptions {
+    /// The time for an offer to be found, and the time from then on.
+    pub(crate) timeouts_ns: Option<(u64, u64)>,
+    /// How many releases the offer gets, as this one says.
+    pub(crate) readers: Option<u32>,
+    pub(crate) max_sms: Option<u32>,
+    /// The offer's key is retired with it.
+    pub(crate) is_once: bool,
 }
 
 /// What an operation is about.
@@ -95,8 +108,15 @@ unsafe impl Sync for ArgumentTable {}
 impl ArgumentTable {
     pub(crate) fn new(count: usize) -> Result<Self> {
         let (after, then) = (Stream::NULL, Stream::NULL);
-        let empty =
-            |_| OpArguments { subject: Subject::None, tensor: None, after, after_event: None, then, cause: None };
+        let empty = |_| OpArguments {
+            subject: Subject::None,
+            tensor: None,
+            after,
+            after_event: None,
+            then,
+            lease: LeaseOptions::default(),
+            cause: None,
+        };
         Ok(Self { arguments: filled(count, |op| empty(op).into())?, plans: filled(count, |_| UnsafeCell::default())? })
     }
 

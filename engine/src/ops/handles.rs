@@ -116,6 +116,8 @@ pub enum Path {
     RpcRdma = 12,
     /// A call over RDMA whose reply is copied to ranges that are not registered, or on a GPU.
     RpcRdmaStaged = 13,
+    /// A pull in one copy, out of the owner's cache, which the reader has mapped.
+    Direct = 14,
 }
 
 /// In the order of their numbers.
@@ -133,6 +135,7 @@ const PATHS: &[(Path, &str)] = &[
     (Path::RpcTcp, "rpc-tcp"),
     (Path::RpcRdma, "rpc-rdma"),
     (Path::RpcRdmaStaged, "rpc-rdma-staged"),
+    (Path::Direct, "direct"),
 ];
 
 impl Path {

@@ -2,9 +2,9 @@
 
 mod gpu;
 
-use crate::copy::GpuQueue;
+use crate::copy::{GpuQueue, copy_by_cpu};
 use crate::error::Result;
-use crate::kv::Plan;
+use crate::kv::{Plan, RangeCursor};
 use crate::ops::{Command, Counters, Ops, filled};
 use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::Stream;
@@ -46,6 +46,15 @@ impl Resources {
             self.begin_on_gpu(op);
         }
         Some(op)
+    }
+
+    /// Copies as much of two cursors as suits one step of a pass, and returns how many bytes that was.
+    ///
+    /// # Safety
+    /// The cursors' ranges are host memory that may be read and written.
+    pub(crate) unsafe fn copy_on_host(&mut self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> usize {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { copy_by_cpu(from, to, 256 << 10) }
     }
 
     /// Lends out the plan of an operation that has one, for work that needs the resources too.

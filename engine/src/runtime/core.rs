@@ -45,6 +45,7 @@ pub(crate) struct CoreSettings {
     pub(crate) device: Device,
     pub(crate) copy_concurrency: usize,
     pub(crate) copy_batch_pieces: usize,
+    pub(crate) copy_threads: usize,
     /// The core that its worker is pinned to.
     pub(crate) pinned_to: Option<usize>,
     pub(crate) cores: CpuMask,

@@ -121,10 +121,7 @@ impl LaneState {
         options: &Options,
         fill: impl FnOnce(&mut Plan, &mut BlockSet) -> Result<()>,
     ) -> Result<Draft> {
-        if options.max_sms == Some(0) {
-            return Err(Error::fixed(ErrorKind::InvalidArgument, "max_sms is 0, but a kernel needs an SM"));
-        }
-
+        options.check_max_sms()?;
         let mut draft = self.draft_planned(options, |plan, seen| {
             fill(plan, seen)?;
             let (from, to) = plan.kinds();

@@ -9,8 +9,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kv::{Blocks, KvCache, MemoryKind};
 use crate::memory::Span;
 use crate::ops::limits::MAX_KEY_BYTES;
-use crate::ops::{Action, Endpoint, Peer, Subject};
-use crate::sys::duration_ns;
+use crate::ops::{Action, Endpoint, Flags, LeaseOptions, Peer, Subject};
+use crate::sys::{NEVER, duration_ns};
+
+const FIRST_ANSWER_NS: u64 = 1_000_000_000;
 
 /// Blocks of a cache, for readers to [`pull`](Lane::pull).
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +22,7 @@ pub struct Offer<'a> {
     ids: Ids<'a>,
     readers: u32,
     layers_ready: u32,
+    is_once: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +34,7 @@ enum Ids<'a> {
 impl<'a> Offer<'a> {
     /// These blocks of group 0, with every layer ready, for one reader.
     pub fn new(cache: &'a KvCache, block_ids: &'a [u32]) -> Self {
-        Self { cache, ids: Ids::FirstGroup(block_ids), readers: 1, layers_ready: u32::MAX }
+        Self { cache, ids: Ids::FirstGroup(block_ids), readers: 1, layers_ready: u32::MAX, is_once: false }
     }
 
     /// The same with a list of blocks for each group, from group 0 on.
@@ -47,6 +50,12 @@ impl<'a> Offer<'a> {
     /// Only the layers below this one may be read, until [`offer_layers`](Lane::offer_layers) says more.
     pub fn layers_ready(self, layers_ready: u32) -> Self {
         Self { layers_ready, ..self }
+    }
+
+    /// Retires the key when the offer ends. A later pull then fails at once with `Stale`, rather than
+    /// wait for the key's next offer, and a later offer fails with `KeyInUse`.
+    pub fn once(self, is_once: bool) -> Self {
+        Self { is_once, ..self }
     }
 }
 
@@ -65,21 +74,22 @@ impl Lane {
         offer: &Offer<'_>,
         options: &Options,
     ) -> Result<Operation> {
-        let Offer { cache, ids, readers, layers_ready } = *offer;
+        let Offer { cache, ids, readers, layers_ready, is_once } = *offer;
         if readers == 0 {
             return Err(Error::fixed(ErrorKind::InvalidArgument, "an offer needs one reader at least"));
         }
         self.0.check_alive()?;
         self.0.front(endpoint)?;
         let (key, span) = (checked_key(key)?, self.0.check_lease(cache, options)?);
-        let draft = self.0.draft_planned(options, |plan, _| {
+        let mut draft = self.0.draft_planned(options, |plan, _| {
             match ids {
                 Ids::FirstGroup(ids) => plan.offer(cache, &[ids]),
                 Ids::ByGroup(groups) => plan.offer(cache, groups),
             }?;
             Ok((Action::Offer { endpoint, readers, layers_ready }, span))
         })?;
-        self.0.arguments(&draft).subject = key;
+        self.0.set_lease_arguments(&mut draft, key, options);
+        self.0.arguments(&draft).lease.is_once = is_once;
         Ok(self.0.submit(token, draft))
     }
 
@@ -173,6 +183,7 @@ impl LaneState {
     /// Checks what an offer and a pull have in common, and returns an empty span where the cache lies.
     fn check_lease(&self, cache: &KvCache, options: &Options) -> Result<Span> {
         cache.check_usable_on(self.slots.device)?;
+        options.check_max_sms()?;
         if options.then.is_some() {
             return Err(Error::fixed(
                 ErrorKind::InvalidArgument,
@@ -180,6 +191,24 @@ impl LaneState {
             ));
         }
         Ok(Span { on_gpu: cache.memory_kind() == MemoryKind::Gpu, ..Span::default() })
+    }
+
+    fn set_lease_arguments(&mut self, draft: &mut Draft, key: Subject, options: &Options) {
+        let is_request = !matches!(draft.command.action, Action::Offer { .. });
+        let timeouts_ns =
+            options.offer_timeout_ns.filter(|_| is_request).map(|offer_ns| (offer_ns, options.timeout_ns));
+        // Only the owner knows whether it has the offer, so this much is left for its first answer.
+        if let Some((offer_ns, copy_ns)) = timeouts_ns {
+            draft.command.timeout_ns =
+                offer_ns.saturating_add(if copy_ns == NEVER { FIRST_ANSWER_NS } else { copy_ns });
+        }
+        if options.is_background {
+            draft.flag(Flags::BACKGROUND);
+        }
+        let arguments = self.arguments(draft);
+        arguments.subject = key;
+        arguments.lease =
+            LeaseOptions { timeouts_ns, readers: options.readers, max_sms: options.max_sms, is_once: false };
     }
 
     fn draft_pull(
@@ -191,18 +220,21 @@ impl LaneState {
         options: &Options,
     ) -> Result<Draft> {
         let (key, span) = (checked_key(key)?, self.check_lease(cache, options)?);
-        let draft = self.draft_planned(options, |plan, seen| {
+        let mut draft = self.draft_planned(options, |plan, seen| {
             plan.pull(cache, blocks, seen)?;
             Ok((Action::Pull(peer), Span { len: plan.bytes, ..span }))
         })?;
-        self.arguments(&draft).subject = key;
+        self.set_lease_arguments(&mut draft, key, options);
         Ok(draft)
     }
 
     fn draft_ask(&mut self, action: Action, key: &[u8], options: &Options) -> Result<Draft> {
         let key = checked_key(key)?;
-        let draft = self.draft(action, Span::default(), options)?;
-        self.arguments(&draft).subject = key;
+        if options.readers == Some(0) {
+            return Err(Error::fixed(ErrorKind::InvalidArgument, "readers is 0, but this release is one of them"));
+        }
+        let mut draft = self.draft(action, Span::default(), options)?;
+        self.set_lease_arguments(&mut draft, key, options);
         Ok(draft)
     }
 }

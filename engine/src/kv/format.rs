@@ -1,0 +1,156 @@
+//! What the bytes of a region's pieces mean, as far as the caller has said.
+
+use std::fmt;
+use std::ops::Range;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::memory::DType;
+
+/// The most dimensions of a piece that a format tells apart.
+pub(super) const MAX_AXES: usize = 4;
+
+/// Which of an attention piece's two outer dimensions is outermost. A head's values for one token are innermost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum HeadOrder {
+    /// `[token, head, content]`.
+    TokenMajor,
+    /// `[head, token, content]`.
+    HeadMajor,
+}
+
+mod kind {
+    pub(super) const BYTES: u8 = 0;
+    pub(super) const ELEMENTS: u8 = 1;
+    pub(super) const TOKEN_MAJOR: u8 = 2;
+    pub(super) const HEAD_MAJOR: u8 = 3;
+}
+
+/// These bytes travel between peers. The default is plain bytes, which match any piece of their length.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct PieceFormat {
+    kind: u8,
+    dtype_code: u8,
+    dtype_bits: u8,
+    /// Of elements: two bits for each extent, which give its place among the caller's dimensions.
+    axes: u8,
+    /// Of elements: the extents from the outermost in memory, and then zeros. Of attention: the
+    /// tokens, the first head, and the count of heads.
+    numbers: [u32; MAX_AXES],
+}
+
+/// A piece whose heads and tokens are known, so that a part of them can be picked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Attention {
+    pub(super) order: HeadOrder,
+    pub(super) tokens: u32,
+    /// Numbered through the whole model, across its tensor-parallel ranks.
+    pub(super) heads: Range<u32>,
+}
+
+impl PieceFormat {
+    /// Elements in dimensions of unknown meaning. Each of `dimensions` is an extent with its place among
+    /// the caller's, from the outermost in memory. There are at most `MAX_AXES`, and places are below that.
+    pub(super) fn elements(dtype: DType, dimensions: &[(u32, u8)]) -> Self {
+        let mut format =
+            Self { kind: kind::ELEMENTS, dtype_code: dtype.code, dtype_bits: dtype.bits, ..Self::default() };
+        for (index, &(extent, axis)) in dimensions.iter().enumerate() {
+            format.numbers[index] = extent;
+            format.axes |= axis << (2 * index);
+        }
+        format
+    }
+
+    /// The piece's length is a multiple of its tokens times its heads.
+    pub(super) fn attention(dtype: DType, Attention { order, tokens, heads }: Attention) -> Self {
+        let kind = if order == HeadOrder::TokenMajor { kind::TOKEN_MAJOR } else { kind::HEAD_MAJOR };
+        let numbers = [tokens, heads.start, heads.len() as u32, 0];
+        Self { kind, dtype_code: dtype.code, dtype_bits: dtype.bits, axes: 0, numbers }
+    }
+
+    pub(super) fn dtype(&self) -> Option<DType> {
+        (self.kind != kind::BYTES).then_some(DType { code: self.dtype_code, bits: self.dtype_bits })
+    }
+
+    /// None for any other format, and for numbers that a peer has made up.
+    pub(super) fn as_attention(&self) -> Option<Attention> {
+        let order = match self.kind {
+            kind::TOKEN_MAJOR => HeadOrder::TokenMajor,
+            kind::HEAD_MAJOR => HeadOrder::HeadMajor,
+            _ => return None,
+        };
+        let [tokens, first_head, heads, _] = self.numbers;
+        (tokens > 0 && heads > 0).then_some(Attention {
+            order,
+            tokens,
+            heads: first_head..first_head.checked_add(heads)?,
+        })
+    }
+
+    /// Whether the two hold the same type. Small integers stand in for any type of their width,
+    /// since that is how numpy keeps bfloat16 and vLLM keeps fp8.
+    pub(super) fn has_dtype_of(&self, other: &Self) -> bool {
+        let stands_in = |dtype: DType| [DType::I8, DType::U8, DType::I16, DType::U16].contains(&dtype);
+        self.dtype()
+            .zip(other.dtype())
+            .is_none_or(|(one, other)| one == other || (one.bits == other.bits && (stands_in(one) || stands_in(other))))
+    }
+
+    /// Whether two pieces of one length have their elements in the same order. A shape matches one
+    /// that merges some of its dimensions.
+    pub(super) fn has_order_of(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.outer_counts(), other.outer_counts());
+        let is_within = |one: &[u64], other: &[u64]| one.iter().all(|count| *count == 1 || other.contains(count));
+        let is_transposed = [self.kind, other.kind] == [kind::ELEMENTS; 2]
+            && self.axes != other.axes
+            && self.callers_shape() == other.callers_shape();
+        (is_within(&ours, &theirs) || is_within(&theirs, &ours)) && !is_transposed
+    }
+
+    /// Into how many parts each boundary between two dimensions cuts the piece.
+    fn outer_counts(&self) -> [u64; MAX_AXES - 1] {
+        let outer = match self.as_attention() {
+            Some(Attention { order: HeadOrder::TokenMajor, tokens, heads }) => [tokens, heads.len() as u32, 1],
+            Some(Attention { tokens, heads, .. }) => [heads.len() as u32, tokens, 1],
+            None => std::array::from_fn(|index| if self.numbers[index + 1] > 0 { self.numbers[index] } else { 1 }),
+        };
+        let mut count = 1u64;
+        outer.map(|extent| {
+            count = count.saturating_mul(extent.into());
+            count
+        })
+    }
+
+    fn dimensions(&self) -> impl Iterator<Item = (u32, usize)> {
+        let axis = |index: usize| usize::from(self.axes >> (2 * index) & 3);
+        self.numbers
+            .iter()
+            .zip(0..)
+            .filter(|(extent, _)| **extent > 0)
+            .map(move |(&extent, index)| (extent, axis(index)))
+    }
+
+    fn callers_shape(&self) -> [u32; MAX_AXES] {
+        let mut shape = [0; MAX_AXES];
+        self.dimensions().for_each(|(extent, axis)| shape[axis] = extent);
+        shape
+    }
+}
+
+impl fmt::Display for PieceFormat {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(dtype) = self.dtype() else { return out.write_str("plain bytes") };
+        match dtype.name() {
+            Some(name) => out.write_str(name),
+            None => write!(out, "DLPack type {} of {} bits", dtype.code, dtype.bits),
+        }?;
+        if let Some(Attention { order, tokens, heads }) = self.as_attention() {
+            let outer = if order == HeadOrder::TokenMajor { "token" } else { "head" };
+            return write!(out, " with {tokens} tokens of the heads {heads:?}, by {outer}");
+        }
+        let (extents, axes): (Vec<_>, Vec<_>) = self.dimensions().unzip();
+        write!(out, " laid out as {extents:?}")?;
+        if axes.is_sorted() { Ok(()) } else { write!(out, " (the dimensions {axes:?} of a block)") }
+    }
+}
