@@ -36,6 +36,8 @@ pub(crate) struct Plan {
     /// The cache of an offer or a pull.
     pub(crate) cache: Option<KvCache>,
     pub(crate) terms: PullTerms,
+    /// Of a pull: where in the offer its blocks are.
+    pub(crate) positions: Vec<u32>,
     /// Of a pull: the rows of its own pieces.
     own_rows: Option<Rows>,
     /// Of an offer: where each group's ids end among the source's.
@@ -65,7 +67,8 @@ impl Plans {
 
     fn make() -> Box<Plan> {
         let side = || BlockCursor::with_capacity(Self::WARM_ENTRIES);
-        Box::new(Plan { source: side(), destination: side(), ..Plan::default() })
+        let positions = Vec::with_capacity(Self::WARM_ENTRIES);
+        Box::new(Plan { source: side(), destination: side(), positions, ..Plan::default() })
     }
 
     #[inline]
@@ -78,6 +81,8 @@ impl Plans {
         plan.cache = None;
         plan.source.shrink_to(Self::KEPT_ENTRIES);
         plan.destination.shrink_to(Self::KEPT_ENTRIES);
+        plan.positions.clear();
+        plan.positions.shrink_to(Self::KEPT_ENTRIES);
         self.spare.push(plan);
     }
 }
@@ -225,7 +230,7 @@ impl Plan {
         Ok(())
     }
 
-    /// The reader's side of a lease. The source's ids are positions in the offer.
+    /// The reader's side of a lease.
     pub(crate) fn pull(&mut self, cache: &KvCache, blocks: &Blocks<'_>, seen: &mut BlockSet) -> Result<()> {
         let regions = blocks.check_destination(cache, seen)?;
         let (owners_rows, own_rows) = blocks.slice.map(|slice| (slice.source, slice.destination)).unzip();
@@ -239,7 +244,7 @@ impl Plan {
             rows: owners_rows,
             blocks_needed: blocks.source_ids.iter().max().map_or(0, |&last| last as usize + 1),
         };
-        self.source.set_ids(blocks.source_ids);
+        self.positions.extend_from_slice(blocks.source_ids);
         self.destination.set_ids(blocks.destination_ids);
         (self.cache, self.own_rows) = (Some(cache.clone()), own_rows);
         Ok(())

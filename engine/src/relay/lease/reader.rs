@@ -153,7 +153,7 @@ impl LeaseReader {
             let plan = cx.lane.ops.plan(op);
             question.set_terms(&plan.terms);
             question.round_layers = [request.layer, request.layers_end.unwrap_or(plan.terms.layers.end)];
-            request.block_count = question.set_positions(&plan.source.ids[request.first_block..]);
+            request.block_count = question.set_positions(&plan.positions[request.first_block..]);
         }
         let requests = &mut self.links[link];
         (requests.turn, requests.asked_stamp, requests.needs_scan) = (Turn::Asked(op), requests.asked_stamp + 1, true);
@@ -222,6 +222,7 @@ impl LeaseReader {
         let blocks = request.first_block..request.first_block + request.block_count;
         let len = if is_in_range { plan.select_round(layers, blocks) } else { 0 };
         (request.offer_generation, request.layers_end) = (answer.generation, Some(answer.layers_end));
+        cx.links[link].transport.nixl().inspect(|nixl| nixl.copy_pages(&mut plan.source));
         // The parcel was made for this link, so it needs no claim.
         match parcels.inspect(cx, link, op, answer.parcel()) {
             Inspection::Ready(parcel) if parcel.len == len && len > 0 => parcels.begin(cx, link, op, &parcel),
@@ -252,7 +253,7 @@ impl LeaseReader {
     fn start_next_round(&mut self, cx: &mut LinkContext<'_>, op: u16) -> bool {
         let request = &mut self.requests[op];
         request.first_block += request.block_count;
-        if request.first_block == cx.lane.ops.plan(op).source.ids.len() {
+        if request.first_block == cx.lane.ops.plan(op).positions.len() {
             let Some(layer) = request.layers_end.take().and_then(|end| next_layer(cx, op, end)) else { return false };
             (request.layer, request.first_block) = (layer, 0);
         }

@@ -144,6 +144,11 @@ impl NixlLink {
         descriptor.advance(len as u64);
     }
 
+    /// Gives a pull its own cursor over the pages that the owner last described.
+    pub(crate) fn copy_pages(&self, source: &mut BlockCursor) {
+        source.describe(self.pages.strips(), self.pages.ids.iter().copied(), self.pages.rows());
+    }
+
     /// The window of a parcel of `len` bytes in its owner's memory, and the path that the read would take.
     pub(crate) fn locate(
         &self,

@@ -7,7 +7,7 @@ use super::event::NixlEvent;
 use super::link::{MAX_POSTED_READS, NixlLink, PostedRead};
 use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind};
-use crate::kv::{RangeCursor, next_run};
+use crate::kv::{Plan, RangeCursor, next_run};
 use crate::memory::{Span, ValidSpan};
 use crate::relay::context::{LinkContext, Role};
 use crate::relay::parcel::reader::{ParcelReader, RemoteRead};
@@ -204,12 +204,21 @@ impl LinkReads<'_, '_> {
         let max_bytes =
             max_bytes.min(window.span.len - offset).min(staging.map_or(MAX_READ_BYTES, |buffer| buffer.len));
         let mut source = Span { address: window.span.address.wrapping_add(offset), len: max_bytes, ..window.span };
-        let from: &mut dyn RangeCursor = if window.is_pages { &mut nixl.pages } else { &mut source };
         let (from_gpu, to_gpu) = (window.span.on_gpu, window.is_direct && transfer.memory.on_gpu());
-        let to: &mut dyn RangeCursor = match (staging, transfer.memory) {
-            (Some(buffer), _) => &mut { buffer },
-            (None, CallerMemory::Blocks { .. }) => &mut self.cx.lane.ops.plan(op).destination,
-            (None, CallerMemory::Buffer(buffer)) => &mut Span { address: buffer.address + *requested, ..*buffer },
+        let (from, to): (&mut dyn RangeCursor, &mut dyn RangeCursor) = match transfer.memory {
+            CallerMemory::Buffer(buffer) => {
+                (&mut source, &mut staging.unwrap_or(Span { address: buffer.address + *requested, ..*buffer }))
+            }
+            CallerMemory::Blocks { .. } => {
+                let Plan { source: pages, destination, .. } = self.cx.lane.ops.plan(op);
+                (
+                    if window.is_pages { pages } else { &mut source },
+                    match staging {
+                        Some(buffer) => &mut { buffer },
+                        None => destination,
+                    },
+                )
+            }
         };
         let runs = &mut self.shared.runs;
         let own_ranges = staging.is_none().then_some(&*nixl.own_ranges);
