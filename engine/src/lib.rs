@@ -57,7 +57,7 @@ mod threads;
 
 pub use api::{Completion, Engine, Event, Label, Lane, LaneConfig, Offer, Operation, Options, Refused};
 pub use error::{Error, ErrorKind, Result};
-pub use kv::{Blocks, KvCache, KvLayout, KvRegion, KvShape, LayerOrder, MemoryKind, Pieces, Slice};
+pub use kv::{Blocks, KvCache, KvLayout, KvRegion, KvShape, KvView, LayerOrder, MemoryKind, Pieces, Slice};
 pub use memory::{Buffer, DType, Destination, Device, Loan, ScratchPool, Source, TensorInfo};
 pub use ops::{Endpoint, LaneStats, Path, Peer, Sender};
 pub use relay::{EndpointConfig, EndpointInfo, NixlConfig, Ticket};
