@@ -42,7 +42,7 @@
 
 // The ABI that this header describes. It rises when functions or fields are added; none is ever
 // changed or removed.
-#define SPL_ABI_VERSION 2
+#define SPL_ABI_VERSION 3
 
 // A time-out that never passes.
 #define SPL_FOREVER 18446744073709551615ull
@@ -86,7 +86,7 @@
 // A process tried to connect to `endpoint` and was turned away, for the reason in `status`.
 #define SPL_EVENT_PEER_REFUSED 5
 
-// Lets every other block copy overtake this one, as an offload should.
+// Lets every other block copy or pull overtake this one, as an offload should.
 #define SPL_OPTION_BACKGROUND 1
 
 // Opening fails if the pool cannot be locked in memory. Otherwise locking is best effort.
@@ -125,8 +125,23 @@
 // A tensor of MLA latents at each of `layer_bases`, ordered [block, piece].
 #define SPL_KV_MLA 5
 
+// Strided tensors, given by `views`. Since ABI 3.
+#define SPL_KV_VIEWS 7
+
+// Lets readers on this host copy offered blocks straight out of the cache, by `SPL_PATH_DIRECT`. Each
+// of them can then reach all of the allocations that the cache lies in. Since ABI 3.
+//
+// The memory must be from `cudaMalloc`, from a `cuMemCreate` that allows descriptors, or a shareable
+// buffer. Otherwise registering it fails with `SPL_ERROR_PATH_UNAVAILABLE`. It must stay allocated
+// until the cache has been freed and its operations have ended.
+#define SPL_LAYOUT_DIRECT 1
+
 // No layer of the offer may be read until `spl_offer_layers` says so.
 #define SPL_LEASE_BY_LAYER 1
+
+// Retires the key when the offer ends. A later pull then fails at once with `SPL_ERROR_STALE`, rather
+// than wait for the key's next offer, and a later offer fails with `SPL_ERROR_KEY_IN_USE`. Since ABI 3.
+#define SPL_LEASE_ONCE 4
 
 // `o1tcp://HOST:PORT`
 #define SPL_RPC_BACKEND_TCP 1
@@ -219,6 +234,9 @@ typedef struct spl_lane_config {
     // The pieces in one batch of a block copy: 4,096 unless set, and from 16 to 65,536. Larger copies
     // are split.
     size_t copy_batch_pieces;
+    // How many threads share each large copy of blocks within host memory, the lane's own among them: 1
+    // unless set, and at most 64. Since ABI 3.
+    size_t copy_threads;
 } spl_lane_config;
 
 // What a lane has done since it was made.
@@ -447,8 +465,16 @@ typedef struct spl_options {
     spl_path path;
     // `SPL_OPTION_` constants.
     uint32_t flags;
-    // The most SMs that a block copy's kernel may use. Unless set, that is what fills the link.
+    // The most SMs that the kernels of a block copy, an offer or a pull may use. Unless set, that is what
+    // fills the link.
     size_t max_sms;
+    // Fails a pull, a renewal or a release with `SPL_ERROR_TIMED_OUT` if its key has no offer within this
+    // time. With 1, the offer must be there already. `timeout_ns` then counts from when it is found.
+    // Since ABI 3, as the next is.
+    uint64_t offer_timeout_ns;
+    // Has `spl_release_lease` say how many releases the offer gets in all, from all its readers. One
+    // peer may make several of them.
+    size_t readers;
 } spl_options;
 
 // What travels with a channel's message.
@@ -573,10 +599,39 @@ typedef struct spl_kv_region {
     uint32_t group;
 } spl_kv_region;
 
+// One tensor of a KV cache, as a framework describes it. Since ABI 3.
+//
+// Without `dims`, the first dimension is the block, and a block is dense in some order of the others.
+// Only the second of four dimensions may lie outside it. Such a view exchanges whole blocks with one of
+// the same dtype and order in memory, and one of 8-bit integers with any of its length.
+typedef struct spl_kv_view {
+    // Its first element.
+    void *base;
+    // The element type. Give `SPL_DTYPE_U8` for plain bytes.
+    spl_dtype dtype;
+    // How many dimensions it has.
+    uint32_t rank;
+    // The extent of each.
+    const uint64_t *shape;
+    // The stride of each, in elements: row-major unless set.
+    const int64_t *strides;
+    // Null, or a letter for each: B block, H head, N token, C content, and K for any other, such as K/V.
+    // Two caches that both have them may differ in their heads, their order in memory and, for a pull,
+    // their tokens in a block.
+    const char *dims;
+    // The number of its first head among those of all tensor-parallel ranks. It needs `dims`.
+    size_t first_head;
+    // The model's layer that it belongs to.
+    uint32_t layer;
+    // The group, from 0 to 255, whose block ids it shares.
+    uint32_t group;
+} spl_kv_view;
+
 // Where the blocks of a KV cache lie.
 //
 // Two layouts can exchange blocks if they have the same fingerprint and, in the group and layers
-// concerned, as many regions in each layer. Regions of one layer pair up in the order given.
+// concerned, as many regions in each layer. Regions of one layer pair up in the order given. Views that
+// have `dims` pair up by their heads instead.
 typedef struct spl_kv_layout {
     // `sizeof(spl_kv_layout)`.
     size_t size;
@@ -594,12 +649,18 @@ typedef struct spl_kv_layout {
     void *base;
     // For the other orders: one for each layer.
     void *const *layer_bases;
-    // For every order but `SPL_KV_REGIONS`, as the next two are.
+    // For every order but `SPL_KV_REGIONS` and `SPL_KV_VIEWS`, as the next two are.
     size_t layer_count;
     // How many blocks the cache has.
     size_t block_count;
     // The keys, or the values, of one block in one layer: tokens * heads * head size * dtype size.
     size_t piece_bytes;
+    // For `SPL_KV_VIEWS`. Since ABI 3, as the next two are.
+    const struct spl_kv_view *views;
+    // Together they make at most 65,536 regions.
+    size_t view_count;
+    // `SPL_LAYOUT_` constants.
+    uint64_t flags;
 } spl_kv_layout;
 
 // What kind of memory addresses lie in: an `SPL_MEMORY_` constant.
@@ -982,6 +1043,9 @@ typedef struct spl_rpc_request_info {
 
 // A call over RDMA whose reply is copied to ranges that are not registered, or on a GPU.
 #define SPL_PATH_RPC_RDMA_STAGED 13
+
+// A pull that copies straight out of the owner's cache. Since ABI 3.
+#define SPL_PATH_DIRECT 14
 
 // Host memory.
 #define SPL_DEVICE_CPU 0
@@ -1720,7 +1784,7 @@ spl_status spl_offer_layers(struct spl_lane *lane,
 // offer's list for their group. It waits for the offer, and takes each layer as soon as it is ready.
 //
 // It fails with `SPL_ERROR_STALE` if the offer has expired, with `SPL_ERROR_MISMATCH` if the caches
-// differ in fingerprint or shape, and with `SPL_ERROR_INVALID_ARGUMENT` if a position is past the
+// differ in fingerprint, dtype or shape, and with `SPL_ERROR_INVALID_ARGUMENT` if a position is past the
 // offer's end.
 spl_status spl_pull(struct spl_lane *lane,
                     uint64_t token,

@@ -71,18 +71,31 @@ pub(crate) const fn from_dtype(dtype: DType) -> spl_dtype {
     u16::from_be_bytes([dtype.code, dtype.bits]) as spl_dtype
 }
 
-/// # Safety
-/// The pointer keeps the header's conventions.
 #[inline]
-unsafe fn read_tensor(dtype: spl_dtype, rank: u32, shape: *const u64) -> Result<TensorInfo> {
-    let Ok([code, bits @ 1..=u8::MAX]) = u16::try_from(dtype).map(u16::to_be_bytes) else {
-        return Err(Failure::invalid(format_args!("`dtype` is {dtype:#x}, which is not a code and a width")));
-    };
+pub(crate) fn to_dtype(dtype: spl_dtype) -> Result<DType> {
+    match u16::try_from(dtype).map(u16::to_be_bytes) {
+        Ok([code, bits @ 1..=u8::MAX]) => Ok(DType { code, bits }),
+        _ => Err(Failure::invalid(format_args!("`dtype` is {dtype:#x}, which is not a code and a width"))),
+    }
+}
+
+/// # Safety
+/// The pointer keeps the header's conventions during `'a`.
+#[inline]
+pub(crate) unsafe fn read_shape<'a>(rank: u32, shape: *const u64) -> Result<&'a [u64]> {
     if rank as usize > SPL_MAX_RANK {
         return Err(Failure::invalid(format_args!("`rank` is {rank}, and the limit is {SPL_MAX_RANK}")));
     }
     // SAFETY: the caller vouches for the pointer.
-    Ok(TensorInfo::new(DType { code, bits }, unsafe { array(shape, rank as usize, "shape") }?)?)
+    unsafe { array(shape, rank as usize, "shape") }
+}
+
+/// # Safety
+/// The pointer keeps the header's conventions.
+#[inline]
+unsafe fn read_tensor(dtype: spl_dtype, rank: u32, shape: *const u64) -> Result<TensorInfo> {
+    // SAFETY: the caller vouches for the pointer.
+    Ok(TensorInfo::new(to_dtype(dtype)?, unsafe { read_shape(rank, shape) }?)?)
 }
 
 /// # Safety

@@ -72,6 +72,9 @@ pub struct spl_lane_config {
     /// The pieces in one batch of a block copy: 4,096 unless set, and from 16 to 65,536. Larger copies
     /// are split.
     pub copy_batch_pieces: usize,
+    /// How many threads share each large copy of blocks within host memory, the lane's own among them: 1
+    /// unless set, and at most 64. Since ABI 3.
+    pub copy_threads: usize,
 }
 
 // SAFETY: it starts with its size, and is integers with no padding.
@@ -101,6 +104,7 @@ impl spl_lane_config {
             or(self.copy_concurrency, DEFAULT_COPY_CONCURRENCY),
             or(self.copy_batch_pieces, DEFAULT_COPY_BATCH_PIECES),
         );
+        let config = config.copy_threads(or(self.copy_threads, 1));
         match (self.driven_by, self.core) {
             (SPL_DRIVEN_BY_CALLER, 0) => Ok(config),
             (SPL_DRIVEN_BY_WORKER, 0) => Ok(config.worker()),

@@ -17,6 +17,10 @@ use crate::status::spl_status;
 
 /// No layer of the offer may be read until `spl_offer_layers` says so.
 pub const SPL_LEASE_BY_LAYER: u32 = 1;
+/// Retires the key when the offer ends. A later pull then fails at once with `SPL_ERROR_STALE`, rather
+/// than wait for the key's next offer, and a later offer fails with `SPL_ERROR_KEY_IN_USE`. Since ABI 3.
+// The first release's tests expect 2 to be refused.
+pub const SPL_LEASE_ONCE: u32 = 4;
 
 const MAX_GROUPS: usize = 256;
 
@@ -94,11 +98,11 @@ pub unsafe extern "C" fn spl_offer(
                 [] => Offer::new(cache, ids),
                 lengths => Offer::by_group(cache, split_groups(ids, lengths, &mut lists)?),
             };
-            let offer = match lease.flags {
-                0 => offer,
-                SPL_LEASE_BY_LAYER => offer.layers_ready(0),
-                other => return Err(unknown_value("flags", other)),
-            };
+            if lease.flags & !(SPL_LEASE_BY_LAYER | SPL_LEASE_ONCE) != 0 {
+                return Err(unknown_value("flags", lease.flags));
+            }
+            let offer = if lease.flags & SPL_LEASE_BY_LAYER != 0 { offer.layers_ready(0) } else { offer };
+            let offer = offer.once(lease.flags & SPL_LEASE_ONCE != 0);
             let (key, offer) = (read_key(key, key_len)?, offer.readers(lease.readers.max(1)));
             Ok(state.lane.offer(token, to_endpoint(endpoint)?, key, &offer, &read_options(options)?)?)
         })
@@ -128,7 +132,7 @@ pub unsafe extern "C" fn spl_offer_layers(
 /// offer's list for their group. It waits for the offer, and takes each layer as soon as it is ready.
 ///
 /// It fails with `SPL_ERROR_STALE` if the offer has expired, with `SPL_ERROR_MISMATCH` if the caches
-/// differ in fingerprint or shape, and with `SPL_ERROR_INVALID_ARGUMENT` if a position is past the
+/// differ in fingerprint, dtype or shape, and with `SPL_ERROR_INVALID_ARGUMENT` if a position is past the
 /// offer's end.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_pull(

@@ -39,8 +39,10 @@ pub const SPL_PATH_RPC_TCP: spl_path = 11;
 pub const SPL_PATH_RPC_RDMA: spl_path = 12;
 /// A call over RDMA whose reply is copied to ranges that are not registered, or on a GPU.
 pub const SPL_PATH_RPC_RDMA_STAGED: spl_path = 13;
+/// A pull that copies straight out of the owner's cache. Since ABI 3.
+pub const SPL_PATH_DIRECT: spl_path = 14;
 
-/// Lets every other block copy overtake this one, as an offload should.
+/// Lets every other block copy or pull overtake this one, as an offload should.
 pub const SPL_OPTION_BACKGROUND: u32 = 1;
 
 /// A CUDA stream, made by `spl_stream_of`. All zeros means no stream, which is not the null stream.
@@ -89,13 +91,27 @@ pub struct spl_options {
     pub path: spl_path,
     /// `SPL_OPTION_` constants.
     pub flags: u32,
-    /// The most SMs that a block copy's kernel may use. Unless set, that is what fills the link.
+    /// The most SMs that the kernels of a block copy, an offer or a pull may use. Unless set, that is what
+    /// fills the link.
     pub max_sms: usize,
+    /// Fails a pull, a renewal or a release with `SPL_ERROR_TIMED_OUT` if its key has no offer within this
+    /// time. With 1, the offer must be there already. `timeout_ns` then counts from when it is found.
+    /// Since ABI 3, as the next is.
+    pub offer_timeout_ns: u64,
+    /// Has `spl_release_lease` say how many releases the offer gets in all, from all its readers. One
+    /// peer may make several of them.
+    pub readers: usize,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers with no padding.
 unsafe impl Growable for spl_options {
     const NAME: &str = "spl_options";
+}
+
+/// A time-out that is a field, where zero is the default and 1 stands for no time at all.
+#[inline(always)]
+fn to_limit(limit_ns: u64) -> Option<Duration> {
+    (limit_ns != 0).then(|| Duration::from_nanos(if limit_ns == 1 { 0 } else { limit_ns }))
 }
 
 /// # Safety
@@ -107,11 +123,13 @@ pub(crate) unsafe fn read_options(options: *const spl_options) -> Result<Options
     if given.flags & !SPL_OPTION_BACKGROUND != 0 {
         return Err(unknown_value("flags", given.flags));
     }
-    let mut options = match given.timeout_ns {
-        0 => Options::new(),
-        1 => Options::new().timeout(Duration::ZERO),
-        timeout_ns => Options::new().timeout(Duration::from_nanos(timeout_ns)),
-    };
+    let mut options = to_limit(given.timeout_ns).map_or(Options::new(), |limit| Options::new().timeout(limit));
+    if let Some(limit) = to_limit(given.offer_timeout_ns) {
+        options = options.offer_timeout(limit);
+    }
+    if given.readers != 0 {
+        options = options.readers(u32::try_from(given.readers).unwrap_or(u32::MAX));
+    }
     if given.flags & SPL_OPTION_BACKGROUND != 0 {
         options = options.background();
     }
@@ -148,4 +166,5 @@ const _: () = assert!(
         && SPL_PATH_RPC_TCP == Path::RpcTcp as u32
         && SPL_PATH_RPC_RDMA == Path::RpcRdma as u32
         && SPL_PATH_RPC_RDMA_STAGED == Path::RpcRdmaStaged as u32
+        && SPL_PATH_DIRECT == Path::Direct as u32
 );

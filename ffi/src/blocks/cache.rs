@@ -1,11 +1,12 @@
 //! Describing a KV cache, and registering it.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
-use spinlane::{Buffer, KvCache, KvLayout, KvRegion, KvShape, LayerOrder, MemoryKind};
+use spinlane::{Buffer, KvCache, KvLayout, KvRegion, KvShape, KvView, LayerOrder, MemoryKind};
 
-use crate::argument::{Growable, Output, array, null_error, unknown_value};
+use crate::argument::{Growable, Output, array, null_error, text, unknown_value};
 use crate::guard::{Failure, Opaque, Result, guard};
+use crate::label::{read_shape, spl_dtype, to_dtype};
 use crate::lane::spl_lane;
 use crate::memory::{spl_buffer, spl_device, to_device};
 use crate::status::spl_status;
@@ -40,6 +41,17 @@ pub const SPL_KV_BLOCK_THEN_KV: u32 = 3;
 pub const SPL_KV_KV_THEN_BLOCK: u32 = 4;
 /// A tensor of MLA latents at each of `layer_bases`, ordered [block, piece].
 pub const SPL_KV_MLA: u32 = 5;
+/// Strided tensors, given by `views`. Since ABI 3.
+// The first release's tests expect 6 to be refused.
+pub const SPL_KV_VIEWS: u32 = 7;
+
+/// Lets readers on this host copy offered blocks straight out of the cache, by `SPL_PATH_DIRECT`. Each
+/// of them can then reach all of the allocations that the cache lies in. Since ABI 3.
+///
+/// The memory must be from `cudaMalloc`, from a `cuMemCreate` that allows descriptors, or a shareable
+/// buffer. Otherwise registering it fails with `SPL_ERROR_PATH_UNAVAILABLE`. It must stay allocated
+/// until the cache has been freed and its operations have ended.
+pub const SPL_LAYOUT_DIRECT: u64 = 1;
 
 /// One piece of every block, such as the keys of one layer: the piece of block `id` starts at
 /// `base + id * block_stride`.
@@ -61,10 +73,58 @@ pub struct spl_kv_region {
     pub group: u32,
 }
 
+/// One tensor of a KV cache, as a framework describes it. Since ABI 3.
+///
+/// Without `dims`, the first dimension is the block, and a block is dense in some order of the others.
+/// Only the second of four dimensions may lie outside it. Such a view exchanges whole blocks with one of
+/// the same dtype and order in memory, and one of 8-bit integers with any of its length.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct spl_kv_view {
+    /// Its first element.
+    pub base: *mut c_void,
+    /// The element type. Give `SPL_DTYPE_U8` for plain bytes.
+    pub dtype: spl_dtype,
+    /// How many dimensions it has.
+    pub rank: u32,
+    /// The extent of each.
+    pub shape: *const u64,
+    /// The stride of each, in elements: row-major unless set.
+    pub strides: *const i64,
+    /// Null, or a letter for each: B block, H head, N token, C content, and K for any other, such as K/V.
+    /// Two caches that both have them may differ in their heads, their order in memory and, for a pull,
+    /// their tokens in a block.
+    pub dims: *const c_char,
+    /// The number of its first head among those of all tensor-parallel ranks. It needs `dims`.
+    pub first_head: usize,
+    /// The model's layer that it belongs to.
+    pub layer: u32,
+    /// The group, from 0 to 255, whose block ids it shares.
+    pub group: u32,
+}
+
+impl spl_kv_view {
+    /// # Safety
+    /// Its pointers keep the header's conventions while it is borrowed.
+    unsafe fn to_rust(&self) -> Result<KvView<'_>> {
+        // SAFETY: the caller vouches for the pointers.
+        let view = unsafe {
+            let shape = read_shape(self.rank, self.shape)?;
+            let strides = array(self.strides, if self.strides.is_null() { 0 } else { shape.len() }, "strides")?;
+            let view = KvView::new(self.base.cast(), to_dtype(self.dtype)?, shape, strides);
+            if self.dims.is_null() { view } else { view.dims(text(self.dims, "dims")?) }
+        };
+        // Too great either way.
+        let first_head = u32::try_from(self.first_head).unwrap_or(u32::MAX);
+        Ok(view.first_head(first_head).layer(self.layer).group(self.group))
+    }
+}
+
 /// Where the blocks of a KV cache lie.
 ///
 /// Two layouts can exchange blocks if they have the same fingerprint and, in the group and layers
-/// concerned, as many regions in each layer. Regions of one layer pair up in the order given.
+/// concerned, as many regions in each layer. Regions of one layer pair up in the order given. Views that
+/// have `dims` pair up by their heads instead.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct spl_kv_layout {
@@ -84,12 +144,18 @@ pub struct spl_kv_layout {
     pub base: *mut c_void,
     /// For the other orders: one for each layer.
     pub layer_bases: *const *mut c_void,
-    /// For every order but `SPL_KV_REGIONS`, as the next two are.
+    /// For every order but `SPL_KV_REGIONS` and `SPL_KV_VIEWS`, as the next two are.
     pub layer_count: usize,
     /// How many blocks the cache has.
     pub block_count: usize,
     /// The keys, or the values, of one block in one layer: tokens * heads * head size * dtype size.
     pub piece_bytes: usize,
+    /// For `SPL_KV_VIEWS`. Since ABI 3, as the next two are.
+    pub views: *const spl_kv_view,
+    /// Together they make at most 65,536 regions.
+    pub view_count: usize,
+    /// `SPL_LAYOUT_` constants.
+    pub flags: u64,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers with no padding.
@@ -116,6 +182,11 @@ impl spl_kv_layout {
                 let regions = unsafe { array(self.regions, self.region_count, "regions") }?;
                 KvLayout::new(device, regions.iter().map(region))
             }
+            SPL_KV_VIEWS => {
+                // SAFETY: as above, and for the pointers in each.
+                let views = unsafe { array(self.views, self.view_count, "views")?.iter().map(|view| view.to_rust()) };
+                KvLayout::of_views(device, &views.collect::<Result<Vec<_>>>()?)
+            }
             SPL_KV_CONTIGUOUS => KvLayout::contiguous(device, base, layers, shape),
             SPL_KV_CONTIGUOUS_MLA => KvLayout::contiguous_mla(device, base, layers, shape),
             SPL_KV_BLOCK_THEN_KV => KvLayout::per_layer(device, bases()?, LayerOrder::BlockThenKv, shape),
@@ -123,7 +194,10 @@ impl spl_kv_layout {
             SPL_KV_MLA => KvLayout::mla(device, bases()?, shape),
             other => return Err(unknown_value("order", other)),
         };
-        Ok(layout?.fingerprint(self.fingerprint))
+        if self.flags & !SPL_LAYOUT_DIRECT != 0 {
+            return Err(unknown_value("flags", self.flags));
+        }
+        Ok(layout?.fingerprint(self.fingerprint).direct(self.flags & SPL_LAYOUT_DIRECT != 0))
     }
 }
 

@@ -173,7 +173,8 @@ static void what_needs_a_gpu_says_so(spl_lane *lane) {
 void test_blocks(uint32_t driven_by) {
     spl_lane_config config = {.size = sizeof config, .driven_by = driven_by, .copy_concurrency = 2};
     spl_lane *lane = open_side(&config).lane;
-    CHECK(sizeof(spl_kv_region) == 40 && sizeof(spl_kv_layout) == 80 && sizeof(spl_slice) == 48);
+    CHECK(sizeof(spl_kv_region) == 40 && sizeof(spl_kv_layout) == 104 && sizeof(spl_slice) == 48);
+    CHECK(sizeof(spl_kv_view) == 56);
     CHECK(sizeof(spl_blocks) == 96 && sizeof(spl_pieces) == 48 && sizeof(spl_scratch_info) == 24);
     RUN(every_order_exchanges_blocks_with_its_like)(lane);
     RUN(a_slice_of_one_layer_of_a_group_is_copied)(lane);
