@@ -51,9 +51,11 @@ class _Options(TypedDict, total=False):
     strict: bool
     """Makes a receive into another dtype, or any write to a JAX array, an error rather than a warning."""
     background: bool
-    """Lets other block copies overtake this one."""
+    """Lets other block copies and pulls overtake this one."""
     max_sms: int | None
-    """The most SMs that a block copy may use."""
+    """The most SMs that a block copy, an offer or a pull may use."""
+    offer_timeout: _Seconds | None
+    """How long a pull, a renewal or a release waits for its offer. `timeout` then counts from when that is found."""
 
 class _EndpointInfo(TypedDict):
     address: str
@@ -79,6 +81,8 @@ class Operation(Generic[_T_co]):
         """Whether `wait` would return at once."""
     def cancel(self) -> None:
         """Ends it with `Cancelled`, unless it ends otherwise first."""
+    def track(self, token: object) -> Self:
+        """Has `Lane.finished` return it with this token, once for each call. The lane keeps the token until then."""
     def released(self) -> Operation[None]:
         """Ends when nothing touches its tensors any more: early for a put, and maybe late after a failure."""
     @property
@@ -169,10 +173,12 @@ class Lane:
         core: int | None = None,
         spin: _Seconds | None = ...,
         max_operations: int = 2048,
+        copy_threads: int = 1,
     ) -> Self:
         """With `worker`, a thread drives it, which `core` pins. Otherwise it advances only inside calls and waits.
 
         A wait spins for `spin` seconds before it sleeps: 200 microseconds unless set, and for ever with None.
+        `copy_threads` share each large copy of blocks within host memory.
         """
     @property
     def device(self) -> str: ...
@@ -190,9 +196,27 @@ class Lane:
     ) -> Endpoint:
         """Listens at `shm://NAME`, `shm:///PATH`, `nixl://HOST:PORT`, `auto://HOST:PORT` or a made-up name."""
     def register(
-        self, layers: Iterable[_AnyTensor], *, groups: Sequence[int] | None = None, fingerprint: int = 0
+        self,
+        layers: Iterable[_AnyTensor],
+        *,
+        groups: Sequence[int] | None = None,
+        fingerprint: int = 0,
+        dims: str | Sequence[str | None] | None = None,
+        first_head: int | Sequence[int] | None = None,
+        layer_numbers: Sequence[int] | None = None,
+        direct: bool = False,
     ) -> KvCache:
-        """Each layer is a tensor, or a list or tuple such as its K and V, whose first dimension is the block id."""
+        """Each layer is a tensor, or a list or tuple such as its K and V. The first dimension is the block id.
+
+        `dims` names the dimensions instead, for all layers or for each: B block, H head, N token, C content, K any
+        other. `first_head` and `layer_numbers` say which of the model's heads and layers these are. With `direct`,
+        readers on this host copy straight out of the cache, and can reach all of the allocations that it lies in.
+        """
+    def finished(self, *, timeout: _Seconds | None = ...) -> list[tuple[Any, Operation[Any]]]:
+        """Takes each tracked operation that has ended and been released, with its token. Their `wait` returns at once.
+
+        If there is none, it waits for `timeout` seconds: 0 unless set, and for ever with None.
+        """
     def copy_blocks(
         self,
         source: KvCache,
@@ -258,9 +282,13 @@ class Endpoint:
         *ids: _Ids,
         readers: int = 1,
         layers_ready: int | None = None,
+        once: bool = False,
         **options: Unpack[_Options],
     ) -> Operation[Completion]:
-        """Leases blocks, given as one list for each group, until its readers release them."""
+        """Leases blocks, given as one list for each group, until its readers release them.
+
+        With `once`, the key is retired when the offer ends, so that a late pull fails at once with `Stale`.
+        """
     def offer_layers(
         self, offer: Operation[Completion], layers_ready: int, **options: Unpack[_Options]
     ) -> Operation[Completion]:
@@ -292,7 +320,10 @@ class Peer:
     ) -> Operation[Completion]:
         """Copies the blocks at these positions of the peer's offer into these blocks of `cache`."""
     def renew(self, key: str | bytes, seconds: _Seconds, **options: Unpack[_Options]) -> Operation[Completion]: ...
-    def release_lease(self, key: str | bytes, **options: Unpack[_Options]) -> Operation[Completion]: ...
+    def release_lease(
+        self, key: str | bytes, *, readers: int | None = None, **options: Unpack[_Options]
+    ) -> Operation[Completion]:
+        """`readers` says how many releases the offer gets in all, from all its readers."""
     def disconnect(self) -> None: ...
     def __eq__(self, other: object, /) -> bool: ...
     def __hash__(self) -> int: ...
@@ -303,6 +334,8 @@ class KvCache:
 
     @property
     def memory_kind(self) -> Literal["gpu", "pinned", "host"]: ...
+    def close(self) -> None:
+        """Unregisters the tensors and lets go of them. It is refused with `NotReady` while an operation uses them."""
 
 @final
 class RpcClient:

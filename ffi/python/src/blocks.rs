@@ -1,93 +1,14 @@
-//! KV caches made of the caller's tensors, and selections of their blocks.
+//! Selections of a cache's blocks.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyRangeMethods, PyTuple};
-use spinlane::{Blocks, Device, KvLayout, KvRegion, MemoryKind, Slice};
+use spinlane::{Blocks, Slice};
 
+use crate::block_ids::block_ids;
 use crate::errors::{Failure, Result};
-use crate::frameworks::Framework;
 use crate::lane::with;
-use crate::options::Settings;
-use crate::shared_lane::SharedLane;
-use crate::view::{KeepAlive, Purpose, View};
-
-#[pyclass(frozen, module = "spinlane")]
-pub(crate) struct KvCache {
-    pub(crate) handle: spinlane::KvCache,
-    device: Device,
-    framework: Framework,
-    /// Never locked: Python objects must be `Sync`.
-    _tensors: Mutex<Vec<KeepAlive>>,
-}
-
-impl KvCache {
-    pub(crate) fn register(
-        shared: &SharedLane,
-        layers: &Bound<'_, PyAny>,
-        groups: Option<Vec<u32>>,
-        fingerprint: u64,
-    ) -> Result<Self> {
-        let (py, layers) = (layers.py(), layers.try_iter()?.collect::<PyResult<Vec<_>>>()?);
-        let groups = groups.unwrap_or_else(|| vec![0; layers.len()]);
-        if groups.len() != layers.len() {
-            return Err(Failure::invalid(format_args!(
-                "there are {} layers, but groups for {}",
-                layers.len(),
-                groups.len()
-            )));
-        }
-        let (mut regions, mut views) = (Vec::new(), Vec::<View>::new());
-        for (layer, (tensors, group)) in (0..).zip(layers.iter().zip(groups)) {
-            for tensor in one_or_many(tensors)? {
-                let view = Settings::default().view(&tensor, Purpose::Blocks, shared.device)?;
-                if views.first().is_some_and(|first| first.device != view.device) {
-                    return Err(Failure::invalid("a cache's tensors must all be on one device"));
-                }
-                let (stride, piece_bytes, count) = view.pieces()?;
-                regions
-                    .push(KvRegion::new(view.address as *mut u8, stride, piece_bytes, count).layer(layer).group(group));
-                views.push(view);
-            }
-        }
-        let &View { device, framework, .. } =
-            views.first().ok_or_else(|| Failure::invalid("a cache needs a tensor"))?;
-        let layout = KvLayout::new(device, regions)?.fingerprint(fingerprint);
-        // SAFETY: the cache keeps its tensors, and each operation keeps the cache.
-        let handle = shared.with_ops_detached(py, |ops| Ok(unsafe { ops.lane()?.register(&layout) }?))?;
-        Ok(Self { handle, device, framework, _tensors: Mutex::new(views.into_iter().map(|view| view.keep).collect()) })
-    }
-
-    /// Makes the cache part of an operation.
-    pub(crate) fn lend(this: &Bound<'_, Self>, shared: &SharedLane, settings: &mut Settings) -> Result<KeepAlive> {
-        settings.follow(this.py(), shared.device, this.get().device, this.get().framework)?;
-        Ok(KeepAlive::Object(this.clone().into_any().unbind()))
-    }
-
-    /// The same for the cache that the operation writes.
-    pub(crate) fn lend_to_write(
-        this: &Bound<'_, Self>,
-        shared: &SharedLane,
-        settings: &mut Settings,
-    ) -> Result<KeepAlive> {
-        this.get().framework.check_mutable(this.py(), settings.is_strict)?;
-        Self::lend(this, shared, settings)
-    }
-}
-
-#[pymethods]
-impl KvCache {
-    #[getter]
-    fn memory_kind(&self) -> &'static str {
-        match self.handle.memory_kind() {
-            MemoryKind::Gpu => "gpu",
-            MemoryKind::Pinned => "pinned",
-            _ => "host",
-        }
-    }
-}
 
 /// The items of a list or a tuple, or else the object itself.
 pub(crate) fn one_or_many<'py>(object: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -95,15 +16,6 @@ pub(crate) fn one_or_many<'py>(object: &Bound<'py, PyAny>) -> PyResult<Vec<Bound
         return object.try_iter()?.collect();
     }
     Ok(vec![object.clone()])
-}
-
-pub(crate) fn block_ids(ids: &Bound<'_, PyAny>) -> Result<Vec<u32>> {
-    // A tensor's elements are slow to take one by one.
-    let is_tensor = !ids.is_instance_of::<PyList>() && ids.hasattr("tolist")?;
-    let ids = if is_tensor { ids.call_method0("tolist")? } else { ids.clone() };
-    let to_id =
-        |id: Bound<'_, PyAny>| id.extract().map_err(|_| Failure::invalid(format_args!("{id:?} is not a block id")));
-    ids.try_iter()?.map(|id| to_id(id?)).collect()
 }
 
 pub(crate) struct Selection {

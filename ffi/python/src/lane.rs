@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 use spinlane::rpc::ClientConfig;
 use spinlane::{Device, EndpointConfig, Engine, Idle, LaneConfig, NixlConfig, Stream};
 
-use crate::blocks::KvCache;
+use crate::cache::{CacheSettings, KvCache};
 use crate::errors::{Failure, Result};
 use crate::frameworks::{Framework, parse_device};
 use crate::operation::{Operation, ResultKind};
@@ -60,7 +60,9 @@ fn nixl_config(nixl: &Bound<'_, PyAny>) -> Result<NixlConfig> {
 #[pymethods]
 impl Lane {
     #[new]
-    #[pyo3(signature = (device = None, *, worker = false, core = None, spin = Some(200e-6), max_operations = 2048))]
+    #[pyo3(signature = (
+        device = None, *, worker = false, core = None, spin = Some(200e-6), max_operations = 2048, copy_threads = 1,
+    ))]
     fn new(
         py: Python<'_>,
         device: Option<&Bound<'_, PyAny>>,
@@ -68,10 +70,11 @@ impl Lane {
         core: Option<usize>,
         #[pyo3(from_py_with = seconds)] spin: Option<f64>,
         max_operations: usize,
+        copy_threads: usize,
     ) -> Result<Self> {
         let device: Device = device.map_or(Ok(Device::Cpu), parse_device)?;
         let spin = to_duration("spin", spin)?;
-        let config = LaneConfig::new().device(device).max_operations(max_operations);
+        let config = LaneConfig::new().device(device).max_operations(max_operations).copy_threads(copy_threads);
         let config = config.idle(spin.map_or(Idle::Spin, Idle::SpinThenPark));
         let config = with(if worker { config.worker_unpinned() } else { config }, core, LaneConfig::worker_on);
         let lane = py.detach(|| Engine::new()?.lane(&config))?;
@@ -112,9 +115,22 @@ impl Lane {
         Ok(Endpoint { shared: self.0.clone(), handle })
     }
 
-    #[pyo3(signature = (layers, *, groups = None, fingerprint = 0))]
-    fn register(&self, layers: &Bound<'_, PyAny>, groups: Option<Vec<u32>>, fingerprint: u64) -> Result<KvCache> {
-        KvCache::register(&self.0, layers, groups, fingerprint)
+    #[pyo3(signature = (
+        layers, *, groups = None, fingerprint = 0, dims = None, first_head = None, layer_numbers = None, direct = false,
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
+    fn register<'py>(
+        &self,
+        layers: &Bound<'py, PyAny>,
+        groups: Option<Vec<u32>>,
+        fingerprint: u64,
+        dims: Option<&Bound<'py, PyAny>>,
+        first_head: Option<&Bound<'py, PyAny>>,
+        layer_numbers: Option<Vec<u32>>,
+        direct: bool,
+    ) -> Result<KvCache> {
+        let settings = CacheSettings { groups, fingerprint, dims, first_head, layer_numbers, is_direct: direct };
+        KvCache::register(&self.0, layers, &settings)
     }
 
     #[pyo3(signature = (
@@ -134,14 +150,21 @@ impl Lane {
     ) -> Result<Operation> {
         let selection = crate::blocks::Selection::new(source_ids, destination_ids, group, layers, slice)?;
         let mut settings = Settings::parse(options)?;
-        let keep = KeepAlive::Many(vec![
-            KvCache::lend(source, &self.0, &mut settings)?,
-            KvCache::lend_to_write(destination, &self.0, &mut settings)?,
-        ]);
-        let (from, to) = (&source.get().handle, &destination.get().handle);
+        let from = source.get().lend(source.py(), &self.0, &mut settings)?;
+        let to = destination.get().lend_to_write(source.py(), &self.0, &mut settings)?;
+        let keep = KeepAlive::Many(vec![KeepAlive::Cache(from.clone()), KeepAlive::Cache(to.clone())]);
         Operation::start(source.py(), &self.0, keep, OnCompletion::default(), |lane, token| {
-            Ok(lane.copy_blocks(token, from, to, &selection.blocks(), &settings.options())?)
+            Ok(lane.copy_blocks(token, &from.handle, &to.handle, &selection.blocks(), &settings.options())?)
         })
+    }
+
+    #[pyo3(signature = (*, timeout = Some(0.0)))]
+    fn finished(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+    ) -> Result<Vec<(Py<PyAny>, Operation)>> {
+        crate::finished::take(py, &self.0, to_duration("timeout", timeout)?)
     }
 
     #[pyo3(signature = (**options))]

@@ -2,14 +2,17 @@
 
 mod acceptors;
 mod allocation;
+mod block_ids;
 mod blocks;
 mod buffer_protocol;
+mod cache;
 mod completion;
 mod dlpack;
 mod dtype;
 mod element;
 mod errors;
 mod event_loop;
+mod finished;
 mod frameworks;
 mod lane;
 mod operation;
@@ -44,7 +47,7 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        blocks::KvCache,
+        cache::KvCache,
         completion::Completion,
         event_loop::LoopWaiter,
         lane::{Lane, metrics},

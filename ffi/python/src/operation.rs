@@ -9,6 +9,7 @@ use spinlane::{Lane, Ticket};
 
 use crate::completion::Completion;
 use crate::errors::{Failure, Result, exception};
+use crate::finished::Tracked;
 use crate::pending::{OnCompletion, PendingOps, Started};
 use crate::progress::{Goal, Progress, Undelivered};
 use crate::read::Stage;
@@ -46,6 +47,21 @@ pub(crate) struct Operation {
     /// None unless it is a read or an accept.
     destination: Option<Destination>,
     is_awaited: AtomicBool,
+}
+
+/// An operation without its lane, so that the lane can keep it.
+pub(crate) struct Detached {
+    pub(crate) started: Started,
+    result_kind: ResultKind,
+    ticket: Option<Box<Ticket>>,
+    destination: Option<Destination>,
+}
+
+impl Detached {
+    pub(crate) fn attach(self, shared: &Arc<SharedLane>) -> Operation {
+        let Self { started, result_kind, ticket, destination } = self;
+        Operation { ticket, destination, ..Operation::new(shared, started, result_kind) }
+    }
 }
 
 impl Operation {
@@ -191,6 +207,17 @@ impl Operation {
 
     fn cancel(&self, py: Python<'_>) -> Result<()> {
         self.shared.with_ops(py, |ops| ops.cancel(self.token, &self.progress, Stage::Cancelled))
+    }
+
+    fn track<'py>(this: &Bound<'py, Self>, token: Py<PyAny>) -> Result<Bound<'py, Self>> {
+        Self::mark_awaited(this);
+        let &Self { ref shared, ref progress, result_kind, ref ticket, destination, .. } = this.get();
+        let started = (this.get().token, progress.clone());
+        let operation = Detached { started, result_kind, ticket: ticket.clone(), destination };
+        shared.with_ops(this.py(), |ops| {
+            ops.track(Tracked { token, operation });
+            Ok(this.clone())
+        })
     }
 
     fn released(&self) -> Self {

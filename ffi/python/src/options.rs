@@ -40,10 +40,14 @@ impl Settings {
             let options = settings.options;
             match name.cast::<PyString>().map_err(PyErr::from)?.to_str()? {
                 "timeout" => settings.timeout = to_duration("timeout", seconds(&value)?)?,
-                "stream" | "path" | "max_sms" if value.is_none() => {}
+                "stream" | "path" | "max_sms" | "offer_timeout" if value.is_none() => {}
                 "stream" => (settings.stream, settings.is_named) = (Some(stream_handle(&value)?), true),
                 "path" => settings.path = Some(parse_path(&value.extract::<String>()?)?),
                 "max_sms" => settings.options = options.max_sms(value.extract()?),
+                "offer_timeout" => {
+                    let timeout = to_duration("offer_timeout", seconds(&value)?)?;
+                    settings.options = options.offer_timeout(timeout.unwrap_or(Duration::MAX));
+                }
                 "ordered" => settings.wants_order = value.is_truthy()?,
                 "strict" => settings.is_strict = value.is_truthy()?,
                 "background" => settings.options = if value.is_truthy()? { options.background() } else { options },

@@ -12,6 +12,7 @@ use spinlane::{Buffer, Completion, Endpoint, ErrorKind, Event, Lane, Peer};
 use crate::acceptors::Acceptors;
 use crate::allocation::trim;
 use crate::errors::{Failure, Fault, Result};
+use crate::finished::{Finished, Tracked};
 use crate::progress::{Goal, Outcome, Payload, Progress, Undelivered};
 use crate::read::{Read, Source, Stage};
 use crate::reads::{EndedRead, Reads};
@@ -41,11 +42,12 @@ pub(crate) enum OnCompletion {
 
 struct Pending {
     progress: Arc<Progress>,
-    /// None for an accept or a read.
+    /// None for an accept, a read, or a wait for finished operations.
     operation: Option<spinlane::Operation>,
     keep: KeepAlive,
     on_completion: OnCompletion,
     listeners: Vec<(Goal, Listener)>,
+    tracked: Vec<Tracked>,
 }
 
 /// An operation's token, and its progress, which tells it from later ones with that token.
@@ -59,6 +61,7 @@ pub(crate) struct PendingOps {
     acceptors: Acceptors,
     reads: Reads,
     clients: RpcClients,
+    finished: Finished,
     pub(crate) registrations: Registrations,
     pub(crate) sleepers: Sleepers,
     /// The deadline that the sleepers know of.
@@ -73,7 +76,7 @@ fn open(lane: &mut Option<Lane>) -> Result<&mut Lane> {
 
 impl PendingOps {
     pub(crate) fn new(lane: Lane) -> Result<Self> {
-        let (pending, completions, acceptors, reads, clients, registrations, garbage) = Default::default();
+        let (pending, completions, acceptors, reads, clients, finished, registrations, garbage) = Default::default();
         let (sleepers, lane, announced_deadline) = (Sleepers::new(&lane)?, Some(lane), None);
         Ok(Self {
             lane,
@@ -82,6 +85,7 @@ impl PendingOps {
             acceptors,
             reads,
             clients,
+            finished,
             registrations,
             sleepers,
             announced_deadline,
@@ -108,8 +112,15 @@ impl PendingOps {
                 if let OnCompletion::Rpc { client, .. } = on_completion {
                     self.clients.on_started(client);
                 }
-                let (progress, listeners) = (Arc::<Progress>::default(), Vec::new());
-                self.pending.insert(Pending { progress: progress.clone(), operation, keep, on_completion, listeners });
+                let (progress, listeners, tracked) = (Arc::<Progress>::default(), Vec::new(), Vec::new());
+                self.pending.insert(Pending {
+                    progress: progress.clone(),
+                    operation,
+                    keep,
+                    on_completion,
+                    listeners,
+                    tracked,
+                });
                 Ok((token, progress))
             }
             Err(failure) => {
@@ -389,7 +400,48 @@ impl PendingOps {
             self.sleepers.notify(listener);
         }
         if progress.has_reached(Goal::Completed) && progress.has_reached(Goal::Released) {
-            self.pending.remove(token);
+            self.pending.remove(token).tracked.into_iter().for_each(|tracked| self.add_finished(tracked));
+        }
+    }
+
+    /// Counts the operation as finished once it has completed and been released.
+    pub(crate) fn track(&mut self, tracked: Tracked) {
+        let (token, progress) = &tracked.operation.started;
+        match self.find(*token, progress) {
+            Some(pending) => pending.tracked.push(tracked),
+            None => self.add_finished(tracked),
+        }
+    }
+
+    fn add_finished(&mut self, tracked: Tracked) {
+        self.finished.operations.push(tracked);
+        while let Some(waiter) = self.finished.waiters.pop() {
+            self.record(waiter, Outcome::default(), Payload::default(), false);
+        }
+    }
+
+    pub(crate) fn take_finished(&mut self) -> Result<Vec<Tracked>> {
+        self.drain()?;
+        Ok(std::mem::take(&mut self.finished.operations))
+    }
+
+    /// Starts what completes when a tracked operation has finished, or the lane has closed.
+    pub(crate) fn start_waiting_for_finished(&mut self) -> Result<Started> {
+        let (token, progress) =
+            self.start(KeepAlive::Nothing, OnCompletion::Nothing, |ops, _| ops.lane().map(|_| None))?;
+        // Starting it has drained the lane again.
+        if self.finished.operations.is_empty() {
+            self.finished.waiters.push(token);
+        } else {
+            self.record(token, Outcome::default(), Payload::default(), false);
+        }
+        Ok((token, progress))
+    }
+
+    pub(crate) fn stop_waiting_for_finished(&mut self, token: usize, progress: &Arc<Progress>) {
+        if self.find(token, progress).is_some() {
+            self.finished.waiters.retain(|&waiter| waiter != token);
+            self.record(token, Outcome::default(), Payload::default(), false);
         }
     }
 

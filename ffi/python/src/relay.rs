@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString};
-use spinlane::{ErrorKind, Label, Offer, Ticket};
+use spinlane::{ErrorKind, Label, Offer, Options, Ticket};
 
-use crate::blocks::{KvCache, Selection, block_ids};
+use crate::block_ids::block_ids;
+use crate::blocks::Selection;
+use crate::cache::KvCache;
 use crate::errors::{Failure, Result};
 use crate::frameworks::Framework;
+use crate::lane::with;
 use crate::operation::{Destination, Operation, ResultKind};
 use crate::options::Settings;
 use crate::pending::OnCompletion;
@@ -210,7 +213,8 @@ impl Endpoint {
         read(py, &self.shared, self.source_of(ticket)?, (None, Sink::Discard), options)
     }
 
-    #[pyo3(signature = (key, cache, *ids, readers = 1, layers_ready = None, **options))]
+    #[pyo3(signature = (key, cache, *ids, readers = 1, layers_ready = None, once = false, **options))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn offer(
         &self,
         key: &Bound<'_, PyAny>,
@@ -218,14 +222,17 @@ impl Endpoint {
         ids: Vec<Bound<'_, PyAny>>,
         readers: u32,
         layers_ready: Option<u32>,
+        once: bool,
         options: Option<&Bound<'_, PyDict>>,
     ) -> Result<Operation> {
         let (key, mut settings) = (key_of(key)?, Settings::parse(options)?);
         let groups = ids.iter().map(block_ids).collect::<Result<Vec<_>>>()?;
         let groups: Vec<&[u32]> = groups.iter().map(Vec::as_slice).collect();
-        let keep = KvCache::lend(cache, &self.shared, &mut settings)?;
-        let offer = Offer::by_group(&cache.get().handle, &groups)
+        let registered = cache.get().lend(cache.py(), &self.shared, &mut settings)?;
+        let keep = KeepAlive::Cache(registered.clone());
+        let offer = Offer::by_group(&registered.handle, &groups)
             .readers(readers)
+            .once(once)
             .layers_ready(layers_ready.unwrap_or(u32::MAX));
         Operation::start(cache.py(), &self.shared, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.offer(token, self.handle, &key, &offer, &settings.options())?)
@@ -264,7 +271,7 @@ impl Peer {
     fn send(&self, tensor: &Bound<'_, PyAny>, tag: u64, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
         let mut settings = Settings::parse(options)?;
         let view = settings.view(tensor, Purpose::Describe, self.shared.device)?;
-        let label = crate::lane::with(Label::new(tag), view.label()?, Label::tensor);
+        let label = with(Label::new(tag), view.label()?, Label::tensor);
         // SAFETY: the table of pending operations has `keep` until the buffer is free.
         let buffer = unsafe { view.buffer() };
         Operation::start(tensor.py(), &self.shared, view.keep, OnCompletion::default(), |lane, token| {
@@ -307,7 +314,8 @@ impl Peer {
     ) -> Result<Operation> {
         let (key, mut settings) = (key_of(key)?, Settings::parse(options)?);
         let selection = Selection::new(positions, ids, group, layers, slice)?;
-        let (keep, handle) = (KvCache::lend_to_write(cache, &self.shared, &mut settings)?, &cache.get().handle);
+        let registered = cache.get().lend_to_write(cache.py(), &self.shared, &mut settings)?;
+        let (keep, handle) = (KeepAlive::Cache(registered.clone()), &registered.handle);
         Operation::start(cache.py(), &self.shared, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.pull(token, self.handle, &key, handle, &selection.blocks(), &settings.options())?)
         })
@@ -327,9 +335,14 @@ impl Peer {
         })
     }
 
-    #[pyo3(signature = (key, **options))]
-    fn release_lease(&self, key: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        let (bytes, options) = (key_of(key)?, Settings::parse(options)?.options());
+    #[pyo3(signature = (key, *, readers = None, **options))]
+    fn release_lease(
+        &self,
+        key: &Bound<'_, PyAny>,
+        readers: Option<u32>,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Operation> {
+        let (bytes, options) = (key_of(key)?, with(Settings::parse(options)?.options(), readers, Options::readers));
         Operation::plain(key.py(), &self.shared, |lane, token| lane.release_lease(token, self.handle, &bytes, &options))
     }
 

@@ -108,14 +108,27 @@ impl SharedLane {
 
     /// Fails only if a signal's handler has raised, or the lane is broken.
     pub(crate) fn wait(&self, py: Python<'_>, token: usize, progress: &Arc<Progress>, goal: Goal) -> Result<()> {
+        self.wait_until(py, token, progress, goal, None)
+    }
+
+    /// The same, but it also returns at `end`.
+    pub(crate) fn wait_until(
+        &self,
+        py: Python<'_>,
+        token: usize,
+        progress: &Arc<Progress>,
+        goal: Goal,
+        end: Option<Instant>,
+    ) -> Result<()> {
         if self.take_turn(py, progress, goal)? {
             return Ok(());
         }
         let (awake_since, mut signals) = (Instant::now(), SignalCheck::new());
         let mut waiter = Waiter { shared: self, token, progress, goal, has_slept: false, awake_since };
         loop {
-            py.detach(|| waiter.wait_a_while(signals.interval()))?;
-            if progress.has_reached(goal) {
+            let left = end.map(|end| end.saturating_duration_since(Instant::now()));
+            py.detach(|| waiter.wait_a_while(signals.interval().into_iter().chain(left).min()))?;
+            if progress.has_reached(goal) || end.is_some_and(|end| end <= Instant::now()) {
                 // This drops the garbage, which has the operation's tensors.
                 return self.with_ops(py, |_| Ok(()));
             }

@@ -9,6 +9,7 @@ use pyo3::types::PyTuple;
 use spinlane::{Buffer, DType, Device, TensorInfo};
 
 use crate::buffer_protocol::BufferExport;
+use crate::cache::Registered;
 use crate::element::Element;
 use crate::errors::{Failure, Result};
 use crate::frameworks::{Framework, is_torch_tensor, torch_dtype};
@@ -25,6 +26,7 @@ pub(crate) enum KeepAlive {
     Object(Py<PyAny>),
     BufferExport(BufferExport),
     Own(MemoryUse),
+    Cache(Arc<Registered>),
     Many(Vec<KeepAlive>),
     /// A result that holds one of the others.
     Progress(Arc<Progress>),
@@ -36,7 +38,7 @@ pub(crate) enum Purpose {
     /// To read, with its dtype and shape.
     Describe,
     Write,
-    /// To read and write blocks along its first dimension.
+    /// To read and write blocks, wherever its strides put them.
     Blocks,
 }
 
@@ -56,6 +58,14 @@ pub(crate) struct View {
     /// missing if the tensor is contiguous.
     shape: Vec<u64>,
     strides: Vec<isize>,
+}
+
+/// A view in the terms of [`spinlane::KvView`].
+pub(crate) struct Strided {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<u64>,
+    pub(crate) strides: Vec<i64>,
+    pub(crate) dims: Option<String>,
 }
 
 fn is_contiguous(shape: &[u64], strides: &[isize], item_bytes: usize) -> bool {
@@ -260,20 +270,39 @@ impl View {
         self.element.map(|element| dtype::describe(element.to_label(), &self.shape)).transpose()
     }
 
-    /// The stride, length and count of the pieces along its first dimension.
-    pub(crate) fn pieces(&self) -> Result<(usize, usize, usize)> {
-        let Some((&count, inner)) = self.shape.split_first().filter(|_| self.len > 0) else {
-            return Err(Failure::invalid("a cache's tensor needs a first dimension of blocks, and some bytes"));
+    pub(crate) fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    /// Describes a cache's tensor, whose dimensions `dims` may name. It counts as bytes if DLPack cannot
+    /// name its dtype, or if a stride is not a whole number of elements.
+    pub(crate) fn strided(&self, dims: Option<&str>) -> Strided {
+        let count = self.shape.iter().fold(1, |count: u64, &extent| count.saturating_mul(extent));
+        let item_bytes = (self.len as u64 / count.max(1)).max(1) as i64;
+        let (mut shape, mut dims) = (self.shape.clone(), dims.map(String::from));
+        let byte_strides = self.strides.iter().filter(|_| !self.is_contiguous).map(|&stride| stride as i64);
+        let is_whole =
+            byte_strides.clone().zip(&shape).all(|(stride, &extent)| extent == 1 || stride % item_bytes == 0);
+        // How many of the engine's elements make one of the framework's.
+        let (dtype, parts) = match self.element.and_then(Element::dtype).filter(|_| is_whole) {
+            Some(dtype) => (dtype, i64::from(dtype::packing(dtype))),
+            None => (DType::U8, item_bytes),
         };
-        let piece_bytes = self.len / count as usize;
-        let Some((&stride, inner_strides)) = self.strides.split_first().filter(|_| !self.is_contiguous) else {
-            return Ok((piece_bytes, piece_bytes, count as usize));
-        };
-        let item_bytes = piece_bytes / inner.iter().product::<u64>() as usize;
-        if stride < 0 || !is_contiguous(inner, inner_strides, item_bytes) {
-            return Err(Failure::invalid("each block of a cache's tensor must be contiguous; give K and V separately"));
+        let mut strides: Vec<_> = byte_strides.map(|stride| stride.saturating_mul(parts) / item_bytes).collect();
+        let ends_in_content = dims.as_ref().map_or(shape.len() > 1, |dims| dims.ends_with(['C', 'c']));
+        match shape.last_mut().filter(|_| parts > 1) {
+            None => {}
+            Some(last) if ends_in_content && strides.last().is_none_or(|&stride| stride == parts) => {
+                *last *= parts as u64;
+                strides.last_mut().into_iter().for_each(|stride| *stride = 1);
+            }
+            Some(_) => {
+                shape.push(parts as u64);
+                strides.extend(strides.last().map(|_| 1));
+                dims.iter_mut().for_each(|dims| dims.push('C'));
+            }
         }
-        Ok((stride as usize, piece_bytes, count as usize))
+        Strided { dtype, shape, strides, dims }
     }
 
     /// # Safety
