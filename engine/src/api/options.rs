@@ -118,6 +118,7 @@ pub struct Options {
     pub(super) max_sms: Option<u32>,
     pub(super) offer_timeout_ns: Option<u64>,
     pub(super) readers: Option<u32>,
+    pub(super) waits_for_listener: bool,
 }
 
 impl Default for Options {
@@ -139,6 +140,7 @@ impl Options {
             max_sms: None,
             offer_timeout_ns: None,
             readers: None,
+            waits_for_listener: true,
         }
     }
 
@@ -208,6 +210,15 @@ impl Options {
     #[inline]
     pub fn readers(self, readers: u32) -> Self {
         Self { readers: Some(readers), ..self }
+    }
+
+    /// Whether a [`connect`](crate::Lane::connect) tries again until something listens, as it does unless set.
+    ///
+    /// If not, it tries once, and fails with `Unreachable` as soon as it finds that nothing listens. If the
+    /// other side is silent, it ends at its time-out, or with `Unreachable` when that one try is given up.
+    #[inline]
+    pub fn wait_for_listener(self, waits_for_listener: bool) -> Self {
+        Self { waits_for_listener, ..self }
     }
 
     pub(super) fn check_max_sms(&self) -> Result<()> {

@@ -45,6 +45,8 @@ pub(crate) enum Subject {
     None,
     /// A connect is to this address.
     Address(ArrayVec<u8, MAX_ADDRESS_BYTES>),
+    /// A connect is to whoever listens at this address now.
+    Listener(ArrayVec<u8, MAX_ADDRESS_BYTES>),
     /// A connect is to the endpoint that this metadata describes.
     Metadata(Vec<u8>),
     Ticket(TicketFacts),

@@ -13,10 +13,18 @@ use crate::threads::Mailbox;
 /// Why a connection is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DialPurpose {
-    /// For this operation, which waits for a listener to appear.
-    Connect { op: u16, generation: u64 },
+    /// For this operation.
+    Connect { op: u16, generation: u64, waits_for_listener: bool },
     /// For tickets of this incarnation, which listens already or never will.
     Get { owner: u64 },
+}
+
+impl DialPurpose {
+    /// Whether another try follows one that has failed for this reason.
+    pub(crate) fn redials_after(self, reason: ErrorKind) -> bool {
+        matches!(self, Self::Connect { waits_for_listener: true, .. })
+            && matches!(reason, ErrorKind::PeerGone | ErrorKind::Unreachable)
+    }
 }
 
 pub(crate) enum ToEndpoint {

@@ -70,7 +70,7 @@ impl Lane {
     }
 
     /// Connects to the endpoint at `address`, waiting until something listens there or the
-    /// time-out passes. The completion has the `peer`.
+    /// time-out passes, unless [`wait_for_listener`](Options::wait_for_listener) is off. The completion has the `peer`.
     pub fn connect(&mut self, token: u64, endpoint: Endpoint, address: &str, options: &Options) -> Result<Operation> {
         let draft = self.0.draft_connect(endpoint, address, options)?;
         Ok(self.0.submit(token, draft))
@@ -134,7 +134,8 @@ impl LaneState {
         } else if options.path == Some(Path::Nixl) {
             return Err(Error::new(ErrorKind::PathUnavailable, format!("NIXL cannot reach {address}")));
         }
-        self.arguments(&draft).subject = Subject::Address(address.as_str().bytes().collect());
+        let subject = if options.waits_for_listener { Subject::Address } else { Subject::Listener };
+        self.arguments(&draft).subject = subject(address.as_str().bytes().collect());
         Ok(draft)
     }
 }

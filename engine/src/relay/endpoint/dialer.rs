@@ -48,7 +48,9 @@ impl Dialer {
         let mut may_use_shm = !matches!(cx.op(op).path, Some(Path::Nixl | Path::NixlStaged));
         let target = match &mut cx.lane.ops.arguments(op).subject {
             Subject::Metadata(bytes) => DialTarget::Metadata(Arc::new(Metadata::decode(&std::mem::take(bytes))?)),
-            Subject::Address(address) => DialTarget::Listener(Address::from_bytes(address)?),
+            Subject::Address(address) | Subject::Listener(address) => {
+                DialTarget::Listener(Address::from_bytes(address)?)
+            }
             Subject::Ticket(ticket) => DialTarget::Listener(Address::from_bytes(&ticket.address)?),
             _ => unreachable!("a connect and a get say whom they want"),
         };
@@ -65,7 +67,7 @@ impl Dialer {
 
     /// Whether something still waits for a connection.
     pub(crate) fn is_wanted(cx: &LinkContext<'_>, purpose: DialPurpose) -> bool {
-        let DialPurpose::Connect { op, generation } = purpose else { return true };
+        let DialPurpose::Connect { op, generation, .. } = purpose else { return true };
         cx.active.by_slot.get(op).is_some_and(|active| (active.role, active.generation) == (Role::Connect, generation))
     }
 
@@ -87,6 +89,10 @@ impl Dialer {
             }
             Err(error) => {
                 self.stop_connect(cx, op);
+                let error = match &cx.lane.ops.arguments(op).subject {
+                    Subject::Listener(address) => explain_single_try(&String::from_utf8_lossy(address), error),
+                    _ => error,
+                };
                 cx.fail(op, error);
             }
         }
@@ -100,10 +106,18 @@ impl Dialer {
     }
 }
 
+/// What the failure of a dial that does not wait for a listener says. There never was a peer that could be gone.
+fn explain_single_try(address: &str, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::PeerGone => Error::new(ErrorKind::Unreachable, format!("nothing listens at {address}")),
+        _ => error,
+    }
+}
+
 /// Records what a connect is to say if it runs out of time.
 fn explain_time_out(cx: &mut LinkContext<'_>, op: u16, detail: &str) {
     let place = match &cx.lane.ops.arguments(op).subject {
-        Subject::Address(address) => String::from_utf8_lossy(address),
+        Subject::Address(address) | Subject::Listener(address) => String::from_utf8_lossy(address),
         _ => "the endpoint of that metadata".into(),
     };
     let text = format!("nothing answered at {place} in time{detail}");
@@ -111,5 +125,6 @@ fn explain_time_out(cx: &mut LinkContext<'_>, op: u16, detail: &str) {
 }
 
 fn purpose_of(cx: &mut LinkContext<'_>, op: u16) -> DialPurpose {
-    DialPurpose::Connect { op, generation: cx.op(op).generation }
+    let waits_for_listener = !matches!(cx.lane.ops.arguments(op).subject, Subject::Listener(_));
+    DialPurpose::Connect { op, generation: cx.op(op).generation, waits_for_listener }
 }

@@ -197,12 +197,12 @@ impl NixlControl {
 
     fn fail(&mut self, purpose: DialPurpose, error: Error) {
         let Some(attempt) = self.end_attempt(purpose) else { return };
-        match (purpose, error.kind(), &attempt.target) {
-            (DialPurpose::Connect { .. }, ErrorKind::PeerGone | ErrorKind::Unreachable, DialTarget::Listener(_)) => {
+        match (error.kind(), &attempt.target) {
+            (kind, DialTarget::Listener(_)) if purpose.redials_after(kind) => {
                 self.attempts.push(DialAttempt { stage: DialStage::Waiting, due_ns: now_ns() + REDIAL_NS, ..attempt });
                 self.settings.core.post(ToEndpoint::StillDialing(purpose, error));
             }
-            (_, kind, DialTarget::Listener(address)) => self
+            (kind, DialTarget::Listener(address)) => self
                 .settings
                 .core
                 .post(ToEndpoint::DialFailed(purpose, Error::new(kind, format!("{address}: {error}")))),

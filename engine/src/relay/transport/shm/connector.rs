@@ -10,7 +10,7 @@ use super::control::{Dial, EndpointControl, ToControl};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::Acceptor;
 use crate::ops::Endpoint;
-use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
+use crate::relay::to_endpoint::ToEndpoint;
 use crate::sys::poll::{Interest, Poller};
 use crate::sys::socket::{Socket, UnixListener};
 use crate::sys::{NEVER, now_ns};
@@ -162,15 +162,11 @@ impl ShmConnector {
     }
 
     fn on_dial_failed(&mut self, endpoint: Endpoint, dial: Dial, error: Error) {
-        match (dial.purpose, error.kind()) {
-            (DialPurpose::Connect { .. }, ErrorKind::PeerGone | ErrorKind::Unreachable) => self.redial(endpoint, dial),
-            (_, kind) => {
-                let error = Error::new(kind, format!("{}: {error}", dial.address));
-                self.endpoints
-                    .get(&endpoint)
-                    .inspect(|control| control.core.post(ToEndpoint::DialFailed(dial.purpose, error)));
-            }
+        if dial.purpose.redials_after(error.kind()) {
+            return self.redial(endpoint, dial);
         }
+        let error = Error::new(error.kind(), format!("{}: {error}", dial.address));
+        self.endpoints.get(&endpoint).inspect(|control| control.core.post(ToEndpoint::DialFailed(dial.purpose, error)));
     }
 
     fn add(&mut self, endpoint: Endpoint, socket: Socket, dial: Option<Dial>) -> u64 {
