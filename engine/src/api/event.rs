@@ -1,6 +1,7 @@
 //! What comes back from a lane.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::error::{Cause, Error, ErrorKind};
 use crate::memory::{Buffer, Loan, TensorInfo};
@@ -79,12 +80,24 @@ pub struct Completion {
     /// What the server answered to an rpc call.
     pub reply: Option<Reply>,
     pub(super) cause: Cause,
+    /// Zero if it has none. Seven digits are enough, and a wider number would make every event larger.
+    pub(super) duration_ns: f32,
 }
 
 // Events are moved for every message, and the C library copies more than this in a loop.
 const _: () = assert!(size_of::<Event>() <= 256);
 
 impl Completion {
+    /// The time from the call until the lane completed the operation, well or not, however much later the
+    /// caller looked. A caller-driven lane completes operations only inside calls.
+    ///
+    /// Offers, `offer_layers`, pulls, renewals, releases of leases, block copies, fences and connects have
+    /// one. Messages and rpc calls do not, since reading the clock would slow the small ones down.
+    #[inline]
+    pub fn duration(&self) -> Option<Duration> {
+        (self.duration_ns > 0.0).then(|| Duration::from_nanos(self.duration_ns as u64))
+    }
+
     /// Why the operation failed, with all that is known of the cause. Its kind is that of `status`.
     #[inline]
     pub fn error(&self) -> Option<Error> {

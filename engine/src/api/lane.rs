@@ -113,6 +113,23 @@ impl Lane {
         Ok(None)
     }
 
+    /// Appends every event that is ready to `events`, after one bounded pass over the lane's sources, and
+    /// returns how many those are. It allocates only if `events` lacks room.
+    pub fn poll_all(&mut self, events: &mut Vec<Event>) -> Result<usize> {
+        let (state, len_before) = (&mut *self.0, events.len());
+        state.check_alive()?;
+        if let Driver::Caller { core, .. } = &mut state.driver {
+            core.pass();
+        }
+        events.extend(state.backlog.drain(..));
+        // A worker could tell of peers that come and go for ever. An operation makes three notices at most.
+        for _ in 0..3 * state.slots.count() + MAX_UNREAD_PEER_EVENTS {
+            let Some(notice) = state.take_ready_notice() else { break };
+            events.extend(state.on_notice(&notice));
+        }
+        Ok(events.len() - len_before)
+    }
+
     /// The next event, waiting as the lane's [`Idle`] policy says. With no time-out it waits for
     /// ever; at the time-out it returns nothing.
     #[inline]
@@ -194,6 +211,14 @@ impl LaneState {
             return Err(ErrorKind::Forked);
         }
         if self.is_poisoned || self.driver.has_died() { Err(ErrorKind::Poisoned) } else { Ok(()) }
+    }
+
+    /// A notice that needs no pass.
+    fn take_ready_notice(&mut self) -> Option<Notice> {
+        if let Driver::Caller { core, .. } = &mut self.driver {
+            return core.next_notice();
+        }
+        if let Step::Notice(notice) = self.driver.step() { Some(notice) } else { None }
     }
 
     /// Waits for a notice until the idler gives up.

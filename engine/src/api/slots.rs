@@ -51,6 +51,8 @@ pub(super) struct CallerSlot {
     pub(super) has_plan: bool,
     /// The queue hears of its free buffer even before its completion.
     pub(super) releases_early: bool,
+    /// Of an operation that has a duration.
+    pub(super) submitted_ns: u64,
 }
 
 pub(super) struct Slots {
@@ -85,6 +87,10 @@ impl Slots {
     #[inline(always)]
     pub(super) fn slot(&mut self, op: u16) -> &mut CallerSlot {
         &mut self.slots[usize::from(op)]
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.slots.len()
     }
 
     /// The slot that the next operation gets.
@@ -166,6 +172,7 @@ impl Slots {
             loan: None,
             reply: None,
             cause: Cause::UNKNOWN,
+            duration_ns: 0.0,
         }
     }
 
@@ -234,9 +241,14 @@ impl Slots {
             loan: None,
             reply: None,
             cause: Cause::UNKNOWN,
+            duration_ns: 0.0,
         };
-        if let Delivery::Reply { status, server_ns } = outcome.delivery {
-            completion.reply = Some(Reply { status, server_ns });
+        match outcome.delivery {
+            Delivery::Reply { status, server_ns } => completion.reply = Some(Reply { status, server_ns }),
+            Delivery::Time { completed_ns } => {
+                completion.duration_ns = completed_ns.saturating_sub(slot.submitted_ns).max(1) as f32;
+            }
+            _ => {}
         }
         if let Err(reason) = outcome.status {
             // SAFETY: as above.

@@ -10,8 +10,8 @@ use crate::kv::{BlockSet, Plan};
 use crate::memory::{Buffer, Span};
 use crate::ops::{Action, Command, Flags, OpArguments, Steps};
 use crate::runtime::Driver;
-use crate::sys::NEVER;
 use crate::sys::cuda::CudaEvent;
+use crate::sys::{NEVER, now_ns};
 
 /// An operation that has passed its checks and has a slot, but has changed nothing yet.
 #[derive(Clone, Copy)]
@@ -126,6 +126,9 @@ impl LaneState {
         let command = &mut draft.command;
         command.generation = self.slots.occupy(command.op, token, draft.grant, waiter);
         self.slots.slot(command.op).releases_early = command.flags.has(Flags::REPORTS_COPY);
+        if command.action.has_duration() {
+            self.slots.slot(command.op).submitted_ns = now_ns();
+        }
         // SAFETY: the slot was free, and the caller vouches for the span.
         unsafe { self.driver.submit(command) };
         Operation::new(command.op, command.generation)

@@ -138,6 +138,22 @@ impl Action {
             _ => Service::Relay,
         }
     }
+
+    /// Whether its completion says how long it took. Reading the clock would slow messages and calls down.
+    #[inline(always)]
+    pub(crate) fn has_duration(&self) -> bool {
+        matches!(
+            self,
+            Self::Connect(_)
+                | Self::Offer { .. }
+                | Self::OfferLayers { .. }
+                | Self::Pull(_)
+                | Self::Renew { .. }
+                | Self::EndLease(_)
+                | Self::Copy(_)
+                | Self::Fence
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -167,6 +183,10 @@ pub(crate) enum Delivery {
     Reply {
         status: i32,
         server_ns: u64,
+    },
+    /// When an operation that has a duration completed.
+    Time {
+        completed_ns: u64,
     },
 }
 

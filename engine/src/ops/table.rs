@@ -9,7 +9,7 @@ use super::deadlines::Deadlines;
 use super::limits::{INTERNAL_OPERATIONS, MAX_INLINE_BYTES};
 use super::op_map::{filled, reserved};
 use super::queue::QueueLinks;
-use super::{ArgumentTable, Command, Counters, Flags, Notice, OpArguments, Outcome, Service, Steps, Subject};
+use super::{ArgumentTable, Command, Counters, Delivery, Flags, Notice, OpArguments, Outcome, Service, Steps, Subject};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kv::Plan;
 use crate::memory::{Span, ValidSpan};
@@ -25,6 +25,7 @@ struct OpEntry {
     copies: u32,
     /// The service is done with it, but the event of its gate is still being watched.
     retires_at_gate: bool,
+    has_duration: bool,
     /// How many operations its time stands for, or 0 if it is not timed.
     weight: u8,
     started_ns: u64,
@@ -55,6 +56,7 @@ impl Ops {
             flags: Flags::default(),
             copies: 0,
             retires_at_gate: false,
+            has_duration: false,
             weight: 0,
             started_ns: 0,
         };
@@ -91,8 +93,17 @@ impl Ops {
         let entry = &mut self.entries[usize::from(op)];
         // The release of a loan takes over its slot, and must find its endpoint.
         let endpoint_index = entry.endpoint_index;
-        *entry =
-            OpEntry { outcome, service, endpoint_index, flags, copies: 0, retires_at_gate: false, weight, started_ns };
+        *entry = OpEntry {
+            outcome,
+            service,
+            endpoint_index,
+            flags,
+            copies: 0,
+            retires_at_gate: false,
+            has_duration: command.action.has_duration(),
+            weight,
+            started_ns,
+        };
     }
 
     /// Takes a slot past the caller's for work of the core's own, which has a plan and of which the
@@ -248,6 +259,9 @@ impl Ops {
                 match entry.outcome.status {
                     Ok(()) => self.counters.of(entry.outcome.path).operations.add(1),
                     Err(reason) => self.counters.errors[reason as usize].add(1),
+                }
+                if entry.has_duration {
+                    entry.outcome.delivery = Delivery::Time { completed_ns: now_ns() };
                 }
                 if entry.weight > 0 {
                     self.timed -= 1;
