@@ -78,6 +78,7 @@ enum Detail {
     None,
     Fixed(&'static str),
     Limit { name: &'static str, asked: u64, limit: u64 },
+    Offers { name: &'static str, limit: u32, open: u32, counted: u32 },
     Remote(i32),
     Text(Box<str>),
 }
@@ -138,6 +139,13 @@ impl Error {
         Self { kind, detail: Detail::Limit { name, asked: asked as u64, limit: limit as u64 } }
     }
 
+    /// A limit on a lane's slots has been reached while offers are open, of which `counted` count against it.
+    #[cold]
+    pub(crate) fn full_with_offers(name: &'static str, limit: usize, open: usize, counted: usize) -> Self {
+        let [limit, open, counted] = [limit, open, counted].map(|count| count as u32);
+        Self { kind: ErrorKind::Full, detail: Detail::Offers { name, limit, open, counted } }
+    }
+
     /// Logs the text, for a completion that can carry only the kind.
     #[cold]
     pub(crate) fn logged(self) -> ErrorKind {
@@ -161,7 +169,7 @@ impl Error {
 
 /// For whatever has a place for each of a lane's operations.
 pub(crate) fn no_memory_for_tables(_: TryReserveError) -> Error {
-    let text = "there is no memory for the tables of operations; lower the lane's max_operations";
+    let text = "there is no memory for the tables of operations; lower the lane's max_operations or max_offers";
     Error::fixed(ErrorKind::OutOfMemory, text)
 }
 
@@ -185,6 +193,13 @@ impl fmt::Display for Error {
             Detail::None => self.kind.fmt(out),
             Detail::Fixed(text) => out.write_str(text),
             Detail::Limit { name, asked, limit } => write!(out, "{}: {asked} needed, but {name} is {limit}", self.kind),
+            Detail::Offers { name, limit, open, counted } => {
+                write!(
+                    out,
+                    "{}: {name} is {limit}, and {counted} of the {open} open offers count against it",
+                    self.kind
+                )
+            }
             Detail::Remote(status) => write!(out, "the server's handler answered with the status {status}"),
             Detail::Text(text) => out.write_str(text),
         }

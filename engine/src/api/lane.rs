@@ -55,9 +55,11 @@ pub(super) struct LaneState {
 impl Lane {
     pub(super) fn new(engine: &Engine, config: &LaneConfig) -> Result<Self> {
         config.check()?;
-        let LaneConfig { driven_by, idle, device, max_operations, copy_concurrency, copy_batch_pieces, .. } = *config;
+        let LaneConfig { driven_by, idle, device, copy_concurrency, copy_batch_pieces, .. } = *config;
+        let slot_counts = config.slot_counts();
         let settings = CoreSettings {
-            max_operations,
+            // To the core, an offer is an operation like any other.
+            max_operations: slot_counts.total(),
             device,
             copy_concurrency,
             copy_batch_pieces,
@@ -70,7 +72,7 @@ impl Lane {
             cores: engine.0.cores,
             control: engine.0.control.relay.clone(),
         };
-        let (slots, backlog) = (Slots::new(max_operations, device)?, reserved(max_operations)?.into());
+        let (slots, backlog) = (Slots::new(slot_counts, device)?, reserved(slot_counts.total())?.into());
         let (driver, core) = match driven_by {
             DrivenBy::Caller => {
                 let (core, mut handles) = Core::new(settings)?;

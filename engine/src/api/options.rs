@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::slots::SlotCounts;
 use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::memory::{Device, TensorInfo};
 use crate::ops::Path;
@@ -9,6 +10,8 @@ use crate::ops::limits::MAX_OPERATIONS;
 use crate::sys::cuda::Stream;
 use crate::sys::{NEVER, duration_ns};
 use crate::threads::Idle;
+
+const DEFAULT_OFFER_SLOTS: usize = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum DrivenBy {
@@ -25,6 +28,7 @@ pub struct LaneConfig {
     pub(super) idle: Idle,
     pub(super) device: Device,
     pub(super) max_operations: usize,
+    max_offers: Option<usize>,
     pub(super) copy_concurrency: usize,
     pub(super) copy_batch_pieces: usize,
     pub(super) copy_threads: usize,
@@ -45,6 +49,7 @@ impl LaneConfig {
             idle: Idle::default(),
             device: Device::Cpu,
             max_operations: 2048,
+            max_offers: None,
             copy_concurrency: 32,
             copy_batch_pieces: 4096,
             copy_threads: 1,
@@ -79,9 +84,17 @@ impl LaneConfig {
     }
 
     /// How many operations, reservations and loans there may be at once: 2,048 unless set, and at
-    /// most 32,768.
+    /// most 32,768. Offers have [room of their own](Self::max_offers).
     pub fn max_operations(self, max_operations: usize) -> Self {
         Self { max_operations, ..self }
+    }
+
+    /// How many offers may be open at once, besides the `max_operations`. The two together are 32,768 at most.
+    ///
+    /// Unless set, there is room for 4,096, or for as many as that sum allows. If `max_operations` is more
+    /// than that room, so many offers may be open, and those that have no room count as operations.
+    pub fn max_offers(self, max_offers: usize) -> Self {
+        Self { max_offers: Some(max_offers), ..self }
     }
 
     /// Sizes the pinned pool of descriptors: for this many scattered copies on the GPU at once (32
@@ -100,8 +113,22 @@ impl LaneConfig {
     pub(super) fn check(&self) -> Result<()> {
         check_range("copy_threads", self.copy_threads, 1..=64)?;
         check_range("max_operations", self.max_operations, 1..=MAX_OPERATIONS)?;
+        if let Some(max_offers) = self.max_offers.filter(|&count| count > MAX_OPERATIONS - self.max_operations) {
+            return Err(Error::invalid(format!(
+                "max_offers is {max_offers} and max_operations is {}, but together they must be at most {MAX_OPERATIONS}",
+                self.max_operations
+            )));
+        }
         check_range("the concurrency of block copies", self.copy_concurrency, 1..=1024)?;
         check_range("the batch size of block copies", self.copy_batch_pieces, 16..=1 << 16)
+    }
+
+    /// For settings that have been checked.
+    pub(super) fn slot_counts(&self) -> SlotCounts {
+        let operations = self.max_operations;
+        let offers = self.max_offers.unwrap_or(DEFAULT_OFFER_SLOTS.min(MAX_OPERATIONS - operations));
+        // In the first release, every operation could be an offer.
+        SlotCounts { operations, offers, max_offers: self.max_offers.unwrap_or(offers.max(operations)) }
     }
 }
 

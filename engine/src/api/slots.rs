@@ -49,16 +49,36 @@ pub(super) struct CallerSlot {
     pub(super) is_cancelled: bool,
     pub(super) is_recalled: bool,
     pub(super) has_plan: bool,
+    is_offer: bool,
     /// The queue hears of its free buffer even before its completion.
     pub(super) releases_early: bool,
     /// Of an operation that has a duration.
     pub(super) submitted_ns: u64,
 }
 
+/// How a lane's slots are divided. Those for any operation come first, and then those for offers alone.
+#[derive(Clone, Copy)]
+pub(super) struct SlotCounts {
+    pub(super) operations: usize,
+    pub(super) offers: usize,
+    /// If this is more than `offers`, the rest take operations' slots.
+    pub(super) max_offers: usize,
+}
+
+impl SlotCounts {
+    pub(super) fn total(self) -> usize {
+        self.operations + self.offers
+    }
+}
+
 pub(super) struct Slots {
     slots: Box<[CallerSlot]>,
+    counts: SlotCounts,
     /// The last one freed is the next one taken, while its memory is in the cache.
     free: Vec<u16>,
+    free_for_offers: Vec<u16>,
+    /// The offers that have not been seen to retire.
+    open_offers: usize,
     last_generation: u64,
     pub(super) plans: Plans,
     /// The lane's GPU.
@@ -71,10 +91,13 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(count: usize, device: Device) -> Result<Self, Error> {
+    pub(super) fn new(counts: SlotCounts, device: Device) -> Result<Self, Error> {
         Ok(Self {
-            slots: filled(count, |_| CallerSlot { steps: Steps::ALL, ..CallerSlot::default() })?,
-            free: filled(count, |index| (count - 1 - index) as u16)?.into(),
+            slots: filled(counts.total(), |_| CallerSlot { steps: Steps::ALL, ..CallerSlot::default() })?,
+            counts,
+            free: filled(counts.operations, |index| (counts.operations - 1 - index) as u16)?.into(),
+            free_for_offers: filled(counts.offers, |index| (counts.total() - 1 - index) as u16)?.into(),
+            open_offers: 0,
             last_generation: 0,
             plans: Plans::default(),
             device,
@@ -96,11 +119,33 @@ impl Slots {
     /// The slot that the next operation gets.
     #[inline(always)]
     pub(super) fn next_free(&self) -> Result<u16, Error> {
-        let count = self.slots.len();
-        self.free
-            .last()
-            .copied()
-            .ok_or_else(|| Error::limit(ErrorKind::Full, "the lane's max_operations", count + 1, count))
+        self.free.last().copied().ok_or_else(|| self.no_free_slot())
+    }
+
+    #[cold]
+    fn no_free_slot(&self) -> Error {
+        let (name, limit) = ("the lane's max_operations", self.counts.operations);
+        let in_own_slots = self.counts.offers - self.free_for_offers.len();
+        match self.open_offers {
+            0 => Error::limit(ErrorKind::Full, name, limit + 1, limit),
+            open => Error::full_with_offers(name, limit, open, open - in_own_slots),
+        }
+    }
+
+    /// The slot that the next offer gets.
+    pub(super) fn next_free_for_offer(&self) -> Result<u16, Error> {
+        let open = self.open_offers;
+        if open == self.counts.max_offers {
+            return Err(Error::full_with_offers("the lane's max_offers", open, open, open));
+        }
+        self.free_for_offers.last().map_or_else(|| self.next_free(), |&op| Ok(op))
+    }
+
+    /// Counts an offer that is about to be launched in that slot.
+    pub(super) fn count_offer(&mut self, op: u16) {
+        self.free_for_offers.pop_if(|free| *free == op);
+        self.open_offers += 1;
+        self.slot(op).is_offer = true;
     }
 
     #[inline(always)]
@@ -195,8 +240,10 @@ impl Slots {
         let completes = outcome.steps.has(Steps::COMPLETED) && !before.has(Steps::COMPLETED);
         let releases = outcome.steps.has(Steps::BUFFER_FREE) && !before.has(Steps::BUFFER_FREE);
         if outcome.steps.has(Steps::RETIRED) {
-            self.free.push(outcome.op);
+            let is_for_offers = usize::from(outcome.op) >= self.counts.operations;
+            if is_for_offers { &mut self.free_for_offers } else { &mut self.free }.push(outcome.op);
             if std::mem::take(&mut slot.has_plan) {
+                self.open_offers -= usize::from(std::mem::take(&mut slot.is_offer));
                 // SAFETY: the operation has retired, so its plan is ours.
                 self.plans.give_back(unsafe { core.argument_table.plan(outcome.op) }.take());
             }

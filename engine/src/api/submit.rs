@@ -70,8 +70,15 @@ impl LaneState {
     ) -> Result<Draft> {
         self.check_alive()?;
         let mut plan = self.slots.plans.take();
-        let drafted =
-            fill(&mut plan, &mut self.slots.plans.seen).and_then(|(action, span)| self.draft(action, span, options));
+        let drafted = fill(&mut plan, &mut self.slots.plans.seen).and_then(|(action, span)| {
+            let is_offer = matches!(action, Action::Offer { .. });
+            let op = if is_offer { self.slots.next_free_for_offer() } else { self.slots.next_free() }?;
+            let draft = self.draft_in(op, action, span, options)?;
+            if is_offer {
+                self.slots.count_offer(op);
+            }
+            Ok(draft)
+        });
         match &drafted {
             Ok(Draft { command, .. }) => {
                 self.slots.slot(command.op).has_plan = true;

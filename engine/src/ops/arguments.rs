@@ -1,13 +1,14 @@
 //! Room beside each operation for what is too large or too rare to ride in its command.
 
 use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use spinlane_ring::parcel::ParcelId;
 
 use super::limits::{MAX_ADDRESS_BYTES, MAX_INLINE_BYTES, MAX_KEY_BYTES};
-use super::op_map::filled;
+use super::op_map::{filled, reserved};
 use crate::error::{Error, Result};
 use crate::kv::Plan;
 use crate::memory::{Span, TensorInfo};
@@ -100,7 +101,9 @@ impl OpArguments {
 /// the core until the operation completes. The command and the notice carry them across. A plan
 /// stays with the core for longer, until the operation retires.
 pub(crate) struct ArgumentTable {
-    arguments: Box<[UnsafeCell<OpArguments>]>,
+    /// Each is written on first use, so that the slots which a lane never uses take no pages.
+    arguments: Box<[UnsafeCell<MaybeUninit<OpArguments>>]>,
+    is_written: Box<[UnsafeCell<bool>]>,
     plans: Box<[UnsafeCell<Option<Box<Plan>>>]>,
 }
 
@@ -109,17 +112,14 @@ unsafe impl Sync for ArgumentTable {}
 
 impl ArgumentTable {
     pub(crate) fn new(count: usize) -> Result<Self> {
-        let (after, then) = (Stream::NULL, Stream::NULL);
-        let empty = |_| OpArguments {
-            subject: Subject::None,
-            tensor: None,
-            after,
-            after_event: None,
-            then,
-            lease: LeaseOptions::default(),
-            cause: None,
-        };
-        Ok(Self { arguments: filled(count, |op| empty(op).into())?, plans: filled(count, |_| UnsafeCell::default())? })
+        let mut arguments = reserved(count)?;
+        // SAFETY: there is room for them, and they need no value.
+        unsafe { arguments.set_len(count) };
+        Ok(Self {
+            arguments: arguments.into(),
+            is_written: filled(count, |_| UnsafeCell::default())?,
+            plans: filled(count, |_| UnsafeCell::default())?,
+        })
     }
 
     /// # Safety
@@ -128,8 +128,15 @@ impl ArgumentTable {
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "ownership follows the operation, not the borrow")]
     pub(crate) unsafe fn get(&self, op: u16) -> &mut OpArguments {
-        // SAFETY: the caller vouches for it.
-        unsafe { &mut *self.arguments[usize::from(op)].get() }
+        // SAFETY: the caller vouches for the arguments, and their flag goes with them.
+        let (arguments, is_written) =
+            unsafe { (&mut *self.arguments[usize::from(op)].get(), &mut *self.is_written[usize::from(op)].get()) };
+        if !*is_written {
+            write_empty(arguments);
+            *is_written = true;
+        }
+        // SAFETY: they have been written.
+        unsafe { arguments.assume_init_mut() }
     }
 
     /// # Safety
@@ -140,4 +147,28 @@ impl ArgumentTable {
         // SAFETY: the caller vouches for it.
         unsafe { &mut *self.plans[usize::from(op)].get() }
     }
+}
+
+impl Drop for ArgumentTable {
+    fn drop(&mut self) {
+        for (arguments, is_written) in self.arguments.iter_mut().zip(&mut self.is_written) {
+            if *is_written.get_mut() {
+                // SAFETY: they have been written, and are not used again.
+                unsafe { arguments.get_mut().assume_init_drop() };
+            }
+        }
+    }
+}
+
+#[cold]
+fn write_empty(arguments: &mut MaybeUninit<OpArguments>) {
+    arguments.write(OpArguments {
+        subject: Subject::None,
+        tensor: None,
+        after: Stream::NULL,
+        after_event: None,
+        then: Stream::NULL,
+        lease: LeaseOptions::default(),
+        cause: None,
+    });
 }
