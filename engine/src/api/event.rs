@@ -23,7 +23,8 @@ pub enum Event {
         /// Its buffer, if it had one.
         buffer: Option<Buffer>,
     },
-    /// A peer has connected, or a get has connected to it. `connect` has its completion instead.
+    /// A peer has connected, or a get or an operation at an [address](crate::Lane::peer_at) has connected
+    /// to it. `connect` has its completion instead.
     #[non_exhaustive]
     PeerJoined {
         /// Whose peer it is.
@@ -66,7 +67,8 @@ pub struct Completion {
     /// It failed while a peer or the GPU may still touch its buffer, which [`Event::Released`]
     /// will bring back.
     pub held: bool,
-    /// The other side, once known. For `connect`, the new peer.
+    /// The other side, once known. For `connect`, the new peer. For an operation at an
+    /// [address](crate::Lane::peer_at), the connection that carried it.
     pub peer: Option<Peer>,
     /// The tag of a channel's message.
     pub tag: u64,

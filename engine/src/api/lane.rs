@@ -282,6 +282,10 @@ impl LaneState {
             Notice::PeerJoined(endpoint, peer) => Some(Event::PeerJoined { endpoint, peer }),
             Notice::PeerLeft(endpoint, peer, reason) => Some(Event::PeerLeft { endpoint, peer, reason }),
             Notice::PeerRefused(endpoint, reason) => Some(Event::PeerRefused { endpoint, reason }),
+            Notice::AddressInUse(peer, is_in_use) => {
+                self.slots.addresses.set_in_use(peer, is_in_use);
+                None
+            }
             Notice::EndpointRetired(endpoint) => {
                 self.endpoints[usize::from(endpoint.endpoint_index())] = EndpointEntry::Vacant;
                 None

@@ -1,6 +1,7 @@
 //! The public calls. They run on the caller's thread: they check arguments, turn a call into a
 //! command for the lane's core, and turn the core's notices into events.
 
+mod addresses;
 mod blocking;
 mod calls;
 mod engine;

@@ -1,10 +1,11 @@
 //! The caller's side of the operation table: tokens, owned buffers, and which slots are free.
 
+use super::addresses::AddressHandles;
 use super::{Completion, Event, Operation};
 use crate::error::{Cause, Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
-use crate::ops::{Delivery, Endpoint, Notice, Outcome, Sink, Steps, filled};
+use crate::ops::{Delivery, Endpoint, Notice, Outcome, Peer, Sink, Steps, filled};
 use crate::rpc::Reply;
 use crate::runtime::CoreHandles;
 
@@ -54,6 +55,8 @@ pub(super) struct CallerSlot {
     pub(super) releases_early: bool,
     /// Of an operation that has a duration.
     pub(super) submitted_ns: u64,
+    /// The handle of the address that is kept for this operation.
+    address: Option<Peer>,
 }
 
 /// How a lane's slots are divided. Those for any operation come first, and then those for offers alone.
@@ -81,6 +84,7 @@ pub(super) struct Slots {
     open_offers: usize,
     last_generation: u64,
     pub(super) plans: Plans,
+    pub(super) addresses: AddressHandles,
     /// The lane's GPU.
     pub(super) device: Device,
     /// What is known so far of the operation whose waiter is a call.
@@ -100,6 +104,7 @@ impl Slots {
             open_offers: 0,
             last_generation: 0,
             plans: Plans::default(),
+            addresses: AddressHandles::default(),
             device,
             awaited: Outcome::new(0),
             unflushed: 0,
@@ -173,6 +178,11 @@ impl Slots {
         self.last_generation
     }
 
+    /// Keeps an operation's address, if its peer is one, until it retires.
+    pub(super) fn keep_address(&mut self, op: u16, peer: Peer) {
+        self.slot(op).address = self.addresses.add_operation(peer).then_some(peer);
+    }
+
     /// The slot of an operation that has not been seen to complete.
     pub(super) fn in_flight(&mut self, operation: Operation) -> Option<&mut CallerSlot> {
         self.slots.get_mut(usize::from(operation.op())).filter(|slot| {
@@ -242,6 +252,9 @@ impl Slots {
         if outcome.steps.has(Steps::RETIRED) {
             let is_for_offers = usize::from(outcome.op) >= self.counts.operations;
             if is_for_offers { &mut self.free_for_offers } else { &mut self.free }.push(outcome.op);
+            if let Some(peer) = slot.address.take() {
+                self.addresses.remove_operation(peer);
+            }
             if std::mem::take(&mut slot.has_plan) {
                 self.open_offers -= usize::from(std::mem::take(&mut slot.is_offer));
                 // SAFETY: the operation has retired, so its plan is ours.

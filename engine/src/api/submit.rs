@@ -136,6 +136,9 @@ impl LaneState {
         if command.action.has_duration() {
             self.slots.slot(command.op).submitted_ns = now_ns();
         }
+        if let Some(peer) = command.action.lease_owner() {
+            self.slots.keep_address(command.op, peer);
+        }
         // SAFETY: the slot was free, and the caller vouches for the span.
         unsafe { self.driver.submit(command) };
         Operation::new(command.op, command.generation)

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use spinlane_ring::parcel::ParcelId;
 
+use super::Action;
 use super::limits::{MAX_ADDRESS_BYTES, MAX_INLINE_BYTES, MAX_KEY_BYTES};
 use super::op_map::{filled, reserved};
 use crate::error::{Error, Result};
@@ -25,6 +26,8 @@ pub(crate) struct OpArguments {
     pub(crate) after_event: Option<Arc<CudaEvent>>,
     pub(crate) then: Stream,
     pub(crate) lease: LeaseOptions,
+    /// Set while it waits for its address to be connected to.
+    pub(crate) deferred: Option<DeferredRequest>,
     /// Why the operation failed, at more length than a status.
     pub(crate) cause: Option<Error>,
 }
@@ -39,6 +42,15 @@ pub(crate) struct LeaseOptions {
     pub(crate) max_sms: Option<u32>,
     /// The offer's key is retired with it.
     pub(crate) is_once: bool,
+}
+
+/// What a pull, a renewal or a release keeps of its command until it has a link.
+#[derive(Clone, Copy)]
+pub(crate) struct DeferredRequest {
+    pub(crate) action: Action,
+    pub(crate) timeout_ns: u64,
+    /// Its deadline has been put off once, since it was the time for an offer to be found.
+    pub(crate) has_had_grace: bool,
 }
 
 /// What an operation is about.
@@ -169,6 +181,7 @@ fn write_empty(arguments: &mut MaybeUninit<OpArguments>) {
         after_event: None,
         then: Stream::NULL,
         lease: LeaseOptions::default(),
+        deferred: None,
         cause: None,
     });
 }

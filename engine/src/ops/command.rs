@@ -139,6 +139,12 @@ impl Action {
         }
     }
 
+    /// Whom a pull, a renewal or a release asks.
+    #[inline(always)]
+    pub(crate) fn lease_owner(&self) -> Option<Peer> {
+        if let Self::Pull(peer) | Self::Renew { peer, .. } | Self::EndLease(peer) = *self { Some(peer) } else { None }
+    }
+
     /// Whether its completion says how long it took. Reading the clock would slow messages and calls down.
     #[inline(always)]
     pub(crate) fn has_duration(&self) -> bool {
@@ -234,6 +240,8 @@ pub(crate) enum Notice {
     PeerJoined(Endpoint, Peer),
     PeerLeft(Endpoint, Peer, ErrorKind),
     PeerRefused(Endpoint, ErrorKind),
+    /// Whether the address that has this handle now has a link or a dial.
+    AddressInUse(Peer, bool),
     /// A closed endpoint's place in the table may be reused.
     EndpointRetired(Endpoint),
 }

@@ -4,6 +4,11 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::limits::MAX_ADDRESSES;
+
+/// In place of a link's index, an address's handle has this plus its place in the endpoint's table.
+const FIRST_ADDRESS: u16 = 0xc000;
+
 /// A number that no other handle in this process has had, so that an old handle, or one from
 /// another lane, names nothing.
 fn unique(low_bits: u32) -> NonZeroU64 {
@@ -43,6 +48,8 @@ handle! {
 
 handle! {
     /// One connection of an endpoint. A peer that connects again gets a new handle.
+    ///
+    /// One from [`peer_at`](crate::Lane::peer_at) stands for an address instead, and outlasts its connections.
     Peer
 }
 
@@ -60,6 +67,16 @@ impl Peer {
     #[inline(always)]
     pub(crate) fn link(self) -> u16 {
         self.0.get() as u16
+    }
+
+    pub(crate) fn for_address(endpoint_index: u8, address_index: u16) -> Self {
+        Self::new(endpoint_index, FIRST_ADDRESS + address_index)
+    }
+
+    /// None if the handle is a connection's.
+    #[inline(always)]
+    pub(crate) fn address_index(self) -> Option<u16> {
+        self.link().checked_sub(FIRST_ADDRESS).filter(|&index| usize::from(index) < MAX_ADDRESSES)
     }
 }
 

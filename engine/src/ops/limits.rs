@@ -7,6 +7,8 @@ pub(crate) const MAX_OPERATIONS: usize = 1 << 15;
 pub(crate) const INTERNAL_OPERATIONS: usize = 64;
 /// The longest address of an endpoint.
 pub(crate) const MAX_ADDRESS_BYTES: usize = 192;
+/// How many addresses of an endpoint have a handle at once. No peer checks this one.
+pub(crate) const MAX_ADDRESSES: usize = 4096;
 /// The longest key of a lease.
 pub(crate) const MAX_KEY_BYTES: usize = 192;
 /// The largest message that travels inside its frame.

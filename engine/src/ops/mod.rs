@@ -13,9 +13,9 @@ mod table;
 pub use counters::LaneStats;
 pub use handles::{Endpoint, Path, Peer, Sender};
 
-pub(crate) use arguments::{ArgumentTable, LeaseOptions, OpArguments, Origin, Subject, TicketFacts};
+pub(crate) use arguments::{ArgumentTable, DeferredRequest, LeaseOptions, OpArguments, Origin, Subject, TicketFacts};
 pub(crate) use command::{Action, Command, Delivery, Flags, Notice, Outcome, Service, Sink, Steps};
 pub(crate) use counters::Counters;
 pub(crate) use op_map::{OpMap, filled, reserved, reserved_map};
-pub(crate) use queue::{NO_OP, OpQueue};
+pub(crate) use queue::{NO_OP, OpQueue, QueueLinks};
 pub(crate) use table::Ops;

@@ -26,6 +26,10 @@ impl OpQueue {
         (self.head != NO_OP).then_some(self.head)
     }
 
+    pub(crate) fn back(self) -> Option<u16> {
+        (self.tail != NO_OP).then_some(self.tail)
+    }
+
     #[inline(always)]
     pub(crate) fn is_empty(self) -> bool {
         self.head == NO_OP
@@ -42,7 +46,7 @@ struct Neighbours {
 }
 
 impl QueueLinks {
-    pub(super) fn new(count: usize) -> Result<Self> {
+    pub(crate) fn new(count: usize) -> Result<Self> {
         filled(count, |_| Neighbours { previous: NOT_QUEUED, next: NOT_QUEUED }).map(Self)
     }
 

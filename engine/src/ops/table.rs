@@ -147,6 +147,12 @@ impl Ops {
         }
     }
 
+    /// Starts the clock again, for an operation that may have a deadline already.
+    pub(crate) fn restart_timeout(&mut self, op: u16, timeout_ns: u64) {
+        self.deadlines.remove(op);
+        self.set_timeout(op, timeout_ns);
+    }
+
     /// Gives an operation that has a deadline at least this much more time.
     pub(crate) fn postpone_deadline(&mut self, op: u16, timeout_ns: u64) {
         let deadline_ns = now_ns().saturating_add(timeout_ns);

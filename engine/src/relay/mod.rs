@@ -34,6 +34,7 @@ pub use wire::ticket::Ticket;
 pub(crate) use endpoint::front::{EndpointFront, LaneContext};
 pub(crate) use endpoint::inbox::RelayInbox;
 pub(crate) use service::Relay;
+pub(crate) use to_endpoint::ToEndpoint;
 pub(crate) use transport::shm::connector::ShmConnector;
 pub(crate) use transport::shm::control::ToControl;
 pub(crate) use wire::address::Address;

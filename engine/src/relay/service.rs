@@ -8,7 +8,7 @@ use super::endpoint::inbox::RelayInbox;
 use super::lease::owner::LayersUpdate;
 use super::to_endpoint::ToEndpoint;
 use crate::copy::GpuSignal;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::memory::{Span, ValidSpan};
 use crate::ops::{Action, Command, Endpoint, Flags, Notice, Peer, Sender};
 use crate::resources::Resources;
@@ -75,8 +75,13 @@ impl Relay {
             Sender::Any(endpoint) => self.enter_open(lane, endpoint).map(|(parts, cx)| (None, parts, cx)),
         };
         let Some((link, parts, mut cx)) = entered else {
-            let reason = if let Sender::Peer(_) = whom { ErrorKind::PeerGone } else { ErrorKind::Closed };
-            return lane.ops.finish(op, Err(reason));
+            return match whom {
+                Sender::Peer(peer) if peer.address_index().is_some() => {
+                    self.start_at_address(lane, command, role, peer)
+                }
+                Sender::Peer(_) => lane.ops.finish(op, Err(ErrorKind::PeerGone)),
+                Sender::Any(_) => lane.ops.finish(op, Err(ErrorKind::Closed)),
+            };
         };
         let span = Span { address: command.address, len: command.len, on_gpu: command.flags.has(Flags::ON_GPU) };
         let buffer = match role {
@@ -89,6 +94,28 @@ impl Relay {
             cx.lane.ops.outcome(op).len = command.len;
         }
         parts.start(&mut cx, link, command);
+    }
+
+    /// Starts an operation whose peer is an address's handle.
+    #[inline(never)]
+    fn start_at_address(&mut self, lane: &mut Resources, command: &Command, role: Role, peer: Peer) {
+        let Command { op, path, generation, len, .. } = *command;
+        if command.action.lease_owner().is_none() {
+            let text = "a handle from peer_at serves only to pull, renew and release leases; use connect for messages";
+            return fail(lane, op, Error::fixed(ErrorKind::InvalidArgument, text));
+        }
+        // It picks a link, which unread mail may have ended.
+        self.read_mail(lane);
+        let entered = self.enter(lane, peer.endpoint_index()).filter(|(_, cx)| !cx.links.is_closed);
+        let Some((index, parts, mut cx)) =
+            entered.and_then(|(parts, cx)| Some((parts.addresses.index_of(peer)?, parts, cx)))
+        else {
+            let text = "this handle's address has been forgotten, or its endpoint has closed; call peer_at again";
+            return fail(lane, op, Error::fixed(ErrorKind::PeerGone, text));
+        };
+        cx.begin(op, ActiveOp { role, link: None, path, generation, buffer: ValidSpan::default() });
+        cx.lane.ops.outcome(op).len = len;
+        parts.start_at_address(&mut cx, index, command);
     }
 
     fn start_layers_update(&mut self, lane: &mut Resources, command: &Command, update: LayersUpdate) {
@@ -115,7 +142,7 @@ impl Relay {
     pub(crate) fn abort(&mut self, lane: &mut Resources, op: u16, reason: ErrorKind) {
         let Some((parts, mut cx)) = self.enter_for(lane, op) else { return };
         if reason == ErrorKind::TimedOut
-            && let Some(grace_ns) = parts.forms.grace_ns(&mut cx, op)
+            && let Some(grace_ns) = parts.grace_ns(&mut cx, op)
         {
             return cx.lane.ops.set_timeout(op, grace_ns);
         }
@@ -236,4 +263,10 @@ impl Relay {
             parts.close(&mut cx);
         }
     }
+}
+
+/// Ends an operation that no endpoint has taken in.
+fn fail(lane: &mut Resources, op: u16, cause: Error) {
+    let reason = lane.ops.explain(op, cause);
+    lane.ops.finish(op, Err(reason));
 }

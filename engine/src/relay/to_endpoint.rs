@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::link::Link;
 use super::transport::shm::arrival::PendingArrival;
 use super::transport::shm::link::RegionState;
+use super::wire::address::Address;
 use super::wire::ranges::RegisteredRanges;
 use crate::error::{Error, ErrorKind};
 use crate::ops::{Endpoint, Peer};
@@ -17,6 +18,8 @@ pub(crate) enum DialPurpose {
     Connect { op: u16, generation: u64, waits_for_listener: bool },
     /// For tickets of this incarnation, which listens already or never will.
     Get { owner: u64 },
+    /// For the operations that wait at an address's handle. The endpoint's dials are numbered.
+    Address { index: u16, number: u64 },
 }
 
 impl DialPurpose {
@@ -57,6 +60,13 @@ pub(crate) enum ToEndpoint {
         state: Option<RegionState>,
     },
     Disconnect(Peer),
+    /// This handle stands for an address from now on, in place of any that had its index.
+    AddAddress(Peer, Box<Address>),
+    /// Mail overtakes a worker's commands, so this says which operations were submitted before it.
+    DisconnectAddress {
+        peer: Peer,
+        next_generation: u64,
+    },
     Close,
 }
 

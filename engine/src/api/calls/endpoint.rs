@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::ops::{Action, Endpoint, Path, Peer, Subject};
 use crate::relay::limits::MAX_ENDPOINTS;
-use crate::relay::{Address, EndpointConfig, EndpointFront, EndpointInfo};
+use crate::relay::{Address, EndpointConfig, EndpointFront, EndpointInfo, ToEndpoint};
 use crate::sys::duration_ns;
 
 pub(in crate::api) enum EndpointEntry {
@@ -52,6 +52,7 @@ impl Lane {
         let state = &mut *self.0;
         state.check_alive()?;
         state.front(endpoint)?;
+        state.slots.addresses.forget_all(endpoint);
         if let EndpointEntry::Open(front) =
             std::mem::replace(&mut state.endpoints[usize::from(endpoint.endpoint_index())], EndpointEntry::Closing)
         {
@@ -82,6 +83,32 @@ impl Lane {
         connected?.peer.ok_or(ErrorKind::PeerGone.into())
     }
 
+    /// A handle for whoever listens at `address`, to [`pull`](Self::pull) from, [`renew`](Self::renew) with and
+    /// [`release_lease`](Self::release_lease) to. It returns at once, and the same address gives the same handle.
+    ///
+    /// The first operation connects, later ones share that connection, and the next one after its end connects
+    /// again. If nothing listens, they fail at once with `Unreachable`. An [`offer_timeout`](Options::offer_timeout)
+    /// counts from when there is a connection. Events and completions name the connection, by a handle of its own.
+    /// A send or a receive with the address's handle fails with `InvalidArgument`.
+    ///
+    /// An endpoint keeps 4,096 addresses. For one more it forgets the one that has been unused for longest,
+    /// among those with no connection and no operation, or fails with `Full` if there is none. Operations with
+    /// a forgotten handle fail with `PeerGone`, so call this for each request: it is one look-up in a hash table.
+    pub fn peer_at(&mut self, endpoint: Endpoint, address: &str) -> Result<Peer> {
+        let state = &mut *self.0;
+        state.check_alive()?;
+        let (front, address) = (state.front(endpoint)?, address.parse::<Address>()?);
+        if address.is_on_network() {
+            front.nixl()?;
+        }
+        let (peer, is_new) = state.slots.addresses.find_or_add(endpoint, &address)?;
+        if is_new {
+            state.core.context.inbox.mailbox_of(endpoint).post(ToEndpoint::AddAddress(peer, Box::new(address)));
+            state.driver.deliver_mail();
+        }
+        Ok(peer)
+    }
+
     /// Takes the endpoint's next [`Event::PeerJoined`] out of the queue, and returns its peer.
     pub fn accept_blocking(&mut self, endpoint: Endpoint, timeout: Option<Duration>) -> Result<Peer> {
         let state = &mut *self.0;
@@ -101,11 +128,19 @@ impl Lane {
 
     /// Ends a connection and takes back all that the peer holds, which frees the credit of a peer
     /// that is stuck. Its reads in progress fail. A peer that has left already is ignored.
+    ///
+    /// With a handle from [`peer_at`](Self::peer_at), it ends that address's connection or dial, and fails its
+    /// operations with `Closed`. The next operation connects again.
     pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
         let state = &mut *self.0;
         state.check_alive()?;
         if let Some(EndpointEntry::Open(front)) = state.endpoints.get(usize::from(peer.endpoint_index())) {
-            front.disconnect(peer);
+            if peer.address_index().is_some() {
+                let message = ToEndpoint::DisconnectAddress { peer, next_generation: state.slots.next_generation() };
+                state.core.context.inbox.mailbox_of(front.handle).post(message);
+            } else {
+                front.disconnect(peer);
+            }
         }
         state.driver.deliver_mail();
         Ok(())

@@ -1,5 +1,6 @@
 //! One endpoint, as the lane's core sees it: its forms, its transports, and its peers' coming and going.
 
+use super::address_links::AddressLinks;
 use super::dialer::Dialer;
 use super::forms::Forms;
 use crate::error::{ErrorKind, Result};
@@ -34,13 +35,18 @@ pub(crate) struct EndpointParts {
     /// First, so that the agent drops before the pools that it has registered.
     nixl: Option<Box<NixlCore>>,
     dialer: Dialer,
+    pub(crate) addresses: AddressLinks,
     pub(crate) forms: Forms,
 }
 
 impl EndpointCore {
     pub(crate) fn new(links: Links, active: ActiveOps, forms: Forms, nixl: Option<Box<NixlCore>>) -> Box<Self> {
         let dialer = Dialer::new(nixl.as_ref().map(|nixl| nixl.control.clone()));
-        Box::new(Self { parts: EndpointParts { nixl, dialer, forms }, links, active })
+        Box::new(Self {
+            parts: EndpointParts { nixl, dialer, addresses: AddressLinks::default(), forms },
+            links,
+            active,
+        })
     }
 
     #[inline(always)]
@@ -137,6 +143,27 @@ impl EndpointParts {
         }
     }
 
+    /// Starts an active pull, renewal or release at the address that has this index, connecting if need be.
+    pub(crate) fn start_at_address(&mut self, cx: &mut LinkContext<'_>, index: u16, command: &Command) {
+        if self.addresses.was_disconnected_after(index, command.generation) {
+            return cx.finish(command.op, Err(ErrorKind::Closed));
+        }
+        self.addresses.link(index).into_iter().for_each(|link| self.disconnect_if_ended(cx, link));
+        match self.addresses.link(index) {
+            Some(link) => {
+                self.start_lease_request(cx, link, command.op, command.action);
+                cx.links.wake_sleepers();
+            }
+            None => self.addresses.await_link(cx, &self.dialer, index, command),
+        }
+        self.flush(cx);
+    }
+
+    fn start_lease_request(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, action: Action) {
+        let duration_ns = if let Action::Renew { duration_ns, .. } = action { duration_ns } else { 0 };
+        self.forms.start_lease_request(cx, link, op, duration_ns);
+    }
+
     /// A stream can safely wait only for work that is queued already. Holding it on a flag
     /// instead deadlocks as soon as the caller frees memory or loads a kernel.
     fn order_or_refuse(&mut self, cx: &mut LinkContext<'_>, op: u16) {
@@ -152,9 +179,14 @@ impl EndpointParts {
         cx.links.wake_sleepers();
     }
 
+    /// How much longer an active operation at its deadline gets, if it gets any.
+    pub(crate) fn grace_ns(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
+        if cx.op(op).role == Role::Connect { AddressLinks::grace_ns(cx, op) } else { self.forms.grace_ns(cx, op) }
+    }
+
     /// Fails an active operation, unless its result is known already.
     pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, op: u16, reason: ErrorKind) {
-        if cx.op(op).role == Role::Connect {
+        if cx.op(op).role == Role::Connect && !self.addresses.stop_waiting(cx, op, reason) {
             self.dialer.stop_connect(cx, op);
         }
         cx.op(op).link.inspect(|&link| cx.links.keep_due(link));
@@ -201,16 +233,20 @@ impl EndpointParts {
             parts.receive(cx, state);
             parts.forms.pass_out_of_line(cx);
             parts.push_out(cx, state);
-            while let Some(link) = parts.nixl.as_mut().and_then(|nixl| nixl.next_lost_link(cx, state)) {
-                // Its last notifications may have come since this pass began.
-                parts.receive(cx, state);
-                parts.forms.drain_before_close(cx, link);
-                parts.disconnect(cx, link, ErrorKind::PeerGone);
-                // Other links may have been answered, and the lane need not be polled again.
-                parts.transmit(cx, state);
-                cx.worked = true;
-            }
+            parts.disconnect_lost_links(cx, state);
         });
+    }
+
+    fn disconnect_lost_links(&mut self, cx: &mut LinkContext<'_>, state: &mut AgentState) {
+        while let Some(link) = self.nixl.as_mut().and_then(|nixl| nixl.next_lost_link(cx, state)) {
+            // Its last notifications may have come since this pass began.
+            self.receive(cx, state);
+            self.forms.drain_before_close(cx, link);
+            self.disconnect(cx, link, ErrorKind::PeerGone);
+            // Other links may have been answered, and the lane need not be polled again.
+            self.transmit(cx, state);
+            cx.worked = true;
+        }
     }
 
     /// Sends at once what a command has led to. Links on this host need no such step.
@@ -293,7 +329,39 @@ impl EndpointParts {
             ToEndpoint::Disconnect(peer) => {
                 cx.links.of_peer(peer).into_iter().for_each(|link| self.disconnect(cx, link, ErrorKind::Closed));
             }
+            ToEndpoint::AddAddress(peer, address) => self.addresses.add(peer, *address),
+            ToEndpoint::DisconnectAddress { peer, next_generation } => {
+                if let Some(link) = self.addresses.disconnect(cx, &self.dialer, peer, next_generation) {
+                    self.disconnect(cx, link, ErrorKind::Closed);
+                }
+            }
             ToEndpoint::Close => self.close(cx),
+        }
+    }
+
+    /// Disconnects a live link whose end is known already, though no pass has come to it. The mail must have been read.
+    fn disconnect_if_ended(&mut self, cx: &mut LinkContext<'_>, link: u16) {
+        if let Some(reason) = cx.links.fault(link) {
+            self.disconnect(cx, link, reason);
+        } else if cx.links[link].transport.nixl().is_some() {
+            cx.links.keep_due(link);
+            self.with_agent(|parts, state| {
+                let Some(state) = state else { return };
+                parts.receive(cx, state);
+                // The first look may only mark the link, from the heartbeats that could not be sent.
+                parts.disconnect_lost_links(cx, state);
+                parts.disconnect_lost_links(cx, state);
+            });
+        } else if cx.links[link].rings.has_peer_detached() {
+            self.forms.drain_before_close(cx, link);
+            self.disconnect(cx, link, ErrorKind::PeerGone);
+        }
+    }
+
+    fn is_wanted(&self, cx: &LinkContext<'_>, purpose: DialPurpose) -> bool {
+        match purpose {
+            DialPurpose::Address { index, number } => self.addresses.is_dialing(index, number),
+            _ => Dialer::is_wanted(cx, purpose),
         }
     }
 
@@ -303,7 +371,7 @@ impl EndpointParts {
         self.forms.add_link(cx, link);
         self.nixl.iter_mut().for_each(|nixl| nixl.add_link(cx, link));
         let admitted = match purpose {
-            Some(purpose) if !Dialer::is_wanted(cx, purpose) => Err(ErrorKind::Cancelled.into()),
+            Some(purpose) if !self.is_wanted(cx, purpose) => Err(ErrorKind::Cancelled.into()),
             _ => cx.links.make_live(cx.lane, link),
         };
         if admitted.is_err() {
@@ -335,14 +403,22 @@ impl EndpointParts {
     }
 
     fn end_dial(&mut self, cx: &mut LinkContext<'_>, purpose: DialPurpose, result: Result<u16>) {
-        match purpose {
-            DialPurpose::Connect { op, .. } if Dialer::is_wanted(cx, purpose) => {
-                self.dialer.end_connect(cx, op, result)
-            }
-            DialPurpose::Connect { .. } => {}
-            DialPurpose::Get { owner } => {
+        match (purpose, result) {
+            _ if !self.is_wanted(cx, purpose) => {}
+            (DialPurpose::Connect { op, .. }, result) => self.dialer.end_connect(cx, op, result),
+            (DialPurpose::Get { owner }, result) => {
                 self.dialer.forget_owner(owner);
                 self.forms.ticket_receiver.on_dialed(cx, owner, result);
+            }
+            (DialPurpose::Address { index, .. }, Ok(link)) => {
+                self.addresses.on_linked(index, link);
+                while let Some((op, action)) = self.addresses.take_waiting(cx, index) {
+                    self.start_lease_request(cx, link, op, action);
+                }
+                cx.links.wake_sleepers();
+            }
+            (DialPurpose::Address { index, .. }, Err(error)) => {
+                self.addresses.on_dial_failed(cx, &self.dialer, index, error)
             }
         }
     }
@@ -352,6 +428,7 @@ impl EndpointParts {
         self.forms.detach(cx, link);
         self.forms.reclaim(cx, cx.links[link].claimant, Some(link), reason);
         self.forms.owner.pools.gauges.peers.sub(1);
+        self.addresses.on_link_ended(cx, link);
         cx.lane.ops.notices.extend(cx.links[link].peer.map(|peer| Notice::PeerLeft(cx.links.endpoint, peer, reason)));
     }
 

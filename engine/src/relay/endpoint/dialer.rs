@@ -45,7 +45,7 @@ impl Dialer {
     }
 
     fn dial(&self, cx: &mut LinkContext<'_>, op: u16, purpose: DialPurpose) -> Result<()> {
-        let mut may_use_shm = !matches!(cx.op(op).path, Some(Path::Nixl | Path::NixlStaged));
+        let may_use_shm = !matches!(cx.op(op).path, Some(Path::Nixl | Path::NixlStaged));
         let target = match &mut cx.lane.ops.arguments(op).subject {
             Subject::Metadata(bytes) => DialTarget::Metadata(Arc::new(Metadata::decode(&std::mem::take(bytes))?)),
             Subject::Address(address) | Subject::Listener(address) => {
@@ -54,6 +54,20 @@ impl Dialer {
             Subject::Ticket(ticket) => DialTarget::Listener(Address::from_bytes(&ticket.address)?),
             _ => unreachable!("a connect and a get say whom they want"),
         };
+        self.post_dial(cx, target, purpose, may_use_shm)
+    }
+
+    pub(crate) fn dial_address(&self, cx: &LinkContext<'_>, address: Address, purpose: DialPurpose) -> Result<()> {
+        self.post_dial(cx, DialTarget::Listener(address), purpose, true)
+    }
+
+    fn post_dial(
+        &self,
+        cx: &LinkContext<'_>,
+        target: DialTarget,
+        purpose: DialPurpose,
+        mut may_use_shm: bool,
+    ) -> Result<()> {
         if let DialTarget::Listener(address) = target {
             if !address.is_on_network() {
                 cx.links.control.post(ToControl::Dial(cx.links.endpoint, Dial { address, purpose }));
@@ -65,7 +79,7 @@ impl Dialer {
         Ok(())
     }
 
-    /// Whether something still waits for a connection.
+    /// Whether something still waits for the connection of a connect or a get.
     pub(crate) fn is_wanted(cx: &LinkContext<'_>, purpose: DialPurpose) -> bool {
         let DialPurpose::Connect { op, generation, .. } = purpose else { return true };
         cx.active.by_slot.get(op).is_some_and(|active| (active.role, active.generation) == (Role::Connect, generation))
@@ -101,13 +115,17 @@ impl Dialer {
     /// Tells the control threads to give up on a connect.
     pub(crate) fn stop_connect(&self, cx: &mut LinkContext<'_>, op: u16) {
         let purpose = purpose_of(cx, op);
+        self.stop(cx, purpose);
+    }
+
+    pub(crate) fn stop(&self, cx: &LinkContext<'_>, purpose: DialPurpose) {
         cx.links.control.post(ToControl::StopDialing(cx.links.endpoint, purpose));
         self.nixl.iter().for_each(|nixl| nixl.post(ToNixlControl::StopDialing(purpose)));
     }
 }
 
 /// What the failure of a dial that does not wait for a listener says. There never was a peer that could be gone.
-fn explain_single_try(address: &str, error: Error) -> Error {
+pub(crate) fn explain_single_try(address: &str, error: Error) -> Error {
     match error.kind() {
         ErrorKind::PeerGone => Error::new(ErrorKind::Unreachable, format!("nothing listens at {address}")),
         _ => error,

@@ -292,7 +292,7 @@ impl Caller {
                 );
                 self.peers.retain(|(other, ..)| *other != peer);
             }
-            Notice::PeerRefused(..) | Notice::EndpointRetired(_) => {}
+            Notice::PeerRefused(..) | Notice::AddressInUse(..) | Notice::EndpointRetired(_) => {}
         }
     }
 
