@@ -75,8 +75,8 @@
 // Nothing touches the memory of the `held` operation `token` any more.
 #define SPL_EVENT_RELEASED 2
 
-// `peer` has connected to `endpoint`, or a get has connected to it. `spl_connect` has its completion
-// instead.
+// `peer` has connected to `endpoint`, or a get or an operation at an address has connected to it.
+// `spl_connect` has its completion instead.
 #define SPL_EVENT_PEER_JOINED 3
 
 // The connection of `endpoint` to `peer` has ended, for the reason in `status`. Its operations have
@@ -88,6 +88,9 @@
 
 // Lets every other block copy or pull overtake this one, as an offload should.
 #define SPL_OPTION_BACKGROUND 1
+
+// Has a connect try once, and fail with `SPL_ERROR_UNREACHABLE` if nothing listens. Since ABI 3.
+#define SPL_OPTION_CONNECT_ONCE 2
 
 // Opening fails if the pool cannot be locked in memory. Otherwise locking is best effort.
 #define SPL_ENDPOINT_MUST_LOCK 1
@@ -237,6 +240,9 @@ typedef struct spl_lane_config {
     // How many threads share each large copy of blocks within host memory, the lane's own among them: 1
     // unless set, and at most 64. Since ABI 3.
     size_t copy_threads;
+    // How many offers may be open at once, besides the `max_operations`: 4,096 unless set. The two together
+    // are 32,768 at most. Since ABI 3.
+    size_t max_offers;
 } spl_lane_config;
 
 // What a lane has done since it was made.
@@ -323,6 +329,9 @@ typedef struct spl_event {
     uint64_t shape[SPL_MAX_RANK];
     // How long an rpc server had the request, by its own clock.
     uint64_t server_ns;
+    // The time from the call until the lane completed it. Leases' operations, block copies, fences and
+    // connects have one. Since ABI 3.
+    uint64_t duration_ns;
 } spl_event;
 
 // A CUDA stream, made by `spl_stream_of`. All zeros means no stream, which is not the null stream.
@@ -1182,11 +1191,15 @@ spl_status spl_cancel(struct spl_lane *lane, spl_operation operation);
 // the kind is `SPL_EVENT_NONE`.
 spl_status spl_poll(struct spl_lane *lane, struct spl_event *event);
 
+// Takes every event that is there, but at most `capacity`, and gives their `count`. Only the first of
+// `events` needs its `size` set. Since ABI 3.
+spl_status spl_poll_all(struct spl_lane *lane, struct spl_event *events, size_t capacity, size_t *count);
+
 // Takes the next event, waiting as the lane's idle policy says for `timeout_ns`, which may be 0 or
 // `SPL_FOREVER`. At the time-out the kind is `SPL_EVENT_NONE`.
 spl_status spl_wait(struct spl_lane *lane, uint64_t timeout_ns, struct spl_event *event);
 
-// Fails as the last failed completion from `spl_poll` or `spl_wait` did, so that `spl_last_error` has
+// Fails as the last failed completion that was taken from the queue did, so that `spl_last_error` has
 // its cause. It gives `SPL_OK` if there has been none. Since ABI 2.
 spl_status spl_lane_last_failure(const struct spl_lane *lane);
 
@@ -1242,7 +1255,7 @@ spl_status spl_endpoint_get_info(const struct spl_lane *lane,
                                  struct spl_endpoint_info *info);
 
 // Connects to the endpoint at `address`, waiting until something listens there or the time-out
-// passes. The completion has the `peer`.
+// passes, unless the options have `SPL_OPTION_CONNECT_ONCE`. The completion has the `peer`.
 spl_status spl_connect(struct spl_lane *lane,
                        uint64_t token,
                        spl_endpoint endpoint,
@@ -1256,6 +1269,15 @@ spl_status spl_connect_blocking(struct spl_lane *lane,
                                 const char *address,
                                 const struct spl_options *options,
                                 spl_peer *peer);
+
+// Gives a number for whoever listens at `address`, for `spl_pull`, `spl_renew` and `spl_release_lease`.
+// It returns at once, and the same address gives the same number. Since ABI 3.
+//
+// The first operation connects, later ones share that connection, and the next one after its end connects
+// again. If nothing listens, they fail at once with `SPL_ERROR_UNREACHABLE`. Events name the connection, by
+// a number of its own. An endpoint keeps 4,096 addresses and forgets unused ones to make room, so call
+// this for each request.
+spl_status spl_peer_at(struct spl_lane *lane, spl_endpoint endpoint, const char *address, spl_peer *peer);
 
 // Takes the endpoint's next `SPL_EVENT_PEER_JOINED` out of the queue, and gives its peer. It waits
 // for `timeout_ns`, which may be 0 or `SPL_FOREVER`.

@@ -122,6 +122,18 @@ impl<T: Growable> StructOutput<T> {
         if pointer.is_null() { Err(null_error(name)) } else { unsafe { Self::optional(pointer) } }
     }
 
+    /// The size that the caller gave the struct, which is the stride of an array of them.
+    pub(crate) fn size(&self) -> usize {
+        self.0.map_or(0, |(_, size)| size)
+    }
+
+    /// # Safety
+    /// This is the first of an array that has such an element, which can be written during the call.
+    pub(crate) unsafe fn element(&self, index: usize) -> Self {
+        // SAFETY: the caller vouches for the array.
+        Self(self.0.map(|(start, size)| (unsafe { start.byte_add(index * size) }, size)))
+    }
+
     /// The last step of a call that has succeeded. It keeps the caller's `size`, and zeroes the
     /// fields of later releases.
     #[inline(always)]

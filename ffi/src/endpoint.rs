@@ -211,7 +211,7 @@ pub unsafe extern "C" fn spl_endpoint_get_info(
 }
 
 /// Connects to the endpoint at `address`, waiting until something listens there or the time-out
-/// passes. The completion has the `peer`.
+/// passes, unless the options have `SPL_OPTION_CONNECT_ONCE`. The completion has the `peer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_connect(
     lane: *mut spl_lane,
@@ -244,6 +244,29 @@ pub unsafe extern "C" fn spl_connect_blocking(
             let (output, address) = (Output::required(peer, "peer")?, text(address, "address")?);
             output
                 .finish(state.lane.connect_blocking(to_endpoint(endpoint)?, address, &read_options(options)?)?.to_raw())
+        })
+    }
+}
+
+/// Gives a number for whoever listens at `address`, for `spl_pull`, `spl_renew` and `spl_release_lease`.
+/// It returns at once, and the same address gives the same number. Since ABI 3.
+///
+/// The first operation connects, later ones share that connection, and the next one after its end connects
+/// again. If nothing listens, they fail at once with `SPL_ERROR_UNREACHABLE`. Events name the connection, by
+/// a number of its own. An endpoint keeps 4,096 addresses and forgets unused ones to make room, so call
+/// this for each request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spl_peer_at(
+    lane: *mut spl_lane,
+    endpoint: spl_endpoint,
+    address: *const c_char,
+    peer: *mut spl_peer,
+) -> spl_status {
+    // SAFETY: the header's conventions cover the pointers.
+    unsafe {
+        spl_lane::with_mut(lane, |state| {
+            let (output, address) = (Output::required(peer, "peer")?, text(address, "address")?);
+            output.finish(state.lane.peer_at(to_endpoint(endpoint)?, address)?.to_raw())
         })
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use spinlane::{Buffer, Completion, Endpoint, ErrorKind, Event, Lane, Path, Peer};
 
-use crate::argument::{Growable, StructOutput, timeout};
+use crate::argument::{Growable, Output, StructOutput, check_array, timeout};
 use crate::endpoint::{spl_endpoint, spl_peer};
 use crate::guard::Opaque;
 use crate::label::{SPL_MAX_RANK, from_dtype, spl_dtype};
@@ -21,8 +21,8 @@ pub const SPL_EVENT_NONE: u32 = 0;
 pub const SPL_EVENT_COMPLETED: u32 = 1;
 /// Nothing touches the memory of the `held` operation `token` any more.
 pub const SPL_EVENT_RELEASED: u32 = 2;
-/// `peer` has connected to `endpoint`, or a get has connected to it. `spl_connect` has its completion
-/// instead.
+/// `peer` has connected to `endpoint`, or a get or an operation at an address has connected to it.
+/// `spl_connect` has its completion instead.
 pub const SPL_EVENT_PEER_JOINED: u32 = 3;
 /// The connection of `endpoint` to `peer` has ended, for the reason in `status`. Its operations have
 /// failed, and its credits are back.
@@ -75,6 +75,9 @@ pub struct spl_event {
     pub shape: [u64; SPL_MAX_RANK],
     /// How long an rpc server had the request, by its own clock.
     pub server_ns: u64,
+    /// The time from the call until the lane completed it. Leases' operations, block copies, fences and
+    /// connects have one. Since ABI 3.
+    pub duration_ns: u64,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers with no padding.
@@ -101,6 +104,7 @@ impl LaneState {
             path: completion.path.map_or(0, Path::code),
             held: completion.held.into(),
             peer: completion.peer.map_or(0, Peer::to_raw),
+            duration_ns: completion.duration().map_or(0, |duration| duration.as_nanos() as u64),
             ..spl_event::ZERO
         };
         if let Some(tensor) = completion.tensor {
@@ -194,6 +198,38 @@ pub unsafe extern "C" fn spl_poll(lane: *mut spl_lane, event: *mut spl_event) ->
     unsafe { next_event(lane, event, Lane::poll) }
 }
 
+/// Takes every event that is there, but at most `capacity`, and gives their `count`. Only the first of
+/// `events` needs its `size` set. Since ABI 3.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spl_poll_all(
+    lane: *mut spl_lane,
+    events: *mut spl_event,
+    capacity: usize,
+    count: *mut usize,
+) -> spl_status {
+    // SAFETY: the header's conventions cover the pointers, and each output is within the array.
+    unsafe {
+        spl_lane::with_mut(lane, |state| {
+            let (output, mut taken) = (Output::required(count, "count")?, 0);
+            if capacity == 0 {
+                return output.finish(0);
+            }
+            let first = StructOutput::required(events, "events")?;
+            check_array(events.cast::<u8>(), capacity.saturating_mul(first.size()), "events")?;
+            while taken < capacity {
+                match state.lane.poll() {
+                    Ok(Some(event)) => first.element(taken).finish(state.translate(Some(event)))?,
+                    // A lane that fails goes on failing, so the next call says so.
+                    Err(error) if taken == 0 => return Err(error.into()),
+                    _ => break,
+                }
+                taken += 1;
+            }
+            output.finish(taken)
+        })
+    }
+}
+
 /// Takes the next event, waiting as the lane's idle policy says for `timeout_ns`, which may be 0 or
 /// `SPL_FOREVER`. At the time-out the kind is `SPL_EVENT_NONE`.
 #[unsafe(no_mangle)]
@@ -202,7 +238,7 @@ pub unsafe extern "C" fn spl_wait(lane: *mut spl_lane, timeout_ns: u64, event: *
     unsafe { next_event(lane, event, |lane| lane.wait(timeout(timeout_ns))) }
 }
 
-/// Fails as the last failed completion from `spl_poll` or `spl_wait` did, so that `spl_last_error` has
+/// Fails as the last failed completion that was taken from the queue did, so that `spl_last_error` has
 /// its cause. It gives `SPL_OK` if there has been none. Since ABI 2.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_lane_last_failure(lane: *const spl_lane) -> spl_status {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use slab::Slab;
 use spinlane::{Endpoint, Error, Idle, Lane, LaneConfig, Operation};
 
-use crate::argument::{Growable, Output, StructOutput, unknown_value};
+use crate::argument::{Growable, Output, StructOutput, set_if_given, unknown_value};
 use crate::engine::spl_engine;
 use crate::guard::{Failure, Opaque, Result};
 use crate::holdings::Holdings;
@@ -33,6 +33,7 @@ pub const SPL_IDLE_SPIN_THEN_PARK: u32 = 0;
 pub const SPL_IDLE_SPIN: u32 = 1;
 
 const DEFAULT_MAX_OPERATIONS: usize = 2048;
+const DEFAULT_MAX_OFFERS: usize = 4096;
 const DEFAULT_COPY_CONCURRENCY: usize = 32;
 const DEFAULT_COPY_BATCH_PIECES: usize = 4096;
 
@@ -75,6 +76,9 @@ pub struct spl_lane_config {
     /// How many threads share each large copy of blocks within host memory, the lane's own among them: 1
     /// unless set, and at most 64. Since ABI 3.
     pub copy_threads: usize,
+    /// How many offers may be open at once, besides the `max_operations`: 4,096 unless set. The two together
+    /// are 32,768 at most. Since ABI 3.
+    pub max_offers: usize,
 }
 
 // SAFETY: it starts with its size, and is integers with no padding.
@@ -104,7 +108,8 @@ impl spl_lane_config {
             or(self.copy_concurrency, DEFAULT_COPY_CONCURRENCY),
             or(self.copy_batch_pieces, DEFAULT_COPY_BATCH_PIECES),
         );
-        let config = config.copy_threads(or(self.copy_threads, 1));
+        let config = set_if_given(config, self.copy_threads, LaneConfig::copy_threads);
+        let config = set_if_given(config, self.max_offers, LaneConfig::max_offers);
         match (self.driven_by, self.core) {
             (SPL_DRIVEN_BY_CALLER, 0) => Ok(config),
             (SPL_DRIVEN_BY_WORKER, 0) => Ok(config.worker()),
@@ -212,7 +217,8 @@ pub unsafe extern "C" fn spl_lane_new(
             let (output, config) = (Output::required(lane, "lane")?, Growable::read(config)?);
             let lane = engine.lane(&config.to_rust()?)?;
             let capacity = config.max_operations();
-            let (holdings, started) = (Holdings::new(capacity), Slab::with_capacity(capacity));
+            let offers = if config.max_offers == 0 { DEFAULT_MAX_OFFERS } else { config.max_offers };
+            let (holdings, started) = (Holdings::new(capacity), Slab::with_capacity(capacity + offers));
             let state = LaneState { holdings, lane, started, endpoints: Vec::new(), last_failure: None };
             output.finish(spl_lane::create(state))
         })

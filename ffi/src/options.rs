@@ -44,6 +44,8 @@ pub const SPL_PATH_DIRECT: spl_path = 14;
 
 /// Lets every other block copy or pull overtake this one, as an offload should.
 pub const SPL_OPTION_BACKGROUND: u32 = 1;
+/// Has a connect try once, and fail with `SPL_ERROR_UNREACHABLE` if nothing listens. Since ABI 3.
+pub const SPL_OPTION_CONNECT_ONCE: u32 = 2;
 
 /// A CUDA stream, made by `spl_stream_of`. All zeros means no stream, which is not the null stream.
 #[derive(Clone, Copy)]
@@ -120,7 +122,7 @@ fn to_limit(limit_ns: u64) -> Option<Duration> {
 pub(crate) unsafe fn read_options(options: *const spl_options) -> Result<Options> {
     // SAFETY: the caller vouches for the pointer.
     let given = unsafe { Growable::read(options) }?;
-    if given.flags & !SPL_OPTION_BACKGROUND != 0 {
+    if given.flags & !(SPL_OPTION_BACKGROUND | SPL_OPTION_CONNECT_ONCE) != 0 {
         return Err(unknown_value("flags", given.flags));
     }
     let mut options = to_limit(given.timeout_ns).map_or(Options::new(), |limit| Options::new().timeout(limit));
@@ -133,6 +135,7 @@ pub(crate) unsafe fn read_options(options: *const spl_options) -> Result<Options
     if given.flags & SPL_OPTION_BACKGROUND != 0 {
         options = options.background();
     }
+    options = options.wait_for_listener(given.flags & SPL_OPTION_CONNECT_ONCE == 0);
     if given.max_sms != 0 {
         options = options.max_sms(u32::try_from(given.max_sms).unwrap_or(u32::MAX));
     }

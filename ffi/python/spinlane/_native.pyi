@@ -107,6 +107,9 @@ class Completion:
     @property
     def path(self) -> str | None: ...
     @property
+    def duration(self) -> float | None:
+        """Seconds from the call until the lane completed it. Leases' operations, block copies and fences have one."""
+    @property
     def peer(self) -> Peer | None: ...
     @property
     def tag(self) -> int:
@@ -173,11 +176,13 @@ class Lane:
         core: int | None = None,
         spin: _Seconds | None = ...,
         max_operations: int = 2048,
+        max_offers: int | None = None,
         copy_threads: int = 1,
     ) -> Self:
         """With `worker`, a thread drives it, which `core` pins. Otherwise it advances only inside calls and waits.
 
         A wait spins for `spin` seconds before it sleeps: 200 microseconds unless set, and for ever with None.
+        `max_offers` may be open besides the `max_operations`: 4,096 unless set.
         `copy_threads` share each large copy of blocks within host memory.
         """
     @property
@@ -260,8 +265,18 @@ class Endpoint:
     def info(self) -> _EndpointInfo: ...
     def metadata(self) -> bytes:
         """What a peer needs to connect to an endpoint with NIXL. Treat it as a secret."""
-    def connect(self, target: str | bytes, **options: Unpack[_Options]) -> Operation[Peer]:
-        """Connects to an address, once something listens there, or to an endpoint's metadata."""
+    def connect(
+        self, target: str | bytes, *, wait_for_listener: bool = True, **options: Unpack[_Options]
+    ) -> Operation[Peer]:
+        """Connects to an address, once something listens there, or to an endpoint's metadata.
+
+        With `wait_for_listener=False` it tries once, and fails with `Unreachable` if nothing listens.
+        """
+    def peer_at(self, address: str) -> Peer:
+        """Whoever listens at the address, for `pull`, `renew` and `release_lease`, which connect when they need to.
+
+        An endpoint keeps 4,096 addresses and forgets unused ones to make room, so call it for each request.
+        """
     def accept(self, *, timeout: _Seconds | None = None) -> Operation[Peer]: ...
     def register_memory(self, tensor: _AnyTensor) -> None:
         """Lets NIXL move the tensor's bytes with no staging copy, and keeps it until the endpoint closes."""

@@ -44,6 +44,11 @@ impl Completion {
     }
 
     #[getter]
+    fn duration(&self) -> Option<f64> {
+        self.outcome().duration.map(|duration| duration.as_secs_f64())
+    }
+
+    #[getter]
     fn peer(&self) -> Option<Peer> {
         self.outcome().peer.map(|handle| Peer { shared: self.shared.clone(), handle })
     }

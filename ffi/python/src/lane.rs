@@ -61,8 +61,10 @@ fn nixl_config(nixl: &Bound<'_, PyAny>) -> Result<NixlConfig> {
 impl Lane {
     #[new]
     #[pyo3(signature = (
-        device = None, *, worker = false, core = None, spin = Some(200e-6), max_operations = 2048, copy_threads = 1,
+        device = None, *, worker = false, core = None, spin = Some(200e-6), max_operations = 2048, max_offers = None,
+        copy_threads = 1,
     ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         py: Python<'_>,
         device: Option<&Bound<'_, PyAny>>,
@@ -70,12 +72,13 @@ impl Lane {
         core: Option<usize>,
         #[pyo3(from_py_with = seconds)] spin: Option<f64>,
         max_operations: usize,
+        max_offers: Option<usize>,
         copy_threads: usize,
     ) -> Result<Self> {
         let device: Device = device.map_or(Ok(Device::Cpu), parse_device)?;
         let spin = to_duration("spin", spin)?;
         let config = LaneConfig::new().device(device).max_operations(max_operations).copy_threads(copy_threads);
-        let config = config.idle(spin.map_or(Idle::Spin, Idle::SpinThenPark));
+        let config = with(config, max_offers, LaneConfig::max_offers).idle(spin.map_or(Idle::Spin, Idle::SpinThenPark));
         let config = with(if worker { config.worker_unpinned() } else { config }, core, LaneConfig::worker_on);
         let lane = py.detach(|| Engine::new()?.lane(&config))?;
         Ok(Self(Arc::new(SharedLane::new(lane, device, spin.unwrap_or(Duration::MAX))?)))

@@ -335,9 +335,10 @@ impl PendingOps {
         let token = completion.token as usize;
         let (Some(pending), Some(lane)) = (self.pending.get(token), &mut self.lane) else { return };
         let failure = completion.status.err().and_then(|_| explain(lane, &pending.on_completion, &completion));
+        let duration = completion.duration();
         let Completion { len, path, held, peer, tag, tensor: info, buffer, loan, reply, .. } = completion;
         self.completions += 1;
-        let outcome = Outcome { failure, arrival: self.completions, len, path, peer, tag, info, reply };
+        let outcome = Outcome { failure, arrival: self.completions, len, path, peer, tag, info, reply, duration };
         let (is_success, mut payload) = (outcome.failure.is_none(), Payload::default());
         match (&pending.on_completion, peer, buffer) {
             (OnCompletion::Read, _, buffer) => {

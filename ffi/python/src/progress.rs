@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use spinlane::rpc::Reply;
 use spinlane::{Endpoint, Path, Peer, TensorInfo};
@@ -29,6 +30,7 @@ pub(crate) struct Outcome {
     pub(crate) tag: u64,
     pub(crate) info: Option<TensorInfo>,
     pub(crate) reply: Option<Reply>,
+    pub(crate) duration: Option<Duration>,
 }
 
 impl Outcome {

@@ -107,9 +107,15 @@ impl Endpoint {
         self.shared.with_ops_detached(py, |ops| Ok(ops.lane()?.metadata(self.handle)?))
     }
 
-    #[pyo3(signature = (target, **options))]
-    fn connect(&self, target: &Bound<'_, PyAny>, options: Option<&Bound<'_, PyDict>>) -> Result<Operation> {
-        let (options, bytes) = (Settings::parse(options)?.options(), key_of(target)?);
+    #[pyo3(signature = (target, *, wait_for_listener = true, **options))]
+    fn connect(
+        &self,
+        target: &Bound<'_, PyAny>,
+        wait_for_listener: bool,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> Result<Operation> {
+        let (options, bytes) =
+            (Settings::parse(options)?.options().wait_for_listener(wait_for_listener), key_of(target)?);
         let address = std::str::from_utf8(&bytes).ok().filter(|_| target.is_instance_of::<PyString>());
         let name = address.map_or("the metadata's endpoint", str::trim).into();
         let on_completion = OnCompletion::Connect { endpoint: self.handle, target: name };
@@ -125,6 +131,11 @@ impl Endpoint {
         )?;
         operation.result_kind = ResultKind::Peer;
         Ok(operation)
+    }
+
+    fn peer_at(&self, py: Python<'_>, address: &str) -> Result<Peer> {
+        let handle = self.shared.with_ops(py, |ops| Ok(ops.lane()?.peer_at(self.handle, address)?))?;
+        Ok(Peer { shared: self.shared.clone(), handle })
     }
 
     #[pyo3(signature = (*, timeout = None))]

@@ -66,12 +66,12 @@ static void tensor_lengths(void) {
 
 // A field that is added changes a number here. Any other change breaks programs that exist.
 static void layouts_are_pinned(void) {
-    CHECK(sizeof(spl_lane_config) == 64 && offsetof(spl_lane_config, device) == 16);
+    CHECK(sizeof(spl_lane_config) == 72 && offsetof(spl_lane_config, device) == 16);
     CHECK(sizeof(spl_lane_stats) == 48 && offsetof(spl_lane_stats, bytes) == 32);
     CHECK(sizeof(spl_options) == 80 && offsetof(spl_options, then) == 32 && sizeof(spl_stream) == 16);
     CHECK(sizeof(spl_endpoint_config) == 80 && offsetof(spl_endpoint_config, flags) == 48);
     CHECK(sizeof(spl_endpoint_info) == 576 && offsetof(spl_endpoint_info, address) == 56);
-    CHECK(sizeof(spl_event) == 368 && offsetof(spl_event, data) == 80 && offsetof(spl_event, shape) == 104);
+    CHECK(sizeof(spl_event) == 376 && offsetof(spl_event, data) == 80 && offsetof(spl_event, shape) == 104);
     CHECK(sizeof(spl_label) == 32 && sizeof(spl_ticket) == 520);
     CHECK(sizeof(spl_buffer_info) == 32 && sizeof(spl_gpu_info) == 288);
 }

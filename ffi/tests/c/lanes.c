@@ -21,6 +21,8 @@ static void lane_settings(void) {
         {"`core`", {.driven_by = SPL_DRIVEN_BY_WORKER, .core = 1}},
         {"core", {.driven_by = SPL_DRIVEN_BY_WORKER_ON_CORE, .core = UINT32_MAX}},
         {"max_operations", {.max_operations = SIZE_MAX}},
+        {"max_offers", {.max_offers = SIZE_MAX}},
+        {"copy_threads", {.copy_threads = 65}},
     };
     for (size_t index = 0; index < sizeof bad / sizeof *bad; index++) {
         spl_lane_config config = bad[index].config;
@@ -170,7 +172,33 @@ static void metrics_are_text_that_may_be_cut(void) {
     spl_lane_free(own.lane);
 }
 
+static void one_call_takes_many_events_of_any_release(void) {
+    side own = open_side(NULL);
+    struct {
+        spl_event known;
+        uint64_t newer;
+    } events[3] = {{.known.size = sizeof *events}};
+    size_t count = 77;
+    INVALID("`events`", spl_poll_all(own.lane, NULL, 1, &count));
+    INVALID("`events`", spl_poll_all(own.lane, &events->known, SIZE_MAX, &count));
+    for (uint64_t token = 0; token < 5; token++) OK(spl_skip(own.lane, token, own.endpoint, NULL, NULL));
+    OK(spl_close(own.lane, own.endpoint));
+    unsigned tokens = 0;
+    const size_t counts[] = {3, 2, 0};
+    for (size_t call = 0; call < 3; call++) {
+        OK(spl_poll_all(own.lane, &events->known, 3, &count));
+        CHECK(count == counts[call]);
+        for (size_t index = 0; index < count; index++) {
+            CHECK(events[index].known.size == sizeof *events && events[index].known.status == SPL_ERROR_CLOSED);
+            tokens |= 1u << events[index].known.token;
+        }
+    }
+    CHECK(tokens == 31);
+    spl_lane_free(own.lane);
+}
+
 void test_lanes(void) {
+    RUN(one_call_takes_many_events_of_any_release)();
     RUN(metrics_are_text_that_may_be_cut)();
     RUN(lane_settings)();
     RUN(idle_policies)();
