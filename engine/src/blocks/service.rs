@@ -10,8 +10,6 @@ use crate::memory::Span;
 use crate::ops::{Action, Command, Flags, OpQueue, Service, Steps, filled};
 use crate::resources::Resources;
 
-/// How much the CPU copies for one queue in one pass.
-const PASS_BYTES: usize = 256 << 10;
 /// How many batches one queue launches in one pass.
 const LAUNCHES_PER_PASS: usize = 4;
 /// A background queue keeps only this much on the GPU, about a third of a millisecond, which is all
@@ -204,7 +202,7 @@ impl BlockCopies {
         let launched = lane.with_plan(op, |lane, plan| match job.route {
             Route::Cpu => {
                 // SAFETY: the job's memory is valid until it completes, and both sides are the host's.
-                let bytes = unsafe { copy_by_cpu(&mut plan.source, &mut plan.destination, PASS_BYTES) };
+                let bytes = unsafe { lane.copy_on_host(&mut plan.source, &mut plan.destination) };
                 Ok(Some(Launched { bytes, commands: 0 }))
             }
             Route::Direct(direction, method) => job.launch_direct(lane, op, plan, direction, method),

@@ -1,7 +1,11 @@
 //! Copies that the CPU makes.
 
+use super::stores::Stores;
 use crate::kv::{RangeCursor, next_run};
 use crate::memory::ValidSpan;
+
+/// A tiny piece takes as long as this many bytes.
+pub(super) const MIN_RUN_COST_BYTES: usize = 256;
 
 /// Copies between two ranges of host memory that have the same length.
 #[inline(always)]
@@ -20,14 +24,13 @@ pub(crate) unsafe fn copy_by_cpu(
     to: &mut impl RangeCursor,
     mut budget_bytes: usize,
 ) -> usize {
-    // A tiny piece takes as long as this many bytes.
-    const MIN_COST_BYTES: usize = 256;
-    let mut copied = 0;
-    while let Some([from, to, len]) = next_run(from, to, budget_bytes) {
+    let (stores, mut copied) = (Stores::for_cache_bytes(to.cache_bytes()), 0);
+    while let Some(run @ [.., len]) = next_run(from, to, budget_bytes) {
         // SAFETY: the caller vouches for the ranges.
-        unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len) };
+        unsafe { stores.copy(run) };
         copied += len;
-        budget_bytes = budget_bytes.saturating_sub(len.max(MIN_COST_BYTES));
+        budget_bytes = budget_bytes.saturating_sub(len.max(MIN_RUN_COST_BYTES));
     }
+    stores.finish();
     copied
 }

@@ -6,9 +6,12 @@ mod gather;
 mod gpu;
 mod method;
 mod staging;
+mod stores;
+mod threads;
 
 pub(crate) use cpu::{copy_by_cpu, copy_span};
 pub(crate) use gather::{Batch, GatherLauncher, Tile};
 pub(crate) use gpu::{GpuQueue, GpuSignal, StreamClass};
 pub(crate) use method::{Direction, Method, Route, choose_method, suits_engines_in_background};
 pub(crate) use staging::{StagingBuffer, StagingPool};
+pub(crate) use threads::CopyThreads;

@@ -16,6 +16,11 @@ pub(crate) trait RangeCursor {
 
     /// Moves on by at most the length that `peek` gave.
     fn consume(&mut self, len: usize);
+
+    /// About how much of a KV cache the cursor covers from its start. A window or a buffer is no cache.
+    fn cache_bytes(&self) -> usize {
+        0
+    }
 }
 
 impl RangeCursor for Span {
@@ -198,6 +203,11 @@ impl BlockCursor {
 }
 
 impl RangeCursor for BlockCursor {
+    #[inline]
+    fn cache_bytes(&self) -> usize {
+        self.strips.first().map_or(0, |strip| strip.len.saturating_mul(self.strips.len() * self.ids.len()))
+    }
+
     #[inline(always)]
     fn peek(&self) -> Option<(usize, usize)> {
         (self.cursor.left > 0).then_some((self.cursor.address, self.cursor.left))

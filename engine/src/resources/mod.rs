@@ -2,7 +2,7 @@
 
 mod gpu;
 
-use crate::copy::{GpuQueue, copy_by_cpu};
+use crate::copy::{CopyThreads, GpuQueue, copy_by_cpu};
 use crate::error::Result;
 use crate::kv::{Plan, RangeCursor};
 use crate::ops::{Command, Counters, Ops, filled};
@@ -11,6 +11,9 @@ use crate::sys::cuda::Stream;
 use crate::sys::poll::Poller;
 use crate::threads::Reaper;
 
+/// What a lane without copy threads copies in one step.
+const HOST_STEP_BYTES: usize = 256 << 10;
+
 pub(crate) struct Resources {
     pub(crate) ops: Ops,
     /// What the lane sleeps on.
@@ -18,6 +21,7 @@ pub(crate) struct Resources {
     pub(crate) reaper: Reaper,
     /// For the threads that a service starts.
     pub(crate) cores: CpuMask,
+    copy_threads: Option<CopyThreads>,
     gpu: Option<GpuQueue>,
     /// By operation, on a lane with a GPU: the stream that all its copies go on, once it has one.
     streams: Box<[Option<Stream>]>,
@@ -27,7 +31,13 @@ impl Resources {
     pub(crate) fn new(slots: usize, gpu: Option<GpuQueue>, counters: Counters, cores: CpuMask) -> Result<Self> {
         let streams = filled(if gpu.is_some() { slots } else { 0 }, |_| None)?;
         let (poller, reaper) = (Poller::new()?, Reaper::get(&cores)?);
-        Ok(Self { ops: Ops::new(slots, counters)?, poller, reaper, cores, gpu, streams })
+        Ok(Self { ops: Ops::new(slots, counters)?, poller, reaper, cores, copy_threads: None, gpu, streams })
+    }
+
+    /// Has so many threads share large copies within host memory, the lane's own among them.
+    pub(crate) fn start_copy_threads(&mut self, count: usize) -> Result<()> {
+        self.copy_threads = (count > 1).then(|| CopyThreads::start(count - 1, &self.cores)).transpose()?;
+        Ok(())
     }
 
     /// Enters a caller's operation in the table.
@@ -54,7 +64,12 @@ impl Resources {
     /// The cursors' ranges are host memory that may be read and written.
     pub(crate) unsafe fn copy_on_host(&mut self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> usize {
         // SAFETY: the caller vouches for the ranges.
-        unsafe { copy_by_cpu(from, to, 256 << 10) }
+        unsafe {
+            match &mut self.copy_threads {
+                Some(threads) => threads.copy(from, to),
+                None => copy_by_cpu(from, to, HOST_STEP_BYTES),
+            }
+        }
     }
 
     /// Lends out the plan of an operation that has one, for work that needs the resources too.

@@ -60,7 +60,8 @@ impl Core {
         // Each copy has one array on the GPU while the next is being written.
         let launcher = |gpu| GatherLauncher::new(gpu, 2 * settings.copy_concurrency, settings.copy_batch_pieces);
         let gpu_queue = gpu.map(|gpu| GpuQueue::new(gpu, launcher(gpu)?)).transpose()?;
-        let lane = Resources::new(slots, gpu_queue, Counters::new(device, settings.pinned_to)?, cores)?;
+        let mut lane = Resources::new(slots, gpu_queue, Counters::new(device, settings.pinned_to)?, cores)?;
+        lane.start_copy_threads(settings.copy_threads)?;
         let (shared, alarm) = (Arc::new(LaneShared::new(max_operations)?), Alarm::new()?);
         lane.poller.add(&*shared.waker, 0, Interest::IN)?;
         lane.poller.add(&alarm, 0, Interest::IN)?;

@@ -3,6 +3,7 @@
 //! | Module | Shows |
 //! |---|---|
 //! | `copies`, `gpu::copies` | Any layout, ids, slice and alignment, on every path |
+//! | `copy_threads` | Copies that threads share, and what those threads cost |
 //! | `refusals` | Bad input is refused before a byte moves |
 //! | `queueing`, `gpu::queueing` | One completion, back-pressure, urgency, and the reuse of descriptors |
 //! | `gpu::streams` | Stream order, fences, and graph capture |
@@ -12,6 +13,7 @@
 
 mod cache;
 mod copies;
+mod copy_threads;
 #[path = "../gpu/cuda.rs"]
 #[allow(dead_code, reason = "the relay's GPU tests use the rest")]
 mod cuda;

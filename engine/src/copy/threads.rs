@@ -1,0 +1,201 @@
+//! Threads that share a lane's large copies within host memory.
+//!
+//! A step is over when its call returns, so no buffer is ever held for these threads. The lane lists the step's
+//! runs and cuts the list into shares. Then it and the threads take one share after another. The lane takes all
+//! that no thread has, so it waits only for a share that is being copied.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::thread::JoinHandle;
+
+use rustix::thread::futex;
+use spinlane_ring::sync::Padded;
+
+use super::cpu::MIN_RUN_COST_BYTES;
+use super::stores::Stores;
+use crate::error::Result;
+use crate::kv::{RangeCursor, next_run};
+use crate::ops::filled;
+use crate::sys::cpu::CpuMask;
+use crate::sys::now_ns;
+
+/// What a step copies for each thread, in 100 to 200 µs.
+const STEP_BYTES_PER_THREAD: usize = 1 << 20;
+/// The lane copies a whole step itself if no thread gets a core.
+const MAX_STEP_BYTES: usize = 8 << 20;
+/// What a thread takes at a time. The others wait this long for the last share of a step.
+const SHARE_BYTES: usize = 64 << 10;
+/// A step wakes one thread for so many shares, which take about as long as the thread needs to wake.
+const SHARES_PER_WAKE: usize = 4;
+/// It bridges the rest of the lane's pass, between two steps of one copy.
+const SPIN_NS: u64 = 50_000;
+/// After this, the thread with the last share has probably lost its core, perhaps to the lane.
+const SPINS_BEFORE_YIELD: u32 = 1 << 10;
+const MAX_RUNS: usize = 8192;
+
+pub(crate) struct CopyThreads {
+    step: Arc<Step>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// The three counts of shares go on from step to step, so that a late thread cannot take a share twice.
+/// The lane writes the list only while all three are equal.
+struct Step {
+    listed: Padded<AtomicU64>,
+    taken: Padded<AtomicU64>,
+    copied: Padded<AtomicU64>,
+    /// The number of the step's first share.
+    first_share: AtomicU64,
+    is_streaming: AtomicBool,
+    runs: Box<[[AtomicUsize; 3]]>,
+    /// Where each share starts among the runs, and then where the last one ends.
+    bounds: Box<[AtomicUsize]>,
+    sleepers: AtomicU32,
+    /// The threads sleep on this word, which changes before they are woken.
+    wakes: AtomicU32,
+    must_stop: AtomicBool,
+}
+
+impl CopyThreads {
+    /// Starts `count` threads, beside the lane's own.
+    pub(crate) fn start(count: usize, cores: &CpuMask) -> Result<Self> {
+        let max_shares = ((count + 1) * STEP_BYTES_PER_THREAD).min(MAX_STEP_BYTES) / SHARE_BYTES;
+        let step = Arc::new(Step {
+            listed: Padded::default(),
+            taken: Padded::default(),
+            copied: Padded::default(),
+            first_share: AtomicU64::new(0),
+            is_streaming: AtomicBool::new(false),
+            runs: filled(MAX_RUNS, |_| Default::default())?,
+            bounds: filled(max_shares + 1, |_| AtomicUsize::new(0))?,
+            sleepers: AtomicU32::new(0),
+            wakes: AtomicU32::new(0),
+            must_stop: AtomicBool::new(false),
+        });
+        let mut started = Self { step, threads: Vec::with_capacity(count) };
+        for _ in 0..count {
+            let step = started.step.clone();
+            started.threads.push(cores.spawn("spinlane-copy", move || step.serve())?);
+        }
+        Ok(started)
+    }
+
+    /// Copies one step of two cursors, and returns how many bytes that was.
+    ///
+    /// # Safety
+    /// The cursors' ranges are host memory that may be read and written.
+    pub(crate) unsafe fn copy(&mut self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> usize {
+        let step = &*self.step;
+        let (shares, bytes) = step.list(from, to);
+        let first_share = step.listed.load(Relaxed);
+        step.first_share.store(first_share, Relaxed);
+        step.is_streaming.store(Stores::for_cache_bytes(to.cache_bytes()) == Stores::Streaming, Relaxed);
+        let end = first_share + shares as u64;
+        // SeqCst: it publishes the list, and either we see a sleeper or the sleeper sees this.
+        step.listed.store(end, SeqCst);
+        // Those that are awake count, and so does the lane.
+        let awake = self.threads.len() - step.sleepers.load(SeqCst) as usize;
+        let wanted = (shares / SHARES_PER_WAKE).saturating_sub(1).min(self.threads.len());
+        if wanted > awake {
+            step.wake(wanted - awake);
+        }
+        step.copy_shares();
+        let mut spins = 0;
+        // Acquire: the threads have done with the memory and with the list.
+        while step.copied.load(Acquire) != end {
+            if spins < SPINS_BEFORE_YIELD {
+                spins += 1;
+                std::hint::spin_loop();
+            } else {
+                std::thread::yield_now();
+            }
+        }
+        bytes
+    }
+}
+
+impl Drop for CopyThreads {
+    fn drop(&mut self) {
+        self.step.must_stop.store(true, Relaxed);
+        self.step.wake(self.threads.len());
+        // A panic there has been reported already.
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Step {
+    /// Lists the next runs, and returns how many shares and bytes they make.
+    fn list(&self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> (usize, usize) {
+        let (mut shares, mut runs, mut bytes) = (0, 0, 0);
+        for end in &self.bounds[1..] {
+            let mut room = SHARE_BYTES;
+            while runs < MAX_RUNS
+                && let Some(run @ [.., len]) = next_run(from, to, room)
+            {
+                self.runs[runs].iter().zip(run).for_each(|(word, value)| word.store(value, Relaxed));
+                (runs, bytes, room) = (runs + 1, bytes + len, room.saturating_sub(len.max(MIN_RUN_COST_BYTES)));
+            }
+            if room == SHARE_BYTES {
+                break;
+            }
+            end.store(runs, Relaxed);
+            shares += 1;
+        }
+        (shares, bytes)
+    }
+
+    /// Takes and copies shares until none is left, and says whether there was one.
+    fn copy_shares(&self) -> bool {
+        // Acquire: the list is written before its shares are counted.
+        let take = |share| (share < self.listed.load(Acquire)).then_some(share + 1);
+        let Ok(mut share) = self.taken.fetch_update(Relaxed, Relaxed, take) else { return false };
+        // The step cannot end before this thread has counted its shares, so all of them are of one step.
+        let stores = if self.is_streaming.load(Relaxed) { Stores::Streaming } else { Stores::Cached };
+        let (first_share, mut copied) = (self.first_share.load(Relaxed), 0);
+        loop {
+            let index = (share - first_share) as usize;
+            for run in &self.runs[self.bounds[index].load(Relaxed)..self.bounds[index + 1].load(Relaxed)] {
+                // SAFETY: the lane's caller vouches for the ranges, and the lane waits for this share.
+                unsafe { stores.copy(run.each_ref().map(|word| word.load(Relaxed))) };
+            }
+            copied += 1;
+            let Ok(next) = self.taken.fetch_update(Relaxed, Relaxed, take) else { break };
+            share = next;
+        }
+        stores.finish();
+        self.copied.fetch_add(copied, Release);
+        true
+    }
+
+    fn wake(&self, threads: usize) {
+        self.wakes.fetch_add(1, Release);
+        // A thread that stays asleep only leaves its shares to the others.
+        let _ = futex::wake(&self.wakes, futex::Flags::PRIVATE, threads as u32);
+    }
+
+    /// What each thread runs.
+    fn serve(&self) {
+        let mut sleep_at_ns = 0;
+        loop {
+            // Acquire: whoever changed it had first listed its shares, or asked for the stop.
+            let wakes = self.wakes.load(Acquire);
+            if self.must_stop.load(Relaxed) {
+                return;
+            }
+            let listed = self.listed.load(Relaxed);
+            if self.copy_shares() {
+                sleep_at_ns = now_ns() + SPIN_NS;
+            } else if now_ns() < sleep_at_ns {
+                std::hint::spin_loop();
+            } else {
+                self.sleepers.fetch_add(1, SeqCst);
+                if self.listed.load(SeqCst) == listed {
+                    // However the wait ends, the loop looks again.
+                    let _ = futex::wait(&self.wakes, futex::Flags::PRIVATE, wakes, None);
+                }
+                self.sleepers.fetch_sub(1, Relaxed);
+            }
+        }
+    }
+}
