@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::layout::{KvLayout, KvRegion};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Device;
+use crate::memory::{Device, Span};
 use crate::sys::cuda::{Context, Residence};
 
 /// What kind of memory addresses lie in, which decides who can copy them.
@@ -73,6 +73,12 @@ impl KvCache {
         Err(Error::invalid(format!(
             "the cache was registered for {registered_on}, but the lane's device is {lane_device}"
         )))
+    }
+
+    /// Whether some of `span` lies between the first and the last byte of a region.
+    pub(crate) fn overlaps(&self, span: Span) -> bool {
+        let extent = |region: &KvRegion| Span { address: region.base, len: region.extent_bytes(), ..span };
+        self.0.layout.regions.iter().any(|region| extent(region).overlaps(span))
     }
 
     /// How many blocks a group has: none if there is no such group.

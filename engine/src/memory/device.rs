@@ -62,4 +62,13 @@ impl Span {
     pub(crate) fn part(self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len).then(|| Self { address: self.address + offset, len, ..self })
     }
+
+    /// Whether they have a byte in common. Host and GPU memory never share an address.
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.address.max(other.address) < (self.address + self.len).min(other.address + other.len)
+    }
+
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self.address <= other.address && other.address + other.len <= self.address + self.len
+    }
 }

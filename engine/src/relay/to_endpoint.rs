@@ -8,6 +8,7 @@ use super::transport::shm::link::RegionState;
 use super::wire::address::Address;
 use super::wire::ranges::RegisteredRanges;
 use crate::error::{Error, ErrorKind};
+use crate::memory::Span;
 use crate::ops::{Endpoint, Peer};
 use crate::threads::Mailbox;
 
@@ -42,6 +43,8 @@ pub(crate) enum ToEndpoint {
     StillDialing(DialPurpose, Error),
     /// All that the endpoint has registered with NIXL.
     Registered(Arc<RegisteredRanges>),
+    /// This memory is to be unregistered. The answer is false if an operation still uses it.
+    StopUsing(Span, crossbeam::channel::Sender<bool>),
     /// A process tried to connect and was turned away.
     Refused(ErrorKind),
     /// A handshake failed after the peer was able to claim parcels.

@@ -17,3 +17,4 @@ mod library;
 mod namespaces;
 mod surroundings;
 mod together;
+mod unregistering;

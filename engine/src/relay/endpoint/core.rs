@@ -305,6 +305,10 @@ impl EndpointParts {
             ToEndpoint::DialFailed(purpose, error) => self.end_dial(cx, purpose, Err(error)),
             ToEndpoint::StillDialing(purpose, error) => Dialer::on_try_failed(cx, purpose, &error),
             ToEndpoint::Registered(ranges) => self.nixl.iter_mut().for_each(|nixl| nixl.on_registered(cx, &ranges)),
+            ToEndpoint::StopUsing(span, answer) => {
+                // The caller has gone only if its lane has.
+                let _ = answer.send(self.nixl.as_mut().is_none_or(|nixl| nixl.stop_using(cx, span)));
+            }
             ToEndpoint::Refused(reason) => {
                 cx.lane.ops.notices.push_back(Notice::PeerRefused(cx.links.endpoint, reason))
             }

@@ -19,8 +19,10 @@ impl Features {
     /// Over NIXL: this side's network carries GPU memory at full speed. That depends on the host, so
     /// an endpoint adds this bit to its own metadata. Without it on both sides, a link stages by default.
     pub(crate) const GPU_DIRECT: Self = Self(4);
+    /// Over NIXL: this side confirms a peer's new edition of its ranges, and reads ranges of any edition.
+    pub(crate) const EDITIONS: Self = Self(1 << 4);
     /// What every endpoint of this release has.
-    pub(crate) const OURS: Self = Self(Self::VERIFIED_READS.0 | Self::BURST_FLAG.0);
+    pub(crate) const OURS: Self = Self(Self::EDITIONS.0 | Self::VERIFIED_READS.0 | Self::BURST_FLAG.0);
 
     #[inline(always)]
     pub(crate) fn has(self, feature: Self) -> bool {

@@ -147,14 +147,18 @@ fn metadata_samples() -> Vec<Vec<u8>> {
     let ranges = RegisteredRanges::checked(vec![Span { address: 8192, len: 8192, on_gpu: false }]).unwrap();
     let (profile, nixl, features) = (PROFILE, b"agent".to_vec(), Features::default());
     let first = Metadata { profile, secret: [3; 16], gpu: 1, pool_address: 8192, ranges, nixl, features };
-    vec![first.encode(), Metadata { features: Features(5), ..first }.encode()]
+    let mut later = Metadata { features: Features::EDITIONS, ..first.clone() };
+    later.ranges.insert(Span { address: 4096, len: 9, on_gpu: false });
+    later.ranges.remove(Span { address: 4096, len: 9, on_gpu: false });
+    later.ranges.insert(Span { address: 4096, len: 9, on_gpu: true });
+    vec![first.encode(), Metadata { features: Features(5), ..first }.encode(), later.encode()]
 }
 
 fn parse_metadata(bytes: &[u8]) -> bool {
     // A peer can compute the checksum, so it must hide nothing from the fuzzer.
     let body = &bytes[..bytes.len().saturating_sub(16)];
     if let Ok(metadata) = Metadata::decode(&[body, &Sha256::digest(body)[..16]].concat()) {
-        assert!(metadata.ranges.spans().iter().all(|span| span.address.checked_add(span.len).is_some()));
+        assert!(metadata.ranges.all().iter().all(|range| range.span.address.checked_add(range.span.len).is_some()));
         assert_eq!(Metadata::decode(&metadata.encode()).unwrap().encode(), metadata.encode());
     }
     Metadata::decode(bytes).is_ok()
@@ -187,7 +191,10 @@ fn records() -> Vec<Vec<u8>> {
     let (mut first_release, mut verify) = (Vec::new(), Vec::new());
     records.iter().for_each(|record| record.encode(&mut first_release));
     Record::Verify { id, op: 3 }.encode(&mut verify);
-    vec![first_release, verify]
+    let mut editions = Vec::new();
+    Record::NewEdition { secret: [3; 16], edition: 2 }.encode(&mut editions);
+    Record::EditionInUse { secret: [3; 16], edition: 2 }.encode(&mut editions);
+    vec![first_release, verify, editions]
 }
 
 fn parse_records(bytes: &[u8]) -> bool {

@@ -3,9 +3,11 @@
 //! ```text
 //! | SPLM | version:16 | incarnation | secret:128 | slots:32 | quota:32 | GPU:32 | pool address | pool bytes |
 //! | device pool bytes | count:32 | count × (address, length, on GPU:8) | length:32 | NIXL's metadata |
-//! | features, unless there are none | check:128 |
+//! | features, unless there are none |
+//! | with the feature `EDITIONS`: edition:32 | count:32 | count × (address, length, on GPU:8, edition:32) | check:128 |
 //! ```
 //!
+//! The first list has the ranges of the first edition, and the second has the others.
 //! `check` is the start of the SHA-256 of the rest, since NIXL trusts what it is given.
 
 use sha2::{Digest, Sha256};
@@ -13,7 +15,7 @@ use sha2::{Digest, Sha256};
 use super::codec::{Decoder, Field};
 use super::features::Features;
 use super::packet::EndpointProfile;
-use super::ranges::{MAX_RANGES, RegisteredRanges};
+use super::ranges::{MAX_RANGES, RegisteredRange, RegisteredRanges};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::ops::limits::{INTERNAL_OPERATIONS, MAX_OPERATIONS};
@@ -47,19 +49,27 @@ fn checksum(bytes: &[u8]) -> [u8; 16] {
 impl Metadata {
     /// The first release has no bit for it, but registers GPU memory only if it has GPUDirect.
     pub(crate) fn has_gpu_direct(&self) -> bool {
-        self.features.has(Features::GPU_DIRECT) || self.ranges.spans().iter().any(|span| span.on_gpu)
+        self.features.has(Features::GPU_DIRECT) || self.ranges.all().iter().any(|range| range.span.on_gpu)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let (profile, mut out) = (&self.profile, Vec::new());
         (MAGIC, VERSION, profile.incarnation, self.secret).put(&mut out);
         (profile.slots as u32, profile.quota_percent as u32, self.gpu).put(&mut out);
-        (self.pool_address, profile.pool_bytes, profile.device_pool_bytes, self.ranges.spans().len() as u32)
-            .put(&mut out);
-        self.ranges.spans().iter().for_each(|span| (span.address, span.len, span.on_gpu).put(&mut out));
+        let (first, later): (Vec<&RegisteredRange>, _) = self.ranges.all().iter().partition(|range| range.edition == 0);
+        (self.pool_address, profile.pool_bytes, profile.device_pool_bytes, first.len() as u32).put(&mut out);
+        for RegisteredRange { span, .. } in first {
+            (span.address, span.len, span.on_gpu).put(&mut out);
+        }
         self.nixl.as_slice().put(&mut out);
         if self.features != Features::default() {
             self.features.0.put(&mut out);
+        }
+        if self.features.has(Features::EDITIONS) {
+            (self.ranges.edition(), later.len() as u32).put(&mut out);
+            for &RegisteredRange { span, edition } in later {
+                (span.address, span.len, span.on_gpu, edition).put(&mut out);
+            }
         }
         checksum(&out).put(&mut out);
         out
@@ -103,7 +113,16 @@ impl Metadata {
             gpu: Default::default(),
         };
         let nixl = reader.take::<&[u8]>()?.to_vec();
-        Some(Self { profile, secret, gpu, pool_address, ranges, nixl, features: Features(reader.take().unwrap_or(0)) })
+        let features = Features(reader.take().unwrap_or(0));
+        let ranges = if features.has(Features::EDITIONS) { Self::read_later_ranges(reader, ranges)? } else { ranges };
+        Some(Self { profile, secret, gpu, pool_address, ranges, nixl, features })
+    }
+
+    fn read_later_ranges(reader: &mut Decoder<'_>, first: RegisteredRanges) -> Option<RegisteredRanges> {
+        let room = MAX_RANGES - first.all().len();
+        let (edition, count) = reader.take::<(u32, u32)>().filter(|&(_, count)| count as usize <= room)?;
+        let range = |(address, len, on_gpu, edition)| RegisteredRange { span: Span { address, len, on_gpu }, edition };
+        first.with_later(edition, (0..count).map(|_| reader.take().map(range)).collect::<Option<_>>()?)
     }
 }
 

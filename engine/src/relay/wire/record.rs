@@ -48,8 +48,13 @@ records! {
     2 Welcome {}
     3 Refusal { reason: u8 }
     4 Goodbye {}
-    /// The sender has registered more memory.
+    /// The sender has registered or unregistered memory.
     5 Metadata { metadata: &'a [u8] }
+    /// The sender has unregistered memory. This has no number, and the sender's incarnation in place of a link.
+    /// It quotes the receiver's secret, and a peer without the feature `EDITIONS` ignores it.
+    22 NewEdition { secret: Secret, edition: u32 }
+    /// The answer, sent in the same way: no read by an earlier edition is in flight, or will be.
+    23 EditionInUse { secret: Secret, edition: u32 }
     /// The channel's next frame.
     6 Frame { bytes: &'a [u8] }
     7 Withdrawal { frame: u8 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 
-use super::GpuOrdinal;
+use super::Place;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::Context;
 
@@ -25,7 +25,11 @@ impl Agent {
         Err(not_built())
     }
 
-    pub(crate) unsafe fn register(&mut self, _: usize, _: usize, _: GpuOrdinal) -> Result<()> {
+    pub(crate) unsafe fn register(&mut self, _: usize, _: usize, _: Place) -> Result<()> {
+        match self.0 {}
+    }
+
+    pub(crate) unsafe fn unregister(&mut self, _: usize, _: Place) -> Result<()> {
         match self.0 {}
     }
 
@@ -56,8 +60,8 @@ impl Agent {
     pub(crate) fn prepare_read(
         &mut self,
         _: &CStr,
-        _: GpuOrdinal,
-        _: GpuOrdinal,
+        _: Place,
+        _: Place,
         _: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         match self.0 {}

@@ -12,7 +12,7 @@ use super::agent_count::AgentPermit;
 use super::capi::{self, Handle, IN_PROGRESS, Owned, SUCCESS, Status};
 use super::obstacles::{check_descriptors_to_choose_protocols, check_descriptors_to_start, lack_of_descriptors};
 use super::ucx::OwnCall;
-use super::{GpuOrdinal, backend, library};
+use super::{Place, backend, library};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::{Context, Entered};
 
@@ -35,7 +35,7 @@ struct Slot {
 
 #[derive(Debug)]
 struct Objects {
-    registrations: Vec<Owned>,
+    registrations: Vec<((usize, Place), Owned)>,
     notifications: Owned,
     /// Reused by each `prepare_read`: for host and for GPU memory, at each end.
     sources: [Owned; 2],
@@ -61,12 +61,13 @@ pub(crate) struct Agent {
 // SAFETY: NIXL's objects may be used from any thread, by one at a time, and every call takes `&mut`.
 unsafe impl Send for Agent {}
 
-fn kind_of(place: GpuOrdinal) -> u32 {
-    if place.is_some() { capi::GPU_MEMORY } else { capi::HOST_MEMORY }
+fn kind_of(place: Place) -> u32 {
+    if place.gpu.is_some() { capi::GPU_MEMORY } else { capi::HOST_MEMORY }
 }
 
-fn device_of(place: GpuOrdinal) -> u64 {
-    place.unwrap_or(0).into()
+/// NIXL looks ranges up by this number too, and UCX finds the device from the address.
+fn device_of(place: Place) -> u64 {
+    u64::from(place.edition) << 32 | u64::from(place.gpu.unwrap_or(0))
 }
 
 impl Agent {
@@ -110,9 +111,9 @@ impl Agent {
     }
 
     /// # Safety
-    /// The memory must stay mapped until the agent drops. Until then, peers can read and write it.
-    pub(crate) unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()> {
-        self.has_gpu_memory |= place.is_some();
+    /// The memory must stay mapped until it is unregistered or the agent drops. Until then, peers can read and write it.
+    pub(crate) unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+        self.has_gpu_memory |= place.gpu.is_some();
         let (agent, _entered) = self.enter()?;
         // SAFETY: the list is made and destroyed as a list for registering; the caller vouches for the memory.
         let registered = unsafe {
@@ -121,7 +122,24 @@ impl Agent {
                     && capi::register_mem(agent, list.raw, null_mut()) == SUCCESS
             })
         };
-        self.objects.registrations.push(registered.ok_or_else(|| not_registered(len, place))?);
+        self.objects.registrations.push(((address, place), registered.ok_or_else(|| not_registered(len, place))?));
+        Ok(())
+    }
+
+    /// Undoes the registration that starts at `address`, if there is one.
+    ///
+    /// # Safety
+    /// No read into it is in flight, and no request that was prepared for it is posted again.
+    pub(crate) unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+        let (agent, _entered) = self.enter()?;
+        let registrations = &mut self.objects.registrations;
+        let Some(position) = registrations.iter().position(|(key, _)| *key == (address, place)) else { return Ok(()) };
+        // SAFETY: the list was registered with this agent.
+        if unsafe { capi::deregister_mem(agent, registrations[position].1.raw, null_mut()) } != SUCCESS {
+            let text = "NIXL cannot unregister the memory; it wrote the cause to standard error";
+            return Err(Error::fixed(ErrorKind::System, text));
+        }
+        registrations.swap_remove(position);
         Ok(())
     }
 
@@ -228,12 +246,12 @@ impl Agent {
     pub(crate) fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: GpuOrdinal,
-        to: GpuOrdinal,
+        from: Place,
+        to: Place,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         let (agent, _entered) = self.enter()?;
-        let has_read = &mut self.has_read[usize::from(from.is_some())][usize::from(to.is_some())];
+        let has_read = &mut self.has_read[usize::from(from.gpu.is_some())][usize::from(to.gpu.is_some())];
         if !*has_read {
             check_descriptors_to_choose_protocols().map_err(|error| error.kind())?;
             *has_read = true;
@@ -356,7 +374,7 @@ impl Drop for Agent {
         }
         // SAFETY: each list was registered with this agent, and the objects are not used again.
         unsafe {
-            for list in &self.objects.registrations {
+            for (_, list) in &self.objects.registrations {
                 capi::deregister_mem(agent, list.raw, null_mut());
             }
             ManuallyDrop::drop(&mut self.objects);
@@ -365,9 +383,9 @@ impl Drop for Agent {
 }
 
 #[cold]
-fn not_registered(len: usize, place: GpuOrdinal) -> Error {
+fn not_registered(len: usize, place: Place) -> Error {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    let cause = match (place, limit) {
+    let cause = match (place.gpu, limit) {
         (Some(gpu), _) => {
             format!("of cuda:{gpu}; check that its backend has CUDA support, and that UCX_TLS allows cuda_copy")
         }

@@ -29,8 +29,20 @@ pub(crate) use absent::{Agent, PreparedRead};
 pub(crate) use agent::{Agent, PreparedRead};
 pub(crate) use gpu_direct::{gpu_direct_obstacle, has_gpu_direct};
 
-/// Where memory is: on the host, or on the GPU with this ordinal in the process that registered it.
-pub(crate) type GpuOrdinal = Option<u32>;
+/// What NIXL knows a registration by, beside its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    /// None on the host. Otherwise the GPU's ordinal in the process that registered the memory.
+    pub(crate) gpu: Option<u32>,
+    /// It tells a registration from earlier ones of the same addresses. A NIXL agent never drops a
+    /// range of a peer's, and drops the whole peer if a range comes again with another key.
+    pub(crate) edition: u32,
+}
+
+impl Place {
+    /// Host memory that is never unregistered.
+    pub(crate) const HOST: Self = Self { gpu: None, edition: 0 };
+}
 
 /// Loads NIXL, and tells which `libnixl_capi.so` that took. The error says how to get it.
 ///

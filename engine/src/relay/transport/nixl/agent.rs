@@ -6,6 +6,7 @@ use std::ffi::CString;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::editions::RemoteEditions;
 use super::link::agent_name;
 use super::network::Network;
 use super::to_control::ToNixlControl;
@@ -16,8 +17,9 @@ use crate::relay::link::Link;
 use crate::relay::to_endpoint::DialPurpose;
 use crate::relay::wire::codec::{Decoder, Field};
 use crate::relay::wire::metadata::Metadata;
-use crate::relay::wire::ranges::MAX_RANGES;
+use crate::relay::wire::ranges::{MAX_RANGES, RegisteredRange};
 use crate::relay::wire::record::{HEADER_BYTES, Record};
+use crate::sys::nixl::Place;
 use crate::threads::Mailbox;
 
 /// A peer that no link uses is probed at its first few heartbeats, since it has most likely just gone, and then
@@ -40,6 +42,12 @@ pub(crate) struct AgentState {
     encoded_metadata: Option<Arc<[u8]>>,
     /// The regions that are registered, by id.
     pub(super) regions: BTreeMap<u64, Arc<Region>>,
+    /// Ranges of earlier editions, which NIXL keeps until every peer has confirmed the current one.
+    pub(super) withdrawn: Vec<RegisteredRange>,
+    /// Whether some peer's edition is still to be confirmed.
+    owes_confirmations: bool,
+    /// There has been a new edition at one end or the other, so requests that the lane has kept must not be posted.
+    pub(super) has_stale_requests: bool,
     /// How many links found no staging buffer in the lane's last pass, and had none.
     pub(super) starved_links: usize,
     /// More buffers for them, which are registered and which the lane has yet to take.
@@ -66,6 +74,9 @@ struct RemoteUse {
     links: usize,
     /// How many heartbeats there have been since it last had a link.
     idle_heartbeats: u32,
+    /// Otherwise it may never have loaded us.
+    was_linked: bool,
+    editions: RemoteEditions,
 }
 
 pub(super) struct Heartbeat {
@@ -114,6 +125,9 @@ impl AgentState {
             max_peers,
             encoded_metadata: None,
             regions: BTreeMap::new(),
+            withdrawn: Vec::new(),
+            owes_confirmations: false,
+            has_stale_requests: false,
             starved_links: 0,
             new_staging: None,
             remotes: BTreeMap::new(),
@@ -129,11 +143,11 @@ impl AgentState {
     /// Registers what of `span` is not registered yet.
     ///
     /// # Safety
-    /// It stays mapped until the agent is shut.
+    /// It stays mapped until it is unregistered or the agent is shut.
     #[expect(unsafe_code)]
     pub(crate) unsafe fn register(&mut self, span: Span) -> Result<()> {
         while let Some(gap) = self.metadata.ranges.first_gap(span) {
-            if self.metadata.ranges.spans().len() == MAX_RANGES {
+            if self.metadata.ranges.all().len() == MAX_RANGES {
                 return Err(Error::limit(
                     ErrorKind::Full,
                     "an endpoint's limit of registrations",
@@ -141,12 +155,17 @@ impl AgentState {
                     MAX_RANGES,
                 ));
             }
+            let place = self.place_of(RegisteredRange { span: gap, edition: self.metadata.ranges.edition() });
             // SAFETY: the caller vouches for it.
-            unsafe { self.network.register(gap.address, gap.len, gap.on_gpu.then_some(self.metadata.gpu)) }?;
+            unsafe { self.network.register(gap.address, gap.len, place) }?;
             self.metadata.ranges.insert(gap);
             self.encoded_metadata = None;
         }
         Ok(())
+    }
+
+    fn place_of(&self, range: RegisteredRange) -> Place {
+        Place { gpu: range.span.on_gpu.then_some(self.metadata.gpu), edition: range.edition }
     }
 
     pub(crate) fn encoded_metadata(&mut self) -> Result<Arc<[u8]>> {
@@ -185,6 +204,11 @@ impl AgentState {
         self.load(metadata)?;
         let remote = self.remotes.entry(incarnation).or_default();
         (remote.links, remote.idle_heartbeats) = (remote.links + 1, 0);
+        remote.editions.introduce(metadata);
+        // It may have connected by metadata of an earlier edition. A failure shows in the handshake.
+        if self.metadata.ranges.edition() > 0 {
+            let _ = self.network.notify(&agent_name(incarnation), &remote.editions.announcement(&self.metadata));
+        }
         Ok(())
     }
 
@@ -196,6 +220,7 @@ impl AgentState {
     pub(super) fn add_arrival(&mut self, mut link: Box<Link>, purpose: Option<DialPurpose>) {
         let nixl = link.transport.expect_nixl();
         self.heartbeats.insert(nixl.id, Heartbeat { agent_name: nixl.agent_name.clone(), has_failed: false });
+        self.remotes.entry(nixl.metadata.profile.incarnation).and_modify(|remote| remote.was_linked = true);
         self.arrivals.push_back((link, purpose));
     }
 
@@ -233,6 +258,9 @@ impl AgentState {
         for (link, bytes) in handshakes {
             self.on_handshake(link, bytes);
         }
+        if self.owes_confirmations {
+            self.confirm_editions();
+        }
     }
 
     #[cold]
@@ -252,7 +280,80 @@ impl AgentState {
                 let error = Error::new(reason, format!("the peer refused the connection: {reason}"));
                 self.control.post(ToNixlControl::Failed(self.calls[call].1, error));
             }
+            (Some(Record::NewEdition { secret, edition }), _) if secret == self.metadata.secret => {
+                self.remotes.entry(id).and_modify(|remote| remote.editions.on_announced(edition));
+                self.owes_confirmations = true;
+            }
+            (Some(Record::EditionInUse { secret, edition }), _) if secret == self.metadata.secret => {
+                let confirm =
+                    |remote: &mut RemoteUse| remote.editions.confirmed = remote.editions.confirmed.max(edition);
+                self.remotes.entry(id).and_modify(confirm);
+            }
             _ => {}
+        }
+    }
+}
+
+/// Unregistering, at both ends. [`editions`](super::editions) tells how it goes.
+impl AgentState {
+    /// Of a peer that a link uses.
+    #[inline]
+    pub(super) fn editions_of(&mut self, incarnation: u64) -> &mut RemoteEditions {
+        &mut self.remotes.get_mut(&incarnation).expect("a link keeps its peer loaded").editions
+    }
+
+    pub(super) fn is_linked_with_first_release(&self) -> bool {
+        self.remotes.values().any(|remote| remote.links > 0 && !remote.editions.can_confirm)
+    }
+
+    /// Starts an edition without the ranges in `span`, which the lane no longer uses.
+    pub(super) fn withdraw(&mut self, span: Span) {
+        self.withdrawn.extend(self.metadata.ranges.remove(span));
+        (self.encoded_metadata, self.has_stale_requests) = (None, true);
+    }
+
+    /// How many peers may still read by an earlier edition. With `must_announce` they are told of this one again.
+    ///
+    /// A peer whose link has ended counts for as long as NIXL's connection lasts, since it may only have been stopped.
+    pub(super) fn count_unconfirmed(&mut self, must_announce: bool) -> usize {
+        let (edition, can_probe, mut count) = (self.metadata.ranges.edition(), self.network.can_probe(), 0);
+        for (&incarnation, RemoteUse { links, was_linked, editions, .. }) in &mut self.remotes {
+            if editions.confirmed >= edition || !(*links > 0 || (*was_linked && can_probe)) {
+                continue;
+            }
+            if must_announce
+                && self.network.notify(&agent_name(incarnation), &editions.announcement(&self.metadata)).is_err()
+            {
+                editions.confirmed = edition;
+            } else {
+                count += 1;
+            }
+        }
+        count
+    }
+
+    /// Has NIXL drop the withdrawn ranges. Call this only when no peer is unconfirmed.
+    pub(super) fn unregister_withdrawn(&mut self) -> Result<()> {
+        self.encoded_metadata = None;
+        while let Some(&range) = self.withdrawn.last() {
+            // SAFETY: the lane had no read into it when it was withdrawn, and drops its stale requests.
+            #[expect(unsafe_code)]
+            unsafe { self.network.unregister(range.span.address, self.place_of(range)) }?;
+            self.withdrawn.pop();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn confirm_editions(&mut self) {
+        self.owes_confirmations = false;
+        for (&incarnation, remote) in &mut self.remotes {
+            if let Some(confirmation) = remote.editions.take_confirmation(&self.metadata) {
+                self.has_stale_requests = true;
+                // The next heartbeat finds a broken connection too.
+                let _ = self.network.notify(&agent_name(incarnation), &confirmation);
+            }
+            self.owes_confirmations |= remote.editions.owes_confirmation();
         }
     }
 }

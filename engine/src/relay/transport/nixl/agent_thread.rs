@@ -15,7 +15,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use super::network::Network;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cpu::CpuMask;
-use crate::sys::nixl::{Agent, GpuOrdinal, PreparedRead};
+use crate::sys::nixl::{Agent, Place, PreparedRead};
 
 /// How long a registration waits for the calls before it.
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -87,6 +87,30 @@ impl AgentThread {
         drop(self.running.as_ref().map(|(calls, _)| calls.send(Box::new(call))));
     }
 
+    /// Waits for its turn, and then for the change.
+    fn change_registrations(&mut self, change: impl FnOnce(&mut Agent) -> Result<()> + Send + 'static) -> Result<()> {
+        let stuck = || Error::fixed(ErrorKind::Unavailable, "NIXL's backend is stuck in a call that waits for a peer");
+        if self.is_stuck {
+            return Err(stuck());
+        }
+        let ((announce_turn, turn), (reply, answer)) = (bounded(0), bounded(1));
+        self.queue(move |runner| {
+            // This fails if the caller has given up, and may have freed the memory.
+            if announce_turn.send(()).is_ok() {
+                drop(reply.send(change(&mut runner.agent).map(|()| runner.agent.metadata())));
+            }
+        });
+        self.is_stuck = turn.recv_timeout(TURN_TIMEOUT).is_err();
+        drop(turn);
+        let changed =
+            if self.is_stuck { Err(stuck()) } else { answer.recv().unwrap_or(Err(ErrorKind::Poisoned.into())) };
+        // The change has been made, so this must not fail. A peer then finds new memory unreadable.
+        if let Ok(metadata) = changed?.map_err(Error::logged) {
+            self.metadata = metadata;
+        }
+        Ok(())
+    }
+
     /// Takes in the reports, and asks for more.
     fn collect(&mut self) {
         for report in self.reports.try_iter() {
@@ -110,29 +134,14 @@ impl Network for AgentThread {
         false
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()> {
-        let stuck = || Error::fixed(ErrorKind::Unavailable, "NIXL's backend is stuck in a call that waits for a peer");
-        if self.is_stuck {
-            return Err(stuck());
-        }
-        let ((announce_turn, turn), (reply, answer)) = (bounded(0), bounded(1));
-        self.queue(move |runner| {
-            // This fails if the caller has given up, and may have freed the memory.
-            if announce_turn.send(()).is_ok() {
-                // SAFETY: the caller vouches for the memory, and dropping its end waits for the agent's drop.
-                let registered = unsafe { runner.agent.register(address, len, place) };
-                drop(reply.send(registered.map(|()| runner.agent.metadata())));
-            }
-        });
-        self.is_stuck = turn.recv_timeout(TURN_TIMEOUT).is_err();
-        drop(turn);
-        let registered =
-            if self.is_stuck { Err(stuck()) } else { answer.recv().unwrap_or(Err(ErrorKind::Poisoned.into())) };
-        // The memory is registered by now, so this must not fail. A peer then finds it unreadable.
-        if let Ok(metadata) = registered?.map_err(Error::logged) {
-            self.metadata = metadata;
-        }
-        Ok(())
+    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+        // SAFETY: the caller vouches for the memory, and dropping this end waits for the agent's drop.
+        self.change_registrations(move |agent| unsafe { agent.register(address, len, place) })
+    }
+
+    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+        // SAFETY: the caller vouches for the reads.
+        self.change_registrations(move |agent| unsafe { agent.unregister(address, place) })
     }
 
     fn metadata(&mut self) -> Result<Vec<u8>> {
@@ -174,8 +183,8 @@ impl Network for AgentThread {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: GpuOrdinal,
-        to: GpuOrdinal,
+        from: Place,
+        to: Place,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         while self.reads.contains_key(&self.last_read) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::agent::{AgentState, SharedAgent};
 use super::event::NixlEvent;
+use super::link::NixlLink;
 use super::liveness::{Liveness, await_goodbyes};
 use super::reads::RemoteReads;
 use super::receive::NotificationReader;
@@ -12,13 +13,15 @@ use super::to_control::ToNixlControl;
 use super::transmit::RecordWriter;
 use crate::copy::StagingPool;
 use crate::error::{ErrorKind, Result};
-use crate::ops::reserved;
-use crate::relay::context::LinkContext;
+use crate::memory::Span;
+use crate::ops::{Steps, reserved};
+use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{FIRST_NIXL_CLAIMANT, MAX_PINNED_BYTES};
 use crate::relay::links::Links;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::reader::ParcelReader;
 use crate::relay::wire::codec::Decoder;
+use crate::relay::wire::features::Features;
 use crate::relay::wire::ranges::RegisteredRanges;
 use crate::threads::Mailbox;
 
@@ -75,7 +78,7 @@ impl NixlCore {
     pub(crate) fn add_link(&mut self, cx: &mut LinkContext<'_>, index: u16) {
         let link = &mut cx.links[index];
         let Some(nixl) = link.transport.nixl_mut() else { return };
-        nixl.own_ranges = self.ranges.clone();
+        nixl.own_ranges = ranges_for(nixl, &self.ranges);
         self.by_id.insert(nixl.id, index);
         link.min_device_slot_bytes = (self.gpu_direct && nixl.has_gpu_direct).then_some(MAX_PINNED_BYTES + 1);
         (link.claimant, link.reads_device_pool) = (FIRST_NIXL_CLAIMANT | index, self.gpu_direct);
@@ -91,8 +94,28 @@ impl NixlCore {
     }
 
     pub(crate) fn on_registered(&mut self, cx: &mut LinkContext<'_>, ranges: &Arc<RegisteredRanges>) {
-        (self.ranges, self.ranges_edition) = (ranges.clone(), self.ranges_edition + 1);
-        self.links.iter().for_each(|&link| cx.links[link].transport.expect_nixl().own_ranges = ranges.clone());
+        self.use_ranges(cx, ranges);
+        self.ranges_edition += 1;
+        self.links.iter().for_each(|&link| cx.links.keep_due(link));
+    }
+
+    fn use_ranges(&mut self, cx: &mut LinkContext<'_>, ranges: &Arc<RegisteredRanges>) {
+        self.ranges = ranges.clone();
+        for &link in &self.links {
+            let nixl = cx.links[link].transport.expect_nixl();
+            nixl.own_ranges = ranges_for(nixl, ranges);
+        }
+    }
+
+    /// Has later operations treat `span` as not registered, unless one uses it now. Says whether none does.
+    pub(crate) fn stop_using(&mut self, cx: &mut LinkContext<'_>, span: Span) -> bool {
+        let is_unused = !cx.active.by_slot.slots().any(|op| uses_memory(cx, op, span));
+        if is_unused {
+            let mut ranges = RegisteredRanges::clone(&self.ranges);
+            ranges.remove(span);
+            self.use_ranges(cx, &Arc::new(ranges));
+        }
+        is_unused
     }
 
     /// Acts on the notifications in the agent's inbox.
@@ -204,6 +227,21 @@ impl NixlCore {
             cx.links.remove_user(link);
         }
         self.closed_signal = None;
+    }
+}
+
+/// The ranges of ours that a link's peer knows of, and that the link therefore uses.
+fn ranges_for(nixl: &NixlLink, ranges: &Arc<RegisteredRanges>) -> Arc<RegisteredRanges> {
+    let knows_all = ranges.edition() == 0 || nixl.metadata.features.has(Features::EDITIONS);
+    if knows_all { ranges.clone() } else { Arc::new(ranges.of_first_edition()) }
+}
+
+/// Whether this is an operation of the endpoint that may yet read or write some of `span`.
+fn uses_memory(cx: &mut LinkContext<'_>, op: u16, span: Span) -> bool {
+    match cx.role(op) {
+        None => false,
+        Some(Role::Offer | Role::Pull) => cx.lane.ops.plan(op).cache.as_ref().is_some_and(|cache| cache.overlaps(span)),
+        Some(_) => cx.op(op).buffer.overlaps(span) && !cx.lane.ops.outcome(op).steps.has(Steps::BUFFER_FREE),
     }
 }
 

@@ -21,7 +21,7 @@ use super::reads::{STAGING_BUFFER_BYTES, STAGING_BUFFERS};
 use super::rendezvous::{MetadataListener, secret};
 use super::to_control::ToNixlControl;
 use crate::copy::StagingPool;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Locality, Region, Span};
 use crate::relay::to_endpoint::{EndpointMailbox, ToEndpoint};
 use crate::relay::transport::shm::control::ToControl;
@@ -49,6 +49,9 @@ pub(crate) struct NixlFront {
     control: Arc<Mailbox<ToNixlControl>>,
     thread: Option<JoinHandle<()>>,
     ranges: Arc<RegisteredRanges>,
+    /// The endpoint's pools and staging buffers.
+    own_ranges: Arc<RegisteredRanges>,
+    peer_timeout_ns: u64,
     /// The endpoint's own, to see which puts are whole.
     table: ParcelTable,
     pool_address: usize,
@@ -126,7 +129,21 @@ impl NixlFront {
             cores,
         })?;
         let (thread, gpu) = (Some(cores.spawn("spinlane-nixl", move || thread.run())?), gpu.filter(|_| gpu_direct));
-        Ok((Self { core, agent, control, thread, ranges, table, pool_address: pool.address, gpu, closed }, nixl_core))
+        let (own_ranges, pool_address) = (ranges.clone(), pool.address);
+        let front = Self {
+            core,
+            agent,
+            control,
+            thread,
+            ranges,
+            own_ranges,
+            peer_timeout_ns,
+            table,
+            pool_address,
+            gpu,
+            closed,
+        };
+        Ok((front, nixl_core))
     }
 
     pub(crate) fn metadata(&self) -> Result<Vec<u8>> {
@@ -136,7 +153,7 @@ impl NixlFront {
     /// Registers memory, and keeps the region that it lies in if that is given.
     ///
     /// # Safety
-    /// Otherwise it stays mapped until the endpoint has closed.
+    /// Otherwise it stays mapped until it has been unregistered or the endpoint has closed.
     pub(crate) unsafe fn register(&mut self, span: Span, region: Option<&Arc<Region>>) -> Result<()> {
         if self.ranges.covers(span) || (span.on_gpu && self.gpu.is_none()) {
             return Ok(());
@@ -176,8 +193,69 @@ impl NixlFront {
     }
 }
 
+/// The steps of unregistering, in their order. The lane's caller drives its lane between them.
+impl NixlFront {
+    /// Asks the core to stop using the ranges in `span`. None if there are none.
+    pub(crate) fn begin_unregistering(&self, span: Span) -> Result<Option<Receiver<bool>>> {
+        let ranges = self.ranges.overlapping(span);
+        if !self.own_ranges.overlapping(span).is_empty() {
+            return Err(Error::fixed(ErrorKind::InvalidArgument, "the endpoint's own pools cannot be unregistered"));
+        }
+        if let Some(Span { address, len, .. }) =
+            ranges.iter().map(|range| range.span).find(|&range| !span.contains(range))
+        {
+            return Err(Error::invalid(format!(
+                "{len} bytes at {address:#x} were registered together, so they can only be unregistered together"
+            )));
+        }
+        if ranges.is_empty() {
+            return Ok(None);
+        }
+        if self.agent.with(|state| Ok(state.is_linked_with_first_release()))? {
+            let text = "a peer over NIXL is of a release that cannot be told of unregistered memory; close it first";
+            return Err(Error::fixed(ErrorKind::Incompatible, text));
+        }
+        let (answer, is_unused) = crossbeam::channel::bounded(1);
+        self.core.post(ToEndpoint::StopUsing(span, answer));
+        Ok(Some(is_unused))
+    }
+
+    /// The core has agreed. This has it send its peers the ranges that are left.
+    pub(crate) fn withdraw(&mut self, span: Span) -> Result<()> {
+        self.agent.with(|state| {
+            state.withdraw(span);
+            self.ranges = Arc::new(state.metadata.ranges.clone());
+            self.core.post(ToEndpoint::Registered(self.ranges.clone()));
+            Ok(())
+        })
+    }
+
+    /// How long peers have to confirm.
+    pub(crate) fn peer_timeout_ns(&self) -> u64 {
+        self.peer_timeout_ns
+    }
+
+    /// Lets go of `span`, unless peers may still read it. Returns how many may.
+    pub(crate) fn finish_unregistering(&self, span: Span, must_announce: bool) -> Result<usize> {
+        // Freeing is slow, so these are dropped outside the lock.
+        let mut regions = Vec::new();
+        self.agent.with(|state| {
+            if state.withdrawn.iter().any(|range| range.span.overlaps(span)) {
+                state.poll();
+                if let unconfirmed @ 1.. = state.count_unconfirmed(must_announce) {
+                    return Ok(unconfirmed);
+                }
+                state.unregister_withdrawn()?;
+            }
+            regions.extend(state.regions.values().filter(|region| span.contains(region.memory.span())).cloned());
+            regions.iter().for_each(|region| drop(state.regions.remove(&region.id)));
+            Ok(0)
+        })
+    }
+}
+
 /// # Safety
-/// The memory stays mapped until the agent is shut.
+/// The memory stays mapped until it is unregistered or the agent is shut.
 unsafe fn register_in_parts(state: &mut AgentState, mut rest: Span, gpu: Option<&Context>) -> Result<()> {
     let mut heartbeat_at_ns = now_ns() + HEARTBEAT_NS;
     while rest.len > 0 {

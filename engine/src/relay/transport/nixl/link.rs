@@ -174,7 +174,9 @@ impl NixlLink {
             self.metadata.ranges.covers(span)
         };
         if !is_there {
-            return Err(Obstacle::Malformed);
+            // The parcel may have ended, and its memory been unregistered, since we last heard of it.
+            let may_be_outdated = !is_pages && self.metadata.ranges.edition() > 0;
+            return Err(if may_be_outdated { Obstacle::Unreachable } else { Obstacle::Malformed });
         }
         // A read cannot be stopped, so one that a blocking call makes could outlast its time-out.
         let is_direct = is_reachable && request.path.map_or(!request.is_blocking, |path| path == Path::Nixl);

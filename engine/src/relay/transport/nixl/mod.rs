@@ -11,6 +11,7 @@ pub(crate) mod agent_thread;
 pub(crate) mod config;
 pub(crate) mod control;
 pub(crate) mod core;
+mod editions;
 pub(crate) mod event;
 pub(crate) mod front;
 pub(crate) mod handshake;

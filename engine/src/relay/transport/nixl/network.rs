@@ -5,7 +5,7 @@
 use std::ffi::CStr;
 
 use crate::error::{ErrorKind, Result};
-use crate::sys::nixl::{Agent, GpuOrdinal, PreparedRead};
+use crate::sys::nixl::{Agent, Place, PreparedRead};
 
 /// Each call is [`Agent`]'s of the same name, if it has one.
 pub(crate) trait Network: Send {
@@ -17,8 +17,11 @@ pub(crate) trait Network: Send {
         Ok(())
     }
     /// # Safety
-    /// The memory stays mapped until this value drops.
-    unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()>;
+    /// The memory stays mapped until it is unregistered or this value drops.
+    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()>;
+    /// # Safety
+    /// No read into it is in flight, and no request that was prepared for it is posted again.
+    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()>;
     fn metadata(&mut self) -> Result<Vec<u8>>;
     /// Says whether the metadata is that of `remote`.
     fn load(&mut self, remote: &CStr, metadata: &[u8]) -> Result<bool>;
@@ -28,8 +31,8 @@ pub(crate) trait Network: Send {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: GpuOrdinal,
-        to: GpuOrdinal,
+        from: Place,
+        to: Place,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind>;
     /// # Safety
@@ -44,9 +47,14 @@ impl Network for Agent {
         Self::check_can_connect(self)
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: GpuOrdinal) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe { Self::register(self, address, len, place) }
+    }
+
+    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+        // SAFETY: the caller vouches for the reads.
+        unsafe { Self::unregister(self, address, place) }
     }
 
     fn metadata(&mut self) -> Result<Vec<u8>> {
@@ -72,8 +80,8 @@ impl Network for Agent {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: GpuOrdinal,
-        to: GpuOrdinal,
+        from: Place,
+        to: Place,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         Self::prepare_read(self, remote, from, to, runs)

@@ -13,7 +13,7 @@ use crate::relay::context::{LinkContext, Role};
 use crate::relay::parcel::reader::{ParcelReader, RemoteRead};
 use crate::relay::parcel::transfer::{CallerMemory, Flow};
 use crate::relay::wire::ranges::RegisteredRanges;
-use crate::sys::nixl::PreparedRead;
+use crate::sys::nixl::{Place, PreparedRead};
 
 pub(super) const STAGING_BUFFERS: usize = 64;
 pub(super) const STAGING_BUFFER_BYTES: usize = 512 << 10;
@@ -63,6 +63,9 @@ impl RemoteReads {
         let (first, mut posts_left, mut has_reads) = (self.first_turn.min(links.len()), POSTS_PER_PASS, false);
         state.new_staging.take().into_iter().for_each(|more| self.staging.add(more));
         state.starved_links = 0;
+        if std::mem::take(&mut state.has_stale_requests) {
+            self.spares.drain(..).for_each(|(.., request)| state.network.release(request));
+        }
         for turn in (first..links.len()).chain(0..first) {
             let mut reads = LinkReads { shared: self, cx, state, reader, events, link: links[turn] };
             if reads.nixl().waiting_reads.is_empty() && reads.nixl().posted_reads.is_empty() {
@@ -122,6 +125,11 @@ impl LinkReads<'_, '_> {
 
     /// Gives each waiting operation one more read while there is room, and returns how many that made.
     fn post(&mut self, max_posts: usize) -> usize {
+        let peer = &self.nixl().metadata;
+        let (incarnation, edition) = (peer.profile.incarnation, peer.ranges.edition());
+        if !self.state.editions_of(incarnation).allows_read(edition) {
+            return 0;
+        }
         let (mut position, mut posts) = (0, 0);
         while let Some(&op) = self.nixl().waiting_reads.get(position).filter(|_| posts < max_posts) {
             if !self.has_room(op) {
@@ -175,11 +183,7 @@ impl LinkReads<'_, '_> {
         let RemoteRead { id, window, transfer, requested: &mut requested } = self.reader.remote(op);
         let descriptor = self.cx.links[self.link].remote.parcels.descriptor(id.slot);
         if !descriptor.is_intact(id) {
-            return Err(if matches!(self.cx.role(op), Some(Role::Get(_))) {
-                ErrorKind::Stale
-            } else {
-                ErrorKind::Aborted
-            });
+            return Err(why_parcel_is_gone(self.cx.role(op)));
         }
         let written = descriptor.written().map_or(0, |written| transfer.len.min(written as usize));
         if written <= requested {
@@ -199,10 +203,11 @@ impl LinkReads<'_, '_> {
 
     /// Posts a read of up to `max_bytes`, into a staging buffer or else into the destination.
     fn post_into(&mut self, op: u16, max_bytes: usize, staging: Option<Span>) -> Result<PostedRead, ErrorKind> {
-        let RemoteRead { window, transfer, requested, .. } = self.reader.remote(op);
+        let (RemoteRead { window, transfer, requested, .. }, role) = (self.reader.remote(op), self.cx.role(op));
         let (nixl, offset) = (self.cx.links[self.link].transport.expect_nixl(), *requested % window.span.len);
-        let max_bytes =
-            max_bytes.min(window.span.len - offset).min(staging.map_or(MAX_READ_BYTES, |buffer| buffer.len));
+        let max_bytes = max_bytes
+            .min(window.span.len - offset)
+            .min(staging.map_or(MAX_READ_BYTES, |buffer| buffer.len));
         let mut source = Span { address: window.span.address.wrapping_add(offset), len: max_bytes, ..window.span };
         let (from_gpu, to_gpu) = (window.span.on_gpu, window.is_direct && transfer.memory.on_gpu());
         let (from, to): (&mut dyn RangeCursor, &mut dyn RangeCursor) = match transfer.memory {
@@ -222,14 +227,18 @@ impl LinkReads<'_, '_> {
         };
         let runs = &mut self.shared.runs;
         let own_ranges = staging.is_none().then_some(&*nixl.own_ranges);
-        list_runs((from, &nixl.metadata.ranges, from_gpu), (to, own_ranges, to_gpu), max_bytes, runs)
-            .ok_or(ErrorKind::Protocol)?;
+        // An honest owner unregisters a parcel's memory only after the parcel has ended.
+        let reason = if nixl.metadata.ranges.edition() > 0 { why_parcel_is_gone(role) } else { ErrorKind::Protocol };
+        let [from_edition, to_edition] =
+            list_runs((from, &nixl.metadata.ranges, from_gpu), (to, own_ranges, to_gpu), max_bytes, runs)
+                .ok_or(reason)?;
 
         let (len, run) = (runs.iter().map(|[.., len]| len).sum::<usize>(), (runs.len() == 1).then(|| runs[0]));
         let request = match self.shared.take_spare(|link, other| (link, Some(other)) == (self.link, run)) {
             Some((.., request)) => request,
             None => {
-                let (from, to) = (from_gpu.then_some(nixl.metadata.gpu), to_gpu.then_some(self.state.metadata.gpu));
+                let from = Place { gpu: from_gpu.then_some(nixl.metadata.gpu), edition: from_edition };
+                let to = Place { gpu: to_gpu.then_some(self.state.metadata.gpu), edition: to_edition };
                 match self.state.network.prepare_read(&nixl.agent_name, from, to, &self.shared.runs) {
                     Ok(request) => request,
                     Err(ErrorKind::System) => {
@@ -247,6 +256,7 @@ impl LinkReads<'_, '_> {
             self.state.network.release(request);
             return Err(reason);
         }
+        self.state.editions_of(nixl.metadata.profile.incarnation).reads_in_flight += 1;
         if staging.is_none() {
             self.cx.lane.ops.begin_copy(op);
         }
@@ -283,6 +293,7 @@ impl LinkReads<'_, '_> {
                 status => status.map(drop),
             };
         let (request, spares) = (read.request.take()?, &mut self.shared.spares);
+        self.state.editions_of(nixl.metadata.profile.incarnation).reads_in_flight -= 1;
         match read.run.filter(|_| status.is_ok()) {
             Some(run) => {
                 if spares.len() == SPARE_REQUESTS {
@@ -339,21 +350,29 @@ impl LinkReads<'_, '_> {
     }
 }
 
-/// Lists the next runs between two cursors, each within one registration at either end.
-/// A staging buffer lies within one, so it comes with no ranges.
+fn why_parcel_is_gone(role: Option<Role>) -> ErrorKind {
+    if matches!(role, Some(Role::Get(_))) { ErrorKind::Stale } else { ErrorKind::Aborted }
+}
+
+/// Lists the next runs between two cursors, each within one registration at either end. Those of one end
+/// have the same edition, which is returned. A staging buffer lies within one, so it comes with no ranges.
 fn list_runs(
     (from, remote, from_gpu): (&mut dyn RangeCursor, &RegisteredRanges, bool),
     (to, local, to_gpu): (&mut dyn RangeCursor, Option<&RegisteredRanges>, bool),
     mut max_bytes: usize,
     runs: &mut Vec<Run>,
-) -> Option<()> {
+) -> Option<[u32; 2]> {
+    let mut editions = None;
     runs.clear();
     while max_bytes > 0 && runs.len() < MAX_RUNS {
-        let local_room = local.map_or(Some(usize::MAX), |local| local.room(to.peek()?.0, to_gpu))?;
-        let room = remote.room(from.peek()?.0, from_gpu)?.min(local_room);
-        let run @ [.., len] = next_run(from, to, room.min(max_bytes))?;
+        let (to_room, to_edition) = local.map_or(Some((usize::MAX, 0)), |local| local.room(to.peek()?.0, to_gpu))?;
+        let (from_room, from_edition) = remote.room(from.peek()?.0, from_gpu)?;
+        if *editions.get_or_insert([from_edition, to_edition]) != [from_edition, to_edition] {
+            break;
+        }
+        let run @ [.., len] = next_run(from, to, from_room.min(to_room).min(max_bytes))?;
         max_bytes -= len;
         runs.push(run);
     }
-    Some(())
+    editions
 }

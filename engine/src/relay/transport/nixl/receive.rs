@@ -73,6 +73,7 @@ impl NotificationReader<'_, '_> {
         };
         match record {
             Record::Hello { .. } | Record::Welcome {} | Record::Refusal { .. } => return None,
+            Record::NewEdition { .. } | Record::EditionInUse { .. } => return None,
             Record::Goodbye {} => nixl.is_lost = true,
             Record::Metadata { metadata } => {
                 let metadata = Metadata::decode(metadata).ok().filter(|new| new.profile == nixl.metadata.profile)?;
