@@ -64,9 +64,10 @@ fn assert_ends_with_the_peer(node: &mut Node, peer: Peer, token: u64) {
 
 fn the_reader_is_killed_mid_transfer(driver: Driver) {
     let mut owner = Host::any().open(driver);
-    for form in [CHANNEL, TICKET, LEASE] {
-        let mut reader = Child::spawn((owner.address.clone(), form), |parent, (address, form)| {
-            let mut node = Host::any().settle();
+    for (form, threads) in [(CHANNEL, 0), (TICKET, 0), (LEASE, 0), (LEASE, 2)] {
+        let far = Host::any().reading_with(threads);
+        let mut reader = Child::spawn((far, owner.address.clone(), form), |parent, (host, address, form)| {
+            let mut node = host.settle();
             let peer = node.connect(&address);
             start_reading(&mut node, peer, parent, form);
             parent.tell(());
@@ -83,7 +84,15 @@ fn the_reader_is_killed_mid_transfer(driver: Driver) {
 
 #[test]
 fn the_owner_is_killed_mid_transfer() {
-    let mut reader = Host::any().open(Driver::Caller);
+    kill_owners_of(Host::any().open(Driver::Caller));
+}
+
+#[test]
+fn the_owner_is_killed_while_threads_read() {
+    kill_owners_of(Host::any().reading_with(3).open(Driver::Caller));
+}
+
+fn kill_owners_of(mut reader: Node) {
     for form in [CHANNEL, TICKET, LEASE] {
         let mut owner = Child::spawn((reader.address.clone(), form), |parent, (address, form)| {
             let mut node = Host::any().settle();

@@ -30,8 +30,11 @@ fn no_socket_stays_open_in_a_forked_or_executed_child() {
     isolated((), |_, ()| {
         // Where there is a GPU, UCX starts CUDA, which keeps a socket of its own.
         drop(Host::any().open(Driver::Caller));
-        let (before, mut node) = (sockets(), Host::any().open(Driver::Worker));
+        let (before, mut node) = (sockets(), Host::any().reading_with(1).open(Driver::Worker));
         let (mut visitor, host, guest) = visitor(&mut node);
+        // The thread's agent connects for this.
+        visitor.lane.send(2, host, payload(2, 1 << 20).into(), 2, &patient()).unwrap();
+        node.expect_payload(guest, 2, 1 << 20);
         let ours: Vec<_> = sockets().into_iter().filter(|socket| !before.contains(socket)).collect();
         in_forked_child(|| assert_eq!(sockets(), before));
 

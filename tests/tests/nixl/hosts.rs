@@ -19,11 +19,12 @@ pub struct Host {
     /// Empty on the loopback device.
     namespace: String,
     peer_timeout_ms: u64,
+    threads: usize,
 }
 
 impl Host {
     pub fn at(address: &str) -> Self {
-        Self { address: address.into(), namespace: String::new(), peer_timeout_ms: LENIENT_MS }
+        Self { address: address.into(), namespace: String::new(), peer_timeout_ms: LENIENT_MS, threads: 0 }
     }
 
     pub fn any() -> Self {
@@ -39,11 +40,16 @@ impl Host {
         Self { peer_timeout_ms: 2000, ..self }
     }
 
+    /// With so many threads for its large reads.
+    pub fn reading_with(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
     /// On one host UCX would otherwise copy between the processes, and need nothing of the owner.
     pub fn nixl(&self) -> NixlConfig {
         let device = if self.namespace.is_empty() { "lo" } else { DEVICE };
         let nixl = NixlConfig::new().parameter("UCX_TLS", "tcp").parameter("UCX_NET_DEVICES", device);
-        nixl.peer_timeout(Duration::from_millis(self.peer_timeout_ms))
+        nixl.peer_timeout(Duration::from_millis(self.peer_timeout_ms)).threads(self.threads)
     }
 
     pub fn endpoint(&self) -> EndpointConfig {
@@ -66,12 +72,12 @@ impl Host {
 
 impl Message for Host {
     fn encode(&self, out: &mut Vec<u8>) {
-        (self.address.clone(), self.namespace.clone(), self.peer_timeout_ms).encode(out);
+        (self.address.clone(), self.namespace.clone(), self.peer_timeout_ms, self.threads).encode(out);
     }
 
     fn decode(bytes: &mut &[u8]) -> Self {
-        let (address, namespace, peer_timeout_ms) = Message::decode(bytes);
-        Self { address, namespace, peer_timeout_ms }
+        let (address, namespace, peer_timeout_ms, threads) = Message::decode(bytes);
+        Self { address, namespace, peer_timeout_ms, threads }
     }
 }
 
@@ -95,7 +101,7 @@ pub fn long_message() -> Vec<u8> {
 #[track_caller]
 pub fn await_first_byte(node: &mut Node, destination: *const u8) {
     let start = std::time::Instant::now();
-    // SAFETY: the caller's operation has the memory, and only this thread's polling writes it.
+    // SAFETY: the caller's operation has the memory, and this only looks whether NIXL has written it.
     while unsafe { destination.read_volatile() } == 0 {
         assert!(start.elapsed() < PATIENCE, "nothing arrived: {:?}", node.unread);
         node.unread.extend(node.lane.poll().unwrap());

@@ -15,6 +15,7 @@ mod hosts;
 mod leases;
 mod library;
 mod namespaces;
+mod read_threads;
 mod surroundings;
 mod together;
 mod unregistering;

@@ -77,8 +77,8 @@ fn lease(owner: (&mut Node, &Reservation), reader: (&mut Node, &Reservation), pe
 fn the_same_addresses_get_new_pages_on_both_sides(driver: Driver) {
     const LEN: usize = 64 * PAGE_BYTES;
     isolated(driver, |_, driver| {
-        for threads in [0] {
-            let mut reader = Host::any().open(driver);
+        for threads in [0, 2] {
+            let mut reader = Host::any().reading_with(threads).open(driver);
             let (mut owner, _, peer) = visitor(&mut reader);
             let (mut source, mut destination, mut descriptors) = (Reservation::new(LEN), Reservation::new(LEN), 0);
             for round in 0..4 {

@@ -23,6 +23,7 @@ pub struct NixlConfig {
     pub(super) advertised_host: Option<String>,
     pub(super) peer_timeout: Duration,
     pub(super) gpu_direct: Option<bool>,
+    pub(super) threads: usize,
 }
 
 impl Default for NixlConfig {
@@ -41,6 +42,7 @@ impl NixlConfig {
             advertised_host: None,
             peer_timeout: Duration::from_secs(5),
             gpu_direct: None,
+            threads: 0,
         }
     }
 
@@ -87,6 +89,13 @@ impl NixlConfig {
         Self { gpu_direct: Some(gpu_direct), ..self }
     }
 
+    /// How many threads make the endpoint's large reads, beside the lane: none unless set, and at
+    /// most 16. They pay where the CPU moves the bytes, as over TCP or between the processes of
+    /// one host. Each has a UCX agent of its own, with which all memory is registered too.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
     pub(super) fn token_or_default(&self) -> Result<Token> {
         self.token.clone().map_or_else(Token::from_environment, Ok)
     }
@@ -117,6 +126,7 @@ impl fmt::Debug for NixlConfig {
         out.debug_struct("NixlConfig")
             .field("backend", &self.backend)
             .field("parameters", &self.parameters)
+            .field("threads", &self.threads)
             .finish_non_exhaustive()
     }
 }

@@ -17,11 +17,12 @@ use super::core::NixlCore;
 use super::link::agent_name;
 use super::liveness::HEARTBEAT_NS;
 use super::network::Network;
+use super::read_threads::{MAX_THREADS, ReadThreads};
 use super::reads::{STAGING_BUFFER_BYTES, STAGING_BUFFERS};
 use super::rendezvous::{MetadataListener, secret};
 use super::to_control::ToNixlControl;
 use crate::copy::StagingPool;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, check_range};
 use crate::memory::{Locality, Region, Span};
 use crate::relay::to_endpoint::{EndpointMailbox, ToEndpoint};
 use crate::relay::transport::shm::control::ToControl;
@@ -34,7 +35,7 @@ use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::Context;
 use crate::sys::nixl::{Agent, may_wait_for_peers};
 use crate::sys::poll::Waker;
-use crate::sys::{duration_ns, now_ns};
+use crate::sys::{duration_ns, now_ns, random};
 use crate::threads::Mailbox;
 
 const MIN_PEER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -89,12 +90,7 @@ impl NixlFront {
         let token = config.token_or_default()?;
         let (gpu, peer_timeout_ns) = (locality.gpu, duration_ns(Some(config.peer_timeout)));
         let staging = StagingPool::new(STAGING_BUFFERS, STAGING_BUFFER_BYTES, locality)?;
-        let (backend, parameters) = (config.backend.trim(), config.all_parameters());
-        let agent = Agent::new(&agent_name(profile.incarnation), backend, &parameters, gpu)?;
-        let network: Box<dyn Network> = match may_wait_for_peers(backend, &parameters) {
-            true => Box::new(AgentThread::start(agent, &cores)?),
-            false => Box::new(agent),
-        };
+        let network = open_network(config, profile.incarnation, gpu, &cores)?;
         let metadata = Metadata {
             profile,
             secret: secret()?,
@@ -191,6 +187,31 @@ impl NixlFront {
     pub(crate) fn await_goodbye(self) {
         let _ = self.closed.recv_timeout(CLOSE_TIMEOUT);
     }
+}
+
+/// Makes the endpoint's agent, and the threads that go with it.
+fn open_network(
+    config: &NixlConfig,
+    incarnation: u64,
+    gpu: Option<&'static Context>,
+    cores: &CpuMask,
+) -> Result<Box<dyn Network>> {
+    check_range("threads", config.threads, 0..=MAX_THREADS)?;
+    let (backend, parameters) = (config.backend.trim(), config.all_parameters());
+    let may_wait = may_wait_for_peers(backend, &parameters);
+    if may_wait && config.threads > 0 {
+        return Err(Error::invalid("threads for NIXL need its UCX backend, with UCX_TCP_CONN_NB left on"));
+    }
+    let make_agent = |incarnation| Agent::new(&agent_name(incarnation), backend, &parameters, gpu);
+    let agent = make_agent(incarnation)?;
+    Ok(match config.threads {
+        0 if may_wait => Box::new(AgentThread::start(agent, cores)?),
+        0 => Box::new(agent),
+        threads => {
+            let readers = (0..threads).map(|_| make_agent(random::seed()?)).collect::<Result<_>>()?;
+            Box::new(ReadThreads::start(agent, readers, cores)?)
+        }
+    })
 }
 
 /// The steps of unregistering, in their order. The lane's caller drives its lane between them.

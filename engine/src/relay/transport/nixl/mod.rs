@@ -18,6 +18,7 @@ pub(crate) mod handshake;
 pub(crate) mod link;
 pub(crate) mod liveness;
 pub(crate) mod network;
+mod read_threads;
 pub(crate) mod reads;
 pub(crate) mod receive;
 pub(crate) mod rendezvous;

@@ -7,11 +7,18 @@ use std::ffi::CStr;
 use crate::error::{ErrorKind, Result};
 use crate::sys::nixl::{Agent, Place, PreparedRead};
 
+/// The most runs that one read has.
+pub(super) const MAX_RUNS: usize = 256;
+
 /// Each call is [`Agent`]'s of the same name, if it has one.
 pub(crate) trait Network: Send {
     /// Whether a notification to a peer that has gone merely fails, and holds up no other.
     fn can_probe(&self) -> bool {
         true
+    }
+    /// The most that one read should ask for. Some transports copy within the call that posts.
+    fn max_read_bytes(&self) -> usize {
+        4 << 20
     }
     fn check_can_connect(&self) -> Result<()> {
         Ok(())

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::agent::AgentState;
 use super::event::NixlEvent;
 use super::link::{MAX_POSTED_READS, NixlLink, PostedRead};
+use super::network::MAX_RUNS;
 use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind};
 use crate::kv::{Plan, RangeCursor, next_run};
@@ -20,9 +21,9 @@ pub(super) const STAGING_BUFFER_BYTES: usize = 512 << 10;
 /// Nothing stops a read, so this is also what a peer that is cut off can tie up.
 const MAX_STAGED_READS: usize = 4;
 const POSTS_PER_PASS: usize = 16;
-/// Some transports copy within the call that posts.
-const MAX_READ_BYTES: usize = 4 << 20;
-const MAX_RUNS: usize = 256;
+/// A link posts no more for its pulls while it has this much in flight, since a later pull and each of
+/// its messages may have to wait behind that.
+const MAX_PULL_BYTES_IN_FLIGHT: usize = 16 << 20;
 const SPARE_REQUESTS: usize = 32;
 
 /// A source address, a destination address and a length.
@@ -124,6 +125,7 @@ impl LinkReads<'_, '_> {
     }
 
     /// Gives each waiting operation one more read while there is room, and returns how many that made.
+    /// Messages keep their places in the queue, and pulls take turns.
     fn post(&mut self, max_posts: usize) -> usize {
         let peer = &self.nixl().metadata;
         let (incarnation, edition) = (peer.profile.incarnation, peer.ranges.edition());
@@ -131,21 +133,26 @@ impl LinkReads<'_, '_> {
             return 0;
         }
         let (mut position, mut posts) = (0, 0);
-        while let Some(&op) = self.nixl().waiting_reads.get(position).filter(|_| posts < max_posts) {
-            if !self.has_room(op) {
+        for _ in 0..self.nixl().waiting_reads.len() {
+            let Some(&op) = self.nixl().waiting_reads.get(position) else { break };
+            if posts == max_posts || !self.has_room(op) {
                 break;
             }
-            match self.post_next(op) {
-                Ok(has_posted) => posts += usize::from(has_posted),
+            let has_posted = match self.post_next(op) {
+                Ok(has_posted) => has_posted,
                 // That takes it out of the queue.
                 Err(reason) => {
                     self.fail(op, reason);
                     continue;
                 }
-            }
+            };
+            posts += usize::from(has_posted);
             let read = self.reader.remote(op);
             if *read.requested == read.transfer.len {
                 self.nixl().waiting_reads.remove(position);
+            } else if has_posted && self.cx.role(op) == Some(Role::Pull) {
+                self.nixl().waiting_reads.remove(position);
+                self.nixl().waiting_reads.push_back(op);
             } else {
                 position += 1;
             }
@@ -154,7 +161,9 @@ impl LinkReads<'_, '_> {
     }
 
     fn has_room(&mut self, op: u16) -> bool {
-        let has_free_post = self.nixl().posted_reads.len() < MAX_POSTED_READS;
+        let (is_pull, posted) = (self.cx.role(op) == Some(Role::Pull), &self.nixl().posted_reads);
+        let has_free_post = posted.len() < MAX_POSTED_READS
+            && !(is_pull && posted.iter().map(|read| read.len).sum::<usize>() >= MAX_PULL_BYTES_IN_FLIGHT);
         if !has_free_post || self.reader.remote(op).window.is_direct {
             return has_free_post;
         }
@@ -207,7 +216,7 @@ impl LinkReads<'_, '_> {
         let (nixl, offset) = (self.cx.links[self.link].transport.expect_nixl(), *requested % window.span.len);
         let max_bytes = max_bytes
             .min(window.span.len - offset)
-            .min(staging.map_or(MAX_READ_BYTES, |buffer| buffer.len));
+            .min(staging.map_or(self.state.network.max_read_bytes(), |buffer| buffer.len));
         let mut source = Span { address: window.span.address.wrapping_add(offset), len: max_bytes, ..window.span };
         let (from_gpu, to_gpu) = (window.span.on_gpu, window.is_direct && transfer.memory.on_gpu());
         let (from, to): (&mut dyn RangeCursor, &mut dyn RangeCursor) = match transfer.memory {
