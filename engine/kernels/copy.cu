@@ -11,7 +11,7 @@ constexpr u32 THREADS = 1024;
 constexpr u32 WARP = 32;
 constexpr u32 INLINE_WORDS = 496;
 
-// Mirrors `Header` in memory/kv/mover.rs.
+// Mirrors `KernelHeader` in copy/gather.rs.
 struct Header {
     u32 items;
     u32 chunks_per_piece;
@@ -23,6 +23,11 @@ struct Header {
     u32 row_bytes;
     u32 from_pitch;
     u32 to_pitch;
+    // With strips: an id is that of a block times its units, plus one of those.
+    u32 from_units;
+    u32 to_units;
+    u32 from_unit_bytes;
+    u32 to_unit_bytes;
 };
 
 struct InlineDescriptors {
@@ -101,6 +106,10 @@ __device__ void copy_item(const Header& header, u64 to, u64 from, u32 start, u32
     }
 }
 
+__device__ u64 offset_of(u32 id, u64 stride, u32 units, u32 unit_bytes) {
+    return id / units * stride + id % units * unit_bytes;
+}
+
 __device__ __forceinline__ void copy_items(const Header& header, const u64* descriptors) {
     __shared__ u64 froms[THREADS], tos[THREADS];
     __shared__ u32 starts[THREADS], lens[THREADS];
@@ -119,7 +128,9 @@ __device__ __forceinline__ void copy_items(const Header& header, const u64* desc
                 const u32 block = piece / header.strips;
                 const u64* strip = descriptors + 5 * (piece - block * header.strips);
                 const u64 ids = descriptors[5 * header.strips + block];
-                from = strip[0] + (u32)ids * strip[2], to = strip[1] + (ids >> 32) * strip[3], len = strip[4];
+                from = strip[0] + offset_of((u32)ids, strip[2], header.from_units, header.from_unit_bytes);
+                to = strip[1] + offset_of(ids >> 32, strip[3], header.to_units, header.to_unit_bytes);
+                len = strip[4];
             }
             const u64 skipped = header.row_bytes == 0 ? start : 0;
             froms[threadIdx.x] = from + skipped;

@@ -1,5 +1,6 @@
 //! Has the GPU move scattered pieces: by the gather kernel, or by its copy engines.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use spinlane_ring::segment::{Access, HUGE_PAGE_BYTES};
@@ -41,6 +42,10 @@ struct KernelHeader {
     row_bytes: u32,
     from_pitch: u32,
     to_pitch: u32,
+    from_units: u32,
+    to_units: u32,
+    from_unit_bytes: u32,
+    to_unit_bytes: u32,
 }
 
 /// Descriptors in an array of the pool, which must be launched.
@@ -132,6 +137,10 @@ impl GatherLauncher {
         })
     }
 
+    pub(crate) fn pins_peers_memory(&self) -> bool {
+        self.context.abilities.pins_read_only
+    }
+
     pub(crate) fn free_ordered_arrays(&self) -> usize {
         self.free_arrays.len().saturating_sub(UNORDERED_ARRAYS)
     }
@@ -200,16 +209,19 @@ impl GatherLauncher {
         lent.staging.into_iter().for_each(|buffer| self.staging.give_back(buffer));
     }
 
-    /// The most strips that one launch by block ids takes, beside its blocks.
-    fn strips_per_launch(&self) -> usize {
-        (self.array_words - self.batch_pieces) / STRIP_WORDS
+    /// The strips from `first` on that one launch by block ids takes. They are cut alike, and leave room for its blocks.
+    fn strips_of_launch(&self, plan: &Plan, first: usize) -> Range<usize> {
+        let cut = |strip: usize| (plan.source.strips[strip].cut(), plan.destination.strips[strip].cut());
+        let end = plan.source.strips.len().min(first + (self.array_words - self.batch_pieces) / STRIP_WORDS);
+        first..(first..end).find(|&strip| cut(strip) != cut(first)).unwrap_or(end)
     }
 
     /// How many arrays a copy needs at most, when nothing limits the bytes of a launch.
     pub(crate) fn arrays_needed(&self, plan: &Plan, method: Method) -> usize {
         match method {
             Method::Kernel(_) if plan.has_ids => {
-                plan.source.strips.len().div_ceil(self.strips_per_launch())
+                let launches = std::iter::successors(Some(0), |&first| Some(self.strips_of_launch(plan, first).end));
+                launches.take_while(|&first| first < plan.source.strips.len()).count()
                     * plan.source.ids.len().div_ceil(self.batch_pieces)
             }
             _ => max_runs(plan.runs, plan.source.strips.len() * plan.source.ids.len()).div_ceil(self.batch_pieces),
@@ -221,13 +233,13 @@ impl GatherLauncher {
     pub(crate) fn tile(&mut self, plan: &Plan, tile: &mut Tile, max_bytes: usize) -> Option<Batch> {
         let array = self.free_arrays.pop()?;
         let (from, to) = (&plan.source, &plan.destination);
-        let strips = tile.strip..from.strips.len().min(tile.strip + self.strips_per_launch());
+        let strips = self.strips_of_launch(plan, tile.strip);
         let max_blocks = self.batch_pieces;
         let (strip_words, id_words) = self.words(array).split_at_mut(strips.len() * STRIP_WORDS);
         let (mut block_bytes, mut longest) = (0, 0);
         for (entry, strip) in strip_words.as_chunks_mut::<STRIP_WORDS>().0.iter_mut().zip(strips.clone()) {
             let (source, destination) = (from.strips[strip], to.strips[strip]);
-            let len = source.len * from.rows;
+            let len = source.bytes();
             *entry = [source.base, destination.base, source.stride, destination.stride, len];
             (block_bytes, longest) = (block_bytes + len, longest.max(len));
         }
@@ -242,11 +254,16 @@ impl GatherLauncher {
         } else {
             Tile { strip: strips.end, block: 0 }
         };
+        let (source, destination) = (from.strips[strips.start], to.strips[strips.start]);
         let header = KernelHeader {
             strips: strips.len() as u32,
-            row_bytes: if from.rows > 1 { from.strips[strips.start].len as u32 } else { 0 },
-            from_pitch: from.pitch as u32,
-            to_pitch: to.pitch as u32,
+            row_bytes: if source.rows > 1 { source.len as u32 } else { 0 },
+            from_pitch: source.pitch,
+            to_pitch: destination.pitch,
+            from_units: from.units,
+            to_units: to.units,
+            from_unit_bytes: source.unit_bytes,
+            to_unit_bytes: destination.unit_bytes,
             ..KernelHeader::default()
         };
         let (pieces, words) = (strips.len() * blocks.len(), strips.len() * STRIP_WORDS + blocks.len());

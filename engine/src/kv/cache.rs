@@ -4,9 +4,12 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use zerocopy::IntoBytes;
+
+use super::description::RegionPlace;
 use super::layout::{KvLayout, KvRegion};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Device, Span};
+use crate::memory::{Device, Export, Span};
 use crate::sys::cuda::{Context, Residence};
 
 /// What kind of memory addresses lie in, which decides who can copy them.
@@ -33,6 +36,8 @@ struct Registered {
     lane_device: Device,
     /// For each group: its regions, and the blocks that all of them have.
     groups: Vec<(Range<usize>, usize)>,
+    /// What it lies in, in the order of their addresses. There are none unless it allows direct pulls.
+    exports: Vec<Export>,
 }
 
 impl KvCache {
@@ -53,7 +58,12 @@ impl KvCache {
             (start..end, layout.regions[start..end].iter().map(|region| region.block_count).min().unwrap_or(0))
         };
         let groups = (0..=last_group).map(group).collect();
-        Ok(Self(Arc::new(Registered { layout: layout.clone(), kind, lane_device, groups })))
+        let extents = layout.regions.iter().map(|region| region.base..region.base + region.extent_bytes());
+        let exports = match layout.is_direct {
+            true => Export::covering(extents.collect(), gpu.filter(|_| kind == MemoryKind::Gpu))?,
+            false => Vec::new(),
+        };
+        Ok(Self(Arc::new(Registered { layout: layout.clone(), kind, lane_device, groups, exports })))
     }
 
     /// What kind of memory it lies in. A host cache is `Pinned` only if all of it is.
@@ -63,6 +73,31 @@ impl KvCache {
 
     pub(crate) fn fingerprint(&self) -> u64 {
         self.0.layout.fingerprint
+    }
+
+    /// This cache is the source of a copy to one that has `fingerprint`.
+    pub(super) fn check_fingerprint_is(&self, fingerprint: u64) -> Result<()> {
+        if self.fingerprint() == fingerprint {
+            return Ok(());
+        }
+        let text =
+            format!("the source's fingerprint is {:#x}, and the destination's {fingerprint:#x}", self.fingerprint());
+        Err(Error::new(ErrorKind::Mismatch, text))
+    }
+
+    /// What a reader maps for a direct pull.
+    pub(crate) fn exports(&self) -> &[Export] {
+        &self.0.exports
+    }
+
+    /// Says where some of its regions lie: within its exports, or else by address.
+    pub(crate) fn put_places(&self, regions: &[KvRegion], is_exported: bool, out: &mut Vec<u8>) {
+        let exports = if is_exported { self.exports() } else { &[] };
+        for region in regions {
+            let export = exports.get(exports.partition_point(|export| export.addresses().end <= region.base));
+            let (id, address) = export.map_or((0, 0), |export| (export.id(), export.addresses().start));
+            out.extend_from_slice(RegionPlace::of(region, id, address).as_bytes());
+        }
     }
 
     pub(crate) fn check_usable_on(&self, lane_device: Device) -> Result<()> {
@@ -88,16 +123,11 @@ impl KvCache {
 
     /// A group's regions in a range of layers, in order.
     #[inline]
-    pub(super) fn regions(&self, group: u32, layers: Range<u32>) -> &[KvRegion] {
+    pub(crate) fn regions(&self, group: u32, layers: Range<u32>) -> &[KvRegion] {
         let regions =
             self.0.groups.get(group as usize).map_or(&[][..], |(range, _)| &self.0.layout.regions[range.clone()]);
         let from_start = &regions[regions.partition_point(|region| region.layer < layers.start)..];
         &from_start[..from_start.partition_point(|region| region.layer < layers.end)]
-    }
-
-    /// The first of these layers that a group has.
-    pub(crate) fn first_layer(&self, group: u32, layers: Range<u32>) -> Option<u32> {
-        self.regions(group, layers).first().map(|region| region.layer)
     }
 }
 

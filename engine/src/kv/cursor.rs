@@ -1,7 +1,5 @@
 //! One side of a scattered copy, as a sequence of bytes that a cursor walks.
 
-use std::ops::Range;
-
 use super::layout::KvRegion;
 use super::{MemoryKind, Rows};
 use crate::memory::Span;
@@ -56,26 +54,54 @@ pub(crate) fn next_run(
     (len > 0).then_some([start_from, start_to, len])
 }
 
-/// The same bytes of every block: a region, or several that are neighbours.
+/// The same bytes of every block: a region, a part of one, or several that are neighbours.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Strip {
     pub(crate) base: usize,
     pub(crate) stride: usize,
     /// Of one row.
     pub(crate) len: usize,
+    pub(crate) rows: u32,
+    /// Zero with one row.
+    pub(crate) pitch: u32,
+    /// From one unit of a block to the next, if blocks are copied in units.
+    pub(crate) unit_bytes: u32,
 }
 
 impl Strip {
     #[inline]
+    pub(super) fn whole(base: usize, stride: usize, len: usize) -> Self {
+        Self { base, stride, len, rows: 1, pitch: 0, unit_bytes: 0 }
+    }
+
+    /// The rows lie within the region's pieces.
+    #[inline]
     pub(super) fn of(region: &KvRegion, rows: Option<Rows>) -> Self {
-        let (offset, len) = rows.map_or((0, region.piece_bytes), |rows| (rows.offset, rows.row_bytes));
-        Self { base: region.base + offset, stride: region.block_stride, len }
+        let Some(rows) = rows else { return Self::whole(region.base, region.block_stride, region.piece_bytes) };
+        let pitch = if rows.count > 1 { rows.pitch as u32 } else { 0 };
+        Self {
+            rows: rows.count as u32,
+            pitch,
+            ..Self::whole(region.base + rows.offset, region.block_stride, rows.row_bytes)
+        }
     }
 
     /// Whether `next` carries on where this ends, in every block.
     #[inline]
     pub(super) fn runs_into(&self, next: &Self) -> bool {
-        self.base + self.len == next.base && self.stride == next.stride
+        self.base + self.len == next.base && self.stride == next.stride && (self.rows, next.rows) == (1, 1)
+    }
+
+    /// It saturates, since a peer may have described the strip.
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.rows as usize)
+    }
+
+    /// What strips must have in common for one launch of the kernel.
+    #[inline]
+    pub(crate) fn cut(&self) -> (usize, u32, u32) {
+        (if self.rows > 1 { self.len } else { 0 }, self.pitch, self.unit_bytes)
     }
 }
 
@@ -86,10 +112,8 @@ pub(crate) struct BlockCursor {
     pub(crate) kind: MemoryKind,
     pub(crate) strips: Vec<Strip>,
     pub(crate) ids: Vec<u32>,
-    /// The ids that take part.
-    pub(super) blocks: Range<usize>,
-    pub(crate) rows: usize,
-    pub(crate) pitch: usize,
+    /// With more than one, an id is that of a block times this, plus a unit of the block.
+    pub(crate) units: u32,
     cursor: Position,
 }
 
@@ -98,6 +122,7 @@ struct Position {
     strip: usize,
     block: usize,
     row: usize,
+    rows: usize,
     address: usize,
     /// Zero at the end.
     left: usize,
@@ -121,39 +146,52 @@ impl BlockCursor {
     }
 
     /// Puts the cursor at the start of the strips, and returns how many bytes they have.
-    pub(super) fn start(&mut self, kind: MemoryKind, blocks: Range<usize>, rows: Option<Rows>) -> usize {
-        (self.rows, self.pitch) = rows.filter(|rows| rows.count > 1).map_or((1, 0), |rows| (rows.count, rows.pitch));
-        self.kind = kind;
-        self.rewind(blocks)
-    }
-
     #[inline]
-    fn rewind(&mut self, blocks: Range<usize>) -> usize {
-        self.cursor = Position { block: blocks.start, ..Position::default() };
-        self.blocks = blocks;
-        if !self.blocks.is_empty() {
+    pub(crate) fn start(&mut self, kind: MemoryKind, units: u32) -> usize {
+        (self.kind, self.units, self.cursor) = (kind, units, Position::default());
+        if !self.ids.is_empty() {
             self.load();
         }
-        self.row_bytes().saturating_mul(self.rows).saturating_mul(self.blocks.len())
+        self.bytes_per_id().saturating_mul(self.ids.len())
     }
 
-    /// It saturates, since a peer may have described the strips.
     #[inline]
-    fn row_bytes(&self) -> usize {
-        self.strips.iter().fold(0, |sum, strip| sum.saturating_add(strip.len))
+    pub(crate) fn bytes_per_id(&self) -> usize {
+        self.strips.iter().fold(0, |sum, strip| sum.saturating_add(strip.bytes()))
     }
 
     #[inline(always)]
     fn load(&mut self) {
         if let Some(strip) = self.strips.get(self.cursor.strip) {
-            self.cursor.address =
-                strip.base + self.ids[self.cursor.block] as usize * strip.stride + self.cursor.row * self.pitch;
-            self.cursor.left = strip.len;
+            let id = self.ids[self.cursor.block];
+            let (block, unit) = if self.units > 1 { (id / self.units, id % self.units) } else { (id, 0) };
+            let within = unit as usize * strip.unit_bytes as usize + self.cursor.row * strip.pitch as usize;
+            self.cursor.address = strip.base + block as usize * strip.stride + within;
+            (self.cursor.left, self.cursor.rows) = (strip.len, strip.rows as usize);
         }
+    }
+
+    /// For each strip, the memory from its first block to the end of its last.
+    pub(crate) fn extents(&self) -> impl Iterator<Item = Span> {
+        let blocks = || self.ids.iter().map(|&id| (id / self.units) as usize);
+        let (first, last) = (blocks().min().unwrap_or(0), blocks().max().unwrap_or(0));
+        self.strips.iter().map(move |strip| {
+            let last_unit = (self.units as usize - 1) * strip.unit_bytes as usize;
+            let last_row = (strip.rows as usize - 1) * strip.pitch as usize;
+            Span {
+                address: strip.base + first * strip.stride,
+                len: (last - first) * strip.stride + last_unit + last_row + strip.len,
+                on_gpu: self.kind == MemoryKind::Gpu,
+            }
+        })
+    }
+
+    pub(crate) fn mean_piece_bytes(&self) -> usize {
+        self.strips.iter().fold(0, |sum: usize, strip| sum.saturating_add(strip.len)) / self.strips.len().max(1)
     }
 }
 
-/// As another process hears of it.
+/// As a peer of the first release hears of it, for which all strips have the same rows.
 impl BlockCursor {
     /// The base, stride and length of each.
     pub(crate) fn strips(&self) -> impl Iterator<Item = (usize, usize, usize)> {
@@ -162,7 +200,7 @@ impl BlockCursor {
 
     /// Their count and pitch.
     pub(crate) fn rows(&self) -> (usize, usize) {
-        (self.rows, self.pitch)
+        self.strips.first().map_or((1, 0), |strip| (strip.rows as usize, strip.pitch as usize))
     }
 
     /// Starts on what another process has described, and returns its size. None if an address would overflow.
@@ -172,33 +210,20 @@ impl BlockCursor {
         ids: impl Iterator<Item = u32>,
         (rows, pitch): (usize, usize),
     ) -> Option<usize> {
-        (self.rows, self.pitch, self.cursor) = (rows, pitch, Position::default());
+        self.cursor = Position::default();
+        let last_row = rows.checked_sub(1)?.checked_mul(pitch)?;
+        let (rows, pitch) = (rows.try_into().ok()?, pitch.try_into().ok()?);
         self.strips.clear();
-        self.strips.extend(strips.map(|(base, stride, len)| Strip { base, stride, len }));
+        self.strips.extend(strips.map(|(base, stride, len)| Strip { rows, pitch, ..Strip::whole(base, stride, len) }));
         self.ids.clear();
         self.ids.extend(ids);
-        let (last_id, last_row) = (*self.ids.iter().max()? as usize, rows.checked_sub(1)?.checked_mul(pitch)?);
+        let last_id = *self.ids.iter().max()? as usize;
         for strip in &self.strips {
             [strip.base, last_row, strip.len]
                 .into_iter()
                 .try_fold(last_id.checked_mul(strip.stride)?, usize::checked_add)?;
         }
-        Some(self.rewind(0..self.ids.len()))
-    }
-
-    /// For each strip, the memory from its first byte to its last.
-    pub(crate) fn extents(&self) -> impl Iterator<Item = Span> {
-        let ids = || self.ids[self.blocks.clone()].iter().map(|&id| id as usize);
-        let (first_id, last_id) = (ids().min().unwrap_or(0), ids().max().unwrap_or(0));
-        self.strips.iter().map(move |strip| Span {
-            address: strip.base + first_id * strip.stride,
-            len: (last_id - first_id) * strip.stride + (self.rows - 1) * self.pitch + strip.len,
-            on_gpu: self.kind == MemoryKind::Gpu,
-        })
-    }
-
-    pub(crate) fn mean_piece_bytes(&self) -> usize {
-        self.row_bytes() / self.strips.len().max(1)
+        Some(self.start(self.kind, 1))
     }
 }
 
@@ -221,10 +246,10 @@ impl RangeCursor for BlockCursor {
             return;
         }
         cursor.row += 1;
-        if cursor.row == self.rows {
+        if cursor.row == cursor.rows {
             (cursor.row, cursor.block) = (0, cursor.block + 1);
-            if cursor.block == self.blocks.end {
-                (cursor.block, cursor.strip) = (self.blocks.start, cursor.strip + 1);
+            if cursor.block == self.ids.len() {
+                (cursor.block, cursor.strip) = (0, cursor.strip + 1);
             }
         }
         self.load();

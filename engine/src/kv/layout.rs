@@ -4,7 +4,7 @@ use super::format::PieceFormat;
 use crate::error::{Error, Result, check_range};
 use crate::memory::Device;
 
-const MAX_REGIONS: usize = 1 << 16;
+pub(super) const MAX_REGIONS: usize = 1 << 16;
 pub(super) const MAX_GROUPS: usize = 256;
 const MAX_BLOCKS: usize = 1 << 28;
 /// Offsets within a piece are 32 bits in the kernel.

@@ -2,8 +2,11 @@
 
 mod cache;
 mod cursor;
+mod description;
 mod format;
 mod layout;
+mod lease;
+mod pairing;
 mod plan;
 mod selection;
 mod view;
@@ -14,5 +17,7 @@ pub use selection::{Blocks, Pieces, Slice};
 pub use view::KvView;
 
 pub(crate) use cursor::{BlockCursor, RangeCursor, max_runs, next_run};
-pub(crate) use plan::{Plan, Plans, PullTerms};
+pub(crate) use description::{PeerRegions, RegionPlace, put_shapes};
+pub(crate) use lease::PullTerms;
+pub(crate) use plan::{Plan, Plans};
 pub(crate) use selection::{BlockSet, Rows};

@@ -10,6 +10,9 @@ use crate::sys::random::mix;
 /// The most blocks, or pieces of the general form, in one call.
 pub(super) const MAX_ENTRIES: usize = 1 << 26;
 
+/// No one copy moves more, which keeps every count of bytes and items in range.
+const MAX_COPY_BYTES: usize = 1 << 40;
+
 /// The same rows of every piece: some heads of each token, for caches whose tensor-parallel
 /// sizes differ.
 ///
@@ -51,7 +54,7 @@ impl Slice {
 }
 
 impl Rows {
-    fn check_within(&self, piece_bytes: usize) -> Result<()> {
+    pub(super) fn check_within(&self, piece_bytes: usize) -> Result<()> {
         if self.count == 0 || self.row_bytes == 0 || (self.count > 1 && self.pitch < self.row_bytes) {
             return Err(Error::fixed(ErrorKind::InvalidArgument, "the slice is empty, or its rows overlap"));
         }
@@ -127,6 +130,13 @@ pub struct Pieces<'a> {
     pub source_kind: MemoryKind,
     /// What all the destinations lie in.
     pub destination_kind: MemoryKind,
+}
+
+pub(super) fn check_size(bytes: usize) -> Result<usize> {
+    if bytes > MAX_COPY_BYTES {
+        return Err(Error::limit(ErrorKind::TooLarge, "the limit of one copy", bytes, MAX_COPY_BYTES));
+    }
+    Ok(bytes)
 }
 
 pub(super) fn check_same_count(name: &'static str, count: usize, other: usize) -> Result<()> {

@@ -71,21 +71,26 @@ impl<'a> KvView<'a> {
         Self { group, ..self }
     }
 
-    fn roles(&self) -> Result<Vec<Role>> {
+    fn roles(&self) -> Result<Vec<DimensionRole>> {
         let rank = self.shape.len();
         let Some(dims) = self.dims else {
             if self.first_head != 0 {
                 return Err(Error::invalid("first_head is set, so dims must say which dimension has the heads"));
             }
-            return Ok((0..rank).map(|axis| if axis == 0 { Role::Block } else { Role::Other }).collect());
+            return Ok((0..rank)
+                .map(|axis| if axis == 0 { DimensionRole::Block } else { DimensionRole::Other })
+                .collect());
         };
         let count = dims.chars().count();
         if count != rank {
             return Err(Error::invalid(format!("dims has {count} letters, but the tensor has {rank} dimensions")));
         }
-        let roles = dims.chars().map(Role::of_letter).collect::<Result<Vec<_>>>()?;
+        let roles = dims.chars().map(DimensionRole::of_letter).collect::<Result<Vec<_>>>()?;
         let count_of = |wanted| roles.iter().filter(|&&role| role == wanted).count();
-        if count_of(Role::Block) != 1 || count_of(Role::Head) > 1 || count_of(Role::Token) > 1 {
+        if count_of(DimensionRole::Block) != 1
+            || count_of(DimensionRole::Head) > 1
+            || count_of(DimensionRole::Token) > 1
+        {
             return Err(Error::invalid(format!(
                 "dims is {dims:?}, but it needs one B, and has one H and one N at most"
             )));
@@ -136,15 +141,16 @@ impl<'a> KvView<'a> {
     fn cut(&self) -> Result<Cut> {
         let mut piece = self.dimensions()?;
         let mut outside = piece.split_off(piece_rank(&piece, self.dtype, self.dims.is_some()));
-        let block = outside.extract_if(.., |dimension| dimension.role == Role::Block).next();
+        let block = outside.extract_if(.., |dimension| dimension.role == DimensionRole::Block).next();
         // Heads vary fastest, so that all the regions of K come before those of V.
-        outside.sort_by_key(|dimension| (dimension.role != Role::Head, Reverse(dimension.axis)));
+        outside.sort_by_key(|dimension| (dimension.role != DimensionRole::Head, Reverse(dimension.axis)));
         let format = match self.dims {
             Some(_) => PieceFormat::attention(self.dtype, self.attention(&piece, &outside)?),
             None => self.elements(&piece, &outside)?,
         };
         let piece_bits = piece.last().map_or(self.dtype.bits.into(), Dimension::bits);
-        let steps = piece.iter().filter(|dimension| matches!(dimension.role, Role::Head | Role::Token));
+        let steps =
+            piece.iter().filter(|dimension| matches!(dimension.role, DimensionRole::Head | DimensionRole::Token));
         if piece_bits % 8 != 0 || steps.chain(&outside).chain(&block).any(|step| step.stride_bits % 8 != 0) {
             return Err(Error::invalid("each block, head and token must be a whole number of bytes"));
         }
@@ -157,11 +163,12 @@ impl<'a> KvView<'a> {
     /// What the first region of a view with `dims` holds.
     fn attention(&self, piece: &[Dimension], outside: &[Dimension]) -> Result<Attention> {
         let depth = |dimension: &Dimension| match dimension.role {
-            Role::Content => (0, Reverse(dimension.axis)),
-            Role::Other => (1, Reverse(dimension.axis)),
+            DimensionRole::Content => (0, Reverse(dimension.axis)),
+            DimensionRole::Other => (1, Reverse(dimension.axis)),
             _ => (2, Reverse(0)),
         };
-        if !piece.is_sorted_by_key(depth) || outside.iter().any(|step| matches!(step.role, Role::Token | Role::Content))
+        if !piece.is_sorted_by_key(depth)
+            || outside.iter().any(|step| matches!(step.role, DimensionRole::Token | DimensionRole::Content))
         {
             return Err(Error::invalid(
                 "a block must be contiguous as [token, head, content] or [head, token, content], or each of its \
@@ -171,11 +178,11 @@ impl<'a> KvView<'a> {
         let extent_of = |dimensions: &[Dimension], role| {
             dimensions.iter().find(|dimension| dimension.role == role).map_or(1, |dimension| dimension.extent)
         };
-        let (tokens, heads) = (extent_of(piece, Role::Token), extent_of(piece, Role::Head));
-        let last_head = u64::from(self.first_head) + heads * extent_of(outside, Role::Head) - 1;
+        let (tokens, heads) = (extent_of(piece, DimensionRole::Token), extent_of(piece, DimensionRole::Head));
+        let last_head = u64::from(self.first_head) + heads * extent_of(outside, DimensionRole::Head) - 1;
         check_range("the last head's number", last_head as usize, 0..=u32::MAX as usize - 1)?;
         check_range("the number of tokens in a block", tokens as usize, 1..=u32::MAX as usize)?;
-        let is_token_major = heads > 1 && piece.last().is_some_and(|outermost| outermost.role == Role::Token);
+        let is_token_major = heads > 1 && piece.last().is_some_and(|outermost| outermost.role == DimensionRole::Token);
         let order = if is_token_major { HeadOrder::TokenMajor } else { HeadOrder::HeadMajor };
         Ok(Attention { order, tokens: tokens as u32, heads: self.first_head..self.first_head + heads as u32 })
     }
@@ -218,7 +225,7 @@ impl KvLayout {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum DimensionRole {
     Block,
     Head,
     Token,
@@ -226,7 +233,7 @@ enum Role {
     Other,
 }
 
-impl Role {
+impl DimensionRole {
     fn of_letter(letter: char) -> Result<Self> {
         match letter.to_ascii_uppercase() {
             'B' => Ok(Self::Block),
@@ -246,7 +253,7 @@ impl Role {
 struct Dimension {
     /// Its place in the caller's shape.
     axis: usize,
-    role: Role,
+    role: DimensionRole,
     extent: u64,
     /// In bits, since an element may have less than a byte.
     stride_bits: u64,
@@ -260,13 +267,13 @@ impl Dimension {
 
 /// How many of the innermost dimensions make up a piece.
 fn piece_rank(dimensions: &[Dimension], dtype: DType, is_named: bool) -> usize {
-    let token = dimensions.iter().position(|dimension| dimension.role == Role::Token);
+    let token = dimensions.iter().position(|dimension| dimension.role == DimensionRole::Token);
     let mut dense_bits = u64::from(dtype.bits);
     let is_in_piece = |&(index, dimension): &(usize, &Dimension)| {
         let is_dense = std::mem::replace(&mut dense_bits, dimension.bits()) == dimension.stride_bits;
         // K and V get their own regions even if they lie back to back, so that they pair with any that lie apart.
-        let is_apart = is_named && dimension.role == Role::Other && token.is_none_or(|token| token < index);
-        is_dense && !is_apart && dimension.role != Role::Block
+        let is_apart = is_named && dimension.role == DimensionRole::Other && token.is_none_or(|token| token < index);
+        is_dense && !is_apart && dimension.role != DimensionRole::Block
     };
     dimensions.iter().enumerate().take_while(is_in_piece).count()
 }
@@ -287,7 +294,7 @@ impl Cut {
                 number /= dimension.extent;
                 // What saturates here fails the region's check.
                 region.base = region.base.saturating_add((index * dimension.stride_bits / 8) as usize);
-                if let Some(first) = region.format.as_attention().filter(|_| dimension.role == Role::Head) {
+                if let Some(first) = region.format.as_attention().filter(|_| dimension.role == DimensionRole::Head) {
                     let head = first.heads.start + index as u32;
                     region.format = PieceFormat::attention(self.dtype, Attention { heads: head..head + 1, ..first });
                 }

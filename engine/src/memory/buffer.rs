@@ -91,7 +91,7 @@ impl Buffer {
     }
 
     fn in_region(region: Region, len: usize, device: Device) -> Self {
-        Self::new(region.memory.span().address, len, device, Owner::Region(Arc::new(region)))
+        Self::new(region.memory.span().address, len, device, Owner::Region(region.share()))
     }
 
     /// Cuts a shareable buffer in two and returns the part from `at` on, so that the parts can be

@@ -4,6 +4,7 @@ mod atomic;
 mod buffer;
 mod device;
 mod dtype;
+mod export;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod gpu_mapping;
@@ -28,6 +29,7 @@ pub use tensor::TensorInfo;
 pub(crate) use atomic::{AtomicLayout, AtomicMemory, load_bytes, store_bytes};
 pub(crate) use buffer::{Owner, checked_part, copy_now};
 pub(crate) use device::Span;
+pub(crate) use export::{Export, GpuBacking, GpuExport, GpuImport};
 pub(crate) use gpu_mapping::GpuMapping;
 pub(crate) use hold::{Hold, LaneShared};
 pub(crate) use pool::{Locality, Pool, check_fits_in_memory};

@@ -1,10 +1,13 @@
 //! A caller's shareable memory, which peers map so as to read messages where they lie.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::fs::{Mode, OFlags, SealFlags};
-use spinlane_ring::fork::{Fd, Lineage};
+use spinlane_ring::fork::{Fd, Lineage, NoFork};
 use spinlane_ring::segment::{Access, Filled, HUGE_PAGE_BYTES};
 
 use super::pool::check_fits_in_memory;
@@ -51,9 +54,49 @@ impl Region {
     }
 
     pub(crate) fn new(memory: SharedMemory, fd: Fd, gpu: Option<Uuid>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), memory, fd, gpu, lineage: Lineage::current() }
+        Self { id: next_id(), memory, fd, gpu, lineage: Lineage::current() }
     }
+
+    pub(super) fn addresses(&self) -> Range<usize> {
+        self.memory.span().address..self.memory.span().address + self.memory.span().len
+    }
+
+    /// Lets a cache that lies in this region be recognised as shareable.
+    pub(super) fn share(self) -> Arc<Self> {
+        let region = Arc::new(self);
+        with_shared(|shared| shared.insert(region.addresses().start, Arc::downgrade(&region)));
+        region
+    }
+
+    /// The shared region in host memory that holds all these addresses.
+    pub(super) fn around(addresses: Range<usize>) -> Option<Arc<Self>> {
+        let region = with_shared(|shared| shared.range(..=addresses.start).next_back()?.1.upgrade())?;
+        (addresses.end <= region.addresses().end && region.gpu.is_none() && !region.lineage.is_inherited())
+            .then_some(region)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let start = self.addresses().start;
+        // In a forked child, the addresses may have gone to another region.
+        with_shared(|shared| {
+            shared.get(&start).is_some_and(|region| region.strong_count() == 0).then(|| shared.remove(&start))
+        });
+    }
+}
+
+pub(super) fn next_id() -> u64 {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+    NEXT_ID.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Lends out the process's shared regions, by their first addresses.
+fn with_shared<T>(work: impl FnOnce(&mut BTreeMap<usize, Weak<Region>>) -> T) -> T {
+    static SHARED: Mutex<BTreeMap<usize, Weak<Region>>> = Mutex::new(BTreeMap::new());
+    // No fork may happen while the lock is held, or the child could never take it.
+    let _no_fork = NoFork::enter();
+    work(&mut SHARED.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 pub(crate) fn reopen_read_only(memfd: &Fd) -> Result<Fd> {

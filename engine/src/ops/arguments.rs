@@ -39,7 +39,6 @@ pub(crate) struct LeaseOptions {
     pub(crate) timeouts_ns: Option<(u64, u64)>,
     /// How many releases the offer gets, as this one says.
     pub(crate) readers: Option<u32>,
-    pub(crate) max_sms: Option<u32>,
     /// The offer's key is retired with it.
     pub(crate) is_once: bool,
 }
@@ -98,6 +97,10 @@ impl OpArguments {
     /// Empty unless the operation is about a lease.
     pub(crate) fn key(&self) -> &[u8] {
         if let Subject::Key(key) = &self.subject { key } else { &[] }
+    }
+
+    pub(crate) fn key_copy(&self) -> ArrayVec<u8, MAX_KEY_BYTES> {
+        self.key().try_into().unwrap_or_default()
     }
 
     /// # Panics

@@ -5,6 +5,8 @@ use spinlane_ring::doorbell::Ringer;
 use super::limits::quota_bytes;
 use super::transport::Transport;
 use super::wire::features::Features;
+use super::wire::lease_mailbox::MailboxState;
+use super::wire::lease_stream::LeaseStream;
 use super::wire::link_segment::Rings;
 use super::wire::packet::EndpointProfile;
 use super::wire::parcel_table::ParcelTable;
@@ -69,6 +71,9 @@ pub(crate) struct Link {
     /// The length from which a GPU tensor is quicker through that pool than through the host's, if there is one.
     pub(crate) min_device_slot_bytes: Option<usize>,
     pub(crate) transport: Transport,
+    /// Leases use the first of these if the link has the feature `LEASE_STREAM`, and else the second.
+    pub(crate) lease_stream: LeaseStream,
+    pub(crate) lease_mailbox: MailboxState,
     ringer: Ringer,
 }
 
@@ -84,6 +89,8 @@ impl Link {
             reads_device_pool: false,
             min_device_slot_bytes: None,
             transport,
+            lease_stream: LeaseStream::default(),
+            lease_mailbox: MailboxState::default(),
             ringer,
         })
     }
@@ -91,6 +98,11 @@ impl Link {
     #[inline(always)]
     pub(crate) fn is_detached(&self) -> bool {
         self.state == LinkState::Detached
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_lease_stream(&self) -> bool {
+        self.remote.features.has(Features::LEASE_STREAM)
     }
 
     /// Wakes the peer if it is seen to sleep. Only a doorbell barrier before this makes that sure.

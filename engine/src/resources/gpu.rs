@@ -55,6 +55,11 @@ impl Resources {
         self.gpu.as_ref().is_some_and(|gpu| gpu.is_unpinned(window))
     }
 
+    /// Whether this lane has a GPU, which can read the host memory of peers.
+    pub(crate) fn pins_peers_memory(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.launcher.pins_peers_memory())
+    }
+
     /// As `copy`, from such a window to the GPU. The call lasts as long as the bytes take to get there,
     /// and waits for no stream of the caller's.
     ///

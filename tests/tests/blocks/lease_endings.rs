@@ -318,7 +318,7 @@ fn a_failed_pull_names_its_cause(driver: Driver) {
         ("other key", &to, 0, "no offer under this key"),
         ("key", &to, 0, "layers were not made ready"),
         ("key", &to, 1, "past the last block"),
-        ("key", &unlike, 0, "the size of their pieces"),
+        ("key", &unlike, 0, "pieces of 100 bytes in the source and 99"),
     ] {
         pair.pull(2, key, cache, &Selection::new([position], [0]), &brief);
         let error = pair.completion(2).error().unwrap();

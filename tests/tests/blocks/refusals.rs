@@ -66,7 +66,7 @@ fn caches_that_differ_exchange_nothing() {
     other_layers.regions[1].layer = 5;
     for (geometry, cause) in [
         (Geometry { fingerprint: 8, ..Geometry::plain(2, 4, 64) }, "fingerprint is 0x7, and the destination's 0x8"),
-        (Geometry::plain(3, 4, 64), "the source has 2 regions in them, and the destination 3"),
+        (Geometry::plain(3, 4, 64), "2 regions in the layers 0 to 1, and the destination 3"),
         (other_layers, "layers differ"),
         (Geometry::plain(2, 4, 65), "pieces of 64 bytes in the source and 65 in the destination"),
     ] {

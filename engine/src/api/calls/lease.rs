@@ -9,10 +9,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kv::{Blocks, KvCache, MemoryKind};
 use crate::memory::Span;
 use crate::ops::limits::MAX_KEY_BYTES;
-use crate::ops::{Action, Endpoint, Flags, LeaseOptions, Peer, Subject};
-use crate::sys::{NEVER, duration_ns};
-
-const FIRST_ANSWER_NS: u64 = 1_000_000_000;
+use crate::ops::{Action, Endpoint, LeaseOptions, Peer, Subject};
+use crate::sys::duration_ns;
 
 /// Blocks of a cache, for readers to [`pull`](Lane::pull).
 #[derive(Clone, Copy, Debug)]
@@ -79,13 +77,14 @@ impl Lane {
             return Err(Error::fixed(ErrorKind::InvalidArgument, "an offer needs one reader at least"));
         }
         self.0.check_alive()?;
-        self.0.front(endpoint)?;
+        self.0.front(endpoint)?.register_exports(cache.exports())?;
         let (key, span) = (checked_key(key)?, self.0.check_lease(cache, options)?);
         let mut draft = self.0.draft_planned(options, |plan, _| {
             match ids {
-                Ids::FirstGroup(ids) => plan.offer(cache, &[ids]),
-                Ids::ByGroup(groups) => plan.offer(cache, groups),
+                Ids::FirstGroup(ids) => plan.lease.offer(cache, &[ids]),
+                Ids::ByGroup(groups) => plan.lease.offer(cache, groups),
             }?;
+            (plan.max_sms, plan.is_background) = (options.max_sms, options.is_background);
             Ok((Action::Offer { endpoint, readers, layers_ready }, span))
         })?;
         self.0.set_lease_arguments(&mut draft, key, options);
@@ -197,18 +196,10 @@ impl LaneState {
         let is_request = !matches!(draft.command.action, Action::Offer { .. });
         let timeouts_ns =
             options.offer_timeout_ns.filter(|_| is_request).map(|offer_ns| (offer_ns, options.timeout_ns));
-        // Only the owner knows whether it has the offer, so this much is left for its first answer.
-        if let Some((offer_ns, copy_ns)) = timeouts_ns {
-            draft.command.timeout_ns =
-                offer_ns.saturating_add(if copy_ns == NEVER { FIRST_ANSWER_NS } else { copy_ns });
-        }
-        if options.is_background {
-            draft.flag(Flags::BACKGROUND);
-        }
+        timeouts_ns.inspect(|&(offer_ns, _)| draft.command.timeout_ns = offer_ns);
         let arguments = self.arguments(draft);
         arguments.subject = key;
-        arguments.lease =
-            LeaseOptions { timeouts_ns, readers: options.readers, max_sms: options.max_sms, is_once: false };
+        arguments.lease = LeaseOptions { timeouts_ns, readers: options.readers, ..LeaseOptions::default() };
     }
 
     fn draft_pull(
@@ -221,7 +212,8 @@ impl LaneState {
     ) -> Result<Draft> {
         let (key, span) = (checked_key(key)?, self.check_lease(cache, options)?);
         let mut draft = self.draft_planned(options, |plan, seen| {
-            plan.pull(cache, blocks, seen)?;
+            plan.bytes = plan.lease.pull(cache, blocks, seen)?;
+            (plan.max_sms, plan.is_background) = (options.max_sms, options.is_background);
             Ok((Action::Pull(peer), Span { len: plan.bytes, ..span }))
         })?;
         self.set_lease_arguments(&mut draft, key, options);

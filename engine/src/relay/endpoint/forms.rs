@@ -6,8 +6,8 @@ use crate::ops::Sink;
 use crate::relay::channel::receiver::ChannelReceiver;
 use crate::relay::channel::sender::ChannelSender;
 use crate::relay::context::{LinkContext, Role};
-use crate::relay::lease::owner::{LayersUpdate, LeaseOwner};
-use crate::relay::lease::reader::LeaseReader;
+use crate::relay::lease::owner::LayersUpdate;
+use crate::relay::lease::sides::LeaseSides;
 use crate::relay::limits::RETURNS_PER_PASS;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::reader::{GRACE_NS, ParcelReader, ReadStep};
@@ -21,9 +21,7 @@ pub(crate) struct Forms {
     pub(crate) channel_receiver: ChannelReceiver,
     pub(crate) ticket_sender: TicketSender,
     pub(crate) ticket_receiver: TicketReceiver,
-    /// These two are made on first use, since most endpoints need neither.
-    lease_owner: Option<Box<LeaseOwner>>,
-    lease_reader: Option<Box<LeaseReader>>,
+    leases: LeaseSides,
 }
 
 impl Forms {
@@ -34,26 +32,27 @@ impl Forms {
             channel_receiver: ChannelReceiver::default(),
             ticket_sender: TicketSender::new(owner.table.slots)?,
             ticket_receiver: TicketReceiver::default(),
-            lease_owner: None,
-            lease_reader: None,
+            leases: LeaseSides::default(),
             owner,
         })
     }
 
     pub(crate) fn start_offer(&mut self, cx: &mut LinkContext<'_>, op: u16, readers: u32, layers_ready: u32) {
-        if let Some(leases) = get_or_create(&mut self.lease_owner, cx, op, LeaseOwner::new) {
-            leases.start_offer(cx, op, readers, layers_ready);
+        match self.leases.owner_or_new(cx) {
+            Ok(leases) => leases.start_offer(cx, &self.owner, op, readers, layers_ready),
+            Err(error) => cx.fail(op, error),
         }
     }
 
     pub(crate) fn start_layers_update(&mut self, cx: &mut LinkContext<'_>, op: u16, update: LayersUpdate) {
-        expect_created(&mut self.lease_owner).start_update(cx, op, update);
+        self.leases.owner().start_update(cx, op, update);
     }
 
     /// Starts a pull, a renewal or a release.
     pub(crate) fn start_lease_request(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, duration_ns: u64) {
-        if let Some(leases) = get_or_create(&mut self.lease_reader, cx, op, LeaseReader::new) {
-            leases.start(cx, link, op, duration_ns);
+        match self.leases.reader_or_new(cx) {
+            Ok(leases) => leases.start(cx, link, op, duration_ns),
+            Err(error) => cx.fail(op, error),
         }
     }
 
@@ -81,6 +80,9 @@ impl Forms {
         match cx.role(op).filter(|_| !cx.is_ordered(op))? {
             Role::Recv(_) if self.channel_receiver.is_copying_inline(cx, op) => Some(GRACE_NS),
             Role::Recv(_) | Role::Get(_) => self.reader.grace_ns(cx, op),
+            Role::Pull | Role::Renew | Role::EndLease if !cx.lane.ops.is_completed(op) => {
+                self.leases.reader_of(op)?.grace_ns(cx, op)
+            }
             _ => None,
         }
     }
@@ -93,10 +95,11 @@ impl Forms {
             Role::Connect | Role::OfferLayers => cx.finish(op, Err(reason)),
             Role::Send => self.channel_sender.abort(cx, owner, op, reason),
             Role::Put | Role::Reserve => self.ticket_sender.abort(cx, owner, op, reason),
-            Role::Offer => expect_created(&mut self.lease_owner).end_offer(cx, owner, op, Err(reason)),
-            Role::Serve => expect_created(&mut self.lease_owner).abort_serve(cx, owner, op, reason),
-            Role::Recv(_) | Role::Get(_) | Role::EndLoan | Role::Pull | Role::Renew | Role::EndLease => {
-                self.end_read(cx, op, Err(reason));
+            Role::Offer => self.leases.owner().end_offer(cx, owner, op, Err(reason)),
+            Role::Serve => self.leases.owner().abort_serve(cx, owner, op, reason),
+            Role::Recv(_) | Role::Get(_) | Role::EndLoan => self.end_read(cx, op, Err(reason)),
+            Role::Pull | Role::Renew | Role::EndLease => {
+                self.leases.reader_of(op).into_iter().for_each(|leases| leases.abort(cx, &mut self.reader, op, reason))
             }
         }
     }
@@ -111,7 +114,7 @@ impl Forms {
         match cx.op(op).role {
             Role::Recv(_) => self.channel_receiver.on_step(cx, op, step),
             Role::Get(_) => self.ticket_receiver.on_step(cx, op, step),
-            Role::Pull | Role::Renew | Role::EndLease => expect_created(&mut self.lease_reader).on_step(cx, op, step),
+            Role::Pull => self.leases.reader_of(op).into_iter().for_each(|leases| leases.on_step(cx, op, step)),
             _ => step.report(cx, op),
         }
     }
@@ -122,7 +125,7 @@ impl Forms {
         match cx.op(op).role {
             Role::Send => self.channel_sender.settle(cx, &mut self.owner, op),
             Role::Put => self.ticket_sender.settle(cx, &mut self.owner, op),
-            _ => expect_created(&mut self.lease_owner).settle_serve(cx, &mut self.owner, op),
+            _ => self.leases.owner().settle_serve(cx, &mut self.owner, op),
         }
     }
 
@@ -144,8 +147,11 @@ impl Forms {
                 self.settle(cx, op);
             }
         } else if !self.reader.has(op) {
-            // It was an inline message.
-            self.end_read(cx, op, Ok(()));
+            match self.leases.reader_of(op) {
+                Some(leases) => leases.on_copied(cx, op),
+                // It was an inline message.
+                None => self.end_read(cx, op, Ok(())),
+            }
         } else if let Some(step) = self.reader.on_copied(cx, op, progress) {
             self.on_read_step(cx, op, step);
         }
@@ -157,10 +163,10 @@ impl Forms {
             (Role::Put, _) if self.owner.has_result(op) => {}
             (Role::Put | Role::Reserve, _) => self.ticket_sender.admit(cx, &mut self.owner, op),
             (Role::EndLoan, _) => self.end_hold(cx, op),
-            (Role::Offer, _) => expect_created(&mut self.lease_owner).announce_change(cx, op),
-            (Role::OfferLayers, _) => expect_created(&mut self.lease_owner).apply_update(cx, op),
-            (Role::Pull | Role::Renew | Role::EndLease, Some(link)) => {
-                expect_created(&mut self.lease_reader).rescan(link)
+            (Role::Offer, _) => self.leases.owner().announce_change(cx, op),
+            (Role::OfferLayers, _) => self.leases.owner().apply_update(cx, op),
+            (Role::Pull | Role::Renew | Role::EndLease, _) => {
+                self.leases.reader_of(op).into_iter().for_each(|leases| leases.release_if_free(cx, op))
             }
             // The others wait in a queue, where the pass finds them.
             _ => {}
@@ -173,7 +179,7 @@ impl Forms {
     /// Whether links that have no operation of their own must be polled too.
     #[inline(always)]
     pub(crate) fn listens_to_all(&self) -> bool {
-        self.owner.has_open_puts() || self.channel_receiver.awaits_any_peer() || self.lease_owner.is_some()
+        self.owner.has_open_puts() || self.channel_receiver.awaits_any_peer() || self.leases.owner.is_some()
     }
 
     #[inline(always)]
@@ -197,6 +203,9 @@ impl Forms {
         if self.ticket_sender.has_work() {
             cx.renew_budget();
             self.ticket_sender.serve(cx, &mut self.owner);
+        }
+        if let Some(leases) = &mut self.leases.reader {
+            leases.serve_direct(cx);
         }
         cx.links.wake_sleepers();
     }
@@ -248,17 +257,24 @@ impl Forms {
             cx.renew_budget();
             self.channel_sender.serve(cx, &mut self.owner, link);
         }
-        self.poll_leases(cx, link);
+        if self.leases.is_in_use() {
+            self.poll_leases(cx, link);
+        }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn poll_leases(&mut self, cx: &mut LinkContext<'_>, link: u16) {
-        if let Some(leases) = &mut self.lease_owner {
-            leases.serve(cx, &mut self.owner, link);
+        if LeaseSides::receive(cx, link) {
+            // A reader returns its rounds before it releases their offer, and they must count in that order.
+            self.collect_all_returns(cx, link);
+            self.leases.hear(cx, (&mut self.owner, &mut self.reader), link);
         }
-        if let Some(leases) = &mut self.lease_reader {
-            leases.serve(cx, &mut self.reader, link);
-        }
+        self.leases.serve(cx, (&mut self.owner, &mut self.reader), link);
+    }
+
+    /// This is bounded, since a faulty peer could write for ever.
+    fn collect_all_returns(&mut self, cx: &mut LinkContext<'_>, link: u16) {
+        self.collect_returns(cx, link, 4 * self.owner.table.slots + RETURNS_PER_PASS);
     }
 
     fn collect_returns(&mut self, cx: &mut LinkContext<'_>, link: u16, most: usize) {
@@ -280,23 +296,23 @@ impl Forms {
         self.channel_sender.add_link(link);
         self.channel_receiver.add_link(cx, link);
         self.ticket_receiver.add_link(link);
-        self.lease_owner.iter_mut().for_each(|leases| leases.add_link(link));
-        self.lease_reader.iter_mut().for_each(|leases| leases.add_link(link));
+        self.leases.add_link(link);
     }
 
     /// A peer may read a message and exit at once. What it said before it went still counts.
     pub(crate) fn drain_before_close(&mut self, cx: &mut LinkContext<'_>, link: u16) {
-        // This is bounded, since a peer that only closed its socket could write for ever.
-        self.collect_returns(cx, link, 4 * self.owner.table.slots + RETURNS_PER_PASS);
+        self.collect_all_returns(cx, link);
         self.channel_sender.collect_acknowledgements(cx, link);
-        self.poll_leases(cx, link);
+        if self.leases.is_in_use() {
+            self.poll_leases(cx, link);
+        }
     }
 
     /// Stops listening to a link. Its operations are left to be aborted.
     pub(crate) fn detach(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         cx.links.detach(cx.lane, link);
         self.owner.claimants.remove(cx.links[link].claimant);
-        self.lease_reader.iter_mut().for_each(|leases| leases.on_detached(cx, link));
+        self.leases.on_detached(cx, link);
     }
 
     /// Fails the operations whose parcels a peer has claimed, and those that are bound to its link.
@@ -308,30 +324,8 @@ impl Forms {
                 self.abort(cx, op, reason);
             }
         }
-        if let (Some(leases), Some(peer)) = (&mut self.lease_owner, link.and_then(|link| cx.links[link].peer)) {
-            leases.lose_reader(cx, &mut self.owner, peer);
+        if let (Some(leases), Some(link)) = (&mut self.leases.owner, link) {
+            leases.lose_reader(cx, &mut self.owner, link);
         }
     }
-}
-
-/// A part that is made on first use. If there is no memory for it, `op` fails.
-fn get_or_create<'a, T>(
-    part: &'a mut Option<Box<T>>,
-    cx: &mut LinkContext<'_>,
-    op: u16,
-    make: fn(&LinkContext<'_>, usize) -> Result<Box<T>>,
-) -> Option<&'a mut T> {
-    if part.is_none() {
-        match make(cx, cx.lane.ops.slots()) {
-            Ok(new) => *part = Some(new),
-            Err(error) => cx.fail(op, error),
-        }
-    }
-    part.as_deref_mut()
-}
-
-/// Such a part, for an operation that it has started.
-#[inline]
-fn expect_created<T>(part: &mut Option<Box<T>>) -> &mut T {
-    part.as_deref_mut().expect("a part is made for its first operation")
 }

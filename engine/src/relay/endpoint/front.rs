@@ -7,7 +7,7 @@ use super::core::EndpointCore;
 use super::forms::Forms;
 use super::inbox::RelayInbox;
 use crate::error::{Error, ErrorKind, Result, check_range};
-use crate::memory::{Locality, Pool, Region, Span};
+use crate::memory::{Export, Locality, Pool, Region, Span};
 use crate::net::cannot_listen;
 use crate::ops::counters::Gauges;
 use crate::ops::limits::INTERNAL_OPERATIONS;
@@ -221,6 +221,11 @@ impl EndpointFront {
     #[inline]
     pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<()> {
         self.registrar.register(region)
+    }
+
+    /// Lets peers map a cache's exports.
+    pub(crate) fn register_exports(&mut self, exports: &[Export]) -> Result<()> {
+        exports.iter().try_for_each(|export| self.registrar.register_export(export))
     }
 
     /// Refuses a put or a reservation that no pool could ever hold.

@@ -23,39 +23,43 @@ struct OrderEntry {
 
 pub(super) struct KeyOrder {
     entries: OpMap<OrderEntry>,
-    latest: HashMap<LinkKey, u16>,
+    /// The first and the last request under each key.
+    ends: HashMap<LinkKey, (u16, u16)>,
 }
 
 impl KeyOrder {
     pub(super) fn new(slots: usize) -> Result<Self> {
         // Under half full, the map rehashes without allocating.
-        Ok(Self { entries: OpMap::new(slots)?, latest: reserved_map(2 * slots)? })
+        Ok(Self { entries: OpMap::new(slots)?, ends: reserved_map(2 * slots)? })
     }
 
     pub(super) fn push(&mut self, op: u16, key: LinkKey, is_release: bool) {
-        let previous = self.latest.insert(key, op);
+        let (_, last) = self.ends.entry(key).or_insert((op, op));
+        let previous = Some(std::mem::replace(last, op)).filter(|&previous| previous != op);
         previous.inspect(|&previous| self.entries[previous].next = Some(op));
         let follows_release = self.holds_back(previous);
         self.entries.insert(op, OrderEntry { key, is_release, previous, next: None, follows_release });
     }
 
-    /// Removing a request a second time does nothing.
-    pub(super) fn remove(&mut self, op: u16) {
-        let Some(OrderEntry { key, previous, next, .. }) = self.entries.take(op) else { return };
+    /// Returns the first of the requests that may ask only now. Removing a request a second time does nothing.
+    pub(super) fn remove(&mut self, op: u16) -> Option<u16> {
+        let OrderEntry { key, previous, next, .. } = self.entries.take(op)?;
         previous.inspect(|&previous| self.entries[previous].next = next);
-        match (next, previous) {
-            (Some(next), _) => self.entries[next].previous = previous,
-            (None, Some(previous)) => drop(self.latest.insert(key, previous)),
-            (None, None) => drop(self.latest.remove(&key)),
+        next.inspect(|&next| self.entries[next].previous = previous);
+        match (previous, next) {
+            (Some(_), Some(_)) => {}
+            (None, Some(next)) => self.ends.get_mut(&key)?.0 = next,
+            (Some(previous), None) => self.ends.get_mut(&key)?.1 = previous,
+            (None, None) => drop(self.ends.remove(&key)),
         }
-        if !self.holds_back(previous) {
-            let mut freed = next;
-            while let Some(entry) = freed.and_then(|op| self.entries.get_mut(op)).filter(|entry| entry.follows_release)
-            {
-                entry.follows_release = false;
-                freed = entry.next.filter(|_| !entry.is_release);
-            }
+        let next = next.filter(|_| !self.holds_back(previous))?;
+        let was_held = self.entries[next].follows_release || self.entries[next].is_release;
+        let mut freed = Some(next);
+        while let Some(entry) = freed.and_then(|op| self.entries.get_mut(op)).filter(|entry| entry.follows_release) {
+            entry.follows_release = false;
+            freed = entry.next.filter(|_| !entry.is_release);
         }
+        was_held.then_some(next)
     }
 
     /// Whether whatever comes after this request must wait for a release.
@@ -66,6 +70,10 @@ impl KeyOrder {
     pub(super) fn may_ask(&self, op: u16) -> bool {
         let entry = &self.entries[op];
         if entry.is_release { entry.previous.is_none() } else { !entry.follows_release }
+    }
+
+    pub(super) fn first(&self, key: LinkKey) -> Option<u16> {
+        self.ends.get(&key).map(|&(first, _)| first)
     }
 
     /// The next request under the same key.

@@ -1,67 +1,79 @@
-//! The reader's side of a lease: pulls, renewals and releases take turns to ask the owner.
+//! The reader's side of a lease: pulls, renewals and releases, from their questions to their ends.
 
 use spinlane_ring::returns::Verdict;
-use zerocopy::IntoBytes;
 
+use super::direct::{DirectRounds, ExportState};
+use super::mailbox;
+use super::messages::{failure_of, send};
 use super::order::KeyOrder;
+use super::pull::{Granted, PullProgress};
+use super::turns::{LinkTurns, Urgency};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::{Flags, OpMap, OpQueue, Path};
+use crate::kv::PeerRegions;
+use crate::ops::{OpMap, OpQueue, Path};
 use crate::relay::context::{LinkContext, Role};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
-use crate::relay::wire::lease_message::{Answer, Question, reply, verb};
+use crate::relay::wire::lease_message::{Asking, LeaseMessage, wish};
+use crate::sys::now_ns;
 use crate::sys::random::KeyHasher;
 
-/// How far one pull, renewal or release has come.
-#[derive(Clone, Copy, Default)]
+/// Only the owner knows whether it has an offer. A request whose time for that is over gets this much
+/// more for the owner's word, and again while its link is busy with others.
+const ANSWER_GRACE_NS: u64 = 250_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// It waits for its gate, or for an earlier request under its key.
+    Held,
+    /// It waits for a turn to ask.
+    Ready,
+    Asked {
+        tag: u8,
+    },
+    /// The owner will say when its key has changed. One of the first release moves this counter off this count.
+    Waiting {
+        counter: (u8, u32),
+    },
+    /// It asks again once the owner's cache has been mapped.
+    Mapping,
+    /// It reads a parcel.
+    Reading,
+    Direct,
+    /// It is in no queue and has no turn.
+    Between,
+}
+
 struct LeaseRequest {
+    stage: Stage,
+    link: u16,
+    urgency: Urgency,
+    key_token: u64,
     /// The generation of the offer that has answered it, or 0.
     offer_generation: u64,
     /// Of a renewal.
     duration_ns: u64,
-    /// It asks again once this counter no longer has this count.
-    waits_for: Option<(u8, u32)>,
-    /// The first layer that a pull lacks.
-    layer: u32,
-    /// Where the rounds from that layer end, once the first of them has been answered.
-    layers_end: Option<u32>,
-    /// The blocks of the round.
-    first_block: usize,
-    block_count: usize,
-}
-
-/// Who has a link's one question.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Turn {
-    #[default]
-    Free,
-    Asked(u16),
-    /// The operation that asked has ended. The answer that is still due counts as a user of the link.
-    Orphaned,
-    /// A pull reads the parcel that it was answered with.
-    Reading(u16),
-}
-
-#[derive(Default)]
-struct LinkRequests {
-    /// In the order of their arrival.
-    queue: OpQueue,
-    turn: Turn,
-    /// The stamp of the last question.
-    asked_stamp: u64,
-    changes_seen: u64,
-    /// A request that could not ask may be able to now.
-    needs_scan: bool,
+    pull: PullProgress,
+    /// When its offer must have been found, until it has.
+    offer_deadline_ns: Option<u64>,
+    /// How many answers its link had had when it was last given grace.
+    answers_seen: Option<u64>,
+    /// Why it was aborted. That counts for more than how its round ends.
+    failure: Option<ErrorKind>,
 }
 
 /// It is made by an endpoint's first pull, renewal or release.
 pub(crate) struct LeaseReader {
     requests: OpMap<LeaseRequest>,
     order: KeyOrder,
-    links: PerLink<LinkRequests>,
+    links: PerLink<LinkTurns>,
+    direct: DirectRounds,
     hasher: KeyHasher,
+    owners_regions: PeerRegions,
+    scratch: Vec<u8>,
 }
 
+/// Requests that start and ask.
 impl LeaseReader {
     pub(crate) fn new(cx: &LinkContext<'_>, slots: usize) -> Result<Box<Self>> {
         let mut links = PerLink::default();
@@ -70,7 +82,10 @@ impl LeaseReader {
             requests: OpMap::new(slots)?,
             order: KeyOrder::new(slots)?,
             links,
+            direct: DirectRounds::new(slots)?,
             hasher: KeyHasher::new()?,
+            owners_regions: PeerRegions::default(),
+            scratch: Vec::new(),
         }))
     }
 
@@ -78,247 +93,468 @@ impl LeaseReader {
         self.links.reset(link);
     }
 
+    pub(crate) fn has(&self, op: u16) -> bool {
+        self.requests.get(op).is_some()
+    }
+
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, duration_ns: u64) {
-        let key_hash = self.hasher.hash(cx.lane.ops.arguments(op).key());
-        let layer = if cx.op(op).role == Role::Pull { next_layer(cx, op, 0).unwrap_or(0) } else { 0 };
-        self.order.push(op, (link, key_hash), cx.op(op).role == Role::EndLease);
-        self.requests.insert(op, LeaseRequest { duration_ns, layer, ..LeaseRequest::default() });
         cx.bind(op, link);
-        cx.lane.ops.queues.push_back(&mut self.links[link].queue, op);
-        self.rescan(link);
-        self.ask_next(cx, link);
-    }
-
-    /// Has a link's requests looked at again, since one of them may be able to ask now.
-    pub(crate) fn rescan(&mut self, link: u16) {
-        self.links[link].needs_scan = true;
-    }
-
-    /// Takes a link's answer, reads on in its parcel, and asks the next question.
-    #[inline]
-    pub(crate) fn serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
-        let requests = &self.links[link];
-        if matches!(requests.turn, Turn::Asked(_) | Turn::Orphaned)
-            && cx.links[link].rings.their_leases().answer.stamp() == requests.asked_stamp
-        {
-            self.take_answer(cx, parcels, link);
+        if let Some(error) = needs_stream(cx, op).filter(|_| !cx.links[link].has_lease_stream()) {
+            return cx.fail(op, error);
         }
-        if let Turn::Reading(op) = self.links[link].turn
-            && parcels.is_reading(op)
-        {
-            cx.renew_budget();
-            let step = parcels.advance(cx, op);
-            self.on_step(cx, op, step);
-        }
-        self.ask_next(cx, link);
+        let (role, pins_peers_memory, arguments) =
+            (cx.op(op).role, cx.lane.pins_peers_memory(), cx.lane.ops.arguments(op));
+        let key_token = self.hasher.hash(arguments.key());
+        let offer_deadline_ns = arguments.lease.timeouts_ns.map(|(offer_ns, _)| now_ns().saturating_add(offer_ns));
+        let (urgency, pull) =
+            match (role == Role::Pull).then(|| PullProgress::new(cx.lane.ops.plan(op), pins_peers_memory)) {
+                Some(pull) if pull.wishes & wish::BACKGROUND != 0 => (Urgency::BackgroundPull, pull),
+                Some(pull) => (Urgency::Pull, pull),
+                None => (Urgency::Control, PullProgress::default()),
+            };
+        let (stage, offer_generation, answers_seen, failure) = (Stage::Held, 0, None, None);
+        let request = LeaseRequest {
+            stage,
+            link,
+            urgency,
+            key_token,
+            offer_generation,
+            duration_ns,
+            pull,
+            offer_deadline_ns,
+            answers_seen,
+            failure,
+        };
+        self.requests.insert(op, request);
+        self.order.push(op, (link, key_token), role == Role::EndLease);
+        self.release_if_free(cx, op);
     }
 
-    /// If the turn is free, gives it to the first request that may ask.
+    /// Lets a request that has been held ask, if nothing holds it any more.
+    pub(crate) fn release_if_free(&mut self, cx: &mut LinkContext<'_>, op: u16) {
+        let is_held = self.requests.get(op).is_some_and(|request| request.stage == Stage::Held);
+        if is_held && self.order.may_ask(op) && !cx.lane.ops.is_gated(op) {
+            self.set_stage(cx, op, Stage::Ready);
+            self.ask_next(cx, self.requests[op].link);
+        }
+    }
+
+    /// The queue that a request is in at its stage.
+    fn queue_of(&mut self, op: u16) -> Option<&mut OpQueue> {
+        let (request, turns) = (&self.requests[op], &mut self.links[self.requests[op].link]);
+        match request.stage {
+            Stage::Ready => Some(turns.ready(request.urgency)),
+            Stage::Waiting { .. } => Some(&mut turns.waiting),
+            Stage::Mapping => Some(&mut turns.mapping.0),
+            _ => None,
+        }
+    }
+
+    /// Moves a request between its link's queues and turns. One that has asked must have had its answer.
+    fn set_stage(&mut self, cx: &mut LinkContext<'_>, op: u16, stage: Stage) {
+        self.queue_of(op).into_iter().for_each(|queue| cx.lane.ops.queues.remove(queue, op));
+        let request = &mut self.requests[op];
+        match (std::mem::replace(&mut request.stage, stage), stage) {
+            (Stage::Reading, _) => self.links[request.link].end_read(op, request.urgency),
+            (_, Stage::Reading) => self.links[request.link].begin_read(op, request.urgency),
+            _ => {}
+        }
+        self.queue_of(op).into_iter().for_each(|queue| cx.lane.ops.queues.push_back(queue, op));
+    }
+
+    /// Gives the link's free turns to the requests that are ready.
     #[inline]
     fn ask_next(&mut self, cx: &mut LinkContext<'_>, link: u16) {
-        let requests = &mut self.links[link];
-        if requests.turn != Turn::Free || requests.queue.is_empty() {
-            return;
+        while !cx.links[link].is_detached()
+            && let Some((op, tag)) = self.links[link].next(&mut cx.lane.ops.queues, cx.links[link].has_lease_stream())
+        {
+            self.ask(cx, op, tag);
         }
-        let changes = cx.links[link].rings.their_leases().changes();
-        let has_news = std::mem::replace(&mut requests.changes_seen, changes) != changes;
-        let mut next = requests.queue.front().filter(|_| has_news | std::mem::take(&mut requests.needs_scan));
+    }
+
+    fn ask(&mut self, cx: &mut LinkContext<'_>, op: u16, tag: u8) {
+        let (role, path, request, arguments) =
+            (cx.op(op).role, cx.op(op).path, &mut self.requests[op], cx.lane.ops.arguments(op));
+        let (key, readers) = (arguments.key_copy(), arguments.lease.readers.unwrap_or(0));
+        let asking = Asking { tag, key: &key, key_token: request.key_token, generation: request.offer_generation };
+        let message = match role {
+            Role::Pull => {
+                let has_stream = cx.links[request.link].has_lease_stream();
+                LeaseMessage::Pull {
+                    asking,
+                    request: request.pull.request(cx.lane.ops.plan(op), path, has_stream, &mut self.scratch),
+                }
+            }
+            Role::Renew => LeaseMessage::Renew { asking, duration_ns: request.duration_ns },
+            _ => LeaseMessage::Release { asking, readers },
+        };
+        send(cx.links, request.link, &message);
+        (request.stage, cx.worked) = (Stage::Asked { tag }, true);
+    }
+
+    /// Makes ready those of a queue that `is_woken` picks.
+    fn wake(&mut self, cx: &mut LinkContext<'_>, queue: OpQueue, is_woken: impl Fn(&LinkContext<'_>, Stage) -> bool) {
+        let mut next = queue.front();
         while let Some(op) = next {
-            if self.may_ask(cx, link, op) {
-                return self.ask(cx, link, op);
-            }
             next = cx.lane.ops.queues.after(op);
-        }
-    }
-
-    fn may_ask(&self, cx: &LinkContext<'_>, link: u16, op: u16) -> bool {
-        let (request, mailbox) = (&self.requests[op], cx.links[link].rings.their_leases());
-        let is_waiting = request.waits_for.is_some_and(|(counter, count)| mailbox.count(counter) == count);
-        !is_waiting && self.order.may_ask(op) && !cx.lane.ops.is_gated(op)
-    }
-
-    fn ask(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) {
-        let (role, path, request) = (cx.op(op).role, cx.op(op).path, &mut self.requests[op]);
-        let verb = match role {
-            Role::Pull => verb::PULL,
-            Role::Renew => verb::RENEW,
-            _ => verb::RELEASE,
-        };
-        let mut question = Question::new(verb, cx.lane.ops.arguments(op).key());
-        (question.generation, question.duration_ns) = (request.offer_generation, request.duration_ns);
-        request.waits_for = None;
-        if role == Role::Pull {
-            question.path = path.map_or(0, Path::code);
-            question.reader_is_on_gpu = cx.lane.ops.flags(op).has(Flags::ON_GPU).into();
-            let plan = cx.lane.ops.plan(op);
-            question.set_terms(&plan.terms);
-            question.round_layers = [request.layer, request.layers_end.unwrap_or(plan.terms.layers.end)];
-            request.block_count = question.set_positions(&plan.positions[request.first_block..]);
-        }
-        let requests = &mut self.links[link];
-        (requests.turn, requests.asked_stamp, requests.needs_scan) = (Turn::Asked(op), requests.asked_stamp + 1, true);
-        cx.links[link].rings.our_leases().question.post(requests.asked_stamp, question.used_bytes());
-        cx.links.owe_wake(link);
-        cx.worked = true;
-    }
-
-    fn take_answer(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
-        let mut answer = Answer::default();
-        cx.links[link].rings.their_leases().answer.read(answer.as_mut_bytes());
-        cx.worked = true;
-        let Turn::Asked(op) = std::mem::take(&mut self.links[link].turn) else {
-            cx.links.remove_user(link);
-            return return_unread(cx, link, &answer);
-        };
-        let is_pull = cx.op(op).role == Role::Pull;
-        let status = match answer.reply {
-            reply::NOT_YET => return self.await_change(cx, link, op, &answer),
-            reply::PARCEL if is_pull => match self.start_round(cx, parcels, link, op, &answer) {
-                Ok(()) => return,
-                Err(reason) => Err(reason),
-            },
-            reply::DONE if !is_pull || cx.lane.ops.outcome(op).len == 0 => Ok(()),
-            reply::FAILED => Err(ErrorKind::from_code(answer.error as i32).unwrap_or(ErrorKind::Protocol)),
-            _ => Err(ErrorKind::Protocol),
-        };
-        if status == Err(ErrorKind::Protocol) {
-            cx.links.mark_faulty(link, ErrorKind::Protocol);
-        }
-        return_unread(cx, link, &answer);
-        self.end(cx, op, status, false);
-    }
-
-    /// The answer holds for every pull under the same key that needs a layer which is not ready.
-    /// Those behind it were made before the answer came, but the counter covers what has changed.
-    fn await_change(&mut self, cx: &LinkContext<'_>, link: u16, op: u16, answer: &Answer) {
-        let mut next = Some(op);
-        if answer.generation != 0 {
-            self.requests[op].offer_generation = answer.generation;
-        }
-        while let Some(other) = next {
-            let request = &mut self.requests[other];
-            let is_alike = cx.role(other) == Some(Role::Pull)
-                && request.layer >= answer.layers_end
-                && [0, answer.generation].contains(&request.offer_generation);
-            if other == op || is_alike {
-                request.waits_for = Some((answer.counter as u8, answer.count));
+            if is_woken(cx, self.requests[op].stage) {
+                self.set_stage(cx, op, Stage::Ready);
             }
-            next = self.order.after(other).filter(|&later| self.order.may_ask(later));
         }
-        self.rescan(link);
+    }
+}
+
+/// The pass, and the owner's answers.
+impl LeaseReader {
+    /// Reads on in a link's parcels, each for its own share of the pass, and asks the next questions.
+    #[inline]
+    pub(super) fn serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
+        for op in self.links[link].reading.clone() {
+            if parcels.is_reading(op) {
+                cx.renew_budget();
+                let step = parcels.advance(cx, op);
+                self.on_step(cx, op, step);
+            }
+        }
+        let (mapping, export) = self.links[link].mapping;
+        if !mapping.is_empty() && !cx.links[link].transport.shm().is_some_and(|shm| shm.awaits(export)) {
+            self.wake(cx, mapping, |_, _| true);
+        }
+        self.ask_next(cx, link);
     }
 
-    fn start_round(
+    /// Copies for the direct rounds of all links.
+    #[inline]
+    pub(crate) fn serve_direct(&mut self, cx: &mut LinkContext<'_>) {
+        if self.direct.has_queued() {
+            cx.renew_budget();
+            while let Some((op, step)) = self.direct.advance(cx) {
+                self.on_step(cx, op, step);
+            }
+        }
+    }
+
+    /// Hears an owner of the first release.
+    #[inline]
+    pub(super) fn poll_mailbox(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
+        let answer = mailbox::take_answer(&mut cx.links[link]);
+        if let Some(answer) = answer {
+            match mailbox::answer_as_message(&answer) {
+                Some(message) => self.on_message(cx, parcels, link, &message, (answer.counter as u8, answer.count)),
+                None => cx.links.mark_faulty(link, ErrorKind::Protocol),
+            }
+        }
+        let has_moved =
+            |cx: &LinkContext<'_>, (counter, count)| cx.links[link].rings.their_leases().count(counter) != count;
+        // The counter of an answer may have moved before the answer was read.
+        if mailbox::has_changes(&mut cx.links[link])
+            | answer.is_some_and(|answer| has_moved(cx, (answer.counter as u8, answer.count)))
+        {
+            self.wake(
+                cx,
+                self.links[link].waiting,
+                |cx, stage| matches!(stage, Stage::Waiting { counter } if has_moved(cx, counter)),
+            );
+        }
+    }
+
+    /// `counter` is what a `NotYet` of the first release waits on.
+    pub(super) fn on_message(
         &mut self,
         cx: &mut LinkContext<'_>,
         parcels: &mut ParcelReader,
         link: u16,
-        op: u16,
-        answer: &Answer,
-    ) -> Result<(), ErrorKind> {
-        let (request, plan) = (&mut self.requests[op], cx.lane.ops.plan(op));
-        let layers = request.layer..answer.layers_end;
-        let is_in_range = request.layers_end.map_or(layers.end <= plan.terms.layers.end, |end| end == layers.end);
-        let blocks = request.first_block..request.first_block + request.block_count;
-        let len = if is_in_range { plan.select_round(layers, blocks) } else { 0 };
-        (request.offer_generation, request.layers_end) = (answer.generation, Some(answer.layers_end));
-        cx.links[link].transport.nixl().inspect(|nixl| nixl.copy_pages(&mut plan.source));
-        // The parcel was made for this link, so it needs no claim.
-        match parcels.inspect(cx, link, op, answer.parcel()) {
-            Inspection::Ready(parcel) if parcel.len == len && len > 0 => parcels.begin(cx, link, op, &parcel),
-            Inspection::Gone => return Err(ErrorKind::Stale),
-            Inspection::Unsuitable { reason: ErrorKind::PathUnavailable, .. } => {
-                return Err(ErrorKind::PathUnavailable);
+        message: &LeaseMessage<'_>,
+        counter: (u8, u32),
+    ) {
+        cx.worked = true;
+        let tag = match *message {
+            LeaseMessage::Changed { key_token } => return self.on_changed(cx, link, key_token),
+            LeaseMessage::AllChanged {} => return self.wake(cx, self.links[link].waiting, |_, _| true),
+            LeaseMessage::Resume {} => return self.links[link].on_resume(),
+            _ => message.answered_tag(),
+        };
+        let Some((op, _)) = tag.and_then(|tag| self.links[link].on_answer(tag)) else {
+            return cx.links.mark_faulty(link, ErrorKind::Protocol);
+        };
+        let Some(op) = op else {
+            cx.links.remove_user(link);
+            return return_unread(cx, link, message);
+        };
+        self.requests[op].stage = Stage::Between;
+        if let Err(error) = self.on_answer(cx, parcels, op, message, counter) {
+            if error.kind() == ErrorKind::Protocol {
+                cx.links.mark_faulty(link, ErrorKind::Protocol);
             }
-            _ => return Err(ErrorKind::Protocol),
+            return_unread(cx, link, message);
+            self.end(cx, op, Err(error), false);
         }
-        self.links[link].turn = Turn::Reading(op);
+    }
+
+    fn on_changed(&mut self, cx: &mut LinkContext<'_>, link: u16, key_token: u64) {
+        let mut next = self.order.first((link, key_token));
+        while let Some(op) = next.filter(|&op| self.order.may_ask(op)) {
+            next = self.order.after(op);
+            if let Stage::Waiting { .. } = self.requests[op].stage {
+                self.set_stage(cx, op, Stage::Ready);
+            }
+        }
+    }
+
+    fn on_answer(
+        &mut self,
+        cx: &mut LinkContext<'_>,
+        parcels: &mut ParcelReader,
+        op: u16,
+        message: &LeaseMessage<'_>,
+        counter: (u8, u32),
+    ) -> Result<()> {
+        let is_pull = cx.op(op).role == Role::Pull;
+        match *message {
+            LeaseMessage::Done { .. } if !is_pull || cx.lane.ops.outcome(op).len == 0 => {
+                self.end(cx, op, Ok(()), false)
+            }
+            LeaseMessage::Failed { reason, cause, .. } => return Err(failure_of(reason, cause)),
+            LeaseMessage::NotYet { generation, .. } => {
+                self.on_offer_found(cx, op, generation);
+                self.set_stage(cx, op, Stage::Waiting { counter });
+                if self.requests[op].offer_deadline_ns.is_some_and(|deadline_ns| deadline_ns <= now_ns()) {
+                    return Err(ErrorKind::TimedOut.into());
+                }
+            }
+            LeaseMessage::Busy { .. } if is_pull => {
+                self.links[self.requests[op].link].on_busy();
+                self.set_stage(cx, op, Stage::Ready);
+            }
+            LeaseMessage::Granted { round, regions, places, ids, .. } if is_pull => {
+                self.on_offer_found(cx, op, round.generation);
+                let granted = Granted { round, regions, places, ids };
+                let begun = if round.is_direct {
+                    self.begin_direct(cx, op, &granted)
+                } else {
+                    self.begin_read(cx, parcels, op, &granted)
+                };
+                self.direct.drop_next_exports(cx);
+                return begun;
+            }
+            _ => return Err(ErrorKind::Protocol.into()),
+        }
         Ok(())
     }
 
-    /// Acts on how a request, or the round that it reads, stands.
-    pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
-        match step {
-            ReadStep::Ended { status: Ok(()), .. } if self.start_next_round(cx, op) => {}
-            // The owner takes a parcel back only when its offer ends, or the pull has stalled.
-            ReadStep::Ended { status: Err(ErrorKind::Aborted), is_touched } => {
-                self.end(cx, op, Err(ErrorKind::Stale), is_touched);
-            }
-            ReadStep::Ended { status, is_touched } => self.end(cx, op, status, is_touched),
-            _ => {}
-        }
-    }
-
-    /// A round has been read and returned. Says whether the pull needs another.
-    fn start_next_round(&mut self, cx: &mut LinkContext<'_>, op: u16) -> bool {
+    /// From here on the request is bound to this offer, unless `generation` is 0, and its time is that for the copy.
+    fn on_offer_found(&mut self, cx: &mut LinkContext<'_>, op: u16, generation: u64) {
         let request = &mut self.requests[op];
-        request.first_block += request.block_count;
-        if request.first_block == cx.lane.ops.plan(op).positions.len() {
-            let Some(layer) = request.layers_end.take().and_then(|end| next_layer(cx, op, end)) else { return false };
-            (request.layer, request.first_block) = (layer, 0);
+        if generation != 0 {
+            request.offer_generation = generation;
+            if let Some((_, copy_ns)) =
+                request.offer_deadline_ns.take().and(cx.lane.ops.arguments(op).lease.timeouts_ns)
+            {
+                cx.lane.ops.restart_timeout(op, copy_ns);
+            }
         }
-        cx.op(op).link.inspect(|&link| self.links[link].turn = Turn::Free);
-        true
     }
 
-    /// Completes a request, which gives up its turn if it has it.
-    fn end(&mut self, cx: &mut LinkContext<'_>, op: u16, status: Result<(), ErrorKind>, is_touched: bool) {
-        if let Some(cause) = status.err().and_then(|reason| self.cause_of(op, reason)) {
-            cx.lane.ops.explain(op, cause);
+    fn begin_direct(&mut self, cx: &mut LinkContext<'_>, op: u16, granted: &Granted<'_>) -> Result<()> {
+        let (request, wished) =
+            (&mut self.requests[op], if granted.round.on_gpu { wish::DIRECT_FROM_GPU } else { wish::DIRECT_FROM_HOST });
+        if request.pull.wishes & wished == 0 || cx.op(op).path.is_some_and(|path| path != Path::Direct) {
+            return Err(ErrorKind::Protocol.into());
         }
-        self.order.remove(op);
-        if let Some(link) = cx.op(op).link {
-            let requests = &mut self.links[link];
-            cx.lane.ops.queues.remove(&mut requests.queue, op);
-            requests.needs_scan = true;
-            if requests.turn == Turn::Asked(op) && !cx.links[link].is_detached() {
-                requests.turn = Turn::Orphaned;
-                cx.links.add_user(link);
-            } else if [Turn::Asked(op), Turn::Reading(op)].contains(&requests.turn) {
-                requests.turn = Turn::Free;
+        let stage = match self.direct.find_exports(cx, request.link, granted.places) {
+            ExportState::Awaited(export) => {
+                self.links[request.link].mapping.1 = export;
+                Stage::Mapping
             }
+            ExportState::Failed(cause) => request.pull.give_up_direct(cx.op(op).path, cause).map(|()| Stage::Ready)?,
+            ExportState::Ready => {
+                request.pull.begin_round(
+                    cx.lane.ops.plan(op),
+                    granted,
+                    &self.direct.next_exports,
+                    &mut self.owners_regions,
+                )?;
+                cx.lane.ops.outcome(op).path = Some(Path::Direct);
+                self.direct.begin(cx, (request.link, op), granted.round.parcel, request.pull.round_bytes);
+                Stage::Direct
+            }
+        };
+        self.set_stage(cx, op, stage);
+        Ok(())
+    }
+
+    fn begin_read(
+        &mut self,
+        cx: &mut LinkContext<'_>,
+        parcels: &mut ParcelReader,
+        op: u16,
+        granted: &Granted<'_>,
+    ) -> Result<()> {
+        let (LeaseRequest { link, pull, .. }, plan) = (&mut self.requests[op], cx.lane.ops.plan(op));
+        let (link, has_stream) = (*link, cx.links[*link].has_lease_stream());
+        match has_stream {
+            true => pull.begin_round(plan, granted, &[], &mut self.owners_regions),
+            false => pull.begin_round_alike(plan, &mut cx.links[link], granted.round.layers_end),
+        }?;
+        // The parcel was made for this link, so it needs no claim.
+        match parcels.inspect(cx, link, op, granted.round.parcel) {
+            Inspection::Ready(parcel) if parcel.len == pull.round_bytes && parcel.len > 0 => {
+                parcels.begin(cx, link, op, &parcel);
+                self.set_stage(cx, op, Stage::Reading);
+            }
+            Inspection::Gone if has_stream => self.repeat_round(cx, op),
+            Inspection::Gone => return Err(ErrorKind::Stale.into()),
+            Inspection::Unsuitable { reason: ErrorKind::PathUnavailable, .. } => {
+                return Err(ErrorKind::PathUnavailable.into());
+            }
+            _ => return Err(ErrorKind::Protocol.into()),
+        }
+        Ok(())
+    }
+
+    /// The owner has taken a parcel back. Its next answer says whether the offer has ended, or the pull was only slow.
+    fn repeat_round(&mut self, cx: &mut LinkContext<'_>, op: u16) {
+        self.requests[op].pull.wishes |= wish::WITHIN_QUOTA;
+        self.set_stage(cx, op, Stage::Ready);
+    }
+}
+
+/// Rounds and requests that end.
+impl LeaseReader {
+    /// One of the kernels of a direct round has run.
+    pub(crate) fn on_copied(&mut self, cx: &mut LinkContext<'_>, op: u16) {
+        let step = self.direct.on_copied(cx, op);
+        self.on_step(cx, op, step);
+    }
+
+    /// Acts on how the round of a pull stands.
+    pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
+        let ReadStep::Ended { status, is_touched } = step else { return };
+        let request = &mut self.requests[op];
+        let (link, status) = (request.link, request.failure.map_or(status, Err));
+        let may_repeat =
+            request.stage == Stage::Reading && request.failure.is_none() && cx.links[link].has_lease_stream();
+        match status {
+            Ok(()) if request.pull.end_round(cx.lane.ops.plan(op)) => self.set_stage(cx, op, Stage::Ready),
+            Ok(()) => {
+                cx.lane.ops.outcome(op).len = request.pull.pulled_bytes;
+                self.end(cx, op, Ok(()), false);
+            }
+            Err(ErrorKind::Aborted | ErrorKind::Stale) if may_repeat && is_touched => {}
+            Err(ErrorKind::Aborted | ErrorKind::Stale) if may_repeat => self.repeat_round(cx, op),
+            Err(ErrorKind::Aborted) => self.end(cx, op, Err(ErrorKind::Stale.into()), is_touched),
+            Err(reason) => self.end(cx, op, Err(reason.into()), is_touched),
+        }
+        self.ask_next(cx, link);
+    }
+
+    /// Fails a request, unless its result is known already.
+    pub(crate) fn abort(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, op: u16, reason: ErrorKind) {
+        let request = &mut self.requests[op];
+        request.failure.get_or_insert(reason);
+        let step = match request.stage {
+            Stage::Direct => self.direct.abort(cx, op, reason),
+            _ => parcels.end_any(cx, op, Err(reason)),
+        };
+        self.on_step(cx, op, step);
+    }
+
+    /// Completes a request. While its blocks are still touched it stays, and is ended again afterwards.
+    fn end(&mut self, cx: &mut LinkContext<'_>, op: u16, status: Result<()>, is_touched: bool) {
+        let status = status.map_err(|error| self.explain(cx, op, error));
+        let LeaseRequest { link, stage, .. } = self.requests[op];
+        if let Stage::Asked { tag } = stage {
+            self.links[link].orphan(tag);
+            // The answer that is still due counts as a user of the link.
+            if !cx.links[link].is_detached() {
+                cx.links.add_user(link);
+            }
+        }
+        self.requests[op].failure = status.err();
+        if !(is_touched && stage == Stage::Direct) {
+            self.set_stage(cx, op, Stage::Between);
+        }
+        if !is_touched {
+            self.requests.remove(op);
         }
         cx.end_read(op, status, is_touched);
+        let mut freed = self.order.remove(op);
+        while let Some(other) = freed.filter(|&other| self.order.may_ask(other)) {
+            freed = self.order.after(other);
+            self.release_if_free(cx, other);
+        }
     }
 
-    /// An answer has room only for a kind of error, so this says what that kind means for a lease.
+    /// Records the cause of a failure. Where that is only a kind, it says what the kind means for a lease.
     #[cold]
-    fn cause_of(&self, op: u16, reason: ErrorKind) -> Option<Error> {
-        let request = &self.requests[op];
+    fn explain(&self, cx: &mut LinkContext<'_>, op: u16, error: Error) -> ErrorKind {
+        let (request, reason) = (&self.requests[op], error.kind());
+        let is_waiting = matches!(request.stage, Stage::Waiting { .. }) || request.offer_deadline_ns.is_some();
         let text = match reason {
-            ErrorKind::TimedOut if request.waits_for.is_none() => return None,
+            _ if error != reason.into() => return cx.lane.ops.explain(op, error),
+            ErrorKind::TimedOut if !is_waiting => return reason,
             ErrorKind::TimedOut if request.offer_generation == 0 => "the peer made no offer under this key in time",
             ErrorKind::TimedOut => "the offer's layers were not made ready in time",
-            ErrorKind::Stale => {
-                "the offer under this key has expired or was cancelled, or this reader has released it or has stalled"
-            }
+            ErrorKind::Stale => "the offer under this key has expired, was cancelled, or has been released",
             ErrorKind::InvalidArgument => "a position is past the last block of the offer",
             ErrorKind::Mismatch => {
                 "the two caches differ in their fingerprint, their layers or the size of their pieces"
             }
-            _ => return None,
+            _ => return reason,
         };
-        Some(Error::fixed(reason, text))
+        cx.lane.ops.explain(op, Error::fixed(reason, text))
+    }
+
+    /// How much longer a request gets whose time for finding its offer is over.
+    pub(crate) fn grace_ns(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
+        let (request, now_ns) = (&self.requests[op], now_ns());
+        let (deadline_ns, (_, copy_ns)) = request.offer_deadline_ns.zip(cx.lane.ops.arguments(op).lease.timeouts_ns)?;
+        let (turns, first) =
+            (&self.links[request.link], &self.requests[self.order.first((request.link, request.key_token))?]);
+        let is_unoffered =
+            |request: &LeaseRequest| matches!(request.stage, Stage::Waiting { .. }) && request.offer_generation == 0;
+        if now_ns < deadline_ns {
+            return Some(deadline_ns - now_ns);
+        } else if is_unoffered(request) || is_unoffered(first) {
+            return None;
+        }
+        let is_delayed = first.offer_generation != 0 || cx.lane.ops.is_gated(op) || !turns.reading.is_empty();
+        let answers = turns.answers;
+        let has_hope = self.requests[op]
+            .answers_seen
+            .replace(answers)
+            .is_none_or(|seen| (is_delayed || seen != answers) && now_ns < deadline_ns.saturating_add(copy_ns));
+        has_hope.then_some(ANSWER_GRACE_NS)
     }
 
     /// No answer will come over a link that is detached.
     pub(crate) fn on_detached(&mut self, cx: &mut LinkContext<'_>, link: u16) {
-        if self.links[link].turn == Turn::Orphaned {
-            self.links[link].turn = Turn::Free;
-            cx.links.remove_user(link);
-        }
+        (0..self.links[link].drop_orphans()).for_each(|_| cx.links.remove_user(link));
+    }
+}
+
+/// The error of a request that an owner of the first release would get wrong.
+fn needs_stream(cx: &mut LinkContext<'_>, op: u16) -> Option<Error> {
+    let is_counted =
+        cx.op(op).role == Role::EndLease && cx.lane.ops.arguments(op).lease.readers.is_some_and(|readers| readers > 1);
+    match cx.op(op).path {
+        _ if is_counted => Some(Error::fixed(
+            ErrorKind::Incompatible,
+            "the owner's release of spinlane cannot be told a count of readers; upgrade it",
+        )),
+        Some(Path::Direct) => Some(Error::fixed(
+            ErrorKind::PathUnavailable,
+            "the owner's release of spinlane has no direct pulls; upgrade it",
+        )),
+        _ => None,
     }
 }
 
 /// Gives back the parcel of an answer, if it has one.
-fn return_unread(cx: &mut LinkContext<'_>, link: u16, answer: &Answer) {
-    if answer.reply == reply::PARCEL {
-        cx.links.give_back(link, answer.parcel(), Verdict::Abandoned);
+fn return_unread(cx: &mut LinkContext<'_>, link: u16, message: &LeaseMessage<'_>) {
+    if let LeaseMessage::Granted { round, .. } = message
+        && !round.is_direct
+    {
+        cx.links.give_back(link, round.parcel, Verdict::Abandoned);
     }
-}
-
-/// The first layer from `start` on that a pull wants.
-fn next_layer(cx: &mut LinkContext<'_>, op: u16, start: u32) -> Option<u32> {
-    let plan = cx.lane.ops.plan(op);
-    plan.cache.as_ref()?.first_layer(plan.terms.group, start.max(plan.terms.layers.start)..plan.terms.layers.end)
 }

@@ -114,6 +114,12 @@ impl ParcelOwner {
         self.parcels[op].result.is_some()
     }
 
+    /// The name of the parcel that an active operation has, or would have.
+    #[inline(always)]
+    pub(crate) fn id_of(&self, cx: &LinkContext<'_>, op: u16) -> ParcelId {
+        parcel_id(self.incarnation, op, cx.active.by_slot[op].generation)
+    }
+
     /// Makes the record of an active operation's parcel, for the link that the operation is bound to.
     #[inline(always)]
     pub(crate) fn create(&mut self, cx: &mut LinkContext<'_>, op: u16, memory: CallerMemory, len: usize) -> ParcelId {
@@ -128,10 +134,25 @@ impl ParcelOwner {
     /// Finds a parcel its place. False means that it must wait for credit.
     #[inline]
     pub(crate) fn place(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Result<bool, ErrorKind> {
+        self.place_round(cx, op, None)
+    }
+
+    /// The same for a lease's round. With `window_bytes`, it takes that much of a pool, or whatever less there is.
+    #[inline]
+    pub(crate) fn place_round(
+        &mut self,
+        cx: &mut LinkContext<'_>,
+        op: u16,
+        window_bytes: Option<usize>,
+    ) -> Result<bool, ErrorKind> {
         let (parcel, exports_device_pool) = (&mut self.parcels[op], self.exports_device_pool);
         let (pools, transfer, wait) = (&mut self.pools, &parcel.transfer, &mut parcel.wait);
         let mut placer = Placer { cx, pools, op, transfer, exports_device_pool, wait };
-        let Some(place) = placer.place()? else { return Ok(false) };
+        let Some(place) =
+            (if let Some(bytes) = window_bytes { placer.in_what_is_free(bytes) } else { placer.place() })?
+        else {
+            return Ok(false);
+        };
         let (space, offset, window, path) = (place.space, place.offset as u64, place.window.len as u64, place.path());
         self.table.descriptor(op).place(Placement { space, offset, window, route: path.code().into() });
         cx.lane.ops.outcome(op).path = Some(path);
@@ -163,6 +184,8 @@ impl ParcelOwner {
         };
         let (len, end) = (parcel.transfer.len, parcel.transfer.writable_bytes(window.len));
         let chunk = match (parcel.transfer.memory.on_gpu(), window.on_gpu) {
+            // A copy of blocks ends its own steps.
+            (false, false) if matches!(parcel.transfer.memory, CallerMemory::Blocks { .. }) => usize::MAX,
             (false, false) => host_chunk_bytes(len),
             // In one piece, since each copy within the GPU waits for a time slice.
             (true, true) => usize::MAX,
@@ -353,10 +376,9 @@ impl ParcelOwner {
         })
     }
 
-    /// How much of a parcel has been filled, and whether it is read in place. None while it has no place.
-    pub(crate) fn filling(&self, op: u16) -> Option<(usize, bool)> {
-        let parcel = &self.parcels[op];
-        Some((parcel.transfer.copied, parcel.place.as_ref()?.slot.is_none()))
+    /// How much of a parcel has been filled. None while it has no place.
+    pub(crate) fn filled_bytes(&self, op: u16) -> Option<usize> {
+        self.parcels[op].place.as_ref().map(|_| self.parcels[op].transfer.copied)
     }
 
     /// None unless the parcel has a place.

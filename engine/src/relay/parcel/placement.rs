@@ -124,15 +124,22 @@ impl Placer<'_, '_> {
         if let (None, Some(account), true) = (&slot, account, may_stream && !is_ordered) {
             slot = self.take_from_full_pool(account, len, room)?;
         }
-        let Some(slot) = slot else { return Ok(None) };
+        slot.map(|slot| self.in_slot(slot, account)).transpose()
+    }
+
+    /// The place of a lease's round, which never waits for a larger window: the pull's next round gets a new one.
+    pub(crate) fn in_what_is_free(&mut self, window_bytes: usize) -> Placed {
+        let on_gpu = self.cx.op(self.op).path == Some(Path::DeviceSlot);
+        let account = self.account(on_gpu)?;
+        let slot = self.take_at_most(on_gpu, window_bytes, self.transfer.len)?;
+        slot.map(|slot| self.in_slot(slot, account)).transpose()
+    }
+
+    #[inline(always)]
+    fn in_slot(&mut self, slot: PoolSlot, account: Option<Account>) -> Result<Place, ErrorKind> {
+        let (on_gpu, pool) = (slot.window.on_gpu, self.pools.span(slot.window.on_gpu)?);
         let (window, charge) = (*slot.window, self.charge(account, slot.credit_bytes()));
-        Ok(Some(Place {
-            window,
-            slot: Some(slot),
-            charge,
-            space: pool_space(on_gpu),
-            offset: window.address - pool.address,
-        }))
+        Ok(Place { window, slot: Some(slot), charge, space: pool_space(on_gpu), offset: window.address - pool.address })
     }
 
     /// Others hold so much that a window of `len` bytes is over the account's `room`, or cannot be had.
@@ -160,10 +167,14 @@ impl Placer<'_, '_> {
             return Ok(None);
         }
         let room = room.unwrap_or_else(|| self.pools.free_bytes(account.on_gpu));
-        // The free bytes may lie in several pieces.
-        let mut units = (room.min(len) / MIN_WINDOW_BYTES).max(1);
+        self.take_at_most(account.on_gpu, room, len)
+    }
+
+    /// A window for `len` bytes, of about `room` at most. The free bytes may lie in several pieces.
+    fn take_at_most(&mut self, on_gpu: bool, room: usize, len: usize) -> Result<Option<PoolSlot>, ErrorKind> {
+        let mut units = (room / MIN_WINDOW_BYTES).min(len.div_ceil(MIN_WINDOW_BYTES)).max(1);
         loop {
-            match self.pools.take(account.on_gpu, len.min(units * MIN_WINDOW_BYTES))? {
+            match self.pools.take(on_gpu, len.min(units * MIN_WINDOW_BYTES))? {
                 None if units > 1 => units /= 2,
                 slot => return Ok(slot),
             }

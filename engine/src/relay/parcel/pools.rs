@@ -5,7 +5,7 @@ use spinlane_ring::credits::{Credit, GRANULE_BYTES};
 use crate::error::ErrorKind;
 use crate::memory::{Pool, Span, ValidSpan};
 use crate::ops::counters::Gauges;
-use crate::relay::limits::is_within_quota;
+use crate::relay::limits::{MIN_WINDOW_BYTES, is_within_quota};
 use crate::relay::link::PerPool;
 use crate::relay::links::PerLink;
 
@@ -174,6 +174,19 @@ impl Pools {
             Some(self.holders[usize::from(account.on_gpu)] - usize::from(held > 0)).filter(|&others| others > 0)?;
         let (free, reserve) = self.free_and_reserved_bytes(account.on_gpu);
         Some(free.saturating_sub(reserve).max(((free + held) / (2 * others)).saturating_sub(held)))
+    }
+
+    /// How much of a pool the next round of a link's pulls may take: most of what the link has left, so that a
+    /// pull that comes later finds some too.
+    ///
+    /// Within one GPU each round costs two switches between the processes, so there a link has the whole pool
+    /// unless it must keep to its quota.
+    pub(crate) fn window_for_round(&mut self, account: Account, keeps_to_quota: bool) -> usize {
+        let (quota, free) = (self.quota(account.on_gpu), self.free_bytes(account.on_gpu));
+        let share = self.span(true).ok().filter(|_| account.on_gpu && !keeps_to_quota).map_or(quota, |pool| pool.len);
+        let room = self.room(account).unwrap_or(free);
+        let left = share.saturating_sub(self.holding(account).lease_bytes).min(room);
+        (left / 4 * 3).max((share / 32).min(room / 2)) / MIN_WINDOW_BYTES * MIN_WINDOW_BYTES
     }
 
     fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {

@@ -186,7 +186,10 @@ impl ParcelReader {
             is_blocking: cx.lane.ops.flags(op).has(Flags::BLOCKING),
             target: match role {
                 _ if needs_whole => ReadTarget::Mapping,
-                Role::Pull => ReadTarget::Blocks(&cx.lane.ops.plan(op).destination),
+                Role::Pull => {
+                    let plan = cx.lane.ops.plan(op);
+                    ReadTarget::Blocks { destination: &plan.destination, knows_source: !plan.source.ids.is_empty() }
+                }
                 _ => ReadTarget::Buffer(Span { len, ..buffer }),
             },
         };
@@ -392,7 +395,8 @@ fn is_touched(cx: &LinkContext<'_>, op: u16) -> bool {
 #[inline(always)]
 fn copy_out(cx: &mut LinkContext<'_>, op: u16, read: &mut ParcelRead, window: ValidSpan) -> Result<(), ErrorKind> {
     // A copy to host memory lasts as long as its call, since that memory may be pageable.
-    let (len, max_piece) = (read.transfer.len, if read.transfer.memory.on_gpu() { usize::MAX } else { PASS_BYTES });
+    let is_one_call = matches!(read.transfer.memory, CallerMemory::Buffer(buffer) if !buffer.on_gpu);
+    let (len, max_piece) = (read.transfer.len, if is_one_call { PASS_BYTES } else { usize::MAX });
     while read.transfer.queued < len && cx.budget_bytes > 0 {
         let descriptor = cx.links[read.link].remote.parcels.descriptor(read.id.slot);
         let end = descriptor.written().map_or(0, |written| written.min(len as u64) as usize);

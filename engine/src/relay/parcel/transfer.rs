@@ -2,7 +2,7 @@
 
 #![expect(unsafe_code, reason = "this is where the relay's bytes are copied")]
 
-use crate::copy::{Direction, StreamClass, choose_method, copy_by_cpu, copy_span};
+use crate::copy::{Direction, StreamClass, choose_method, copy_span};
 use crate::error::ErrorKind;
 use crate::memory::{Span, ValidSpan};
 use crate::relay::context::LinkContext;
@@ -140,18 +140,21 @@ impl Transfer {
             let batch = match (on_gpu, flow) {
                 (false, _) if piece.on_gpu => return Err(ErrorKind::PathUnavailable),
                 // SAFETY: whoever registered the cache vouches for the blocks, and the piece is valid.
-                (false, Flow::IntoWindow) => return Ok(unsafe { copy_by_cpu(source, &mut piece, PASS_BYTES) }),
+                (false, Flow::IntoWindow) => return Ok(unsafe { lane.copy_on_host(source, &mut piece) }),
                 // SAFETY: as above.
-                (false, Flow::OutOfWindow) => return Ok(unsafe { copy_by_cpu(&mut piece, destination, PASS_BYTES) }),
+                (false, Flow::OutOfWindow) => return Ok(unsafe { lane.copy_on_host(&mut piece, destination) }),
                 (true, Flow::IntoWindow) => lane.launcher()?.list(source, &mut piece, usize::MAX, usize::MAX),
                 // SAFETY: the piece is valid.
                 (true, Flow::OutOfWindow) => unsafe { lane.launcher()?.list_from_peer(piece, destination) },
             };
             let Some(batch) = batch else { return Ok(0) };
-            let (bytes, method) =
-                (batch.bytes, choose_method(batch.pieces, batch.bytes, direction == Direction::WithinGpu, None));
+            let (bytes, method) = (
+                batch.bytes,
+                choose_method(batch.pieces, batch.bytes, direction == Direction::WithinGpu, plan.max_sms),
+            );
+            let class = if plan.is_background { StreamClass::Background } else { StreamClass::Urgent };
             // SAFETY: an operation that is copying keeps its blocks, and the batch names only pinned host memory.
-            unsafe { lane.launch(op, (StreamClass::Urgent, direction), batch, method, queued + bytes) }.map(|()| bytes)
+            unsafe { lane.launch(op, (class, direction), batch, method, queued + bytes) }.map(|()| bytes)
         })?;
         self.queued += bytes;
         match (bytes, on_gpu) {

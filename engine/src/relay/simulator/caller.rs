@@ -6,7 +6,8 @@ use super::node::{BLOCKS_PER_OPERATION, CANARY, LAYERS, Node, OPERATIONS, PIECE_
 use crate::kv::{BlockSet, Blocks, Plan};
 use crate::memory::Span;
 use crate::ops::{
-    Action, Command, Delivery, Flags, Notice, Origin, Outcome, Path, Peer, Sender, Sink, Steps, Subject, TicketFacts,
+    Action, Command, Delivery, Flags, LeaseOptions, Notice, Origin, Outcome, Path, Peer, Sender, Sink, Steps, Subject,
+    TicketFacts,
 };
 use crate::relay::wire::parcel_table::parcel_id;
 use crate::sys::NEVER;
@@ -62,6 +63,7 @@ pub(super) enum Call {
         key: u8,
         readers: u32,
         layers_ready: usize,
+        is_once: bool,
     },
     OfferLayers {
         offer: u16,
@@ -70,6 +72,9 @@ pub(super) enum Call {
         peer: Peer,
         key: u8,
         path: Option<Path>,
+        is_background: bool,
+        /// Its time-out is that for the offer, and this one for the copy.
+        copy_timeout_ns: Option<u64>,
     },
     Renew {
         peer: Peer,
@@ -78,7 +83,30 @@ pub(super) enum Call {
     EndLease {
         peer: Peer,
         key: u8,
+        readers: Option<u32>,
     },
+}
+
+impl Call {
+    fn lease_options(self, timeout_ns: u64) -> LeaseOptions {
+        let plain = LeaseOptions::default();
+        match self {
+            Self::Offer { is_once, .. } => LeaseOptions { is_once, ..plain },
+            Self::Pull { copy_timeout_ns, .. } => {
+                LeaseOptions { timeouts_ns: Some(timeout_ns).zip(copy_timeout_ns), ..plain }
+            }
+            Self::EndLease { readers, .. } => LeaseOptions { readers, ..plain },
+            _ => plain,
+        }
+    }
+
+    /// The owner and the key of a pull, a renewal or a release.
+    fn asks(self) -> Option<(Peer, u8)> {
+        let (Self::Pull { peer, key, .. } | Self::Renew { peer, key } | Self::EndLease { peer, key, .. }) = self else {
+            return None;
+        };
+        Some((peer, key))
+    }
 }
 
 /// An operation that has not retired.
@@ -156,7 +184,8 @@ impl Caller {
             Command { action: Action::Release, op, flags, path: None, generation, timeout_ns, address: 0, len: 0 };
         let subject = self.prepare(node, ledger, &mut submitted, &mut command);
         // SAFETY: the core has no operation in progress in this slot.
-        unsafe { node.lane.ops.argument_table.get(op) }.subject = subject;
+        let arguments = unsafe { node.lane.ops.argument_table.get(op) };
+        (arguments.subject, arguments.lease) = (subject, call.lease_options(timeout_ns));
         let message = submitted.number;
         self.ops[usize::from(op)] = Some(submitted);
         node.submit(&command);
@@ -253,11 +282,11 @@ impl Caller {
                 command.timeout_ns = NEVER;
                 Action::Release
             }
-            Call::Offer { key, readers, layers_ready } => {
+            Call::Offer { key, readers, layers_ready, .. } => {
                 submitted.number = ledger.add_offer(self.index, key);
                 (0..layers_ready)
                     .for_each(|layer| Ledger::fill_layer(submitted.number, layer, submitted.buffers[layer]));
-                plan.offer(&node.cache, &[&ids]).expect("the blocks exist");
+                plan.lease.offer(&node.cache, &[&ids]).expect("the blocks exist");
                 Action::Offer { endpoint, readers, layers_ready: layers_ready as u32 }
             }
             Call::OfferLayers { offer: offer_op } => {
@@ -265,10 +294,12 @@ impl Caller {
                 (0..LAYERS).for_each(|layer| Ledger::fill_layer(offer.number, layer, offer.buffers[layer]));
                 Action::OfferLayers { offer: offer_op, generation: offer.generation, layers_ready: LAYERS as u32 }
             }
-            Call::Pull { peer, path, .. } => {
+            Call::Pull { peer, path, is_background, .. } => {
+                plan.is_background = is_background;
                 let (positions, mut seen) = (Vec::from_iter(0..BLOCKS_PER_OPERATION as u32), BlockSet::default());
                 seen.reserve_for(&node.cache);
-                plan.pull(&node.cache, &Blocks::new(&positions, &ids), &mut seen).expect("the blocks exist");
+                plan.bytes =
+                    plan.lease.pull(&node.cache, &Blocks::new(&positions, &ids), &mut seen).expect("the blocks exist");
                 (span.len, command.path) = (plan.bytes, path);
                 Action::Pull(peer)
             }
@@ -334,9 +365,11 @@ impl Caller {
             }
             Call::Release { .. } => ledger.check_bytes(submitted.number, &submitted.lent_bytes),
             Call::Pull { peer, key, .. } => {
+                ledger.direct_pulls += usize::from(outcome.path == Some(Path::Direct));
                 let offer = ledger.check_pull(self.node_of(Some(peer)), key, &submitted.buffers[..LAYERS]);
                 for release in self.ops.iter_mut().flatten().filter(|other| other.generation < submitted.generation) {
-                    if matches!(release.call, Call::EndLease { peer: other, key: same } if (other, same) == (peer, key))
+                    if matches!(release.call, Call::EndLease { readers: None, .. })
+                        && release.call.asks() == Some((peer, key))
                     {
                         release.overtaken_by.extend(offer);
                     }
@@ -350,11 +383,34 @@ impl Caller {
         }
     }
 
+    /// Once all has come to rest: no request that is first under its key still waits for an offer that is whole.
+    pub(super) fn check_none_is_forgotten(&self, callers: &[Self]) {
+        let unfinished = |caller: &Self| {
+            Vec::from_iter(caller.ops.iter().flatten().filter(|it| !it.steps.has(Steps::COMPLETED)).cloned())
+        };
+        let own = unfinished(self);
+        for (request, (peer, key)) in own.iter().filter_map(|it| Some((it, it.call.asks()?))) {
+            let is_first = own
+                .iter()
+                .all(|other| other.call.asks() != Some((peer, key)) || other.generation >= request.generation);
+            let offers = self.node_of(Some(peer)).map(|owner| unfinished(&callers[owner])).unwrap_or_default();
+            let is_offered = offers
+                .iter()
+                .any(|it| matches!(it.call, Call::Offer { key: same, layers_ready: LAYERS, .. } if same == key));
+            assert!(
+                !(is_first && is_offered),
+                "{:?} of node {} waits for an offer that is there",
+                request.call,
+                self.index
+            );
+        }
+    }
+
     /// Checks that no more of the pool is taken than the operations in progress can account for.
     pub(super) fn check_credit(&self, node: &Node, max_links: usize) {
         let most = |(_, submitted): (_, &Submitted)| match submitted.call {
             Call::Send { len, .. } | Call::Put { len } | Call::Reserve { len } => len.max(1).next_multiple_of(256),
-            Call::Offer { .. } => max_links * LAYERS * BLOCKS_PER_OPERATION * PIECE_BYTES,
+            Call::Offer { .. } => max_links * OPERATIONS * LAYERS * BLOCKS_PER_OPERATION * PIECE_BYTES,
             _ => 0,
         };
         let (taken, quarantined) =

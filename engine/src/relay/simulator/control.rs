@@ -1,10 +1,11 @@
 //! What the control threads would do for the nodes: make links, send heartbeats and report deaths.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use super::node::{Node, PEER_TIMEOUT_NS};
 use crate::error::{ErrorKind, Result};
-use crate::memory::SharedMemory;
+use crate::memory::{Export, SharedMemory};
 use crate::relay::link::{Link, RemoteEndpoint};
 use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::relay::transport::Transport;
@@ -13,7 +14,7 @@ use crate::relay::transport::nixl::handshake;
 use crate::relay::transport::nixl::liveness::HEARTBEAT_NS;
 use crate::relay::transport::nixl::to_control::{DialTarget, ToNixlControl};
 use crate::relay::transport::shm::control::{Dial, ToControl};
-use crate::relay::transport::shm::link::ShmLink;
+use crate::relay::transport::shm::link::{RegionState, ShmLink};
 use crate::relay::wire::address::Address;
 use crate::relay::wire::link_segment::{LinkSegment, Rings};
 use crate::relay::wire::metadata::Metadata;
@@ -30,6 +31,19 @@ pub(super) fn address_of(node: usize, over_nixl: bool) -> String {
 fn node_at<'a>(nodes: &'a Nodes, address: &Address) -> Result<(usize, &'a Node)> {
     let index = address.as_str().bytes().last().map_or(0, |digit| usize::from(digit - b'1'));
     Ok((index, nodes[index].as_ref().ok_or(ErrorKind::PeerGone)?))
+}
+
+/// Some mappings fail, as they do where descriptors run out.
+fn map_cache(owner: &Node, id: u64) -> RegionState {
+    match (owner.cache.exports(), random::seed().map(|number| number % 16)) {
+        (_, Ok(0)) => RegionState::Unreadable,
+        (_, Ok(1 | 2)) => RegionState::Shortage(Box::new(ErrorKind::System.into())),
+        ([Export::Host(region)], _) if region.id == id => {
+            let memory = SharedMemory::join_host(region.fd.as_fd(), region.memory.span().len, None);
+            RegionState::Mapped(Arc::new(memory.expect("the cache can be mapped")))
+        }
+        _ => RegionState::Unreadable,
+    }
 }
 
 #[derive(Default)]
@@ -55,6 +69,13 @@ impl ControlThreads {
                     linked.unwrap_or_else(|error| node.core.post(ToEndpoint::DialFailed(dial.purpose, error)));
                 }
                 ToControl::Disconnect { connection } => self.close_connection(connection),
+                ToControl::WantRegion { connection, id } => {
+                    let peer = self.connections[connection as usize - 1].iter().sum::<usize>() - index;
+                    let state = nodes[peer].as_ref().map(|owner| map_cache(owner, id));
+                    state
+                        .into_iter()
+                        .for_each(|state| node.core.post(ToEndpoint::Region { connection, id, state: Some(state) }));
+                }
                 _ => {}
             }
         }

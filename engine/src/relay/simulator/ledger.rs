@@ -50,6 +50,7 @@ pub(super) struct Ledger {
     pub(super) trusts_nobody: bool,
     /// How many messages and pulls have arrived and been checked.
     pub(super) arrivals: usize,
+    pub(super) direct_pulls: usize,
 }
 
 impl Ledger {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use spinlane_ring::fork::Fd;
 
+use super::ledger::with_bytes;
 use super::network::SharedSwitch;
 use crate::copy::StagingPool;
 use crate::error::{ErrorKind, Result};
 use crate::kv::{KvCache, KvLayout, KvRegion};
-use crate::memory::{Device, Locality, Pool, Span};
+use crate::memory::{Buffer, Device, Locality, Pool, Span};
 use crate::ops::counters::Gauges;
 use crate::ops::limits::INTERNAL_OPERATIONS;
 use crate::ops::{Command, Counters, Endpoint};
@@ -58,6 +59,8 @@ pub(super) struct NodeSettings {
     pub(super) has_nixl: bool,
     /// Whether NIXL can reach the caller's memory.
     pub(super) is_registered: bool,
+    /// Whether peers on its host may map its cache.
+    pub(super) is_direct: bool,
     pub(super) features: Features,
     /// Whether passes are partial from two links or gets on, as they are among many.
     pub(super) scans_in_parts: bool,
@@ -79,7 +82,7 @@ pub(super) struct Node {
     pub(super) cache: KvCache,
     /// The cache, and then a buffer for each operation.
     memory: Span,
-    _allocation: Vec<u8>,
+    _allocation: Buffer,
 }
 
 impl Node {
@@ -88,13 +91,17 @@ impl Node {
         let (incarnation, slots) = (random::seed()?, OPERATIONS + INTERNAL_OPERATIONS);
         let profile =
             EndpointProfile { incarnation, slots, pool_bytes, device_pool_bytes: 0, quota_percent, gpu: [0; 16] };
-        let mut allocation = vec![CANARY; LAYERS * LAYER_BYTES + OPERATIONS * settings.max_message_bytes];
-        let memory = Span { address: allocation.as_mut_ptr() as usize, len: allocation.len(), on_gpu: false };
+        let len = LAYERS * LAYER_BYTES + OPERATIONS * settings.max_message_bytes;
+        let allocation =
+            if settings.is_direct { Buffer::shareable(Device::Cpu, len) } else { Buffer::zeroed(Device::Cpu, len) }?;
+        let memory = allocation.span()?;
+        with_bytes(memory, |bytes| bytes.fill(CANARY));
         let region = |layer| {
             let base = (memory.address + layer * LAYER_BYTES) as *mut u8;
             KvRegion::new(base, PIECE_BYTES, PIECE_BYTES, LAYER_BYTES / PIECE_BYTES).layer(layer as u32)
         };
-        let cache = KvCache::register(&KvLayout::new(Device::Cpu, (0..LAYERS).map(region))?, None)?;
+        let cache =
+            KvCache::register(&KvLayout::new(Device::Cpu, (0..LAYERS).map(region))?.direct(settings.is_direct), None)?;
 
         let mut lane = Resources::new(slots, None, Counters::new(Device::Cpu, None)?, CpuMask::current())?;
         let (waker, endpoint) = (Arc::new(Waker::new()?), Endpoint::new(0));

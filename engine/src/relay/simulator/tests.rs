@@ -11,8 +11,8 @@ use crate::threads::Reaper;
 const STEPS: usize = 600;
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
-/// Returns a digest of the run, and how many arrivals were checked.
-fn run(seed: u64, features: Features) -> (u64, usize) {
+/// Returns a digest of the run, and how many arrivals and direct pulls were checked.
+fn run(seed: u64, features: Features) -> (u64, [usize; 2]) {
     let mut world = World::new(seed, features);
     world.is_traced = std::env::var_os("SPINLANE_TRACE").is_some();
     world.connect_all();
@@ -20,11 +20,11 @@ fn run(seed: u64, features: Features) -> (u64, usize) {
     world.finish();
     // A reader of the first release may die between its return and the confirmation.
     world.ledger.check_nothing_is_lost(if features == Features::OURS { 0 } else { world.dead_nodes() });
-    (world.digest.finish(), world.ledger.arrivals)
+    (world.digest.finish(), [world.ledger.arrivals, world.ledger.direct_pulls])
 }
 
 /// What the seed's run panics with, if it does.
-fn broken_promise(seed: u64, features: Features) -> Result<usize, String> {
+fn broken_promise(seed: u64, features: Features) -> Result<[usize; 2], String> {
     catch_unwind(|| run(seed, features).1).map_err(|panic| match panic.downcast::<String>() {
         Ok(text) => *text,
         Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or_default().into(),
@@ -39,11 +39,12 @@ fn every_seed_keeps_the_promises() {
         std::env::var("SPINLANE_SEEDS").map_or(USUAL_SEEDS, |text| parse(text).expect("SPINLANE_SEEDS is FIRST..END"));
     // It keeps the reaper's thread from being started again for each seed.
     let _reaper = Reaper::get(&CpuMask::current()).unwrap();
-    let (next, arrivals) = (AtomicU64::new(seeds.start), AtomicUsize::new(0));
+    let (next, totals) = (AtomicU64::new(seeds.start), [0, 0].map(AtomicUsize::new));
+    let count =
+        |counts: [usize; 2]| totals.iter().zip(counts).for_each(|(total, count)| _ = total.fetch_add(count, Relaxed));
     let work = || {
         let mine = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| seeds.contains(seed));
-        let outcomes = mine
-            .map(|seed| (seed, broken_promise(seed, Features::OURS).map(|count| arrivals.fetch_add(count, Relaxed))));
+        let outcomes = mine.map(|seed| (seed, broken_promise(seed, Features::OURS).map(count)));
         Vec::from_iter(outcomes.filter_map(|(seed, outcome)| Some(format!("seed {seed}: {}", outcome.err()?))).take(5))
     };
     let broken: Vec<_> = std::thread::scope(|scope| {
@@ -52,9 +53,12 @@ fn every_seed_keeps_the_promises() {
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
     assert!(broken.is_empty(), "{}", broken.join("\n"));
-    let (count, arrivals) = (seeds.count(), arrivals.into_inner());
-    println!("{count} seeds, with {arrivals} arrivals checked");
-    assert!(count < 100 || arrivals > 3 * count, "the runs move too little to prove anything");
+    let (count, [arrivals, direct_pulls]) = (seeds.count(), totals.map(AtomicUsize::into_inner));
+    println!("{count} seeds, with {arrivals} arrivals checked, {direct_pulls} of them direct pulls");
+    assert!(
+        count < 100 || (arrivals > 3 * count && direct_pulls > count / 10),
+        "the runs move too little to prove anything"
+    );
 }
 
 #[test]

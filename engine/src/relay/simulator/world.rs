@@ -47,6 +47,7 @@ impl World {
         switch.lock().reports_resets = choices.one_in(2);
         let (count, distant_pairs, is_large) =
             (2 + choices.below(2), choices.pick(&[0, !0, !0, 0b0110]), choices.one_in(32));
+        let features = if choices.one_in(4) { Features(features.0 & !Features::LEASE_STREAM.0) } else { features };
         let mut make_node = |_| {
             let settings = NodeSettings {
                 pool_bytes: if is_large { 512 << 10 } else { choices.pick(&[8 << 10, 16 << 10, 64 << 10]) },
@@ -54,6 +55,7 @@ impl World {
                 max_message_bytes: if is_large { 600 << 10 } else { 20 << 10 },
                 has_nixl: distant_pairs != 0,
                 is_registered: choices.one_in(2),
+                is_direct: choices.one_in(2),
                 features,
                 scans_in_parts: choices.one_in(3),
             };
@@ -70,7 +72,7 @@ impl World {
             tickets: Vec::new(),
             distant_pairs,
             fault_rarity: choices.pick(&[8, 30, 30, 200]),
-            forms: 1 + choices.below(7),
+            forms: choices.pick(&[1, 2, 3, 4, 4, 4, 5, 6, 7]),
             choices,
             digest: DefaultHasher::new(),
             is_traced: false,
@@ -211,13 +213,22 @@ impl World {
             (0, 14) => Call::Reserve { len: len.clamp(1, settings.pool_bytes / 2) },
             (1, 1..=6) => Call::Put { len: len.min(settings.pool_bytes) },
             (1, 7..=14) => ticket.map(|(ticket, over_nixl)| Call::Get { ticket, sink, over_nixl })?,
-            (2, 0..=3) => {
-                Call::Offer { key, readers: choices.pick(&[1, 1, 2]), layers_ready: choices.below(LAYERS + 1) }
-            }
+            (2, 0..=3) => Call::Offer {
+                key,
+                readers: choices.pick(&[1, 1, 2]),
+                layers_ready: choices.below(LAYERS + 1),
+                is_once: choices.one_in(24),
+            },
             (2, 4..=5) => Call::OfferLayers { offer: offer? },
-            (2, 6..=11) => Call::Pull { peer: peer?, key, path: choices.one_in(3).then_some(Path::Nixl) },
+            (2, 6..=11) => Call::Pull {
+                peer: peer?,
+                key,
+                path: choices.one_in(3).then(|| choices.pick(&[Path::Nixl, Path::Nixl, Path::Direct, Path::HostSlot])),
+                is_background: choices.one_in(5),
+                copy_timeout_ns: choices.one_in(4).then(|| choices.pick(&[NEVER, 100_000, 200_000_000])),
+            },
             (2, 12) => Call::Renew { peer: peer?, key },
-            (2, _) => Call::EndLease { peer: peer?, key },
+            (2, _) => Call::EndLease { peer: peer?, key, readers: choices.one_in(4).then(|| choices.pick(&[1, 2, 3])) },
             _ => return None,
         })
     }
@@ -318,6 +329,11 @@ impl World {
     /// operation can be cancelled, and that all credit comes back.
     pub(super) fn finish(&mut self) {
         let is_send = |call| matches!(call, Call::Send { .. } | Call::Publish { .. });
+        // Other forms could keep the pool from a pull.
+        if self.forms == 0b100 && !self.ledger.trusts_nobody {
+            self.outwait_peer_timeout();
+            self.callers.iter().for_each(|caller| caller.check_none_is_forgotten(&self.callers));
+        }
         self.give_up(|call| !is_send(call));
         self.outwait_peer_timeout();
         for round in 0..4 * OPERATIONS {

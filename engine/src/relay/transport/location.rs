@@ -18,7 +18,11 @@ pub(crate) enum ReadTarget<'a> {
     /// The reader needs the bytes in its own address space: it borrows them, or queues its whole copy at once.
     Mapping,
     Buffer(Span),
-    Blocks(&'a BlockCursor),
+    /// With `knows_source`, the owner has said where in its cache each byte lies.
+    Blocks {
+        destination: &'a BlockCursor,
+        knows_source: bool,
+    },
 }
 
 /// The memory through which a parcel passes. A parcel that is longer streams through it in a circle.
@@ -34,7 +38,7 @@ pub(crate) struct RemoteWindow {
     pub(crate) span: Span,
     /// NIXL writes the destination itself, rather than a staging buffer.
     pub(crate) is_direct: bool,
-    /// The bytes are the blocks that the owner last described, and the span gives only their size.
+    /// The bytes are the blocks that the owner has described, and the span gives only their size.
     pub(crate) is_pages: bool,
 }
 

@@ -95,3 +95,54 @@ macro_rules! tuple_field {
 tuple_field!(A 0, B 1);
 tuple_field!(A 0, B 1, C 2);
 tuple_field!(A 0, B 1, C 2, D 3);
+
+/// Defines a struct whose fields follow each other.
+macro_rules! fields {
+    ($(#[$doc:meta])* pub(crate) struct $name:ident $(<$life:lifetime>)? { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) struct $name $(<$life>)? {
+            $($(#[$field_doc])* pub(crate) $field: $type,)*
+        }
+
+        impl<'a> Field<'a> for $name $(<$life>)? {
+            fn put(&self, out: &mut Vec<u8>) {
+                $(self.$field.put(out);)*
+            }
+
+            fn take(reader: &mut Decoder<'a>) -> Option<Self> {
+                Some(Self { $($field: reader.take()?),* })
+            }
+        }
+    };
+}
+pub(super) use fields;
+
+/// Defines an enum whose values are a byte for the kind, and then its fields.
+macro_rules! tagged_enum {
+    ($enum:ident: $($(#[$doc:meta])* $kind:literal $name:ident { $($field:ident: $type:ty),* })*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum $enum<'a> {
+            $($(#[$doc])* $name { $($field: $type),* },)*
+        }
+
+        impl<'a> $enum<'a> {
+            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+                match self {
+                    $(Self::$name { $($field),* } => {
+                        out.push($kind);
+                        $($field.put(out);)*
+                    })*
+                }
+            }
+
+            pub(crate) fn decode(reader: &mut Decoder<'a>) -> Option<Self> {
+                match reader.take::<u8>()? {
+                    $($kind => Some(Self::$name { $($field: reader.take()?),* }),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+pub(super) use tagged_enum;

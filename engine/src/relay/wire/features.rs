@@ -19,10 +19,13 @@ impl Features {
     /// Over NIXL: this side's network carries GPU memory at full speed. That depends on the host, so
     /// an endpoint adds this bit to its own metadata. Without it on both sides, a link stages by default.
     pub(crate) const GPU_DIRECT: Self = Self(4);
+    /// Leases use a stream of messages in place of the mailbox, and on one host a cache can be exported.
+    pub(crate) const LEASE_STREAM: Self = Self(8);
     /// Over NIXL: this side confirms a peer's new edition of its ranges, and reads ranges of any edition.
-    pub(crate) const EDITIONS: Self = Self(1 << 4);
+    pub(crate) const EDITIONS: Self = Self(16);
     /// What every endpoint of this release has.
-    pub(crate) const OURS: Self = Self(Self::EDITIONS.0 | Self::VERIFIED_READS.0 | Self::BURST_FLAG.0);
+    pub(crate) const OURS: Self =
+        Self(Self::VERIFIED_READS.0 | Self::BURST_FLAG.0 | Self::LEASE_STREAM.0 | Self::EDITIONS.0);
 
     #[inline(always)]
     pub(crate) fn has(self, feature: Self) -> bool {

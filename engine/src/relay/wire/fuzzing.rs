@@ -11,16 +11,17 @@ use super::address::Address;
 use super::codec::{Decoder, Field};
 use super::features::Features;
 use super::frame::{FRAME_BYTES, Frame, FrameContent};
-use super::lease_message::Question;
+use super::lease_message::{Asking, LeaseMessage, Round, RoundRequest, put_stretches};
+use super::mailbox_message::Question;
 use super::metadata::{MAX_METADATA_BYTES, Metadata, Secret};
-use super::packet::{EndpointProfile, Packet};
+use super::packet::{EndpointProfile, ExportPart, Packet};
 use super::ranges::RegisteredRanges;
 use super::record::Record;
 use super::rendezvous;
 use super::ticket::Ticket;
 use crate::error::ErrorKind;
 use crate::fuzzing::Target;
-use crate::kv::BlockCursor;
+use crate::kv::{BlockCursor, KvRegion, PeerRegions, PullTerms, put_shapes};
 use crate::memory::{DType, Span, TensorInfo, ValidSpan};
 use crate::ops::limits::MAX_INLINE_BYTES;
 
@@ -43,6 +44,7 @@ pub(crate) const TARGETS: &[Target] = &[
     Target { name: "packet", samples: packets, parse: parse_packet },
     Target { name: "frame", samples: frames, parse: parse_frame },
     Target { name: "question", samples: questions, parse: parse_question },
+    Target { name: "lease", samples: lease_messages, parse: parse_lease_message },
     Target { name: "metadata", samples: metadata_samples, parse: parse_metadata },
     Target { name: "records", samples: records, parse: parse_records },
     Target { name: "rendezvous", samples: rendezvous_samples, parse: parse_rendezvous },
@@ -73,6 +75,7 @@ fn parse_ticket(bytes: &[u8]) -> bool {
 }
 
 fn packets() -> Vec<Vec<u8>> {
+    let part = ExportPart { id: 4, total_len: 8192, len: 4096, is_last: false, gpu: [9; 16], ipc_handle: None };
     let packets = [
         Packet::Hello { profile: PROFILE, claimant: 3 },
         Packet::Ready { reads_device_pool: true, features: Features::default() },
@@ -81,6 +84,8 @@ fn packets() -> Vec<Vec<u8>> {
         Packet::WantRegion { id: 4 },
         Packet::Region { id: 4, len: 4096, gpu: Some([9; 16]) },
         Packet::ForgetRegion { id: 4 },
+        Packet::ExportPart(part),
+        Packet::ExportPart(ExportPart { len: 8192, is_last: true, ipc_handle: Some([8; 64]), ..part }),
     ];
     packets.map(|packet| packet.encode().to_vec()).into()
 }
@@ -130,7 +135,7 @@ fn parse_frame(bytes: &[u8]) -> bool {
 
 fn questions() -> Vec<Vec<u8>> {
     let mut question = Question::new(1, b"request");
-    question.set_positions(&[0, 1, 2, 9]);
+    question.set_stretches([[0u32, 3], [9, 1]].as_bytes());
     vec![question.used_bytes().to_vec()]
 }
 
@@ -138,9 +143,69 @@ fn parse_question(bytes: &[u8]) -> bool {
     let mut question = Question::new_zeroed();
     question.as_mut_bytes().iter_mut().zip(bytes).for_each(|(place, byte)| *place = *byte);
     question.terms();
-    let Some((_, mut positions)) = question.key().zip(question.positions()) else { return false };
-    assert!(positions.all(|stretch| stretch.start <= stretch.end));
-    true
+    question.key().zip(question.stretches()).is_some()
+}
+
+fn lease_messages() -> Vec<Vec<u8>> {
+    let (asking, mut regions, mut stretches) =
+        (Asking { tag: 1, key: b"request", key_token: 2, generation: 3 }, Vec::new(), Vec::new());
+    put_shapes(&[KvRegion::new(std::ptr::null_mut(), 512, 256, 8).layer(4)], &mut regions);
+    put_stretches(&[0, 1, 2, 9], 2, &mut stretches);
+    let terms = PullTerms { fingerprint: 5, group: 6, layers: 4..7, rows: None, blocks_needed: 10 };
+    let request = RoundRequest {
+        round_layers: (4, 5),
+        path: 14,
+        wishes: 9,
+        max_sms: 8,
+        regions: &regions,
+        stretches: &stretches,
+        ..RoundRequest::on(&terms)
+    };
+    let round =
+        Round { is_direct: true, positions: 1, offered_blocks: 10, cache_blocks: 20, ..Round::in_parcel(PARCEL, 3, 5) };
+    let messages = [
+        LeaseMessage::Pull { asking, request },
+        LeaseMessage::Renew { asking, duration_ns: 4 },
+        LeaseMessage::Release { asking, readers: 4 },
+        LeaseMessage::Pulled { offer: PARCEL, bytes: 4 },
+        LeaseMessage::Done { tag: 1 },
+        LeaseMessage::NotYet { tag: 1, generation: 3 },
+        LeaseMessage::Failed { tag: 1, reason: 26, cause: b"cause" },
+        LeaseMessage::Granted {
+            tag: 1,
+            round,
+            regions: &regions,
+            places: [1u64, 4096, 512].as_bytes(),
+            ids: &[7, 0, 0, 0],
+        },
+        LeaseMessage::Busy { tag: 1 },
+        LeaseMessage::Resume {},
+        LeaseMessage::Changed { key_token: 2 },
+        LeaseMessage::AllChanged {},
+    ];
+    let encode = |message: LeaseMessage<'_>| {
+        let mut bytes = Vec::new();
+        message.encode(&mut bytes);
+        bytes
+    };
+    messages.map(encode).into()
+}
+
+fn parse_lease_message(bytes: &[u8]) -> bool {
+    let mut peer = PeerRegions::default();
+    match LeaseMessage::parse(bytes) {
+        Some(LeaseMessage::Pull { request, .. }) => {
+            assert!(request.positions().count() <= 4096);
+            peer.read_shapes(request.regions).is_some()
+        }
+        Some(LeaseMessage::Granted { round, regions, places, .. }) => {
+            let locate = |place: crate::kv::RegionPlace, _| Some(place.offset as usize);
+            peer.read_shapes(regions)
+                .and_then(|()| peer.read_places(places, round.cache_blocks as usize, locate))
+                .is_some()
+        }
+        message => message.is_some(),
+    }
 }
 
 fn metadata_samples() -> Vec<Vec<u8>> {
@@ -188,13 +253,14 @@ fn records() -> Vec<Vec<u8>> {
         Record::Changed { counter: 1, count: 2 },
         Record::Pages { rows: 1, pitch: 256, strips: &strips, ids: &[7, 0, 0, 0] },
     ];
-    let (mut first_release, mut verify) = (Vec::new(), Vec::new());
+    let (mut first_release, mut verify, mut lease) = (Vec::new(), Vec::new(), Vec::new());
     records.iter().for_each(|record| record.encode(&mut first_release));
     Record::Verify { id, op: 3 }.encode(&mut verify);
+    Record::Lease { bytes: &[1, 0, 0, 0, 21, 0, 0, 0] }.encode(&mut lease);
     let mut editions = Vec::new();
     Record::NewEdition { secret: [3; 16], edition: 2 }.encode(&mut editions);
     Record::EditionInUse { secret: [3; 16], edition: 2 }.encode(&mut editions);
-    vec![first_release, verify, editions]
+    vec![first_release, verify, lease, editions]
 }
 
 fn parse_records(bytes: &[u8]) -> bool {

@@ -1,4 +1,4 @@
-//! What one side of a link writes about leases.
+//! What one side of a link writes about leases, if the link lacks the feature `LEASE_STREAM`.
 //!
 //! ```text
 //! 0          4224     4352      4480             5504
@@ -15,7 +15,7 @@ use spinlane_ring::parcel::ParcelId;
 use spinlane_ring::sync::Padded;
 use zerocopy::IntoBytes;
 
-use super::lease_message::{Answer, Question, reply};
+use super::mailbox_message::{Answer, Question, reply};
 use crate::memory::{AtomicLayout, load_bytes, store_bytes};
 
 #[repr(C, align(128))]
@@ -55,6 +55,18 @@ impl<const WORDS: usize> MessageSlot<WORDS> {
         let len = self.read(words.as_mut_bytes());
         work(&words.as_bytes()[..len]);
     }
+}
+
+/// What one side keeps privately of the two mailboxes.
+#[derive(Default)]
+pub(crate) struct MailboxState {
+    /// The stamps of our last question, and of the last one whose answer has been read.
+    pub(crate) asked_stamp: u64,
+    pub(crate) answered_stamp: u64,
+    pub(crate) changes_seen: u64,
+    /// The stamp of the peer's last question that was taken, and the change counter of its key.
+    pub(crate) taken_stamp: u64,
+    pub(crate) taken_counter: u8,
 }
 
 #[repr(C)]

@@ -1,150 +1,193 @@
-//! A reader's question and the owner's answer. Integers are little-endian.
-
-use std::ops::Range;
+//! What a reader and an owner say about leases, on a link that has the feature `LEASE_STREAM`. Integers are
+//! little-endian, and bytes follow their 32-bit length.
+//!
+//! A question has a tag, which its one answer repeats. Answers may come in any order.
 
 use spinlane_ring::parcel::ParcelId;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::error::ErrorKind;
+use super::codec::{Decoder, Field, fields, tagged_enum};
 use crate::kv::{PullTerms, Rows};
-use crate::ops::limits::MAX_KEY_BYTES;
 
+/// How many pulls of one link may be asked about, or be read from parcels, at once.
+pub(crate) const PULL_TURNS: usize = 16;
+/// How many questions there may be in all. Renewals and releases have the rest to themselves.
+pub(crate) const TURNS: usize = 80;
 /// What one round of a pull covers at most.
 pub(crate) const MAX_ROUND_BLOCKS: usize = 4096;
-const MAX_STRETCHES: usize = 474;
 
-pub(crate) mod verb {
-    pub(crate) const PULL: u32 = 1;
-    pub(crate) const RENEW: u32 = 2;
-    pub(crate) const RELEASE: u32 = 3;
+fields! {
+    /// What every question starts with.
+    pub(crate) struct Asking<'a> {
+        tag: u8,
+        key: &'a [u8],
+        /// The reader's name for the key, by which it hears of a change.
+        key_token: u64,
+        /// The offer that an earlier answer came from, or 0.
+        generation: u64,
+    }
 }
 
-/// Only the stretches that are in use are sent.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Question {
-    pub(crate) verb: u32,
-    key_len: u32,
-    key: [u8; MAX_KEY_BYTES],
-    /// The offer that an earlier answer came from, or 0.
-    pub(crate) generation: u64,
-    /// Of a renewal.
-    pub(crate) duration_ns: u64,
-    /// The path that the reader insists on, or 0.
-    pub(crate) path: u32,
-    pub(crate) reader_is_on_gpu: u32,
-    /// The layers of this round, of which the owner sends those that are ready.
-    pub(crate) round_layers: [u32; 2],
-    fingerprint: u64,
-    shape_hash: u64,
-    blocks_needed: u64,
-    /// Their count (0 for whole pieces), length, offset and pitch.
-    rows: [u64; 4],
-    layers: [u32; 2],
-    group: u32,
-    stretch_count: u32,
-    /// The first position in the offer, and how many follow each other from there.
-    stretches: [[u32; 2]; MAX_STRETCHES],
+fields! {
+    /// What a pull asks for in one round.
+    pub(crate) struct RoundRequest<'a> {
+        fingerprint: u64,
+        group: u32,
+        layers: (u32, u32),
+        /// Of the owner's pieces: their count (0 for whole pieces), length, offset and pitch.
+        rows: (usize, usize, usize, usize),
+        blocks_needed: usize,
+        /// The layers of this round, of which the owner sends those that are ready.
+        round_layers: (u32, u32),
+        /// The path that the reader insists on, or 0.
+        path: u8,
+        /// Bits of [`wish`].
+        wishes: u8,
+        /// Or 0 for no limit.
+        max_sms: u32,
+        /// The shapes of the reader's regions in `layers`.
+        regions: &'a [u8],
+        /// Pairs of 32-bit numbers: a position in the offer, and how many follow each other from there.
+        stretches: &'a [u8],
+    }
 }
 
-const _: () = assert!(size_of::<Question>() == 4096 && cfg!(target_endian = "little"));
+pub(crate) mod wish {
+    /// The reader's cache is on a GPU.
+    pub(crate) const ON_GPU: u8 = 1;
+    pub(crate) const BACKGROUND: u8 = 2;
+    /// It can copy straight out of a cache in the host, or on a GPU.
+    pub(crate) const DIRECT_FROM_HOST: u8 = 4;
+    pub(crate) const DIRECT_FROM_GPU: u8 = 8;
+    /// It has lost a round by being slow, and wants no more of a pool than its quota.
+    pub(crate) const WITHIN_QUOTA: u8 = 16;
+}
 
-impl Question {
-    pub(crate) fn new(verb: u32, key: &[u8]) -> Self {
-        let mut question = Self { verb, key_len: key.len() as u32, ..Self::new_zeroed() };
-        question.key[..key.len()].copy_from_slice(key);
-        question
+fields! {
+    /// The part of a pull that an answer grants.
+    pub(crate) struct Round {
+        /// The offer's.
+        generation: u64,
+        /// The parcel that has the bytes. For a direct round, the descriptor that is open for as long as the offer is.
+        parcel: ParcelId,
+        is_direct: bool,
+        /// Whether the owner's cache is on a GPU.
+        on_gpu: bool,
+        layers_end: u32,
+        /// How many of the positions it covers, from the first.
+        positions: u32,
+        /// How many blocks the offer has in the group, and the owner's cache.
+        offered_blocks: u32,
+        cache_blocks: u32,
+    }
+}
+
+tagged_enum! {
+    LeaseMessage:
+    1 Pull { asking: Asking<'a>, request: RoundRequest<'a> }
+    2 Renew { asking: Asking<'a>, duration_ns: u64 }
+    /// `readers` is how many releases the offer gets in all, or 0 if the reader does not say.
+    3 Release { asking: Asking<'a>, readers: u32 }
+    /// A direct round has been copied. It has no answer.
+    4 Pulled { offer: ParcelId, bytes: u64 }
+
+    16 Done { tag: u8 }
+    /// The offer, whose generation is 0 if there is none, lacks the layers. `Changed` will say when to ask again.
+    17 NotYet { tag: u8, generation: u64 }
+    18 Failed { tag: u8, reason: u8, cause: &'a [u8] }
+    /// `regions` has the shapes of the owner's in the round's layers. If the reader is to fetch the pieces itself,
+    /// `places` says where those lie, and `ids` has the 32-bit number of each unit of the round.
+    19 Granted { tag: u8, round: Round, regions: &'a [u8], places: &'a [u8], ids: &'a [u8] }
+    /// The owner can gather no more rounds for now. `Resume` will say when it can.
+    20 Busy { tag: u8 }
+    21 Resume {}
+    22 Changed { key_token: u64 }
+    /// The owner has forgotten which keys the reader waits for.
+    23 AllChanged {}
+}
+
+impl LeaseMessage<'_> {
+    pub(crate) fn is_for_owner(&self) -> bool {
+        matches!(self, Self::Pull { .. } | Self::Renew { .. } | Self::Release { .. } | Self::Pulled { .. })
     }
 
-    pub(crate) fn key(&self) -> Option<&[u8]> {
-        self.key.get(..self.key_len as usize)
+    /// The tag of the question that it answers, if it is an answer.
+    pub(crate) fn answered_tag(&self) -> Option<u8> {
+        match *self {
+            Self::Done { tag }
+            | Self::NotYet { tag, .. }
+            | Self::Failed { tag, .. }
+            | Self::Granted { tag, .. }
+            | Self::Busy { tag } => Some(tag),
+            _ => None,
+        }
     }
 
-    pub(crate) fn set_terms(&mut self, terms: &PullTerms) {
-        (self.fingerprint, self.shape_hash, self.group) = (terms.fingerprint, terms.shape_hash, terms.group);
-        (self.layers, self.blocks_needed) = ([terms.layers.start, terms.layers.end], terms.blocks_needed as u64);
-        let rows = terms.rows.unwrap_or_default();
-        self.rows = [rows.count, rows.row_bytes, rows.offset, rows.pitch].map(|number| number as u64);
+    /// None unless the bytes are exactly one message.
+    pub(crate) fn parse(bytes: &[u8]) -> Option<LeaseMessage<'_>> {
+        let mut decoder = Decoder(bytes);
+        LeaseMessage::decode(&mut decoder).filter(|_| decoder.0.is_empty())
+    }
+}
+
+impl Round {
+    /// One that says nothing of its blocks.
+    pub(crate) fn in_parcel(parcel: ParcelId, generation: u64, layers_end: u32) -> Self {
+        Self {
+            generation,
+            parcel,
+            is_direct: false,
+            on_gpu: false,
+            layers_end,
+            positions: 0,
+            offered_blocks: 0,
+            cache_blocks: 0,
+        }
+    }
+}
+
+impl RoundRequest<'_> {
+    /// One for no layers and no blocks.
+    pub(crate) fn on(terms: &PullTerms) -> Self {
+        let Rows { count, row_bytes, offset, pitch } = terms.rows.unwrap_or_default();
+        Self {
+            fingerprint: terms.fingerprint,
+            group: terms.group,
+            layers: (terms.layers.start, terms.layers.end),
+            rows: (count, row_bytes, offset, pitch),
+            blocks_needed: terms.blocks_needed,
+            round_layers: (0, 0),
+            path: 0,
+            wishes: 0,
+            max_sms: 0,
+            regions: &[],
+            stretches: &[],
+        }
     }
 
     pub(crate) fn terms(&self) -> PullTerms {
-        let [count, row_bytes, offset, pitch] = self.rows.map(|number| number as usize);
+        let (count, row_bytes, offset, pitch) = self.rows;
         PullTerms {
             fingerprint: self.fingerprint,
-            shape_hash: self.shape_hash,
             group: self.group,
-            layers: self.layers[0]..self.layers[1],
+            layers: self.layers.0..self.layers.1,
             rows: (count > 0).then_some(Rows { count, row_bytes, offset, pitch }),
-            blocks_needed: self.blocks_needed as usize,
+            blocks_needed: self.blocks_needed,
         }
     }
 
-    /// Asks for the first of these positions, as many as fit, and returns how many that is.
-    pub(crate) fn set_positions(&mut self, positions: &[u32]) -> usize {
-        let positions = &positions[..positions.len().min(MAX_ROUND_BLOCKS)];
-        let stretches = positions.chunk_by(|last, next| last.checked_add(1) == Some(*next));
-        let mut taken = 0;
-        for (entry, stretch) in self.stretches.iter_mut().zip(stretches) {
-            *entry = [stretch[0], stretch.len() as u32];
-            self.stretch_count += 1;
-            taken += stretch.len();
-        }
-        taken
-    }
-
-    /// None if there are too many.
-    pub(crate) fn positions(&self) -> Option<impl Iterator<Item = Range<usize>>> {
-        let stretches = self.stretches.get(..self.stretch_count as usize)?.iter();
-        let ranges = stretches.map(|&[first, count]| first as usize..first as usize + count as usize);
-        (ranges.clone().map(|range| range.len()).sum::<usize>() <= MAX_ROUND_BLOCKS).then_some(ranges)
-    }
-
-    pub(crate) fn used_bytes(&self) -> &[u8] {
-        &self.as_bytes()[..std::mem::offset_of!(Self, stretches) + 8 * self.stretch_count as usize]
+    /// As many as a round can cover.
+    pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
+        let mut stretches = Decoder(self.stretches);
+        let stretches = std::iter::from_fn(move || stretches.take::<(u32, u32)>());
+        stretches.flat_map(|(first, count)| first as usize..first as usize + count as usize).take(MAX_ROUND_BLOCKS)
     }
 }
 
-pub(crate) mod reply {
-    pub(crate) const DONE: u32 = 1;
-    pub(crate) const PARCEL: u32 = 2;
-    pub(crate) const NOT_YET: u32 = 3;
-    pub(crate) const FAILED: u32 = 4;
-}
-
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Answer {
-    pub(crate) reply: u32,
-    /// With `FAILED`.
-    pub(crate) error: u32,
-    /// The offer's, or 0 if there is none.
-    pub(crate) generation: u64,
-    /// The layers below this are ready. With `PARCEL`, the round ends there.
-    pub(crate) layers_end: u32,
-    /// With `NOT_YET`: ask again once this counter no longer has `count`.
-    pub(crate) counter: u32,
-    pub(crate) count: u32,
-    pub(crate) slot: u32,
-    pub(crate) parcel_generation: u64,
-    pub(crate) nonce: u64,
-}
-
-impl Answer {
-    pub(crate) fn of(reply: u32) -> Self {
-        Self { reply, ..Self::default() }
-    }
-
-    pub(crate) fn failed(reason: ErrorKind) -> Self {
-        Self { error: reason.code() as u32, ..Self::of(reply::FAILED) }
-    }
-
-    pub(crate) fn with_parcel(self, id: ParcelId) -> Self {
-        Self { slot: id.slot.into(), parcel_generation: id.generation, nonce: id.nonce, ..self }
-    }
-
-    pub(crate) fn parcel(&self) -> ParcelId {
-        ParcelId { slot: self.slot as u16, generation: self.parcel_generation, nonce: self.nonce }
-    }
+/// Appends the stretches of as many positions as a round can cover, and returns how many that is.
+pub(crate) fn put_stretches(positions: &[u32], max_stretches: usize, out: &mut Vec<u8>) -> usize {
+    let stretches =
+        positions[..positions.len().min(MAX_ROUND_BLOCKS)].chunk_by(|last, next| last.checked_add(1) == Some(*next));
+    stretches.take(max_stretches).inspect(|stretch| (stretch[0], stretch.len() as u32).put(out)).map(<[u32]>::len).sum()
 }
 
 #[cfg(test)]
@@ -157,22 +200,12 @@ mod tests {
         let positions: Vec<u32> = (5..6000).chain(scattered).chain([u32::MAX, 0]).collect();
         let mut received = Vec::new();
         while received.len() < positions.len() {
-            let mut question = Question::new(verb::PULL, b"key");
-            let taken = question.set_positions(&positions[received.len()..]);
-            let mut copy = Question::new_zeroed();
-            copy.as_mut_bytes()[..question.used_bytes().len()].copy_from_slice(question.used_bytes());
-            assert_eq!(copy.positions().unwrap().flatten().count(), taken);
-            received.extend(copy.positions().unwrap().flatten().map(|position| position as u32));
+            let mut stretches = Vec::new();
+            let taken = put_stretches(&positions[received.len()..], 474, &mut stretches);
+            let request = RoundRequest { stretches: &stretches, ..RoundRequest::on(&PullTerms::default()) };
+            assert_eq!(request.positions().count(), taken);
+            received.extend(request.positions().map(|position| position as u32));
         }
         assert_eq!(received, positions);
-    }
-
-    #[test]
-    fn a_question_over_the_limits_has_no_positions_or_key() {
-        let mut question = Question::new(verb::PULL, b"key");
-        (question.stretch_count, question.stretches[0]) = (1, [0, MAX_ROUND_BLOCKS as u32 + 1]);
-        assert!(question.positions().is_none());
-        (question.stretch_count, question.key_len) = (u32::MAX, MAX_KEY_BYTES as u32 + 1);
-        assert!(question.positions().is_none() && question.key().is_none());
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! ```text
 //! 0                 128                256        384        392        400     512              66048    71552
-//! | frames consumed | returns consumed | doorbell | detached | in burst | needs | 256 frames out | leases | returns out ...
+//! | frames consumed | returns consumed | doorbell | detached | in burst | needs | 256 frames out | leases | returns out ... | lease ring |
 //! ```
+//!
+//! The first release has no lease ring, and ignores ours.
 //!
 //! A link over NIXL has both segments in private memory, and notifications keep the peer's up to date.
 
@@ -19,8 +21,10 @@ use spinlane_ring::segment::Access;
 use spinlane_ring::spsc::{Consumer, Producer};
 use spinlane_ring::sync::{AtomicU64, Padded};
 
+use super::features::Features;
 use super::frame::Frame;
 use super::lease_mailbox::LeaseMailbox;
+use super::lease_stream::LeaseRing;
 use crate::error::Result;
 use crate::memory::{AtomicLayout, AtomicMemory, create_segment, join_segment};
 use crate::relay::limits::{FRAMES, STRIDES};
@@ -82,14 +86,15 @@ impl LinkSegment {
 
     pub(crate) fn create(peers_slots: usize) -> Result<(Self, Fd)> {
         let (return_slots, len) = Self::size_for(peers_slots);
-        let (segment, fd) = create_segment("spinlane-link", len, Access::Read)?;
+        let (segment, fd) = create_segment("spinlane-link", len + size_of::<LeaseRing>(), Access::Read)?;
         let created = Self { memory: AtomicMemory::shared(segment), return_slots };
         created.head().receiver_needs.store(ReceiverNeeds::Unknown as u64, Relaxed);
         Ok((created, fd))
     }
 
-    pub(crate) fn join(fd: BorrowedFd<'_>, own_slots: usize) -> Result<Self> {
+    pub(crate) fn join(fd: BorrowedFd<'_>, own_slots: usize, features: Features) -> Result<Self> {
         let (return_slots, len) = Self::size_for(own_slots);
+        let len = if features.has(Features::LEASE_STREAM) { len + size_of::<LeaseRing>() } else { len };
         Ok(Self { memory: AtomicMemory::shared(join_segment(fd, len, Access::Read)?), return_slots })
     }
 
@@ -111,6 +116,11 @@ impl LinkSegment {
     #[inline]
     fn leases(&self) -> &LeaseMailbox {
         &self.memory.view(LEASES_OFFSET, 1)[0]
+    }
+
+    #[inline]
+    fn lease_ring(&self) -> &LeaseRing {
+        &self.memory.view(RETURNS_OFFSET + self.return_slots * size_of::<ReturnSlot>(), 1)[0]
     }
 
     fn returns(&self) -> &[ReturnSlot] {
@@ -199,6 +209,12 @@ impl Rings {
     #[inline]
     pub(crate) fn their_leases(&self) -> &LeaseMailbox {
         self.theirs.leases()
+    }
+
+    /// Ours and the peer's, on a link on one host that has the feature `LEASE_STREAM`.
+    #[inline]
+    pub(crate) fn lease_rings(&self) -> (&LeaseRing, &LeaseRing) {
+        (self.ours.lease_ring(), self.theirs.lease_ring())
     }
 
     pub(crate) fn our_doorbell(&self) -> &Doorbell {

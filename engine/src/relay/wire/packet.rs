@@ -5,9 +5,12 @@
 //! | SPLN | version | kind | six 64-bit words, or zero | GPU UUID |
 //! ```
 //!
+//! An `ExportPart` that has an IPC handle goes on with its 64 bytes.
+//!
 //! The connector says `Hello`, the listener answers `Hello` or `Refusal`, and then each says
 //! `Ready`. Every version keeps the first six bytes, so any two can tell that they differ.
 
+use arrayvec::ArrayVec;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -15,12 +18,12 @@ use super::features::Features;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::limits::{INTERNAL_OPERATIONS, MAX_OPERATIONS};
 use crate::relay::limits::{MAX_POOL_BYTES, MIN_POOL_BYTES};
-use crate::sys::cuda::Uuid;
+use crate::sys::cuda::{IpcHandle, Uuid};
 
 const MAGIC: [u8; 4] = *b"SPLN";
 /// Covers the layouts of shared memory too.
 const VERSION: u16 = 1;
-pub(crate) const PACKET_BYTES: usize = size_of::<PacketFields>();
+pub(crate) const MAX_PACKET_BYTES: usize = size_of::<PacketFields>() + size_of::<IpcHandle>();
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -74,6 +77,19 @@ pub(crate) enum Packet {
     ForgetRegion {
         id: u64,
     },
+    /// Answers `WantRegion` for a cache on a GPU. Only a peer with the feature `LEASE_STREAM` hears of those.
+    ExportPart(ExportPart),
+}
+
+/// The next part of an export. It has either an IPC handle, and is the whole, or comes with a descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ExportPart {
+    pub(crate) id: u64,
+    pub(crate) total_len: usize,
+    pub(crate) len: usize,
+    pub(crate) is_last: bool,
+    pub(crate) gpu: Uuid,
+    pub(crate) ipc_handle: Option<IpcHandle>,
 }
 
 pub(crate) fn malformed(what: &'static str) -> Error {
@@ -81,7 +97,7 @@ pub(crate) fn malformed(what: &'static str) -> Error {
 }
 
 impl Packet {
-    pub(crate) fn encode(&self) -> [u8; PACKET_BYTES] {
+    pub(crate) fn encode(&self) -> ArrayVec<u8, MAX_PACKET_BYTES> {
         let (kind, words, gpu): (u16, &[u64], _) = match *self {
             Self::Hello { profile, claimant } => (
                 1,
@@ -100,15 +116,15 @@ impl Packet {
             Self::WantRegion { id } => (4, &[id], None),
             Self::Region { id, len, gpu } => (5, &[id, len as u64, gpu.is_some().into()], gpu),
             Self::ForgetRegion { id } => (6, &[id], None),
+            Self::ExportPart(part) => {
+                (7, &[part.id, part.total_len as u64, part.len as u64, part.is_last.into()], Some(part.gpu))
+            }
         };
         let words = std::array::from_fn(|index| words.get(index).copied().unwrap_or(0).into());
-        zerocopy::transmute!(PacketFields {
-            magic: MAGIC,
-            version: VERSION.into(),
-            kind: kind.into(),
-            words,
-            gpu: gpu.unwrap_or_default()
-        })
+        let (version, kind, gpu) = (VERSION.into(), kind.into(), gpu.unwrap_or_default());
+        let handle = if let Self::ExportPart(part) = self { part.ipc_handle } else { None };
+        let fields = PacketFields { magic: MAGIC, version, kind, words, gpu };
+        fields.as_bytes().iter().copied().chain(handle.into_iter().flatten()).collect()
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
@@ -120,7 +136,10 @@ impl Packet {
             let text = format!("the peer speaks version {version} of the protocol, and this side version {VERSION}");
             return Err(Error::new(ErrorKind::Incompatible, text + "; run the same release of spinlane on both"));
         }
-        let fields = PacketFields::read_from_bytes(bytes).map_err(|_| malformed("a packet has the wrong length"))?;
+        let (fields, tail) = PacketFields::read_from_prefix(bytes)
+            .ok()
+            .filter(|(fields, tail)| tail.is_empty() || (fields.kind == 7 && tail.len() == size_of::<IpcHandle>()))
+            .ok_or_else(|| malformed("a packet has the wrong length"))?;
         let words = fields.words.map(U64::get);
         let within = |index: usize, low: usize, high: usize| {
             let value = usize::try_from(words[index]).ok().filter(|value| (low..=high).contains(value));
@@ -147,6 +166,14 @@ impl Packet {
                 gpu: (within(2, 0, 1)? == 1).then_some(fields.gpu),
             },
             6 => Self::ForgetRegion { id: words[0] },
+            7 => Self::ExportPart(ExportPart {
+                id: words[0],
+                total_len: within(1, 1, MAX_POOL_BYTES)?,
+                len: within(2, 1, MAX_POOL_BYTES)?,
+                is_last: within(3, 0, 1)? == 1,
+                gpu: fields.gpu,
+                ipc_handle: tail.try_into().ok(),
+            }),
             _ => return Err(malformed("a packet is of no known kind")),
         })
     }

@@ -17,7 +17,7 @@ pub(crate) mod space {
     pub(crate) const DEVICE_POOL: u64 = 1;
     /// Over NIXL alone: other registered memory. One more than this is the same in GPU memory.
     pub(crate) const HOST_REGISTERED: u64 = 2;
-    /// Over NIXL alone: the blocks that the last `Pages` record described.
+    /// Over NIXL alone: the blocks that the answer to a pull has described.
     pub(crate) const HOST_PAGES: u64 = 4;
     pub(crate) const DEVICE_PAGES: u64 = 5;
     /// A region's space is this plus its id. Ids start at 1, so this itself is memory that no peer can map.

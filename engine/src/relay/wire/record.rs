@@ -10,39 +10,13 @@
 use spinlane_ring::parcel::{ParcelId, Placement};
 use spinlane_ring::returns::Verdict;
 
-use super::codec::{Decoder, Field};
+use super::codec::{Decoder, Field, tagged_enum};
 use super::metadata::Secret;
 
 pub(crate) const HEADER_BYTES: usize = 16;
 
-macro_rules! records {
-    ($($(#[$doc:meta])* $kind:literal $name:ident { $($field:ident: $type:ty),* })*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Record<'a> {
-            $($(#[$doc])* $name { $($field: $type),* },)*
-        }
-
-        impl<'a> Record<'a> {
-            pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-                match self {
-                    $(Self::$name { $($field),* } => {
-                        out.push($kind);
-                        $($field.put(out);)*
-                    })*
-                }
-            }
-
-            pub(crate) fn decode(reader: &mut Decoder<'a>) -> Option<Self> {
-                match reader.take::<u8>()? {
-                    $($kind => Some(Self::$name { $($field: reader.take()?),* }),)*
-                    _ => None,
-                }
-            }
-        }
-    };
-}
-
-records! {
+tagged_enum! {
+    Record:
     /// Opens the link. It quotes the receiver's secret.
     1 Hello { secret: Secret, metadata: &'a [u8] }
     2 Welcome {}
@@ -77,6 +51,8 @@ records! {
     19 Pages { rows: usize, pitch: usize, strips: &'a [u8], ids: &'a [u8] }
     /// Asks for a confirmation and leaves the parcel open. It needs the feature `VERIFIED_READS`.
     20 Verify { id: ParcelId, op: u16 }
+    /// The next bytes of the stream about leases. It needs the feature `LEASE_STREAM`, and replaces the kinds 16 to 19.
+    21 Lease { bytes: &'a [u8] }
 }
 
 /// A notification that is outside the link's sequence.

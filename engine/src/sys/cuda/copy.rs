@@ -83,7 +83,7 @@ impl Context {
     }
 
     /// The addresses that were allocated or reserved in one call with `address`.
-    fn reservation_around(&self, address: usize) -> Result<Range<usize>> {
+    pub(super) fn reservation_around(&self, address: usize) -> Result<Range<usize>> {
         let _entered = self.enter()?;
         let (mut start, mut len) = (0usize, 0usize);
         let mut attributes = [

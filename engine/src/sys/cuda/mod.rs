@@ -3,6 +3,7 @@
 mod abilities;
 mod context;
 mod copy;
+mod export;
 mod kernel;
 mod memory;
 mod mempool;
@@ -17,11 +18,12 @@ pub(crate) use context::{Context, MAX_GPUS, Uuid};
 #[cfg(feature = "nixl")]
 pub(crate) use context::{Entered, driver_major_version};
 pub(crate) use copy::{CopyList, Residence, has_batched_copy};
+pub(crate) use export::{IpcHandle, IpcMapping, Shareable};
 pub(crate) use kernel::Kernel;
 pub(crate) use memory::{DeviceMemory, HostRegistration};
 pub(crate) use mempool::MemoryPool;
 pub(crate) use stream::{CudaEvent, OwnedStream};
-pub(crate) use vmm::{Physical, PhysicalAllocator, VirtualMemory};
+pub(crate) use vmm::{PartedMapping, Physical, PhysicalAllocator, VirtualMemory};
 
 use cudarc::driver::sys::CUresult;
 

@@ -2,6 +2,7 @@
 //! addresses that it is mapped at.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAccess_flags, CUmemAllocationHandleType, CUmemGenericAllocationHandle};
@@ -84,6 +85,26 @@ impl Physical {
         // SAFETY: the driver checks the descriptor and writes one handle.
         unsafe { call!(cuMemImportFromShareableHandle(&mut handle, fd.as_raw_fd() as *mut c_void, BY_DESCRIPTOR)) }?;
         Ok(Self { handle, lineage: Lineage::current() })
+    }
+
+    /// The memory that is mapped at `address`, if it can be exported.
+    pub(super) fn mapped_at(address: usize) -> Result<Self> {
+        let mut handle = 0;
+        // SAFETY: the driver looks the address up, and writes one handle.
+        unsafe { call!(cuMemRetainAllocationHandle(&mut handle, address as *mut c_void)) }
+            .map_err(|_| Error::invalid("its GPU memory is from neither cudaMalloc nor cuMemCreate"))?;
+        let physical = Self { handle, lineage: Lineage::current() };
+        // SAFETY: zero is a valid value of every field, and the driver writes one set of them.
+        let properties = unsafe {
+            let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
+            call!(cuMemGetAllocationPropertiesFromHandle(&mut properties, handle)).map(|()| properties)
+        }?;
+        if properties.requestedHandleTypes.0 & BY_DESCRIPTOR.0 == 0 {
+            return Err(Error::invalid(
+                "its GPU memory was made by cuMemCreate without CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
+            ));
+        }
+        Ok(physical)
     }
 
     pub(crate) fn export(&self) -> Result<OwnedFd> {
@@ -198,5 +219,55 @@ impl Drop for VirtualMemory {
             // SAFETY: we own the addresses.
             unsafe { call!(cuMemAddressFree(self.address, self.len)) }
         });
+    }
+}
+
+/// A range of addresses that another process's allocations are mapped into, end to end and for reading.
+pub(crate) struct PartedMapping {
+    /// Vacant as far as it knows itself, so it only frees the addresses.
+    reserved: VirtualMemory,
+    /// The end of each part, from the start of the range.
+    ends: Vec<usize>,
+}
+
+impl PartedMapping {
+    pub(crate) fn reserve(context: &'static Context, len: usize) -> Result<Self> {
+        VirtualMemory::reserve(context, len).map(|reserved| Self { reserved, ends: Vec::new() })
+    }
+
+    pub(crate) fn mapped(&self) -> Range<usize> {
+        self.reserved.address()..self.reserved.address() + self.ends.last().unwrap_or(&0)
+    }
+
+    pub(crate) fn map_next(&mut self, fd: BorrowedFd<'_>, len: usize) -> Result<()> {
+        let (context, mapped) = (self.reserved.context, self.mapped());
+        if len > self.reserved.len - mapped.len() {
+            return Err(Error::invalid("the parts of the memory are longer than its whole"));
+        }
+        let (_entered, physical) = (context.enter()?, Physical::import(fd)?);
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ;
+        // SAFETY: the addresses are ours and vacant, and the driver reads one description.
+        unsafe {
+            call!(cuMemMap(mapped.end as u64, len, 0, physical.handle, 0))?;
+            self.ends.push(mapped.len() + len);
+            call!(cuMemSetAccess(
+                mapped.end as u64,
+                len,
+                &sys::CUmemAccessDesc { location: location(context.device), flags },
+                1
+            ))
+        }
+    }
+}
+
+/// Its user has waited for the kernels that read it.
+impl Drop for PartedMapping {
+    fn drop(&mut self) {
+        let starts = std::iter::once(&0).chain(&self.ends);
+        for (start, end) in starts.zip(&self.ends) {
+            // SAFETY: we own the mapping.
+            let unmap = || unsafe { call!(cuMemUnmap(self.reserved.address + *start as u64, end - start)) };
+            self.reserved.context.clean_up(unmap);
+        }
     }
 }

@@ -240,7 +240,9 @@ fn ranges_for(nixl: &NixlLink, ranges: &Arc<RegisteredRanges>) -> Arc<Registered
 fn uses_memory(cx: &mut LinkContext<'_>, op: u16, span: Span) -> bool {
     match cx.role(op) {
         None => false,
-        Some(Role::Offer | Role::Pull) => cx.lane.ops.plan(op).cache.as_ref().is_some_and(|cache| cache.overlaps(span)),
+        Some(Role::Offer | Role::Pull) => {
+            cx.lane.ops.plan(op).lease.cache.as_ref().is_some_and(|cache| cache.overlaps(span))
+        }
         Some(_) => cx.op(op).buffer.overlaps(span) && !cx.lane.ops.outcome(op).steps.has(Steps::BUFFER_FREE),
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use spinlane_ring::parcel::{ParcelId, Placement};
 
 use super::network::Network;
-use super::sent_state::SentState;
+use super::sent_state::{SentState, WatchKind};
 use crate::copy::StagingBuffer;
 use crate::kv::BlockCursor;
 use crate::memory::Span;
@@ -34,7 +34,7 @@ pub(crate) struct NixlLink {
     /// Whether both ends have GPUDirect. Otherwise NIXL touches our GPU memory only if a caller insists.
     pub(super) has_gpu_direct: bool,
     pub(super) mirror: PeerMirror,
-    /// Where the pages of the current round of a pull lie, and their size.
+    /// Where the pages of the last `Pages` record lie, and their size, until a pull takes them.
     pub(super) pages: BlockCursor,
     pub(super) pages_bytes: usize,
     /// The operations that have bytes left to ask for, oldest first.
@@ -144,11 +144,6 @@ impl NixlLink {
         descriptor.advance(len as u64);
     }
 
-    /// Gives a pull its own cursor over the pages that the owner last described.
-    pub(crate) fn copy_pages(&self, source: &mut BlockCursor) {
-        source.describe(self.pages.strips(), self.pages.ids.iter().copied(), self.pages.rows());
-    }
-
     /// The window of a parcel of `len` bytes in its owner's memory, and the path that the read would take.
     pub(crate) fn locate(
         &self,
@@ -160,7 +155,7 @@ impl NixlLink {
             _ if placement.space > space::DEVICE_PAGES => return Err(Obstacle::Unreachable),
             ReadTarget::Mapping => return Err(Obstacle::Unreachable),
             ReadTarget::Buffer(buffer) => (self.reaches(buffer, request.path), false),
-            ReadTarget::Blocks(blocks) => (self.moves_in_place(blocks, request.path), true),
+            ReadTarget::Blocks { destination, .. } => (self.moves_in_place(destination, request.path), true),
         };
         let span = Span {
             address: placement.offset as usize,
@@ -169,7 +164,7 @@ impl NixlLink {
         };
         let is_pages = placement.space >= space::HOST_PAGES;
         let is_there = if is_pages {
-            is_pull && self.pages_bytes == len && span.len == len
+            matches!(request.target, ReadTarget::Blocks { knows_source: true, .. }) && span.len == len
         } else {
             self.metadata.ranges.covers(span)
         };
@@ -182,6 +177,18 @@ impl NixlLink {
         let is_direct = is_reachable && request.path.map_or(!request.is_blocking, |path| path == Path::Nixl);
         let path = if is_direct && is_pull == is_pages { Path::Nixl } else { Path::NixlStaged };
         Ok((RemoteWindow { span, is_direct, is_pages }, path))
+    }
+
+    /// Puts the pages that a peer of the first release has described in `source`, if they have this size.
+    pub(crate) fn take_pages(&mut self, len: usize, source: &mut BlockCursor) {
+        if std::mem::take(&mut self.pages_bytes) == len {
+            std::mem::swap(&mut self.pages, source);
+        }
+    }
+
+    /// Keeps the peer informed of a parcel that it is about to read.
+    pub(crate) fn watch_round(&mut self, id: ParcelId) {
+        self.is_lost |= self.sent.watch(id, WatchKind::Reading).is_none();
     }
 
     /// Whether NIXL should read or write these blocks of ours where they lie.

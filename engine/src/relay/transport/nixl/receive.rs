@@ -106,6 +106,10 @@ impl NotificationReader<'_, '_> {
                 let ids = ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id));
                 nixl.pages_bytes = nixl.pages.describe(std::iter::from_fn(|| strips.take()), ids, (rows, pitch))?;
             }
+            Record::Lease { bytes } => {
+                link.lease_stream.receive(bytes);
+                (link.has_lease_stream() && !link.lease_stream.is_overrun()).then_some(())?;
+            }
             Record::Watch { id } if self.owner.table.has_slot(id.slot) => nixl.sent.watch(id, WatchKind::UntilWhole)?,
             Record::Watch { .. } => return None,
             Record::Claim { id } => {

@@ -44,6 +44,8 @@ impl RecordWriter<'_, '_> {
         nixl.sent.watches = watches;
         write_frames(rings, nixl);
         write_leases(rings, nixl);
+        self.write_lease_stream();
+        let (rings, nixl) = self.halves();
         write_consumed(rings, nixl);
         Ok(())
     }
@@ -67,6 +69,14 @@ impl RecordWriter<'_, '_> {
             }
         }
         Some(())
+    }
+
+    fn write_lease_stream(&mut self) {
+        let link = &mut self.cx.links[self.link];
+        if let bytes @ [_, ..] = link.lease_stream.unsent() {
+            link.transport.expect_nixl().send(&Record::Lease { bytes });
+            link.lease_stream.mark_sent(bytes.len());
+        }
     }
 
     fn write_pages(&mut self, id: ParcelId) {

@@ -9,9 +9,11 @@ use spinlane_ring::fork::Fd;
 
 use super::arrival::PendingArrival;
 use super::control::{Dial, EndpointControl};
+use super::imports::GpuImports;
 use super::link::{RegionState, ShmLink};
+use super::regions::Lent;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Region, SharedMemory};
+use crate::memory::{GpuBacking, GpuExport, Region, SharedMemory};
 use crate::ops::Endpoint;
 use crate::relay::limits::{MAX_PINNED_BYTES, MAX_REGIONS};
 use crate::relay::link::{Link, RemoteEndpoint};
@@ -19,7 +21,7 @@ use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::relay::transport::Transport;
 use crate::relay::wire::features::Features;
 use crate::relay::wire::link_segment::{LinkSegment, Rings};
-use crate::relay::wire::packet::{EndpointProfile, PACKET_BYTES, Packet, malformed};
+use crate::relay::wire::packet::{EndpointProfile, ExportPart, MAX_PACKET_BYTES, Packet, malformed};
 use crate::relay::wire::parcel_table::ParcelTable;
 use crate::sys::cuda::Uuid;
 use crate::sys::socket::{Socket, WakeSocket};
@@ -43,6 +45,13 @@ struct HalfLink {
     transport: ShmLink,
 }
 
+/// What is to be sent about regions.
+enum Backlogged {
+    Packet(Packet, Option<Arc<Region>>),
+    /// An export's parts from this one on. Each has a descriptor only while it is being sent.
+    Parts(Arc<GpuExport>, usize),
+}
+
 pub(super) struct ShmConnection {
     pub(super) id: u64,
     pub(super) endpoint: Endpoint,
@@ -55,11 +64,12 @@ pub(super) struct ShmConnection {
     /// The link of a peer that connected to us, while it lies in the lane's mail.
     pub(super) arrival: Weak<PendingArrival>,
     /// Packets about regions that the socket had no room for.
-    backlog: VecDeque<(Packet, Option<Arc<Region>>)>,
+    backlog: VecDeque<Backlogged>,
     /// Our regions that the peer has asked for.
-    lent: HashMap<u64, Weak<Region>>,
+    lent: HashMap<u64, Lent>,
     /// The peer's regions that we have asked for and not had.
     wanted: HashSet<u64>,
+    imports: GpuImports,
 }
 
 fn socket_error(cause: Errno) -> Error {
@@ -98,6 +108,7 @@ impl ShmConnection {
             backlog: VecDeque::new(),
             lent: HashMap::new(),
             wanted: HashSet::new(),
+            imports: GpuImports::default(),
         }
     }
 
@@ -137,7 +148,7 @@ impl ShmConnection {
     pub(super) fn read(&mut self, control: &EndpointControl) -> Result<()> {
         for _ in 0..PACKETS_PER_TURN {
             // One byte more shows a packet that is too long.
-            let mut bytes = [0; PACKET_BYTES + 1];
+            let mut bytes = [0; MAX_PACKET_BYTES + 1];
             match self.socket.receive_parts(&mut bytes) {
                 Ok((0, _)) => return Err(ErrorKind::PeerGone.into()),
                 Ok((len, fds)) => self.on_packet(control, Packet::decode(&bytes[..len])?, fds.map_err(socket_error))?,
@@ -176,7 +187,17 @@ impl ShmConnection {
                 control.core.post(ToEndpoint::Region { connection: self.id, id, state: Some(state) });
                 Ok(())
             }
+            (Packet::ExportPart(part), HandshakeStage::Linked) if self.wanted.contains(&part.id) => {
+                if let Some(import) = self.imports.on_part(control.gpu, &part, fds) {
+                    let state =
+                        Some(import.map_or_else(not_mapped, |import| RegionState::Imported(Arc::downgrade(import))));
+                    self.wanted.remove(&part.id);
+                    control.core.post(ToEndpoint::Region { connection: self.id, id: part.id, state });
+                }
+                Ok(())
+            }
             (Packet::ForgetRegion { id }, HandshakeStage::Linked) => {
+                self.imports.forget(id);
                 control.core.post(ToEndpoint::Region { connection: self.id, id, state: None });
                 Ok(())
             }
@@ -232,7 +253,7 @@ impl ShmConnection {
         fds: &[Fd],
     ) -> Result<()> {
         let fd = fds.first().ok_or_else(|| malformed("it sent no link segment"))?;
-        let theirs = LinkSegment::join(fd.as_fd(), control.profile.slots).map_err(blame_peer)?;
+        let theirs = LinkSegment::join(fd.as_fd(), control.profile.slots, features).map_err(blame_peer)?;
         if let HandshakeStage::AwaitingReady(half) = std::mem::replace(&mut self.stage, HandshakeStage::Linked) {
             let remote = RemoteEndpoint::new(&half.profile, half.parcels, half.our_claimant, features);
             let (rings, transport) = (Rings::new(half.our_segment, theirs), Transport::Shm(Box::new(half.transport)));
@@ -253,20 +274,23 @@ impl ShmConnection {
     }
 
     pub(super) fn want(&mut self, id: u64) -> Result<()> {
-        if self.wanted.insert(id) { self.send(Packet::WantRegion { id }, None) } else { Ok(()) }
+        if self.wanted.insert(id) { self.send(Packet::WantRegion { id }) } else { Ok(()) }
     }
 
     fn lend(&mut self, control: &EndpointControl, id: u64) -> Result<()> {
-        let region = control.regions.find(id);
-        let (len, gpu) = region.as_ref().map_or((0, None), |region| (region.memory.span().len, region.gpu));
-        self.send(Packet::Region { id, len, gpu }, region.clone())?;
-        match region {
-            Some(region) => {
-                self.lent.insert(id, Arc::downgrade(&region));
-                Ok(())
-            }
-            None => self.send(Packet::ForgetRegion { id }, None),
-        }
+        let lent = control.regions.find(id);
+        self.lent.extend(lent.clone().map(|lent| (id, lent)));
+        let outgoing = lent.and_then(|lent| match lent {
+            Lent::Region(region) => region.upgrade().map(|region| {
+                Backlogged::Packet(Packet::Region { id, len: region.memory.span().len, gpu: region.gpu }, Some(region))
+            }),
+            Lent::GpuExport(export) => export.upgrade().map(|export| Backlogged::Parts(export, 0)),
+        });
+        let Some(outgoing) = outgoing else {
+            self.send(Packet::Region { id, len: 0, gpu: None })?;
+            return self.send(Packet::ForgetRegion { id });
+        };
+        self.enqueue(outgoing)
     }
 
     fn map_region(control: &EndpointControl, fds: Result<Vec<Fd>>, len: usize, gpu: Option<Uuid>) -> RegionState {
@@ -279,38 +303,76 @@ impl ShmConnection {
         match fds.and_then(|fds| fds.first().filter(|_| len > 0).and_then(map).transpose()) {
             Ok(Some(memory)) => RegionState::Mapped(Arc::new(memory)),
             Ok(None) => RegionState::Unreadable,
-            Err(error) if is_shortage(error.kind()) => RegionState::Shortage(Box::new(error)),
-            Err(error) => {
-                error.logged();
-                RegionState::Unreadable
-            }
+            Err(error) => not_mapped(error),
         }
     }
 
     /// Tells the peer of the regions that have been freed here, since its mappings keep them alive.
     pub(super) fn report_freed_regions(&mut self) -> Result<()> {
-        let freed: Vec<_> = self.lent.extract_if(|_, region| region.strong_count() == 0).collect();
-        freed.into_iter().try_for_each(|(id, _)| self.send(Packet::ForgetRegion { id }, None))
+        let freed: Vec<_> = self.lent.extract_if(|_, region| region.is_freed()).collect();
+        freed.into_iter().try_for_each(|(id, _)| self.send(Packet::ForgetRegion { id }))
     }
 
-    fn send(&mut self, packet: Packet, region: Option<Arc<Region>>) -> Result<()> {
+    fn send(&mut self, packet: Packet) -> Result<()> {
+        self.enqueue(Backlogged::Packet(packet, None))
+    }
+
+    fn enqueue(&mut self, outgoing: Backlogged) -> Result<()> {
         if self.backlog.len() > 4 * MAX_REGIONS {
             return Err(malformed("it asks for regions and does not read the answers"));
         }
-        self.backlog.push_back((packet, region));
+        self.backlog.push_back(outgoing);
         self.flush()
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
-        while let Some((packet, region)) = self.backlog.front() {
-            match self.socket.send(&packet.encode(), region.as_ref().map(|region| region.fd.as_fd()).as_slice()) {
-                Ok(()) => drop(self.backlog.pop_front()),
+        while let Some(outgoing) = self.backlog.front_mut() {
+            let sent = match outgoing {
+                Backlogged::Packet(packet, region) => {
+                    let fd = region.as_ref().map(|region| region.fd.as_fd());
+                    self.socket.send(&packet.encode(), fd.as_slice()).map(|()| true)
+                }
+                Backlogged::Parts(export, next) => {
+                    let (part, fd) = part_of(export, *next);
+                    let fd = fd.as_ref().map(Fd::as_fd);
+                    self.socket
+                        .send(&Packet::ExportPart(part).encode(), fd.as_slice())
+                        .inspect(|()| *next += 1)
+                        .map(|()| part.is_last)
+                }
+            };
+            match sent {
+                Ok(true) => drop(self.backlog.pop_front()),
+                Ok(false) => {}
                 Err(Errno::AGAIN) => break,
                 Err(cause) => return Err(socket_error(cause)),
             }
         }
         Ok(())
     }
+}
+
+/// A part whose descriptor cannot be had goes without, and the peer then cannot map the export.
+fn part_of(export: &GpuExport, index: usize) -> (ExportPart, Option<Fd>) {
+    let total_len = export.addresses.len();
+    let whole =
+        ExportPart { id: export.id, total_len, len: total_len, is_last: true, gpu: export.gpu, ipc_handle: None };
+    match &export.backing {
+        GpuBacking::Allocation(handle) => (ExportPart { ipc_handle: Some(*handle), ..whole }, None),
+        GpuBacking::Parts(parts) => {
+            let (physical, len) = &parts[index];
+            let fd = physical.export().map(Fd::from).map_err(Error::logged).ok();
+            (ExportPart { len: *len, is_last: index + 1 == parts.len(), ..whole }, fd)
+        }
+    }
+}
+
+fn not_mapped(error: Error) -> RegionState {
+    if is_shortage(error.kind()) {
+        return RegionState::Shortage(Box::new(error));
+    }
+    tracing::warn!(%error, "a peer's memory cannot be mapped, so nothing is read from it in place");
+    RegionState::Unreadable
 }
 
 /// On one GPU a small tensor is quicker through pinned memory. Between two, that would cross PCIe twice.

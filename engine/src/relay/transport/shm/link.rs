@@ -1,7 +1,7 @@
 //! What a link on one host has of its peer's memory.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use spinlane_ring::parcel::Placement;
 
@@ -17,6 +17,8 @@ pub(crate) enum RegionState {
     Requested,
     /// An operation that reads it keeps a reference, since the owner may free it meanwhile.
     Mapped(Arc<SharedMemory>),
+    /// The control thread keeps it, for as long as its owner is there and has it.
+    Imported(Weak<SharedMemory>),
     Unreadable,
     /// There was no descriptor or memory to map it with. One read fails with this, and the next asks again.
     Shortage(Box<Error>),
@@ -45,19 +47,7 @@ impl ShmLink {
                 let id = space.checked_sub(space::FIRST_REGION).ok_or(Obstacle::Malformed)?;
                 match self.regions.get(&id) {
                     Some(RegionState::Mapped(region)) => region.span(),
-                    Some(RegionState::Requested) => return Err(Obstacle::AwaitingRegion),
-                    Some(RegionState::Unreadable) => return Err(Obstacle::Unreachable),
-                    Some(RegionState::Shortage(cause)) => {
-                        let obstacle = Obstacle::Shortage(cause.clone());
-                        self.regions.remove(&id);
-                        return Err(obstacle);
-                    }
-                    // Twice the owner's limit leaves room for regions that it has yet to report freed.
-                    None if self.regions.len() >= 2 * MAX_REGIONS => return Err(Obstacle::AwaitingRegion),
-                    None => {
-                        self.regions.insert(id, RegionState::Requested);
-                        return Err(Obstacle::UnmappedRegion { connection: self.connection, id });
-                    }
+                    _ => return Err(self.obstacle_to(id)),
                 }
             }
         };
@@ -65,6 +55,45 @@ impl ShmLink {
         // SAFETY: a link outlives the operations that are bound to it, and those keep their regions.
         #[expect(unsafe_code)]
         Ok(unsafe { ValidSpan::new(window) })
+    }
+
+    /// One of the peer's exports, which stays mapped for as long as it is kept.
+    pub(crate) fn export(&mut self, id: u64) -> Result<Arc<SharedMemory>, Obstacle> {
+        match self.regions.get(&id) {
+            Some(RegionState::Mapped(region)) => Ok(region.clone()),
+            // The lane is about to hear that the owner, or the export, has gone.
+            Some(RegionState::Imported(import)) => import.upgrade().ok_or(Obstacle::AwaitingRegion),
+            _ => Err(self.obstacle_to(id)),
+        }
+    }
+
+    /// Whether the control thread has yet to say what has become of an export.
+    pub(crate) fn awaits(&self, id: u64) -> bool {
+        match self.regions.get(&id) {
+            Some(RegionState::Requested) => true,
+            Some(RegionState::Imported(import)) => import.strong_count() == 0,
+            state => state.is_none() && self.regions.len() >= 2 * MAX_REGIONS,
+        }
+    }
+
+    /// Why a region cannot be read. One that is unknown counts as requested from here on.
+    #[cold]
+    fn obstacle_to(&mut self, id: u64) -> Obstacle {
+        match self.regions.get(&id) {
+            Some(RegionState::Requested) => Obstacle::AwaitingRegion,
+            Some(RegionState::Shortage(cause)) => {
+                let obstacle = Obstacle::Shortage(cause.clone());
+                self.regions.remove(&id);
+                obstacle
+            }
+            Some(_) => Obstacle::Unreachable,
+            // Twice the owner's limit leaves room for regions that it has yet to report freed.
+            None if self.regions.len() >= 2 * MAX_REGIONS => Obstacle::AwaitingRegion,
+            None => {
+                self.regions.insert(id, RegionState::Requested);
+                Obstacle::UnmappedRegion { connection: self.connection, id }
+            }
+        }
     }
 
     /// The mapping behind a space, if that is a region.

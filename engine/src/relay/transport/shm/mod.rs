@@ -8,5 +8,6 @@ pub(crate) mod arrival;
 pub(crate) mod connection;
 pub(crate) mod connector;
 pub(crate) mod control;
+mod imports;
 pub(crate) mod link;
 pub(crate) mod regions;

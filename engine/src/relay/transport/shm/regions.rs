@@ -1,23 +1,39 @@
-//! The regions that an endpoint has lent from, which its peers may therefore map.
+//! The regions that an endpoint has lent from, and the exports that it has offered blocks of, which its peers may therefore map.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Region;
+use crate::memory::{Export, GpuExport, Region};
 use crate::relay::limits::MAX_REGIONS;
+
+/// It does not keep the memory, which is the caller's to free.
+#[derive(Clone)]
+pub(crate) enum Lent {
+    Region(Weak<Region>),
+    GpuExport(Weak<GpuExport>),
+}
+
+impl Lent {
+    pub(crate) fn is_freed(&self) -> bool {
+        match self {
+            Self::Region(region) => region.strong_count() == 0,
+            Self::GpuExport(export) => export.strong_count() == 0,
+        }
+    }
+}
 
 /// The lane's caller adds to it, and the control thread looks in it.
 #[derive(Default)]
-pub(crate) struct RegionDirectory(Mutex<HashMap<u64, Weak<Region>>>);
+pub(crate) struct RegionDirectory(Mutex<HashMap<u64, Lent>>);
 
 impl RegionDirectory {
-    fn regions(&self) -> MutexGuard<'_, HashMap<u64, Weak<Region>>> {
+    fn regions(&self) -> MutexGuard<'_, HashMap<u64, Lent>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn find(&self, id: u64) -> Option<Arc<Region>> {
-        self.regions().get(&id)?.upgrade()
+    pub(crate) fn find(&self, id: u64) -> Option<Lent> {
+        self.regions().get(&id).cloned()
     }
 }
 
@@ -32,22 +48,34 @@ pub(crate) struct RegionRegistrar {
 impl RegionRegistrar {
     #[inline]
     pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<()> {
-        if self.known.binary_search(&region.id).is_ok() { Ok(()) } else { self.add(region) }
+        if self.known.binary_search(&region.id).is_ok() {
+            Ok(())
+        } else {
+            self.add(region.id, Lent::Region(Arc::downgrade(region)))
+        }
+    }
+
+    pub(crate) fn register_export(&mut self, export: &Export) -> Result<()> {
+        match export {
+            Export::Host(region) => self.register(region),
+            Export::Gpu(export) if self.known.binary_search(&export.id).is_ok() => Ok(()),
+            Export::Gpu(export) => self.add(export.id, Lent::GpuExport(Arc::downgrade(export))),
+        }
     }
 
     #[cold]
-    fn add(&mut self, region: &Arc<Region>) -> Result<()> {
+    fn add(&mut self, id: u64, lent: Lent) -> Result<()> {
         let mut regions = self.directory.regions();
         if regions.len() >= MAX_REGIONS {
-            regions.retain(|_, region| region.strong_count() > 0);
+            regions.retain(|_, region| !region.is_freed());
             self.known.retain(|id| regions.contains_key(id));
         }
         if regions.len() >= MAX_REGIONS {
             let name = "the limit of shareable allocations lent through one endpoint";
             return Err(Error::limit(ErrorKind::Full, name, regions.len() + 1, MAX_REGIONS));
         }
-        regions.insert(region.id, Arc::downgrade(region));
-        self.known.insert(self.known.partition_point(|&id| id < region.id), region.id);
+        regions.insert(id, lent);
+        self.known.insert(self.known.partition_point(|&other| other < id), id);
         Ok(())
     }
 }
