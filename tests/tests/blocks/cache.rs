@@ -131,6 +131,11 @@ pub fn allocate(kind: MemoryKind, len: usize) -> Buffer {
     .unwrap()
 }
 
+/// Memory of this kind that peers can map.
+pub fn allocate_for_direct(kind: MemoryKind, len: usize) -> Buffer {
+    if kind == MemoryKind::Host { Buffer::shareable(Device::Cpu, len).unwrap() } else { allocate(kind, len) }
+}
+
 #[track_caller]
 pub fn assert_bytes(buffer: &Buffer, expected: &[u8], context: impl std::fmt::Debug) {
     let mut bytes = vec![0; expected.len()];
@@ -157,12 +162,29 @@ impl Cache {
         cache
     }
 
+    /// One that allows direct pulls.
     #[track_caller]
-    pub fn within(lane: &mut Lane, mut buffer: Buffer, geometry: &Geometry, seed: u64) -> Self {
+    pub fn direct(lane: &mut Lane, kind: MemoryKind, geometry: &Geometry, seed: u64) -> Self {
+        Self::exported(lane, allocate_for_direct(kind, geometry.len()), geometry, seed)
+    }
+
+    #[track_caller]
+    pub fn exported(lane: &mut Lane, buffer: Buffer, geometry: &Geometry, seed: u64) -> Self {
+        Self::register(lane, buffer, geometry, seed, true)
+    }
+
+    #[track_caller]
+    pub fn within(lane: &mut Lane, buffer: Buffer, geometry: &Geometry, seed: u64) -> Self {
+        Self::register(lane, buffer, geometry, seed, false)
+    }
+
+    #[track_caller]
+    fn register(lane: &mut Lane, mut buffer: Buffer, geometry: &Geometry, seed: u64, is_direct: bool) -> Self {
         let image = Image::new(geometry, seed);
         buffer.write(0, &image.bytes).unwrap();
         // SAFETY: the geometry lies in the buffer, which lives as long as the handle is used.
-        let handle = unsafe { lane.register(&geometry.layout(buffer.device(), buffer.as_ptr())) }.unwrap();
+        let handle =
+            unsafe { lane.register(&geometry.layout(buffer.device(), buffer.as_ptr()).direct(is_direct)) }.unwrap();
         Self { handle, image, buffer }
     }
 

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use spinlane::{MemoryKind, Offer, Options};
+use spinlane::{Buffer, Device, MemoryKind, Offer, Options, Path};
 use spinlane_tests::{Driver, Node, WatchedHeap, isolated, on_both_drivers, patient};
 
 use crate::cache::{Cache, Geometry, Selection};
+use crate::cuda::GPU;
 use crate::leases::Pair;
 
 on_both_drivers!(copies_do_not_allocate, leases_do_not_allocate);
@@ -47,15 +48,17 @@ pub fn check_copies(node: &mut Node, kinds: [MemoryKind; 2], options: &Options) 
     targets.iter_mut().for_each(|to| assert_eq!(to.expect(&from.image, &selection), geometry.len()));
 }
 
-pub fn check_leases(mut pair: Pair, kind: MemoryKind) {
+pub fn check_leases(mut pair: Pair, kind: MemoryKind, path: Path) {
     let (geometry, selection) = (Geometry::plain(8, 64, 1000), Selection::reversed(0..64));
-    let (from, mut to) = pair.caches([kind; 2], &geometry);
+    let shareable = Buffer::shareable(if kind == MemoryKind::Gpu { GPU } else { Device::Cpu }, geometry.len()).unwrap();
+    let from = Cache::exported(&mut pair.owner.lane, shareable, &geometry, 1);
+    let mut to = Cache::new(&mut pair.reader.lane, kind, &geometry, 2);
     let mut request = 0u64;
     assert_leaves_heap_alone(|| {
         for _ in 0..10 {
             request += 1;
             let (key, offer) = (request.to_le_bytes(), Offer::new(&from.handle, &selection.from_ids).layers_ready(3));
-            pair.reader.lane.pull(1, pair.peer, &key, &to.handle, &selection.blocks(), &patient()).unwrap();
+            pair.reader.lane.pull(1, pair.peer, &key, &to.handle, &selection.blocks(), &patient().path(path)).unwrap();
             pair.reader.lane.release_lease(2, pair.peer, &key, &patient()).unwrap();
             let offer = pair.owner.lane.offer(3, pair.owner.endpoint, &key, &offer, &patient()).unwrap();
             pair.owner.lane.offer_layers(4, offer, 8, &patient()).unwrap();
@@ -70,5 +73,9 @@ fn copies_do_not_allocate(driver: Driver) {
 }
 
 fn leases_do_not_allocate(driver: Driver) {
-    isolated(driver, |_, driver| check_leases(Pair::new(driver), MemoryKind::Host));
+    isolated(driver, |_, driver| {
+        [Path::HostSlot, Path::Direct]
+            .into_iter()
+            .for_each(|path| check_leases(Pair::new(driver), MemoryKind::Host, path));
+    });
 }

@@ -94,6 +94,12 @@ impl Pair {
         assert_eq!(self.completion(token).status, Err(reason), "token {token}");
     }
 
+    #[track_caller]
+    pub fn fails_saying(&mut self, token: u64, reason: ErrorKind, mentions: &[&str]) {
+        let error = self.completion(token).error().expect("the operation must fail");
+        assert!(error.kind() == reason && mentions.iter().all(|words| error.to_string().contains(words)), "{error:?}");
+    }
+
     /// Checks that `token` does not complete for a while.
     #[track_caller]
     pub fn waits(&mut self, token: u64) {
@@ -120,22 +126,33 @@ fn offered_ids(geometry: &Geometry, seed: u64) -> [Vec<u32>; GROUPS] {
     })
 }
 
-fn node_for(driver: Driver, kind: MemoryKind) -> Node {
+/// A kind of memory as another process is told it.
+pub fn number_of(kind: MemoryKind) -> usize {
+    KINDS.iter().position(|&other| other == kind).unwrap()
+}
+
+pub fn kind_at(number: usize) -> MemoryKind {
+    KINDS[number]
+}
+
+pub fn node_for(driver: Driver, kind: MemoryKind) -> Node {
     let device = if kind == HOST { Device::Cpu } else { GPU };
     Node::with(&lane_config(driver, device), &endpoint_config(device))
 }
 
-/// Has another process own each scenario's source, and pulls it on each of `paths`.
+/// Has another process own each scenario's source, and pulls it on each of `paths`. The owner allows
+/// direct pulls if one of those insists on it.
 pub fn check_random_pulls(driver: Driver, kinds: [MemoryKind; 2], paths: &[Option<Path>], seeds: Range<u64>) {
-    let owners_kind = KINDS.iter().position(|&kind| kind == kinds[0]).unwrap();
-    let mut child =
-        Child::spawn((driver, owners_kind, seeds.start, seeds.end), |parent, (driver, kind, start, end)| {
+    let owners_cache = (number_of(kinds[0]), paths.contains(&Some(Path::Direct)));
+    let mut child = Child::spawn(
+        (driver, owners_cache, seeds.start, seeds.end),
+        |parent, (driver, (kind, is_direct), start, end)| {
             let mut node = node_for(driver, KINDS[kind]);
             parent.tell(node.address.clone());
             for seed in start..end {
                 let geometry = Scenario::new(seed).from;
-                let (cache, ids) =
-                    (Cache::new(&mut node.lane, KINDS[kind], &geometry, seed), offered_ids(&geometry, seed));
+                let make = if is_direct { Cache::direct } else { Cache::new };
+                let (cache, ids) = (make(&mut node.lane, KINDS[kind], &geometry, seed), offered_ids(&geometry, seed));
                 let ids = ids.each_ref().map(Vec::as_slice);
                 let offer = Offer::by_group(&cache.handle, &ids);
                 node.lane.offer(seed, node.endpoint, &seed.to_le_bytes(), &offer, &patient()).unwrap();
@@ -143,7 +160,8 @@ pub fn check_random_pulls(driver: Driver, kinds: [MemoryKind; 2], paths: &[Optio
                 cache.verify(("the offered cache of seed", seed));
             }
             node.hear::<()>(parent);
-        });
+        },
+    );
     let mut node = node_for(driver, kinds[1]);
     let owner = node.connect(&child.hear::<String>());
     for seed in seeds {

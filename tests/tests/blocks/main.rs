@@ -9,6 +9,9 @@
 //! | `gpu::streams` | Stream order, fences, and graph capture |
 //! | `gpu::scratch` | The scratch pool |
 //! | `leases`, `lease_endings`, `gpu::leases` | Offers and pulls, and every way that they end |
+//! | `lease_turns` | Many requests on one link, counted releases, keys that are used once, and time-outs |
+//! | `direct`, `gpu::direct` | Direct pulls: reused blocks, dead owners, and which memory allows them |
+//! | `unlike` | Pulls between caches that differ in order, heads, tokens and layers |
 //! | `heap` | Steady state does not allocate |
 
 mod cache;
@@ -17,13 +20,16 @@ mod copy_threads;
 #[path = "../gpu/cuda.rs"]
 #[allow(dead_code, reason = "the relay's GPU tests use the rest")]
 mod cuda;
+mod direct;
 mod gpu;
 #[path = "../gpu/harness.rs"]
 #[allow(dead_code, reason = "the relay's GPU tests use the rest")]
 mod harness;
 mod heap;
 mod lease_endings;
+mod lease_turns;
 mod leases;
 mod queueing;
 mod refusals;
 mod scenario;
+mod unlike;

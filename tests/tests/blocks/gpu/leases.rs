@@ -2,7 +2,7 @@
 
 use spinlane::MemoryKind::{Gpu, Host, Pinned};
 use spinlane::{Offer, Path};
-use spinlane_tests::{Driver, patient};
+use spinlane_tests::{Driver, POOL_BYTES, patient};
 
 use super::streams::overwrite;
 use crate::cache::{Cache, Geometry, Selection};
@@ -16,6 +16,7 @@ gpu_tests!(
     a_pull_larger_than_the_pool_streams_through_it,
     a_layer_is_read_only_after_the_kernel_that_writes_it,
     a_pull_writes_only_after_the_kernel_that_reads,
+    a_stopped_reader_loses_a_round_over_its_quota_and_repeats_it,
     leases_do_not_allocate,
 );
 
@@ -82,6 +83,17 @@ fn a_pull_writes_only_after_the_kernel_that_reads(driver: Driver) {
     to.expect(&from.image, &all);
 }
 
+fn a_stopped_reader_loses_a_round_over_its_quota_and_repeats_it(driver: Driver) {
+    let (mut pair, all) = (Pair::of(gpu_node(driver), gpu_node(Driver::Caller)), Selection::reversed(0..64));
+    let (from, mut to) = pair.caches([Gpu; 2], &Geometry::plain(2, 64, POOL_BYTES / 64));
+    pair.offer(1, "key", &Offer::new(&from.handle, &first_ids(64)), &patient());
+    pair.pull(2, "key", &to, &all, &patient());
+    pair.owner.drive_until("the round has most of the pool", |owner| owner.info().credit_bytes > POOL_BYTES / 2);
+    pair.owner.await_credit(0);
+    pair.succeeds(2);
+    to.expect(&from.image, &all);
+}
+
 fn leases_do_not_allocate(driver: Driver) {
-    heap::check_leases(gpu_pair(driver), Gpu);
+    heap::check_leases(gpu_pair(driver), Gpu, Path::DeviceSlot);
 }

@@ -1,5 +1,5 @@
 //! The tests that need an NVIDIA GPU, each in a process of its own. `tools/test-gpu` runs them, and
-//! `copies` under compute-sanitizer too.
+//! `copies` and the random pulls of `direct` under compute-sanitizer too.
 
 /// Makes a test of each `fn NAME(driver: Driver)`.
 macro_rules! gpu_tests {
@@ -15,6 +15,7 @@ macro_rules! gpu_tests {
 }
 
 mod copies;
+mod direct;
 mod leases;
 mod queueing;
 mod scratch;
