@@ -398,6 +398,9 @@ typedef struct spl_nixl_config {
     uint64_t peer_timeout_ns;
     // At most one of the `SPL_NIXL_GPU_` bits.
     uint64_t flags;
+    // How many threads make the endpoint's large reads, beside the lane: none unless set, and at most 16.
+    // They pay where the CPU moves the bytes, as over TCP. Since ABI 3.
+    size_t threads;
 } spl_nixl_config;
 
 // How to open an endpoint.
@@ -1321,7 +1324,8 @@ spl_status spl_connect_by_metadata_blocking(struct spl_lane *lane,
                                             spl_peer *peer);
 
 // Registers memory with the endpoint's NIXL agent, so that messages move to and from it with no
-// staging copy. It must stay allocated until the endpoint has closed, and every peer can reach it.
+// staging copy. It must stay allocated until `spl_unregister_memory` has succeeded or the endpoint has
+// closed, and every peer can reach it.
 spl_status spl_register_memory(struct spl_lane *lane,
                                spl_endpoint endpoint,
                                void *data,
@@ -1330,6 +1334,20 @@ spl_status spl_register_memory(struct spl_lane *lane,
 
 // `spl_register_memory` for a shareable buffer, whose memory the endpoint keeps even if it is freed.
 spl_status spl_register_buffer(struct spl_lane *lane, spl_endpoint endpoint, const struct spl_buffer *buffer);
+
+// Undoes every registration within `len` bytes at `data`. After a success neither NIXL nor an honest peer
+// touches that memory. It waits until no peer over NIXL has a read in flight. Since ABI 3.
+//
+// It fails with `SPL_ERROR_INVALID_ARGUMENT` if a registration lies only partly within the memory, with
+// `SPL_ERROR_NOT_READY` while an operation uses it, with `SPL_ERROR_INCOMPATIBLE` while a peer of the first
+// release is connected, and with `SPL_ERROR_TIMED_OUT` if a peer has not answered within `peer_timeout_ns`.
+// After any of those the memory must stay allocated.
+spl_status spl_unregister_memory(struct spl_lane *lane, spl_endpoint endpoint, void *data, size_t len);
+
+// `spl_unregister_memory` for a shareable buffer, whose memory the endpoint then no longer keeps. Since ABI 3.
+spl_status spl_unregister_buffer(struct spl_lane *lane,
+                                 spl_endpoint endpoint,
+                                 const struct spl_buffer *buffer);
 
 // Gives the length in bytes of a tensor's data, with elements of under a byte packed.
 spl_status spl_tensor_len(spl_dtype dtype, uint32_t rank, const uint64_t *shape, size_t *len);

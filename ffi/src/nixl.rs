@@ -53,6 +53,9 @@ pub struct spl_nixl_config {
     pub peer_timeout_ns: u64,
     /// At most one of the `SPL_NIXL_GPU_` bits.
     pub flags: u64,
+    /// How many threads make the endpoint's large reads, beside the lane: none unless set, and at most 16.
+    /// They pay where the CPU moves the bytes, as over TCP. Since ABI 3.
+    pub threads: usize,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers with no padding.
@@ -70,6 +73,7 @@ impl spl_nixl_config {
             SPL_NIXL_GPU_STAGED => NixlConfig::new().gpu_direct(false),
             flags => return Err(unknown_value("flags", flags)),
         };
+        config = config.threads(self.threads);
         if self.peer_timeout_ns != 0 {
             config = config.peer_timeout(Duration::from_nanos(self.peer_timeout_ns));
         }
@@ -178,7 +182,8 @@ pub unsafe extern "C" fn spl_connect_by_metadata_blocking(
 }
 
 /// Registers memory with the endpoint's NIXL agent, so that messages move to and from it with no
-/// staging copy. It must stay allocated until the endpoint has closed, and every peer can reach it.
+/// staging copy. It must stay allocated until `spl_unregister_memory` has succeeded or the endpoint has
+/// closed, and every peer can reach it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_register_memory(
     lane: *mut spl_lane,
@@ -207,6 +212,44 @@ pub unsafe extern "C" fn spl_register_buffer(
     unsafe {
         spl_lane::with_mut(lane, |state| {
             Ok(state.lane.register_buffer(to_endpoint(endpoint)?, spl_buffer::get(buffer)?)?)
+        })
+    }
+}
+
+/// Undoes every registration within `len` bytes at `data`. After a success neither NIXL nor an honest peer
+/// touches that memory. It waits until no peer over NIXL has a read in flight. Since ABI 3.
+///
+/// It fails with `SPL_ERROR_INVALID_ARGUMENT` if a registration lies only partly within the memory, with
+/// `SPL_ERROR_NOT_READY` while an operation uses it, with `SPL_ERROR_INCOMPATIBLE` while a peer of the first
+/// release is connected, and with `SPL_ERROR_TIMED_OUT` if a peer has not answered within `peer_timeout_ns`.
+/// After any of those the memory must stay allocated.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spl_unregister_memory(
+    lane: *mut spl_lane,
+    endpoint: spl_endpoint,
+    data: *mut c_void,
+    len: usize,
+) -> spl_status {
+    // SAFETY: the header's conventions cover the pointer.
+    unsafe {
+        spl_lane::with_mut(lane, |state| {
+            let data = check_array(data.cast::<u8>(), len, "data")?;
+            Ok(state.lane.unregister_memory(to_endpoint(endpoint)?, data, len)?)
+        })
+    }
+}
+
+/// `spl_unregister_memory` for a shareable buffer, whose memory the endpoint then no longer keeps. Since ABI 3.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spl_unregister_buffer(
+    lane: *mut spl_lane,
+    endpoint: spl_endpoint,
+    buffer: *const spl_buffer,
+) -> spl_status {
+    // SAFETY: the header's conventions cover the pointers.
+    unsafe {
+        spl_lane::with_mut(lane, |state| {
+            Ok(state.lane.unregister_buffer(to_endpoint(endpoint)?, spl_buffer::get(buffer)?)?)
         })
     }
 }

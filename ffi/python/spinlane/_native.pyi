@@ -279,7 +279,12 @@ class Endpoint:
         """
     def accept(self, *, timeout: _Seconds | None = None) -> Operation[Peer]: ...
     def register_memory(self, tensor: _AnyTensor) -> None:
-        """Lets NIXL move the tensor's bytes with no staging copy, and keeps it until the endpoint closes."""
+        """Lets NIXL move the tensor's bytes with no staging copy, and keeps it until it is unregistered."""
+    def unregister_memory(self, tensor: _AnyTensor) -> None:
+        """Undoes every registration within the tensor, once no peer reads it. Closing the endpoint does so too.
+
+        It is refused with `NotReady` while an operation uses the memory. Other calls on the lane wait for it.
+        """
     def recv(self, out: _AnyTensor | None = None, **options: Unpack[_Options]) -> Operation[Completion]:
         """`Peer.recv`, from whichever peer has a message."""
     def borrow(self, ticket: bytes | None = None, **options: Unpack[_Options]) -> Operation[Completion]:

@@ -19,6 +19,8 @@ class Nixl:
     """For how many seconds a peer may be silent."""
     gpu_direct: bool | None = None
     """Whether NIXL touches GPU memory itself. It is detected unless set."""
+    threads: int = 0
+    """How many threads make large reads beside the lane, at most 16. They pay where the CPU moves the bytes."""
 
 
 @dataclass(frozen=True, kw_only=True)

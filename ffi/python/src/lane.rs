@@ -48,6 +48,7 @@ fn nixl_config(nixl: &Bound<'_, PyAny>) -> Result<NixlConfig> {
     config = with(config, token, NixlConfig::token);
     config = with(config, nixl.getattr("advertise")?.extract::<Option<String>>()?, NixlConfig::advertise);
     config = with(config, nixl.getattr("gpu_direct")?.extract()?, NixlConfig::gpu_direct);
+    config = config.threads(nixl.getattr("threads")?.extract()?);
     let peer_timeout = to_duration("peer_timeout", seconds(&nixl.getattr("peer_timeout")?)?)?;
     config = config.peer_timeout(peer_timeout.unwrap_or(Duration::MAX));
     for item in nixl.getattr("parameters")?.call_method0("items")?.try_iter()? {

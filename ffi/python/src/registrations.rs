@@ -1,4 +1,4 @@
-//! The tensors that endpoints have registered, which must outlive those endpoints.
+//! The tensors that endpoints have registered, which must outlive those registrations.
 
 use std::ops::Range;
 
@@ -34,6 +34,19 @@ impl Registrations {
         }
         self.0.push(Registration { endpoint, device, addresses, keep });
         None
+    }
+
+    /// Lets go of what an endpoint had within addresses that it has unregistered.
+    pub(crate) fn remove_within(
+        &mut self,
+        endpoint: Endpoint,
+        addresses: Range<usize>,
+    ) -> impl Iterator<Item = KeepAlive> {
+        let is_within = move |registration: &mut Registration| {
+            let Range { start, end } = registration.addresses;
+            registration.endpoint == endpoint && addresses.start <= start && end <= addresses.end
+        };
+        self.0.extract_if(.., is_within).map(|unregistered| unregistered.keep)
     }
 
     /// Lets go of what the closed endpoints had.

@@ -19,7 +19,7 @@ use crate::pending::OnCompletion;
 use crate::quantities::{seconds, to_duration};
 use crate::read::{Read, Sink, Source};
 use crate::shared_lane::SharedLane;
-use crate::view::{KeepAlive, Purpose};
+use crate::view::{KeepAlive, Purpose, View};
 
 #[pyclass(frozen, module = "spinlane")]
 pub(crate) struct Endpoint {
@@ -161,8 +161,18 @@ impl Endpoint {
                 Err(_) => Some(keep),
             };
             ops.garbage.extend(needless);
-            // SAFETY: the registrations keep the memory until the endpoint has closed.
+            // SAFETY: the registrations keep the memory until it is unregistered or the endpoint has closed.
             Ok(unsafe { ops.lane()?.register_memory(self.handle, address as *mut u8, len, device) }?)
+        })
+    }
+
+    fn unregister_memory(&self, tensor: &Bound<'_, PyAny>) -> Result<()> {
+        let View { address, len, .. } = Settings::default().view(tensor, Purpose::Read, self.shared.device)?;
+        self.shared.with_ops_detached(tensor.py(), |ops| {
+            ops.drain()?;
+            ops.lane()?.unregister_memory(self.handle, address as *mut u8, len)?;
+            ops.garbage.extend(ops.registrations.remove_within(self.handle, address..address + len));
+            Ok(())
         })
     }
 

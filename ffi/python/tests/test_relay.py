@@ -140,3 +140,24 @@ def test_nothing_overtakes_a_receive_that_has_no_room_yet(pair):
     pair.near.send(b"one")
     pair.lanes[0].open().connect(pair.endpoints[1].address).wait().send(b"another")
     assert {bytes(receive.wait().data) for receive in both} == {b"one", b"another"}
+
+
+def test_unregistered_memory_is_let_go_and_staged_again(make_pair):
+    pair = make_pair(address="nixl://127.0.0.1:0", nixl=spinlane.Nixl(token="secret", threads=2))
+    source, out, endpoint = np.arange(100_000), np.zeros(100_000, "i8"), pair.endpoints[1]
+    references = sys.getrefcount(out)
+    endpoint.register_memory(out)
+    waiting = pair.far.recv(out)
+    # Once a later call has had its effect, the worker has the receive too.
+    pair.far.send(b"later")
+    pair.near.recv().wait()
+    with fails("NotReady"):
+        endpoint.unregister_memory(out)
+    pair.near.send(source)
+    assert waiting.wait().path == "nixl" and sys.getrefcount(out) > references
+    with fails("InvalidArgument"):
+        endpoint.unregister_memory(out[1:])
+    endpoint.unregister_memory(out)
+    assert sys.getrefcount(out) == references and pair.relay(source, out).path == "nixl-staged"
+    with fails("InvalidArgument", "threads"):
+        spinlane.Lane().open(nixl=spinlane.Nixl(threads=17))

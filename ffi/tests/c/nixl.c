@@ -36,6 +36,10 @@ static void bad_settings_are_named(side near) {
     spl_nixl_config nixl = with_token("");
     nixl.flags = SPL_NIXL_GPU_DIRECT | SPL_NIXL_GPU_STAGED;
     INVALID("flags", open_with(&near, NULL, nixl));
+    nixl.flags = 0;
+    nixl.threads = 17;
+    INVALID("threads", open_with(&near, NULL, nixl));
+    nixl.threads = 0;
     nixl = with_token("");
     nixl.peer_timeout_ns = 1;
     INVALID("peer_timeout", open_with(&near, NULL, nixl));
@@ -71,15 +75,16 @@ static void no_token_means_the_environments(side near, side far) {
 }
 
 static void a_get_into_registered_memory_is_not_staged(side near, side far) {
-    const spl_path paths[] = {SPL_PATH_NIXL_STAGED, SPL_PATH_NIXL};
-    for (unsigned seed = 0; seed < 2; seed++) {
+    const spl_path paths[] = {SPL_PATH_NIXL_STAGED, SPL_PATH_NIXL, SPL_PATH_NIXL_STAGED};
+    for (unsigned seed = 0; seed < 3; seed++) {
         spl_ticket ticket;
         fill(source, sizeof source, seed);
         OK(spl_put(far.lane, 1, far.endpoint, source, sizeof source, CPU, &patient, &ticket, NULL));
         OK(spl_get(near.lane, 2, near.endpoint, &ticket, destination, sizeof destination, CPU, &patient, NULL));
         CHECK(COMPLETES(near.lane, 2, SPL_OK).path == paths[seed] && is_filled(destination, sizeof destination, seed));
         COMPLETES(far.lane, 1, SPL_OK);
-        OK(spl_register_memory(near.lane, near.endpoint, destination, sizeof destination, CPU));
+        if (seed == 0) OK(spl_register_memory(near.lane, near.endpoint, destination, sizeof destination, CPU));
+        if (seed == 1) OK(spl_unregister_memory(near.lane, near.endpoint, destination, sizeof destination));
     }
 }
 
@@ -103,11 +108,13 @@ static void metadata_connects_and_damage_is_refused(side near, side far) {
     OK(spl_buffer_get_info(buffer, &info));
     OK(spl_register_buffer(near.lane, near.endpoint, buffer));
     OK(spl_recv(near.lane, 2, near.peer, info.data, info.len, CPU, &patient, NULL));
+    FAILS(NOT_READY, spl_unregister_buffer(near.lane, near.endpoint, buffer));
     OK(spl_accept_blocking(far.lane, far.endpoint, PATIENCE_NS, &far.peer));
     fill(source, sizeof source, 3);
     OK(spl_send(far.lane, 3, far.peer, source, sizeof source, CPU, NULL, &patient, NULL));
     CHECK(COMPLETES(near.lane, 2, SPL_OK).path == SPL_PATH_NIXL && is_filled(info.data, info.len, 3));
     COMPLETES(far.lane, 3, SPL_OK);
+    OK(spl_unregister_buffer(near.lane, near.endpoint, buffer));
     spl_buffer_free(buffer);
 }
 
