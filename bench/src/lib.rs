@@ -3,6 +3,7 @@
 mod blocks;
 mod decode;
 pub mod harness;
+mod kv;
 mod nixl;
 pub mod relay;
 mod rpc;
@@ -23,6 +24,8 @@ pub enum Command {
     Store(store::Store),
     /// Measure copies of scattered KV-cache blocks, beside one contiguous copy and the driver's ways
     Blocks(blocks::Blocks),
+    /// Measure the hand-over of KV-cache blocks between two processes, beside the floor
+    Kv(kv::Kv),
     /// Measure the relay over NIXL, beside bare NIXL
     Nixl(nixl::Nixl),
     /// Measure calls over TCP and shared memory, beside bare loops
@@ -36,6 +39,7 @@ impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Relay(benchmark) => benchmark.run(None),
+            Self::Kv(benchmark) => benchmark.run(),
             Self::Nixl(benchmark) => benchmark.run(),
             Self::Rpc(benchmark) => benchmark.run(),
             Self::Decode(benchmark) => benchmark.run(),

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use spinlane::Device;
 
-use crate::harness::{Common, Report, pin};
+use crate::harness::{Common, Report, name_of, pin};
 use crate::{format_size, parse_size};
 use cases::Case;
 use setup::{CopySetup, Direction, Load, MAX_BYTES};
@@ -47,10 +47,6 @@ fn parse_piece_size(text: &str) -> Result<usize> {
     let len = parse_size(text)?;
     ensure!((1..=MAX_BYTES).contains(&len), "sizes go from 1 B to {}", format_size(MAX_BYTES));
     Ok(len)
-}
-
-fn name_of(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
 /// Those that were asked for, or else all that suit the device.

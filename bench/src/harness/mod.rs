@@ -76,6 +76,11 @@ impl Common {
     }
 }
 
+/// How a case, or another value of an option, is written on the command line.
+pub fn name_of(value: impl clap::ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
 fn parse_case_time(text: &str) -> Result<Duration> {
     let time = crate::parse_seconds(text).ok().filter(|time| !time.is_zero() && time.as_secs_f64() <= MAX_SECONDS);
     time.with_context(|| format!("write a time above 0 and up to {MAX_SECONDS} s, such as 0.3 or 500ms"))

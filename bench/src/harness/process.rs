@@ -5,9 +5,11 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::io::retry_on_intr;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, SocketFlags, SocketType,
@@ -34,6 +36,11 @@ impl ControlSocket {
         Ok(Some((role, Self(socket))))
     }
 
+    /// Makes a wait for a value fail after this long.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        Ok(set_socket_timeout(&self.0, Timeout::Recv, Some(timeout))?)
+    }
+
     /// Sends one value.
     pub fn send<T: Serialize + ?Sized>(&self, value: &T) -> Result<()> {
         let bytes = serde_json::to_vec(value)?;
@@ -48,7 +55,9 @@ impl ControlSocket {
     /// Waits for the next value.
     pub fn recv<T: DeserializeOwned>(&self) -> Result<T> {
         let mut bytes = vec![0; MAX_MESSAGE_BYTES];
-        let len = retry_on_intr(|| rustix::io::read(&self.0, &mut bytes[..])).context(GONE)?;
+        let len = retry_on_intr(|| rustix::io::read(&self.0, &mut bytes[..]));
+        ensure!(len != Err(rustix::io::Errno::AGAIN), "the benchmark's other process does not answer");
+        let len = len.context(GONE)?;
         ensure!(len > 0, GONE);
         serde_json::from_slice(&bytes[..len]).context("the benchmark's processes are out of step")
     }

@@ -12,7 +12,7 @@ use super::chart::Chart;
 use crate::size::format_size;
 
 /// One result. In JSON it has `case`, `bytes`, `p50_ns`, `p99_ns` and `samples`, and what is added.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[must_use]
 pub struct Row {
     case: String,

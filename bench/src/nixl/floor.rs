@@ -14,6 +14,9 @@ use crate::harness::spin_until;
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 
+/// The relay's own. With UCX's, a floor would be four times slower over TCP.
+pub(crate) const SEGMENT_SIZES: &str = "TCP_TX_SEG_SIZE=256K,TCP_RX_SEG_SIZE=256K";
+
 /// An agent on each side, and a prepared READ of the other side's payload into this side's.
 pub(super) struct BareNixl {
     read: XferRequest,
@@ -26,10 +29,10 @@ pub(super) struct BareNixl {
 }
 
 #[derive(Debug)]
-struct Memory {
-    address: usize,
-    len: usize,
-    device: Device,
+pub(crate) struct Memory {
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    pub(crate) device: Device,
 }
 
 impl MemoryRegion for Memory {
@@ -58,8 +61,7 @@ impl BareNixl {
         let config = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };
         let agent = Agent::new_configured(if pair.is_sender { "first" } else { "second" }, &config)?;
         let (_, mut parameters) = agent.get_plugin_params("UCX")?;
-        // The relay's own segment size. With UCX's, the floor would be four times slower over TCP.
-        parameters.set("engine_config", "TCP_TX_SEG_SIZE=256K,TCP_RX_SEG_SIZE=256K")?;
+        parameters.set("engine_config", SEGMENT_SIZES)?;
         agent.create_backend("UCX", &parameters)?;
         let memory = Memory { address: payload.as_ptr().addr(), len: payload.len(), device };
         let registration = agent.register_memory(&memory, None).context("NIXL cannot register the payload")?;

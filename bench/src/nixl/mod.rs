@@ -3,7 +3,7 @@
 #[cfg(feature = "nixl")]
 mod cases;
 #[cfg(feature = "nixl")]
-mod floor;
+pub(crate) mod floor;
 #[cfg(feature = "nixl")]
 mod forms;
 #[cfg(feature = "nixl")]

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use spinlane::{Buffer, Device, Engine};
 
-use crate::harness::{Common, ControlSocket, Partner, Report, pin};
+use crate::harness::{Common, ControlSocket, Partner, Report, name_of, pin};
 use crate::{format_size, parse_size};
 use cases::Case;
 pub use pair::{Carrier, Pair, Rival};
@@ -45,10 +45,6 @@ pub(crate) fn parse_message_size(text: &str) -> Result<usize> {
     let (len, limits) = (parse_size(text)?, payload::MIN_BYTES..=MAX_BYTES);
     ensure!(limits.contains(&len), "sizes go from {} to {}", format_size(*limits.start()), format_size(MAX_BYTES));
     Ok(len)
-}
-
-fn name_of(case: Case) -> String {
-    case.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
 impl Relay {

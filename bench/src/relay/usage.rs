@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 
 /// The share of one core that all threads used while `wait` ran.
@@ -11,6 +11,17 @@ pub(crate) fn cpu_percent_during(wait: impl FnOnce() -> Result<()>) -> Result<f6
     let (start, used) = (Instant::now(), cpu_time()?);
     wait()?;
     Ok(100.0 * (cpu_time()? - used).div_duration_f64(start.elapsed()))
+}
+
+/// The CPU time of all of a process's threads so far.
+pub(crate) fn cpu_time_of(process: u32) -> Result<Duration> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes one value.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(process as libc::pid_t, &mut clock) == 0 && libc::clock_gettime(clock, &mut time) == 0
+    };
+    ensure!(is_read, "cannot read the CPU time of process {process}");
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// All resident memory, the program's code included, except the pools and the floors' memory.
