@@ -94,8 +94,7 @@ impl AddressLinks {
         let (number, entry) = (self.last_dial, self.entry(index));
         entry.state = AddressState::Dialing { number, last_generation };
         if let Err(error) = dialer.dial_address(cx, entry.address, DialPurpose::Address { index, number }) {
-            self.fail_waiting(cx, index, u64::MAX, &error);
-            self.set_unused(cx, index);
+            self.give_up(cx, index, &error);
         }
     }
 
@@ -132,11 +131,19 @@ impl AddressLinks {
             _ => u64::MAX,
         };
         let error = explain_single_try(entry.address.as_str(), error);
-        self.fail_waiting(cx, index, last_failed, &error);
-        match self.entry(index).waiting.back().map(|op| cx.op(op).generation) {
-            Some(last_generation) => self.dial(cx, dialer, index, last_generation),
-            None => self.set_unused(cx, index),
+        match entry.waiting.back().map(|op| cx.op(op).generation) {
+            Some(last_generation) if last_generation > last_failed => {
+                self.fail_waiting(cx, index, last_failed, &error);
+                self.dial(cx, dialer, index, last_generation);
+            }
+            _ => self.give_up(cx, index, &error),
         }
+    }
+
+    /// The caller hears that the address is unused first, so that it has the room once it has the completions.
+    fn give_up(&mut self, cx: &mut LinkContext<'_>, index: u16, error: &Error) {
+        self.set_unused(cx, index);
+        self.fail_waiting(cx, index, u64::MAX, error);
     }
 
     /// Fails the waiting operations up to a generation.
@@ -178,8 +185,7 @@ impl AddressLinks {
         self.entry(index).first_generation = next_generation;
         if let AddressState::Dialing { number, .. } = self.entry(index).state {
             dialer.stop(cx, DialPurpose::Address { index, number });
-            self.fail_waiting(cx, index, u64::MAX, &ErrorKind::Closed.into());
-            self.set_unused(cx, index);
+            self.give_up(cx, index, &ErrorKind::Closed.into());
         }
         self.link(index)
     }
