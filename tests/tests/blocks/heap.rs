@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use spinlane::{Buffer, Device, MemoryKind, Offer, Options, Path};
-use spinlane_tests::{Driver, Node, WatchedHeap, isolated, on_both_drivers, patient};
+use spinlane::{Buffer, Device, Event, MemoryKind, Offer, Options, Path};
+use spinlane_tests::{Driver, Node, WatchedHeap, eventually, isolated, on_both_drivers, patient};
 
 use crate::cache::{Cache, Geometry, Selection};
 use crate::cuda::GPU;
 use crate::leases::Pair;
 
-on_both_drivers!(copies_do_not_allocate, leases_do_not_allocate);
+on_both_drivers!(copies_do_not_allocate, leases_do_not_allocate, pulls_by_address_do_not_allocate);
 
 /// Of the whole process, so each test has its own.
 static HEAP_CALLS: AtomicUsize = AtomicUsize::new(0);
@@ -77,5 +77,29 @@ fn leases_do_not_allocate(driver: Driver) {
         [Path::HostSlot, Path::Direct]
             .into_iter()
             .for_each(|path| check_leases(Pair::new(driver), MemoryKind::Host, path));
+    });
+}
+
+fn pulls_by_address_do_not_allocate(driver: Driver) {
+    isolated(driver, |_, driver| {
+        let (mut pair, selection) = (Pair::new(driver), Selection::reversed(0..64));
+        let (from, mut to) = pair.caches([MemoryKind::Host; 2], &Geometry::plain(8, 64, 1000));
+        let (Pair { owner, reader, .. }, mut events) = (&mut pair, Vec::with_capacity(8));
+        let is_success = |event: &Event| matches!(event, Event::Completed(done) if done.status.is_ok());
+        assert_leaves_heap_alone(|| {
+            for request in 0..10u64 {
+                let (key, offer) = (request.to_le_bytes(), Offer::new(&from.handle, &selection.from_ids));
+                owner.lane.offer(1, owner.endpoint, &key, &offer, &patient()).unwrap();
+                let peer = reader.lane.peer_at(reader.endpoint, &owner.address).unwrap();
+                reader.lane.pull(2, peer, &key, &to.handle, &selection.blocks(), &patient()).unwrap();
+                reader.lane.release_lease(3, peer, &key, &patient()).unwrap();
+                eventually("all three have succeeded", || {
+                    owner.lane.poll_all(&mut events).and(reader.lane.poll_all(&mut events)).unwrap();
+                    events.iter().filter(|event| is_success(event)).count() == 3
+                });
+                events.clear();
+            }
+        });
+        to.expect(&from.image, &selection);
     });
 }

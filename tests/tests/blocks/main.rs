@@ -12,9 +12,15 @@
 //! | `lease_turns` | Many requests on one link, counted releases, keys that are used once, and time-outs |
 //! | `direct`, `gpu::direct` | Direct pulls: reused blocks, dead owners, and which memory allows them |
 //! | `unlike` | Pulls between caches that differ in order, heads, tokens and layers |
+//! | `addresses`, `by_address`, `gpu::addresses` | Pulls by address, and connects that do not wait |
+//! | `offer_room` | Offers and other operations do not use up each other's slots |
+//! | `completions` | Taking all events at once, and durations |
 //! | `heap` | Steady state does not allocate |
 
+mod addresses;
+mod by_address;
 mod cache;
+mod completions;
 mod copies;
 mod copy_threads;
 #[path = "../gpu/cuda.rs"]
@@ -29,6 +35,7 @@ mod heap;
 mod lease_endings;
 mod lease_turns;
 mod leases;
+mod offer_room;
 mod queueing;
 mod refusals;
 mod scenario;

@@ -2,9 +2,12 @@
 
 #![cfg(feature = "nixl")]
 
+mod addresses;
 mod admission;
 mod allocations;
 mod backends;
+#[path = "../blocks/by_address.rs"]
+mod by_address;
 mod crowds;
 mod deaths;
 mod expiry;

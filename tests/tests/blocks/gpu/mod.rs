@@ -14,6 +14,7 @@ macro_rules! gpu_tests {
     )+};
 }
 
+mod addresses;
 mod copies;
 mod direct;
 mod leases;
