@@ -40,7 +40,7 @@ impl<'a> Offer<'a> {
         Self { ids: Ids::ByGroup(block_ids), ..Self::new(cache, &[]) }
     }
 
-    /// How many peers must release it before it completes.
+    /// How many peers must release it before it completes, unless they [say](Options::readers) that they are more.
     pub fn readers(self, readers: u32) -> Self {
         Self { readers, ..self }
     }
@@ -59,7 +59,7 @@ impl<'a> Offer<'a> {
 
 /// Leases: blocks of a KV cache, under a key of at most 192 bytes that both sides know.
 impl Lane {
-    /// Lets the endpoint's peers pull blocks. This lane gathers them, so it must be polled.
+    /// Lets the endpoint's peers pull blocks. This lane answers them, so it must be polled.
     ///
     /// The offer completes when its readers have released it, with the bytes that they pulled as
     /// its `len`; until then the blocks' ready layers must not change. Its time-out is the length
@@ -109,8 +109,11 @@ impl Lane {
     /// Copies blocks of the peer's offer into `cache`. The source ids of `blocks` are positions in
     /// the offer's list. It waits for the offer, and takes each layer as soon as it is ready.
     ///
+    /// Between caches with [named dimensions](crate::KvView::dims) it copies the heads that both have, and
+    /// counts positions in blocks of `cache`.
+    ///
     /// It fails with `Stale` if the offer has expired, with `Mismatch` if the caches differ in
-    /// fingerprint or shape, and with `InvalidArgument` if a position is past the offer's end.
+    /// fingerprint, dtype or shape, and with `InvalidArgument` if a position is past the offer's end.
     pub fn pull(
         &mut self,
         token: u64,
