@@ -70,9 +70,9 @@ struct ParcelRead {
     /// The owner has yet to hear what became of the parcel.
     must_return: bool,
     sink: Sink,
-    /// None if the parcel is discarded.
+    /// None if the parcel is discarded, or its memory has gone with its owner.
     window: Option<Window>,
-    /// Keeps the window mapped, if it lies in a region.
+    /// Keeps the window mapped, if it lies in a region or the device pool.
     region: Option<Arc<SharedMemory>>,
     transfer: Transfer,
     /// What it counts against our quota of the owner's pool.
@@ -238,8 +238,9 @@ impl ParcelReader {
             Role::Pull => CallerMemory::Blocks { on_gpu: cx.lane.ops.flags(op).has(Flags::ON_GPU) },
             _ => CallerMemory::Buffer(cx.op(op).buffer),
         };
-        let mut charged_bytes = 0;
-        if let (Role::Get(_), Some(window), ..=space::DEVICE_POOL) = (role, parcel.window, parcel.space) {
+        let region = cx.links[link].transport.shm().map_or(Ok(None), |shm| shm.region(parcel.space));
+        let (window, mut charged_bytes) = (parcel.window.filter(|_| region.is_ok()), 0);
+        if let (Role::Get(_), Some(window), ..=space::DEVICE_POOL) = (role, window, parcel.space) {
             charged_bytes = window.span().len;
             *self.claimed_bytes[link].of(window.span().on_gpu) += charged_bytes;
         }
@@ -249,8 +250,8 @@ impl ParcelReader {
             state: ReadState::Claimed,
             must_return: true,
             sink: sink_of(role),
-            window: parcel.window,
-            region: cx.links[link].transport.shm().and_then(|shm| shm.region(parcel.space)),
+            window,
+            region: region.unwrap_or_default(),
             transfer: Transfer::new(memory, parcel.len),
             charged_bytes,
             result: None,
@@ -280,6 +281,7 @@ impl ParcelReader {
                 ReadStep::Waiting
             }
             (Sink::Borrow, Some(window)) => ReadStep::Borrowed(window.span()),
+            (Sink::Copy | Sink::Borrow, None) => self.end(cx, op, Err(ErrorKind::PeerGone)),
             _ => self.end(cx, op, Ok(())),
         }
     }

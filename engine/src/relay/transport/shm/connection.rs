@@ -231,7 +231,8 @@ impl ShmConnection {
         let parcels = ParcelTable::join(descriptors, claims, profile.slots).map_err(blame_peer)?;
         let pool = SharedMemory::join_host(pool.as_fd(), profile.pool_bytes, control.gpu).map_err(blame_peer)?;
         let gpu = control.gpu.filter(|gpu| gpu.can_read(profile.gpu));
-        let device_pool = gpu.zip(device_pool.first()).and_then(map_device_pool);
+        let device_pool =
+            gpu.zip(device_pool.first()).and_then(map_device_pool).map(|pool| self.imports.keep_pool(pool));
         let (our_segment, segment_fd) = LinkSegment::create(profile.slots)?;
         if self.dial.is_none() {
             self.say_hello(control, None)?;

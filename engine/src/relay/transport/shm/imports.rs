@@ -1,16 +1,16 @@
-//! A peer's GPU exports, as the control thread maps and keeps them.
+//! A peer's GPU memory, its device pool and its exports, as the control thread maps and keeps it.
 //!
 //! A mapping keeps its owner's GPU memory, so it must go as soon as the owner does, whether or not the lane is
-//! polled. So the connection owns it, and the lane has a reference only while a pull reads it.
+//! polled. So the connection owns it, and the lane has a reference only while an operation reads it.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use spinlane_ring::fork::Fd;
 
 use crate::error::{ErrorKind, Result};
-use crate::memory::{GpuImport, SharedMemory};
+use crate::memory::{GpuImport, SharedMemory, Span};
 use crate::relay::wire::packet::{ExportPart, malformed};
 use crate::sys::cuda::Context;
 
@@ -19,9 +19,14 @@ pub(super) struct GpuImports {
     /// The export whose parts are arriving. A failure is kept until the last of them.
     partial: Option<(u64, Result<GpuImport>)>,
     mapped: HashMap<u64, Arc<SharedMemory>>,
+    pool: Option<Arc<SharedMemory>>,
 }
 
 impl GpuImports {
+    pub(super) fn keep_pool(&mut self, pool: SharedMemory) -> (Span, Weak<SharedMemory>) {
+        (pool.span(), Arc::downgrade(self.pool.insert(Arc::new(pool))))
+    }
+
     /// Returns what has become of the export, once this is its last part.
     pub(super) fn on_part(
         &mut self,

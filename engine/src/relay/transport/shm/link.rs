@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use spinlane_ring::parcel::Placement;
 
-use crate::error::Error;
-use crate::memory::{SharedMemory, ValidSpan};
+use crate::error::{Error, ErrorKind};
+use crate::memory::{SharedMemory, Span, ValidSpan};
 use crate::relay::limits::MAX_REGIONS;
 use crate::relay::transport::location::Obstacle;
 use crate::relay::wire::parcel_table::space;
@@ -29,8 +29,8 @@ pub(crate) struct ShmLink {
     pub(crate) connection: u64,
     pub(crate) wake_socket: WakeSocket,
     pub(crate) pool: SharedMemory,
-    /// None if the peer has none, or this lane cannot read it.
-    pub(crate) device_pool: Option<SharedMemory>,
+    /// None if the peer has none, or this lane cannot read it. The control thread keeps it, as it does an import.
+    pub(crate) device_pool: Option<(Span, Weak<SharedMemory>)>,
     pub(crate) regions: BTreeMap<u64, RegionState>,
 }
 
@@ -41,7 +41,7 @@ impl ShmLink {
     pub(crate) fn locate(&mut self, placement: Placement) -> Result<ValidSpan, Obstacle> {
         let memory = match placement.space {
             space::HOST_POOL => self.pool.span(),
-            space::DEVICE_POOL => self.device_pool.as_ref().ok_or(Obstacle::Unreachable)?.span(),
+            space::DEVICE_POOL => self.device_pool.as_ref().ok_or(Obstacle::Unreachable)?.0,
             space::FIRST_REGION => return Err(Obstacle::Unreachable),
             space => {
                 let id = space.checked_sub(space::FIRST_REGION).ok_or(Obstacle::Malformed)?;
@@ -96,12 +96,16 @@ impl ShmLink {
         }
     }
 
-    /// The mapping behind a space, if that is a region.
+    /// What keeps a space mapped, if the link does not. It fails if that has gone with its owner.
     #[inline]
-    pub(crate) fn region(&self, space: u64) -> Option<Arc<SharedMemory>> {
-        match self.regions.get(&space.checked_sub(space::FIRST_REGION)?)? {
-            RegionState::Mapped(region) => Some(region.clone()),
-            _ => None,
+    pub(crate) fn region(&self, space: u64) -> Result<Option<Arc<SharedMemory>>, ErrorKind> {
+        match (space, &self.device_pool) {
+            (space::HOST_POOL, _) => Ok(None),
+            (space::DEVICE_POOL, Some((_, pool))) => pool.upgrade().map(Some).ok_or(ErrorKind::PeerGone),
+            _ => match self.regions.get(&space.wrapping_sub(space::FIRST_REGION)) {
+                Some(RegionState::Mapped(region)) => Ok(Some(region.clone())),
+                _ => Err(ErrorKind::PeerGone),
+            },
         }
     }
 }
