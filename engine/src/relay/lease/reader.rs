@@ -14,7 +14,7 @@ use crate::ops::{OpMap, OpQueue, Path};
 use crate::relay::context::{LinkContext, Role};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep};
-use crate::relay::wire::lease_message::{Asking, LeaseMessage, wish};
+use crate::relay::wire::lease_message::{Asking, LeaseMessage, RoundRequest, wish};
 use crate::sys::now_ns;
 use crate::sys::random::KeyHasher;
 
@@ -180,10 +180,9 @@ impl LeaseReader {
         let message = match role {
             Role::Pull => {
                 let has_stream = cx.links[request.link].has_lease_stream();
-                LeaseMessage::Pull {
-                    asking,
-                    request: request.pull.request(cx.lane.ops.plan(op), path, has_stream, &mut self.scratch),
-                }
+                let rivals = (self.links[request.link].moving_pulls() - 1) as u8;
+                let round = request.pull.request(cx.lane.ops.plan(op), path, has_stream, &mut self.scratch);
+                LeaseMessage::Pull { asking, request: RoundRequest { rivals, ..round } }
             }
             Role::Renew => LeaseMessage::Renew { asking, duration_ns: request.duration_ns },
             _ => LeaseMessage::Release { asking, readers },

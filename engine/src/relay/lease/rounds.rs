@@ -98,8 +98,11 @@ impl RoundPlanner {
         let mut window_bytes = None;
         if matches!(path, Path::HostSlot | Path::DeviceSlot) && link.has_lease_stream() {
             let account = Account { link: link_index, on_gpu: path == Path::DeviceSlot, is_lease: true };
-            let window =
-                *window_bytes.insert(pools.window_for_round(account, request.wishes & wish::WITHIN_QUOTA != 0));
+            let window = *window_bytes.insert(pools.window_for_round(
+                account,
+                request.rivals.into(),
+                request.wishes & wish::WITHIN_QUOTA != 0,
+            ));
             if selected.1 > window.max(MIN_POOLED_ROUND_BYTES) {
                 selected = select(window.max(MIN_POOLED_ROUND_BYTES), source)?;
             }

@@ -76,6 +76,13 @@ impl LinkTurns {
         Some((op, tag as u8))
     }
 
+    /// How many pulls have a turn, and one more if others wait for one.
+    pub(super) fn moving_pulls(&self) -> usize {
+        self.under_way[Urgency::Pull as usize]
+            + self.under_way[Urgency::BackgroundPull as usize]
+            + usize::from(!self.ready[Urgency::Pull as usize].is_empty())
+    }
+
     /// Frees the turn of a question that has been answered. None if there was no such question.
     pub(super) fn on_answer(&mut self, tag: u8) -> Option<Asked> {
         let asked @ (_, urgency) = self.asked.get_mut(usize::from(tag))?.take()?;

@@ -176,17 +176,18 @@ impl Pools {
         Some(free.saturating_sub(reserve).max(((free + held) / (2 * others)).saturating_sub(held)))
     }
 
-    /// How much of a pool the next round of a link's pulls may take: most of what the link has left, so that a
-    /// pull that comes later finds some too.
+    /// How much of a pool the next round of a link's pulls may take: an equal part beside its rivals, and never
+    /// all that the link has left, so that a pull that comes later finds some too.
     ///
     /// Within one GPU each round costs two switches between the processes, so there a link has the whole pool
     /// unless it must keep to its quota.
-    pub(crate) fn window_for_round(&mut self, account: Account, keeps_to_quota: bool) -> usize {
+    pub(crate) fn window_for_round(&mut self, account: Account, rivals: usize, keeps_to_quota: bool) -> usize {
         let (quota, free) = (self.quota(account.on_gpu), self.free_bytes(account.on_gpu));
         let share = self.span(true).ok().filter(|_| account.on_gpu && !keeps_to_quota).map_or(quota, |pool| pool.len);
         let room = self.room(account).unwrap_or(free);
         let left = share.saturating_sub(self.holding(account).lease_bytes).min(room);
-        (left / 4 * 3).max((share / 32).min(room / 2)) / MIN_WINDOW_BYTES * MIN_WINDOW_BYTES
+        let most = if rivals == 0 { left / 8 * 7 } else { (left / 2).min(share / 8 * 7 / (rivals.min(7) + 1)) };
+        most.max((share / 32).min(room / 2)) / MIN_WINDOW_BYTES * MIN_WINDOW_BYTES
     }
 
     fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {

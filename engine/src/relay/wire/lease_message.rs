@@ -42,6 +42,8 @@ fields! {
         path: u8,
         /// Bits of [`wish`].
         wishes: u8,
+        /// How many other pulls of the link are ready to move.
+        rivals: u8,
         /// Or 0 for no limit.
         max_sms: u32,
         /// The shapes of the reader's regions in `layers`.
@@ -158,6 +160,7 @@ impl RoundRequest<'_> {
             round_layers: (0, 0),
             path: 0,
             wishes: 0,
+            rivals: 0,
             max_sms: 0,
             regions: &[],
             stretches: &[],
