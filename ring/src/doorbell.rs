@@ -32,6 +32,12 @@ impl Doorbell {
         self.0.store(next_nap | u64::from(wanted), Ordering::Relaxed);
     }
 
+    /// Whether it is armed for any of these kinds of work. It orders nothing.
+    #[inline]
+    pub fn wants(&self, kinds: u8) -> bool {
+        self.0.load(Ordering::Relaxed) as u8 & kinds != 0
+    }
+
     /// Spares producers the wake-up while the consumer is awake.
     #[inline]
     pub fn disarm(&self) {

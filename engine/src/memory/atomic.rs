@@ -54,6 +54,10 @@ impl AtomicMemory {
         Self { start: NonNull::new(start).expect("a mapping is not null"), len, _mapping: mapping }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
     /// # Panics
     /// If the values are misaligned or lie outside the memory.
     #[inline(always)]

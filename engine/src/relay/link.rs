@@ -1,13 +1,13 @@
 //! One connection, as the lane's core sees it: what every form needs of it, whatever its transport.
 
-use spinlane_ring::doorbell::Ringer;
+use spinlane_ring::doorbell::{self, Ringer};
 
 use super::limits::quota_bytes;
 use super::transport::Transport;
 use super::wire::features::Features;
 use super::wire::lease_mailbox::MailboxState;
 use super::wire::lease_stream::LeaseStream;
-use super::wire::link_segment::Rings;
+use super::wire::link_segment::{Rings, work};
 use super::wire::packet::EndpointProfile;
 use super::wire::parcel_table::ParcelTable;
 use crate::error::ErrorKind;
@@ -109,7 +109,23 @@ impl Link {
     #[inline(always)]
     pub(crate) fn wake_if_asleep(&mut self, offered_work: u8) {
         if self.ringer.should_ring(self.rings.their_doorbell(), offered_work) {
+            self.wake();
+        }
+    }
+
+    #[cold]
+    fn wake(&self) {
+        // It orders the look at the bit's number after that at the doorbell.
+        doorbell::barrier();
+        let activity = self.remote.parcels.activity().filter(|_| self.rings.their_doorbell().wants(work::DORMANT));
+        if activity.is_none_or(|activity| activity.report(self.rings.their_activity_bit())) {
             self.transport.wake();
         }
+    }
+
+    /// Whether its peer would report news, and has none that waits here.
+    pub(crate) fn can_be_dormant(&mut self) -> bool {
+        let reports_news = self.remote.features.has(Features::DORMANT_LINKS) && self.transport.shm().is_some();
+        reports_news && self.rings.frames_in.peek().is_none() && !self.rings.is_peer_in_burst()
     }
 }

@@ -7,16 +7,19 @@ use spinlane_ring::doorbell;
 use spinlane_ring::parcel::ParcelId;
 use spinlane_ring::returns::Verdict;
 
+use super::limits::MAX_PEERS;
 use super::link::{Link, LinkState};
+use super::polled::PolledLinks;
 use super::scan::{DueLinks, ScanPolicy};
 use super::transport::Transport;
 use super::transport::shm::control::ToControl;
 use super::wire::link_segment::work;
+use super::wire::parcel_table::ParcelTable;
 use crate::error::{ErrorKind, Result};
 use crate::ops::{Endpoint, Peer};
 use crate::resources::Resources;
-use crate::sys::NEVER;
 use crate::sys::poll::Interest;
+use crate::sys::{NEVER, now_ns};
 use crate::threads::Mailbox;
 
 /// Each message writes the first entries of the lists of links, so those have at least this much
@@ -38,6 +41,9 @@ pub(crate) struct Links {
     entries: Vec<LinkEntry>,
     /// The links that are not detached, with their peers' incarnations, sorted by those.
     live: Vec<(u64, u16)>,
+    polled: PolledLinks,
+    /// The endpoint's own, for its activity bits.
+    table: ParcelTable,
     /// The links that have users, or had them in the last pass.
     busy: Vec<u16>,
     pub(crate) scans: ScanPolicy,
@@ -62,12 +68,14 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    pub(crate) fn new(endpoint: Endpoint, control: Arc<Mailbox<ToControl>>) -> Self {
+    pub(crate) fn new(endpoint: Endpoint, control: Arc<Mailbox<ToControl>>, table: ParcelTable) -> Self {
         Self {
             endpoint,
             control,
             entries: Vec::new(),
             live: Vec::new(),
+            polled: PolledLinks::default(),
+            table,
             busy: Vec::new(),
             scans: ScanPolicy::default(),
             due: DueLinks::default(),
@@ -147,22 +155,103 @@ impl Links {
     /// too many, and that it visits only the [due](Self::due) ones.
     #[inline(always)]
     pub(crate) fn begin_pass(&mut self, visits_unused: bool) -> bool {
-        let count = if visits_unused { self.live.len() } else { self.busy.len() };
-        let part = self.scans.part_of(count, &mut self.scanned_ns);
-        part.inspect(|&part| self.choose_due(visits_unused, part));
-        self.is_pass_partial = part.is_some();
+        self.is_pass_partial = if visits_unused && self.is_crowded() {
+            self.choose_among_polled();
+            true
+        } else {
+            let part = self.scans.part_of(if visits_unused { 0 } else { self.busy.len() }, &mut self.scanned_ns);
+            part.inspect(|&part| self.choose_due(false, part)).is_some()
+        };
         self.is_pass_partial
+    }
+
+    #[inline(always)]
+    fn is_crowded(&self) -> bool {
+        self.live.len() > self.scans.min_items || self.polled.has_dormant()
+    }
+
+    #[inline(never)]
+    fn choose_among_polled(&mut self) {
+        let (count, Self { table, polled, due, entries, .. }) = (self.polled.as_slice().len(), &mut *self);
+        polled.now_ns = now_ns();
+        let mut has_woken = false;
+        if let Some(activity) = table.activity().filter(|_| polled.has_dormant()) {
+            activity.take(entries.len(), |index| {
+                if let Some(link) = entries
+                    .get(usize::from(index))
+                    .and_then(|entry| entry.link.as_ref())
+                    .filter(|_| polled.is_dormant(index))
+                {
+                    link.rings.our_doorbell().disarm();
+                    polled.add(index);
+                    due.add_recent(index);
+                    has_woken = true;
+                }
+            });
+        }
+        if has_woken {
+            self.stay_awake();
+        }
+        let part = self.scans.part_of(count, &mut self.scanned_ns);
+        self.choose_due(true, part.unwrap_or(self.polled.as_slice().len()));
     }
 
     #[inline(never)]
     fn choose_due(&mut self, visits_unused: bool, part: usize) {
         self.due.begin_pass();
-        for _ in 0..part {
+        let mut part_left = part;
+        while part_left > 0 {
             let position = self.scan_position;
             let link =
-                if visits_unused { self.live.get(position).map(|live| live.1) } else { self.next_busy(position) };
+                if visits_unused { self.polled.as_slice().get(position).copied() } else { self.next_busy(position) };
             self.scan_position = link.map_or(0, |_| position + 1);
             link.inspect(|&link| self.due.add_for_this_pass(link));
+            // Going back to the start takes nothing from the part, unless there is no link at all.
+            part_left -= usize::from(link.is_some() || position == 0);
+        }
+    }
+
+    /// Arms the doorbell of a link that has been idle among many, and says whether it has. The link must then be
+    /// polled once more, and [`end_last_look`](Self::end_last_look) be called.
+    pub(crate) fn begin_last_look(&mut self, index: u16) -> bool {
+        let is_idle =
+            self.live.len() > self.scans.min_items && self.polled.has_been_idle(index) && !self.has_users(index);
+        if !is_idle || usize::from(index) >= MAX_PEERS || !self[index].can_be_dormant() {
+            return false;
+        }
+        self[index].rings.announce_activity_bit(index);
+        doorbell::barrier();
+        self[index].rings.our_doorbell().arm(work::LINK | work::DORMANT);
+        doorbell::barrier();
+        self.polled.make_dormant(index);
+        true
+    }
+
+    pub(crate) fn end_last_look(&mut self, index: u16, has_worked: bool) {
+        if has_worked || !self[index].can_be_dormant() {
+            self.keep_due(index);
+        }
+    }
+
+    /// A link is polled again, and its doorbell is not armed for a sleep that is about to begin.
+    fn stay_awake(&mut self) {
+        if self.scans.is_thorough {
+            self.wake_by(0);
+        }
+    }
+
+    /// The live links that are not dormant.
+    pub(crate) fn polled(&self) -> impl Iterator<Item = u16> {
+        self.polled.as_slice().iter().copied()
+    }
+
+    /// Asks the peers of the dormant links to wake the lane, or no longer to.
+    pub(crate) fn set_dormant_doorbell(&self, is_armed: bool) {
+        // Any link may become dormant in the last pass before a sleep.
+        match self.table.activity().filter(|_| self.is_crowded() || !is_armed) {
+            Some(activity) if is_armed => activity.doorbell.arm(work::LINK),
+            Some(activity) if activity.doorbell.wants(work::LINK) => activity.doorbell.disarm(),
+            _ => {}
         }
     }
 
@@ -175,9 +264,20 @@ impl Links {
     /// Has the next passes visit a link, however many others there are.
     #[inline(always)]
     pub(crate) fn keep_due(&mut self, index: u16) {
-        if self.live.len() > self.scans.min_items {
-            self.due.add_recent(index);
+        if self.is_crowded() {
+            self.note_work(index);
         }
+    }
+
+    #[inline(never)]
+    fn note_work(&mut self, index: u16) {
+        if self.polled.is_dormant(index) {
+            self[index].rings.our_doorbell().disarm();
+            self.polled.add(index);
+            self.stay_awake();
+        }
+        self.polled.note_work(index);
+        self.due.add_recent(index);
     }
 
     #[inline(always)]
@@ -215,6 +315,7 @@ impl Links {
         self.busy.reserve(room);
         self.owing.reserve(room);
         self.due.make_room(self.entries.len());
+        self.polled.make_room(self.entries.len());
         index as u16
     }
 
@@ -226,6 +327,7 @@ impl Links {
         }
         let entry = (link.remote.incarnation, index);
         self.live.insert(self.live.partition_point(|other| *other < entry), entry);
+        self.polled.add(index);
         // The peer had its link first, and may sleep through a put that has moved since.
         self.owe_wake(index);
         Ok(())
@@ -268,6 +370,7 @@ impl Links {
             Transport::Nixl(nixl) => nixl.hang_up(),
         }
         self.live.retain(|&(_, other)| other != index);
+        self.polled.remove(index);
         self.due.add_recent(index);
         self.needs_sweep = true;
     }

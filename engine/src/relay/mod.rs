@@ -17,6 +17,7 @@ pub(crate) mod limits;
 mod link;
 mod links;
 mod parcel;
+mod polled;
 mod scan;
 mod service;
 #[cfg(any(test, fuzzing))]

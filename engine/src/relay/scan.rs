@@ -1,6 +1,6 @@
 //! Keeps a pass short while much is waiting.
 //!
-//! Nothing says which of many idle links, or of many waiting gets, can move. So a pass looks at a part
+//! Nothing says which of many links that are not dormant, or of many waiting gets, can move. So a pass looks at a part
 //! of them, and the next pass goes on from there. It looks at all of them before the lane sleeps and
 //! before an operation times out, and a lane that is seldom polled does so in every pass.
 

@@ -229,6 +229,9 @@ impl Forms {
             // An unread message keeps its place in the turns at receives from any peer.
             if cx.worked || cx.links[link].rings.frames_in.peek().is_some() {
                 cx.links.keep_due(link);
+            } else if cx.links.begin_last_look(link) {
+                self.poll_link(cx, link);
+                cx.links.end_last_look(link, cx.worked);
             }
             cx.worked |= had_worked;
         }

@@ -149,12 +149,13 @@ impl EndpointFront {
         let pools = Pools::new(pool, device_pool, PerPool::quotas(&profile), gauges.clone());
         let forms = Forms::new(ParcelOwner::new(incarnation, table, pools, nixl_config.is_none() || gpu_direct)?)?;
         let (active, claimants) = (ActiveOps::new(slots)?, forms.owner.claimants.clone());
+        let own_table = forms.owner.table.clone();
         // SAFETY: nothing below fails, and an endpoint's core drops its NIXL part before its pools.
         #[expect(unsafe_code)]
         let opened = nixl_config.map(|config| unsafe { NixlFront::open(arguments, &config) });
         let (nixl, nixl_core) = opened.transpose()?.unzip();
 
-        let (links, registrar) = (Links::new(handle, lane.control.clone()), RegionRegistrar::default());
+        let (links, registrar) = (Links::new(handle, lane.control.clone(), own_table), RegionRegistrar::default());
         lane.inbox.post_opened(handle, EndpointCore::new(links, active, forms, nixl_core));
         lane.control.post(ToControl::Open(Box::new(EndpointControl {
             core: core.clone(),

@@ -172,6 +172,8 @@ impl Serves {
         if self.links[link].is_refused && self.has_slot_for(cx, link) {
             (self.links[link].is_refused, cx.worked) = (false, true);
             send(cx.links, link, &LeaseMessage::Resume {});
+        } else if self.links[link].is_refused {
+            cx.links.keep_due(link);
         }
     }
 

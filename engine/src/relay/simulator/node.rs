@@ -115,7 +115,7 @@ impl Node {
         let open_nixl = || open_nixl(&settings, profile, [pool_span, memory], switch, &waker);
         let nixl_core = settings.has_nixl.then(open_nixl).transpose()?;
         let nixl = nixl_core.as_ref().map(|core| (core.agent.clone(), core.control.clone()));
-        let mut links = Links::new(endpoint, shm_control.clone());
+        let mut links = Links::new(endpoint, shm_control.clone(), table.clone());
         if settings.scans_in_parts {
             links.scans = ScanPolicy { min_items: 1, ns_per_item: 1_000_000, ..ScanPolicy::default() };
         }

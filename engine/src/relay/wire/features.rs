@@ -23,9 +23,12 @@ impl Features {
     pub(crate) const LEASE_STREAM: Self = Self(8);
     /// Over NIXL: this side confirms a peer's new edition of its ranges, and reads ranges of any edition.
     pub(crate) const EDITIONS: Self = Self(16);
+    /// On one host: this side sets its activity bit when it finds its link dormant.
+    pub(crate) const DORMANT_LINKS: Self = Self(32);
     /// What every endpoint of this release has.
-    pub(crate) const OURS: Self =
-        Self(Self::VERIFIED_READS.0 | Self::BURST_FLAG.0 | Self::LEASE_STREAM.0 | Self::EDITIONS.0);
+    pub(crate) const OURS: Self = Self(
+        Self::VERIFIED_READS.0 | Self::BURST_FLAG.0 | Self::LEASE_STREAM.0 | Self::EDITIONS.0 | Self::DORMANT_LINKS.0,
+    );
 
     #[inline(always)]
     pub(crate) fn has(self, feature: Self) -> bool {

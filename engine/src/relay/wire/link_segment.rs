@@ -1,8 +1,8 @@
 //! Each side of a link has one segment, which only it can write:
 //!
 //! ```text
-//! 0                 128                256        384        392        400     512              66048    71552
-//! | frames consumed | returns consumed | doorbell | detached | in burst | needs | 256 frames out | leases | returns out ... | lease ring |
+//! 0                 128                256        384        392        400     408   512              66048    71552
+//! | frames consumed | returns consumed | doorbell | detached | in burst | needs | bit | 256 frames out | leases | returns out ... | lease ring |
 //! ```
 //!
 //! The first release has no lease ring, and ignores ours.
@@ -35,6 +35,8 @@ pub(crate) mod work {
     pub(crate) const LINK: u8 = 1;
     /// Progress of a put, whose reader the owner does not know.
     pub(crate) const TICKETS: u8 = 2;
+    /// Beside `LINK`: the link is not being polled, whether or not its lane sleeps. It needs the feature `DORMANT_LINKS`.
+    pub(crate) const DORMANT: u8 = 4;
 }
 
 /// What a side's receives need of a message, so that its peer knows whether one may stream through
@@ -60,6 +62,8 @@ struct SegmentHead {
     /// Raised while this side may publish frames without a barrier. It needs the feature `BURST_FLAG`.
     in_burst: Flag,
     receiver_needs: AtomicU64,
+    /// The number of the link's activity bit at this side's endpoint.
+    activity_bit: AtomicU64,
 }
 
 // SAFETY: the head is atomics alone.
@@ -187,6 +191,14 @@ impl Rings {
 
     pub(crate) fn is_peer_in_burst(&self) -> bool {
         self.theirs.head().in_burst.is_raised()
+    }
+
+    pub(crate) fn announce_activity_bit(&self, link: u16) {
+        self.ours.head().activity_bit.store(link.into(), Relaxed);
+    }
+
+    pub(crate) fn their_activity_bit(&self) -> usize {
+        self.theirs.head().activity_bit.load(Relaxed) as usize
     }
 
     pub(crate) fn announce_needs(&self, needs: ReceiverNeeds) {

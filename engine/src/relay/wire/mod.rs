@@ -1,6 +1,7 @@
 //! Every byte that another process sees. All of it is frozen: `engine/formats.txt` has samples, and
 //! [`features`] says how to add to it.
 
+pub(crate) mod activity;
 pub(crate) mod address;
 pub(crate) mod codec;
 pub(crate) mod features;

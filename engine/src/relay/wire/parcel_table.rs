@@ -1,12 +1,14 @@
 //! An endpoint's public record of its parcels. For each operation of its lane there is a descriptor,
-//! which only the endpoint can write, and a claim, which its peers can write too.
+//! which only the endpoint can write, and a claim, which its peers can write too. Its activity bits lie behind the claims.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 
 use spinlane_ring::fork::Fd;
 use spinlane_ring::parcel::{Claim, Descriptor, ParcelId};
 use spinlane_ring::segment::Access;
 
+use super::activity::ActivityBits;
 use crate::error::Result;
 use crate::memory::{AtomicMemory, create_segment, join_segment};
 use crate::sys::random::mix;
@@ -30,6 +32,11 @@ pub(crate) fn parcel_id(incarnation: u64, op: u16, generation: u64) -> ParcelId 
     ParcelId { slot: op, generation, nonce: mix(incarnation ^ generation) }
 }
 
+fn activity_bytes(slots: usize) -> Range<usize> {
+    let start = (slots * size_of::<Claim>()).next_multiple_of(align_of::<ActivityBits>());
+    start..start + size_of::<ActivityBits>()
+}
+
 /// Clones share the memory.
 #[derive(Clone)]
 pub(crate) struct ParcelTable {
@@ -42,21 +49,30 @@ impl ParcelTable {
     pub(crate) fn create(slots: usize) -> Result<(Self, [Fd; 2])> {
         let (descriptors, first) =
             create_segment("spinlane-descriptors", slots * size_of::<Descriptor>(), Access::Read)?;
-        let (claims, second) = create_segment("spinlane-claims", slots * size_of::<Claim>(), Access::ReadWrite)?;
+        let (claims, second) = create_segment("spinlane-claims", activity_bytes(slots).end, Access::ReadWrite)?;
         let [descriptors, claims] = [descriptors, claims].map(AtomicMemory::shared);
         Ok((Self { descriptors, claims, slots }, [first, second]))
     }
 
     pub(crate) fn join(descriptors: &Fd, claims: &Fd, slots: usize) -> Result<Self> {
         let descriptors = join_segment(descriptors.as_fd(), slots * size_of::<Descriptor>(), Access::Read)?;
-        let claims = join_segment(claims.as_fd(), slots * size_of::<Claim>(), Access::ReadWrite)?;
+        // The first release has no activity bits.
+        let join_claims = |len| join_segment(claims.as_fd(), len, Access::ReadWrite);
+        let claims = join_claims(activity_bytes(slots).end).or_else(|_| join_claims(slots * size_of::<Claim>()))?;
         Ok(Self { descriptors: AtomicMemory::shared(descriptors), claims: AtomicMemory::shared(claims), slots })
     }
 
     /// For the copy of a table that lies on another host.
     pub(crate) fn private(slots: usize) -> Result<Self> {
         let descriptors = AtomicMemory::private(slots * size_of::<Descriptor>())?;
-        Ok(Self { descriptors, claims: AtomicMemory::private(slots * size_of::<Claim>())?, slots })
+        Ok(Self { descriptors, claims: AtomicMemory::private(activity_bytes(slots).end)?, slots })
+    }
+
+    /// None if the table's owner has none.
+    #[inline]
+    pub(crate) fn activity(&self) -> Option<&ActivityBits> {
+        let bytes = activity_bytes(self.slots);
+        (bytes.end <= self.claims.len()).then(|| &self.claims.view(bytes.start, 1)[0])
     }
 
     /// Whether a slot that a peer has named exists.
