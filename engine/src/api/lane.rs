@@ -58,8 +58,8 @@ impl Lane {
         let LaneConfig { driven_by, idle, device, copy_concurrency, copy_batch_pieces, .. } = *config;
         let slot_counts = config.slot_counts();
         let settings = CoreSettings {
-            // To the core, an offer is an operation like any other.
-            max_operations: slot_counts.total(),
+            max_operations: slot_counts.operations,
+            offer_slots: slot_counts.offers,
             device,
             copy_concurrency,
             copy_batch_pieces,

@@ -5,6 +5,7 @@ use super::{Completion, Event, Operation};
 use crate::error::{Cause, Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
+use crate::ops::limits::INTERNAL_OPERATIONS;
 use crate::ops::{Delivery, Endpoint, Notice, Outcome, Peer, Sink, Steps, filled};
 use crate::rpc::Reply;
 use crate::runtime::CoreHandles;
@@ -59,7 +60,7 @@ pub(super) struct CallerSlot {
     address: Option<Peer>,
 }
 
-/// How a lane's slots are divided. Those for any operation come first, and then those for offers alone.
+/// How a lane's slots are divided. Those for any operation come first, then the core's own, and then those for offers.
 #[derive(Clone, Copy)]
 pub(super) struct SlotCounts {
     pub(super) operations: usize,
@@ -70,7 +71,7 @@ pub(super) struct SlotCounts {
 
 impl SlotCounts {
     pub(super) fn total(self) -> usize {
-        self.operations + self.offers
+        self.operations + INTERNAL_OPERATIONS + self.offers
     }
 }
 

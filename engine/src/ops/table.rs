@@ -47,8 +47,10 @@ pub(crate) struct Ops {
 }
 
 impl Ops {
-    /// `slots` counts the internal operations too.
-    pub(crate) fn new(slots: usize, counters: Counters) -> Result<Self> {
+    /// The slots for any operation come first, then the internal ones, and then those for offers alone.
+    pub(crate) fn new(max_operations: usize, offer_slots: usize, counters: Counters) -> Result<Self> {
+        let internal = max_operations..max_operations + INTERNAL_OPERATIONS;
+        let slots = internal.end + offer_slots;
         let retired = |op| OpEntry {
             outcome: Outcome { steps: Steps::ALL, ..Outcome::new(op as u16) },
             service: Service::default(),
@@ -64,7 +66,7 @@ impl Ops {
             timed: 0,
             until_sample: 0,
             entries: filled(slots, retired)?,
-            free_internal: (slots - INTERNAL_OPERATIONS..slots).rev().map(|op| op as u16).collect(),
+            free_internal: internal.rev().map(|op| op as u16).collect(),
             internal_shortages: 0,
             deadlines: Deadlines::new(slots)?,
             queues: QueueLinks::new(slots)?,

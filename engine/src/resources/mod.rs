@@ -5,7 +5,7 @@ mod gpu;
 use crate::copy::{CopyThreads, GpuQueue, copy_by_cpu};
 use crate::error::Result;
 use crate::kv::{Plan, RangeCursor};
-use crate::ops::{Command, Counters, Ops, filled};
+use crate::ops::{Command, Ops, filled};
 use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::Stream;
 use crate::sys::poll::Poller;
@@ -28,10 +28,10 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    pub(crate) fn new(slots: usize, gpu: Option<GpuQueue>, counters: Counters, cores: CpuMask) -> Result<Self> {
-        let streams = filled(if gpu.is_some() { slots } else { 0 }, |_| None)?;
+    pub(crate) fn new(ops: Ops, gpu: Option<GpuQueue>, cores: CpuMask) -> Result<Self> {
+        let streams = filled(if gpu.is_some() { ops.slots() } else { 0 }, |_| None)?;
         let (poller, reaper) = (Poller::new()?, Reaper::get(&cores)?);
-        Ok(Self { ops: Ops::new(slots, counters)?, poller, reaper, cores, copy_threads: None, gpu, streams })
+        Ok(Self { ops, poller, reaper, cores, copy_threads: None, gpu, streams })
     }
 
     /// Has so many threads share large copies within host memory, the lane's own among them.

@@ -11,8 +11,7 @@ use crate::blocks::BlockCopies;
 use crate::copy::{GatherLauncher, GpuQueue};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Device, LaneShared, Locality};
-use crate::ops::limits::INTERNAL_OPERATIONS;
-use crate::ops::{Action, ArgumentTable, Command, Counters, Notice};
+use crate::ops::{Action, ArgumentTable, Command, Counters, Notice, Ops};
 use crate::relay::{LaneContext, Relay, RelayInbox, ToControl};
 use crate::resources::Resources;
 use crate::rpc;
@@ -42,6 +41,7 @@ pub(crate) struct CoreHandles {
 /// What a core is made from.
 pub(crate) struct CoreSettings {
     pub(crate) max_operations: usize,
+    pub(crate) offer_slots: usize,
     pub(crate) device: Device,
     pub(crate) copy_concurrency: usize,
     pub(crate) copy_batch_pieces: usize,
@@ -55,12 +55,13 @@ pub(crate) struct CoreSettings {
 impl Core {
     /// Runs on the thread that will drive the core, so that its memory is on that thread's node.
     pub(crate) fn new(settings: CoreSettings) -> Result<(Box<Self>, CoreHandles)> {
-        let CoreSettings { max_operations, device, cores, control, .. } = settings;
-        let (gpu, slots) = (device.context()?, max_operations + INTERNAL_OPERATIONS);
+        let CoreSettings { max_operations, offer_slots, device, cores, control, .. } = settings;
+        let gpu = device.context()?;
         // Each copy has one array on the GPU while the next is being written.
         let launcher = |gpu| GatherLauncher::new(gpu, 2 * settings.copy_concurrency, settings.copy_batch_pieces);
         let gpu_queue = gpu.map(|gpu| GpuQueue::new(gpu, launcher(gpu)?)).transpose()?;
-        let mut lane = Resources::new(slots, gpu_queue, Counters::new(device, settings.pinned_to)?, cores)?;
+        let ops = Ops::new(max_operations, offer_slots, Counters::new(device, settings.pinned_to)?)?;
+        let mut lane = Resources::new(ops, gpu_queue, cores)?;
         lane.start_copy_threads(settings.copy_threads)?;
         let (shared, alarm) = (Arc::new(LaneShared::new(max_operations)?), Alarm::new()?);
         lane.poller.add(&*shared.waker, 0, Interest::IN)?;
@@ -76,6 +77,7 @@ impl Core {
             context: LaneContext {
                 locality: Locality { gpu, numa_node: cpu::current_node() },
                 max_operations,
+                offer_slots,
                 cores,
                 inbox,
                 control,

@@ -58,7 +58,8 @@ impl Worker {
             let set_up = || -> Result<_> {
                 core_id.map_or(Ok(()), cpu::pin_to)?;
                 // A slot has at most five commands on their way: a late recall and cancel, a start, and its own two.
-                let commands = queue::try_bounded(5 * settings.max_operations).map_err(no_memory_for_tables)?;
+                let slots = settings.max_operations + settings.offer_slots;
+                let commands = queue::try_bounded(5 * slots).map_err(no_memory_for_tables)?;
                 let notices = queue::try_bounded(settings.max_operations.max(64)).map_err(no_memory_for_tables)?;
                 Ok((commands, notices, Core::new(settings)?))
             };

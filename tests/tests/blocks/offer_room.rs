@@ -104,7 +104,6 @@ fn the_two_limits_together_are_32768_at_most() {
     for max_offers in [32_001, usize::MAX] {
         assert_refused(engine.lane(&config.clone().max_offers(max_offers)), InvalidArgument, "at most 32768");
     }
-    // Peers check the sum.
     Owner::new(&config.max_offers(32_000));
 }
 

@@ -40,6 +40,8 @@ const DEFAULT_DEVICE_POOL_BYTES: usize = 256 << 20;
 pub(crate) struct LaneContext {
     pub(crate) locality: Locality,
     pub(crate) max_operations: usize,
+    /// They make no parcels, so peers are not told of them, and size nothing for them.
+    pub(crate) offer_slots: usize,
     /// For the threads that an endpoint starts.
     pub(crate) cores: CpuMask,
     pub(crate) inbox: Arc<RelayInbox>,
@@ -114,7 +116,7 @@ impl EndpointFront {
         let (listener, metadata_listener) = listen(address, incarnation, config, nixl_config.as_ref())?;
         let address = metadata_listener.as_ref().map_or(address, |listener| listener.address);
 
-        let (table, table_fds) = ParcelTable::create(slots)?;
+        let (table, table_fds) = ParcelTable::create(slots, lane.offer_slots)?;
         let (pool, pool_fd) = Pool::in_host(pool_bytes, slots, locality, config.must_lock)?;
         let on_gpu = |gpu| Pool::on_gpu(gpu, device_pool_bytes, slots);
         let (device_pool, device_pool_fd) =
@@ -148,7 +150,7 @@ impl EndpointFront {
         let (core, gauges) = (arguments.core.clone(), Gauges::new(&lane.counters, index));
         let pools = Pools::new(pool, device_pool, PerPool::quotas(&profile), gauges.clone());
         let forms = Forms::new(ParcelOwner::new(incarnation, table, pools, nixl_config.is_none() || gpu_direct)?)?;
-        let (active, claimants) = (ActiveOps::new(slots)?, forms.owner.claimants.clone());
+        let (active, claimants) = (ActiveOps::new(slots + lane.offer_slots)?, forms.owner.claimants.clone());
         let own_table = forms.owner.table.clone();
         // SAFETY: nothing below fails, and an endpoint's core drops its NIXL part before its pools.
         #[expect(unsafe_code)]

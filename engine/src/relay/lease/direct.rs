@@ -237,7 +237,7 @@ impl DirectRounds {
 /// Whether all that has been read so far was read while the offer stood.
 fn is_offered(cx: &LinkContext<'_>, round: &DirectRound) -> bool {
     let table = &cx.links[round.link].remote.parcels;
-    table.has_slot(round.offer.slot) && table.descriptor(round.offer.slot).is_intact(round.offer)
+    table.has_descriptor(round.offer.slot) && table.descriptor(round.offer.slot).is_intact(round.offer)
 }
 
 /// Unmapping is slow, so a last reference goes to the reaper.

@@ -12,7 +12,7 @@ use crate::kv::{KvCache, KvLayout, KvRegion};
 use crate::memory::{Buffer, Device, Locality, Pool, Span};
 use crate::ops::counters::Gauges;
 use crate::ops::limits::INTERNAL_OPERATIONS;
-use crate::ops::{Command, Counters, Endpoint};
+use crate::ops::{Command, Counters, Endpoint, Ops};
 use crate::relay::context::ActiveOps;
 use crate::relay::endpoint::core::EndpointCore;
 use crate::relay::endpoint::forms::Forms;
@@ -103,7 +103,8 @@ impl Node {
         let cache =
             KvCache::register(&KvLayout::new(Device::Cpu, (0..LAYERS).map(region))?.direct(settings.is_direct), None)?;
 
-        let mut lane = Resources::new(slots, None, Counters::new(Device::Cpu, None)?, CpuMask::current())?;
+        let mut lane =
+            Resources::new(Ops::new(OPERATIONS, 0, Counters::new(Device::Cpu, None)?)?, None, CpuMask::current())?;
         let (waker, endpoint) = (Arc::new(Waker::new()?), Endpoint::new(0));
         let (inbox, shm_control) = (Arc::new(RelayInbox::new(&waker)), Arc::new(Mailbox::new(waker.clone())));
         let (table, (pool, pool_fd)) =

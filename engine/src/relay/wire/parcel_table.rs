@@ -1,5 +1,7 @@
 //! An endpoint's public record of its parcels. For each operation of its lane there is a descriptor,
-//! which only the endpoint can write, and a claim, which its peers can write too. Its activity bits lie behind the claims.
+//! which only the endpoint can write, and a claim, which its peers can write too. The slots for
+//! offers alone come last, and have only a descriptor. A peer learns their number from the segment's length.
+//! The endpoint's activity bits lie behind the claims.
 
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -11,6 +13,7 @@ use spinlane_ring::segment::Access;
 use super::activity::ActivityBits;
 use crate::error::Result;
 use crate::memory::{AtomicMemory, create_segment, join_segment};
+use crate::ops::limits::{INTERNAL_OPERATIONS, MAX_OPERATIONS};
 use crate::sys::random::mix;
 
 /// The memory that a placement can name.
@@ -43,29 +46,40 @@ pub(crate) struct ParcelTable {
     descriptors: AtomicMemory,
     claims: AtomicMemory,
     pub(crate) slots: usize,
+    /// Those past `slots` are of offers.
+    descriptor_count: usize,
 }
 
 impl ParcelTable {
-    pub(crate) fn create(slots: usize) -> Result<(Self, [Fd; 2])> {
+    pub(crate) fn create(slots: usize, offer_slots: usize) -> Result<(Self, [Fd; 2])> {
+        let descriptor_count = slots + offer_slots;
         let (descriptors, first) =
-            create_segment("spinlane-descriptors", slots * size_of::<Descriptor>(), Access::Read)?;
+            create_segment("spinlane-descriptors", descriptor_count * size_of::<Descriptor>(), Access::Read)?;
         let (claims, second) = create_segment("spinlane-claims", activity_bytes(slots).end, Access::ReadWrite)?;
         let [descriptors, claims] = [descriptors, claims].map(AtomicMemory::shared);
-        Ok((Self { descriptors, claims, slots }, [first, second]))
+        Ok((Self { descriptors, claims, slots, descriptor_count }, [first, second]))
     }
 
     pub(crate) fn join(descriptors: &Fd, claims: &Fd, slots: usize) -> Result<Self> {
-        let descriptors = join_segment(descriptors.as_fd(), slots * size_of::<Descriptor>(), Access::Read)?;
+        let len = rustix::fs::fstat(descriptors).map_or(0, |status| status.st_size as usize);
+        let descriptor_count = (len / size_of::<Descriptor>()).min(MAX_OPERATIONS + INTERNAL_OPERATIONS).max(slots);
+        let descriptors = join_segment(descriptors.as_fd(), descriptor_count * size_of::<Descriptor>(), Access::Read)?;
         // The first release has no activity bits.
         let join_claims = |len| join_segment(claims.as_fd(), len, Access::ReadWrite);
         let claims = join_claims(activity_bytes(slots).end).or_else(|_| join_claims(slots * size_of::<Claim>()))?;
-        Ok(Self { descriptors: AtomicMemory::shared(descriptors), claims: AtomicMemory::shared(claims), slots })
+        let [descriptors, claims] = [descriptors, claims].map(AtomicMemory::shared);
+        Ok(Self { descriptors, claims, slots, descriptor_count })
     }
 
     /// For the copy of a table that lies on another host.
     pub(crate) fn private(slots: usize) -> Result<Self> {
         let descriptors = AtomicMemory::private(slots * size_of::<Descriptor>())?;
-        Ok(Self { descriptors, claims: AtomicMemory::private(activity_bytes(slots).end)?, slots })
+        Ok(Self {
+            descriptors,
+            claims: AtomicMemory::private(activity_bytes(slots).end)?,
+            slots,
+            descriptor_count: slots,
+        })
     }
 
     /// None if the table's owner has none.
@@ -79,6 +93,11 @@ impl ParcelTable {
     #[inline(always)]
     pub(crate) fn has_slot(&self, slot: u16) -> bool {
         usize::from(slot) < self.slots
+    }
+
+    /// The same for the slot of an offer, which may have no claim.
+    pub(crate) fn has_descriptor(&self, slot: u16) -> bool {
+        usize::from(slot) < self.descriptor_count
     }
 
     #[inline(always)]
