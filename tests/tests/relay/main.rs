@@ -3,7 +3,7 @@
 //! | Promise | Where it is tested |
 //! |---|---|
 //! | An accepted operation completes once, and a refused one changes nothing | `refusals`, `random_mix` |
-//! | Success means that all the right bytes are in place | `channel`, `tickets`, `in_place` |
+//! | Success means that all the right bytes are in place | `channel`, `tickets`, `in_place`, `dormant` |
 //! | A buffer that a peer may touch is `held` | `deadlines` |
 //! | Credits are conserved | `credit`, `deadlines`, `crashes`, `random_mix` |
 //! | A slow, dead or faulty peer harms only its own traffic | `peers`, `crashes`, `handshake`, `scribbles` |
@@ -22,6 +22,7 @@ mod channel;
 mod crashes;
 mod credit;
 mod deadlines;
+mod dormant;
 mod endings;
 mod fixtures;
 mod fork;
