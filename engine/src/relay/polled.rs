@@ -7,7 +7,7 @@
 const DORMANT_AFTER_NS: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Default)]
-enum Attention {
+enum PollState {
     /// It is not live.
     #[default]
     None,
@@ -22,7 +22,7 @@ enum Attention {
 #[derive(Default)]
 pub(crate) struct PolledLinks {
     list: Vec<u16>,
-    by_link: Vec<Attention>,
+    by_link: Vec<PollState>,
     dormant_count: usize,
     /// The time of the last pass among many links.
     pub(crate) now_ns: u64,
@@ -30,7 +30,7 @@ pub(crate) struct PolledLinks {
 
 impl PolledLinks {
     pub(crate) fn make_room(&mut self, links: usize) {
-        self.by_link.resize(links, Attention::None);
+        self.by_link.resize(links, PollState::None);
         self.list.reserve(links);
     }
 
@@ -45,23 +45,23 @@ impl PolledLinks {
     }
 
     pub(crate) fn is_dormant(&self, link: u16) -> bool {
-        matches!(self.by_link.get(usize::from(link)), Some(Attention::Dormant))
+        matches!(self.by_link.get(usize::from(link)), Some(PollState::Dormant))
     }
 
     /// Polls a link that is new or dormant.
     pub(crate) fn add(&mut self, link: u16) {
         self.remove(link);
-        self.by_link[usize::from(link)] = Attention::Polled { position: self.list.len(), active_ns: self.now_ns };
+        self.by_link[usize::from(link)] = PollState::Polled { position: self.list.len(), active_ns: self.now_ns };
         self.list.push(link);
     }
 
     pub(crate) fn remove(&mut self, link: u16) {
         match std::mem::take(&mut self.by_link[usize::from(link)]) {
-            Attention::None => {}
-            Attention::Dormant => self.dormant_count -= 1,
-            Attention::Polled { position: vacated, .. } => {
+            PollState::None => {}
+            PollState::Dormant => self.dormant_count -= 1,
+            PollState::Polled { position: vacated, .. } => {
                 self.list.swap_remove(vacated);
-                if let Some(Attention::Polled { position, .. }) =
+                if let Some(PollState::Polled { position, .. }) =
                     self.list.get(vacated).map(|&moved| &mut self.by_link[usize::from(moved)])
                 {
                     *position = vacated;
@@ -71,18 +71,18 @@ impl PolledLinks {
     }
 
     pub(crate) fn note_work(&mut self, link: u16) {
-        if let Attention::Polled { active_ns, .. } = &mut self.by_link[usize::from(link)] {
+        if let PollState::Polled { active_ns, .. } = &mut self.by_link[usize::from(link)] {
             *active_ns = self.now_ns;
         }
     }
 
     pub(crate) fn has_been_idle(&self, link: u16) -> bool {
-        matches!(self.by_link[usize::from(link)], Attention::Polled { active_ns, .. } if self.now_ns - active_ns >= DORMANT_AFTER_NS)
+        matches!(self.by_link[usize::from(link)], PollState::Polled { active_ns, .. } if self.now_ns - active_ns >= DORMANT_AFTER_NS)
     }
 
     pub(crate) fn make_dormant(&mut self, link: u16) {
         self.remove(link);
-        self.by_link[usize::from(link)] = Attention::Dormant;
+        self.by_link[usize::from(link)] = PollState::Dormant;
         self.dormant_count += 1;
     }
 }
