@@ -10,10 +10,11 @@ use spinlane::{
     Operation, Options, Peer,
 };
 
+use super::caches::{BLOCKS_PER_SLOT, Backing, SlotCache};
 use super::deliveries::{Deliveries, id_of_put};
-use super::jobs::{Entry, Job, Jobs, Message, SoakCounts};
-use super::pattern;
-use super::side_jobs::{self, Caches};
+use super::jobs::{Entry, Job, Jobs, Message, SoakCounts, may_fail_by_haste};
+use super::leases::Offers;
+use super::{pattern, side_jobs};
 
 /// Twice a peer's quota, so that long messages stream.
 pub(super) const MAX_MESSAGE_BYTES: usize = 512 << 10;
@@ -28,6 +29,8 @@ const HASTY_PERIOD: u32 = 32;
 /// One message in this many is followed by a side job.
 const SIDE_JOB_PERIOD: u32 = 400;
 const MAX_SIDE_JOBS: usize = 16;
+pub(super) const SOURCE_SLOTS: usize = 8;
+const DESTINATION_SLOTS: usize = 32;
 /// A tag has the kind of message, the sender's process id, and the message's number.
 const KIND_SHIFT: u32 = 60;
 const SENDER_SHIFT: u32 = 38;
@@ -60,7 +63,11 @@ pub(super) struct Actor {
     pub(super) endpoints: Vec<Endpoint>,
     pub(super) links: HashMap<Peer, Link>,
     pub(super) jobs: Jobs,
-    pub(super) caches: Caches,
+    /// A cache that never changes, and one whose slots pulls and copies fill.
+    pub(super) source: SlotCache,
+    pub(super) destination: SlotCache,
+    pub(super) offers: Offers,
+    process: u32,
     pub(super) server: rpc::Server,
     pub(super) name: String,
     pub(super) rng: fastrand::Rng,
@@ -72,6 +79,10 @@ pub(super) struct Actor {
     heard_on: [bool; 2],
     spare: Vec<Buffer>,
     spare_on_gpu: Vec<Buffer>,
+}
+
+pub(super) fn source_seed(slot: usize) -> u64 {
+    (slot * BLOCKS_PER_SLOT) as u64
 }
 
 /// Mostly inline, and now and then of any size.
@@ -103,13 +114,20 @@ impl Actor {
         });
         let endpoints =
             [near].iter().chain(&far).map(|config| lane.open(config)).collect::<spinlane::Result<Vec<_>>>()?;
-        let caches = Caches::new(&mut lane, device, endpoints.get(1).copied())?;
+        let mut source = SlotCache::new(&mut lane, Backing::Plain(device), SOURCE_SLOTS)?;
+        (0..SOURCE_SLOTS).try_for_each(|slot| source.fill(slot, source_seed(slot)))?;
+        let destination = SlotCache::new(&mut lane, Backing::Plain(device), DESTINATION_SLOTS)?;
+        endpoints.get(1).map(|&far| destination.register_with_nixl(&mut lane, far)).transpose()?;
+        let offers = Offers::new(&mut lane, device, endpoints.get(1).copied())?;
         Ok(Self {
             lane,
             endpoints,
             links: HashMap::new(),
             jobs: Jobs::new(),
-            caches,
+            source,
+            destination,
+            offers,
+            process: std::process::id(),
             server: side_jobs::serve(&engine, name)?,
             name: name.into(),
             rng,
@@ -152,8 +170,9 @@ impl Actor {
     }
 
     pub(super) fn has_done_everything(&self) -> bool {
-        let SoakCounts { gets, pulls, copies, calls, .. } = self.counts;
-        [gets, pulls, copies, calls].iter().all(|&count| count > 8)
+        let SoakCounts { gets, pulls, direct_pulls, copies, calls, replaced_caches, .. } = self.counts;
+        [gets, pulls - direct_pulls, direct_pulls, copies, calls].iter().all(|&count| count > 8)
+            && replaced_caches > 0
             && self.heard_on[..self.endpoints.len()].iter().all(|&heard| heard)
     }
 
@@ -200,7 +219,7 @@ impl Actor {
             Message::Missed { id } => (MISSED, Some(&id.to_le_bytes()[..])),
             Message::Note { kind } => (kind, Some(note)),
         };
-        let tag = kind << KIND_SHIFT | u64::from(self.caches.owner) << SENDER_SHIFT | number;
+        let tag = kind << KIND_SHIFT | u64::from(self.process) << SENDER_SHIFT | number;
         let len = bytes.map_or_else(|| length_of(tag), <[u8]>::len);
         let mut buffer = self.buffer(len, len > 8 << 10)?;
         match bytes {
@@ -245,7 +264,7 @@ impl Actor {
                 Some(Event::Completed(completion)) => self.on_completion(completion)?,
                 Some(Event::Released { token, buffer, .. }) => {
                     let entry = self.jobs.release(token)?;
-                    self.caches.free_slot_of(entry.job);
+                    self.free_slot_of(entry.job)?;
                     self.recycle(buffer);
                 }
                 Some(Event::PeerJoined { endpoint, peer, .. }) => {
@@ -253,6 +272,7 @@ impl Actor {
                 }
                 Some(Event::PeerLeft { peer, reason, .. }) => {
                     ensure!(self.may_end_a_connection(reason), "a connection ended: {reason}");
+                    self.cancel_offers_to(peer)?;
                     if let Some(client) = self.links.remove(&peer).and_then(|link| link.client) {
                         self.lane.rpc_close(client)?;
                     }
@@ -269,7 +289,16 @@ impl Actor {
         self.jobs.check_for_hangs()
     }
 
-    fn may_end_a_connection(&self, reason: ErrorKind) -> bool {
+    fn free_slot_of(&mut self, job: Job) -> Result<()> {
+        match job {
+            Job::Copy { to, .. } => self.destination.free_slots.push_back(to),
+            Job::Lease(call, _) => self.free_lease_slot(call)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn may_end_a_connection(&self, reason: ErrorKind) -> bool {
         reason == ErrorKind::PeerGone || (self.expects_shortage && reason == ErrorKind::System)
     }
 
@@ -281,6 +310,9 @@ impl Actor {
             link.on_completion(job, &completion).with_context(|| format!("{job:?} by {:?}", completion.path))?;
         }
         match (completion.error(), job) {
+            (_, Job::Lease(call, expected)) => self
+                .on_lease_completion(peer, call, expected, &completion)
+                .with_context(|| format!("{job:?} by {:?}", completion.path))?,
             (None, Job::Send { message: Message::Payload | Message::Long, .. }) => self.count(completion.len),
             (None, Job::Recv) => self.on_message(peer, &completion).context("a message")?,
             (None, job) => {
@@ -301,7 +333,7 @@ impl Actor {
             }
         }
         if !completion.held {
-            self.caches.free_slot_of(job);
+            self.free_slot_of(job)?;
         }
         self.recycle(completion.buffer);
         self.fill_windows(peer)
@@ -343,7 +375,7 @@ impl Actor {
                 self.counts.missed += 1;
                 link.deliveries.on_missed(u64::from_le_bytes(bytes.try_into()?))?;
             }
-            _ => self.on_note(peer, sender as u32, kind, bytes)?,
+            _ => self.on_note(peer, kind, bytes)?,
         }
         (last + 1..number).try_for_each(|id| self.tell(peer, Message::Missed { id }, &[]))
     }
@@ -374,10 +406,10 @@ impl Link {
 
 /// Whether a time-out or a cancel, on either side, explains the failure.
 fn may_fail(job: Job, reason: ErrorKind) -> bool {
-    use ErrorKind::{Aborted, Cancelled, Closed, Declined, Stale, TimedOut, Unreachable};
-    match reason {
-        Aborted | Cancelled | TimedOut => true,
-        Closed | Declined | Stale | Unreachable => !matches!(job, Job::Send { .. } | Job::Recv),
-        _ => false,
+    match job {
+        Job::Send { .. } | Job::Recv => {
+            matches!(reason, ErrorKind::Aborted | ErrorKind::Cancelled | ErrorKind::TimedOut)
+        }
+        _ => may_fail_by_haste(reason),
     }
 }

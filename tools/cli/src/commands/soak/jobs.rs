@@ -4,16 +4,43 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use spinlane::Peer;
+use spinlane::{ErrorKind, Path, Peer};
 
 /// Far longer than any stop or time-out of the run.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Some blocks of a process's cache, by the seed that chooses them.
+/// A call of the lease form. A seed is its key, and describes its blocks.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct BlockChoice {
-    pub(super) owner: u32,
-    pub(super) seed: u64,
+pub(super) enum LeaseCall {
+    Offer {
+        cache: usize,
+        slot: usize,
+        seed: u64,
+        is_once: bool,
+    },
+    /// With the path that it must take, if that is known.
+    Pull {
+        slot: usize,
+        seed: u64,
+        path: Option<Path>,
+    },
+    /// One that has no blocks.
+    Other,
+}
+
+/// How an operation must end, unless its peer is lost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Expected {
+    Success,
+    Failure(ErrorKind),
+    /// It is hurried, or its peer is.
+    Either,
+}
+
+/// Whether a time-out or a cancel, on either side, explains the failure of a side job.
+pub(super) fn may_fail_by_haste(reason: ErrorKind) -> bool {
+    use ErrorKind::{Aborted, Cancelled, Closed, Declined, Stale, TimedOut, Unreachable};
+    matches!(reason, Aborted | Cancelled | TimedOut | Closed | Declined | Stale | Unreachable)
 }
 
 /// What a message of the channel is.
@@ -47,11 +74,12 @@ pub(super) enum Job {
         seed: u64,
         len: usize,
     },
-    Gather {
-        choice: BlockChoice,
-        slot: usize,
-        is_pull: bool,
+    /// From a slot of the source to one of the destination.
+    Copy {
+        from: usize,
+        to: usize,
     },
+    Lease(LeaseCall, Expected),
     Call {
         seed: u64,
         len: usize,
@@ -64,6 +92,14 @@ pub(super) struct SoakCounts {
     pub(super) bytes: u64,
     pub(super) gets: u64,
     pub(super) pulls: u64,
+    pub(super) direct_pulls: u64,
+    /// Pulls whose offer ended after the owner had answered them.
+    pub(super) interrupted_pulls: u64,
+    /// Those of them that had read what the owner wrote over the offer.
+    pub(super) overwritten_pulls: u64,
+    /// Pulls that failed because the owner was gone.
+    pub(super) orphaned_pulls: u64,
+    pub(super) replaced_caches: u64,
     pub(super) copies: u64,
     pub(super) calls: u64,
     pub(super) failures: u64,

@@ -1,9 +1,11 @@
 //! `spinlane soak`: every service at once, between this process and peers that it kills and stops.
 
 mod actor;
+mod caches;
 mod deliveries;
 mod faults;
 mod jobs;
+mod leases;
 mod pattern;
 mod peers;
 mod side_jobs;
@@ -112,7 +114,9 @@ impl Soak {
         let memory = format!("{} before and {} after", size(memory_before), size(memory.max(1)));
         ensure!(measure()?.1 < memory_before + MAX_GROWTH_BYTES, "private memory grew: {memory}");
 
-        let jobs::SoakCounts { messages, bytes, gets, pulls, copies, calls, failures, missed } = actor.counts;
+        let jobs::SoakCounts { messages, bytes, gets, pulls, copies, calls, failures, missed, .. } = actor.counts;
+        let jobs::SoakCounts { direct_pulls, orphaned_pulls, replaced_caches, .. } = actor.counts;
+        let jobs::SoakCounts { interrupted_pulls, overwritten_pulls, .. } = actor.counts;
         let FaultCounts { kills, stops, group_stops, shortages } = faults.counts;
         print(format_args!(
             "{elapsed:.1} s, {kills} kills and {stops} stops, {} of several peers at once, and {} of descriptors.",
@@ -122,6 +126,13 @@ impl Soak {
         print(format_args!(
             "Checked {messages} messages, {gets} tickets, {pulls} pulls, {copies} block copies and {calls} calls: {}.",
             size(bytes)
+        ))?;
+        print(format_args!(
+            "{direct_pulls} of the pulls were direct, and {replaced_caches} caches were dropped and registered again."
+        ))?;
+        print(format_args!(
+            "{orphaned_pulls} other pulls lost their owner, and {interrupted_pulls} their offer in mid-pull, of which \
+             {overwritten_pulls} had read overwritten blocks. All of these failed."
         ))?;
         print(format_args!(
             "The store took {} commits. {failures} operations failed as their faults allow.",

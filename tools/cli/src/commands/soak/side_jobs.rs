@@ -1,84 +1,25 @@
-//! What happens beside the channel: tickets, leases, block copies and calls. Some are given too
+//! What happens beside the channel: tickets, block copies, calls, and the start of leases. Some are given too
 //! little time, or are cancelled. A note on the channel tells the peer its part.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use spinlane::rpc::{Call, ClientConfig, Request, Server, ServerConfig};
-use spinlane::{
-    Blocks, Buffer, Completion, Device, Endpoint, Engine, ErrorKind, KvCache, KvLayout, KvShape, Lane, Offer,
-    Operation, Options, Path, Peer, Ticket,
-};
+use spinlane::{Blocks, Completion, Device, Endpoint, Engine, ErrorKind, Operation, Options, Path, Peer, Ticket};
 
-use super::actor::{Actor, MAX_MESSAGE_BYTES};
+use super::actor::{Actor, MAX_MESSAGE_BYTES, SOURCE_SLOTS, source_seed};
+use super::caches::SLOT_BYTES;
 use super::deliveries::id_of_put;
-use super::jobs::{BlockChoice, Job, Message};
+use super::jobs::{Job, Message};
 use super::pattern;
 
 /// The kinds of note, which follow the actor's own kinds of message.
 pub(super) const SERVER: u64 = 3;
 const TICKET: u64 = 4;
-const LEASE: u64 = 5;
+pub(super) const LEASE: u64 = 5;
+pub(super) const PULLING: u64 = 6;
 
 const MAX_CALL_BYTES: usize = 64 << 10;
-const PIECE_BYTES: usize = 16 << 10;
-/// Two layers of keys and values.
-const BLOCK_BYTES: usize = 4 * PIECE_BYTES;
-const BLOCKS: usize = 32;
-const BLOCKS_PER_JOB: usize = 4;
-
-/// A cache that never changes, and one with slots that pulls and copies fill.
-pub(super) struct Caches {
-    pub(super) owner: u32,
-    source: KvCache,
-    destination: KvCache,
-    memory: [Buffer; 2],
-    free_slots: Vec<usize>,
-}
-
-fn block_seed(owner: u32, block: u32) -> u64 {
-    u64::from(owner) << 32 | u64::from(block)
-}
-
-fn blocks_of(seed: u64) -> [u32; BLOCKS_PER_JOB] {
-    std::array::from_fn(|index| ((seed >> (8 * index)) % BLOCKS as u64) as u32)
-}
-
-fn ids_of(slot: usize) -> [u32; BLOCKS_PER_JOB] {
-    std::array::from_fn(|index| (slot * BLOCKS_PER_JOB + index) as u32)
-}
-
-impl Caches {
-    pub(super) fn new(lane: &mut Lane, device: Device, far: Option<Endpoint>) -> Result<Self> {
-        let (owner, shape) = (std::process::id(), KvShape { block_count: BLOCKS, piece_bytes: PIECE_BYTES });
-        let mut memory = [Buffer::zeroed(device, BLOCKS * BLOCK_BYTES)?, Buffer::zeroed(device, BLOCKS * BLOCK_BYTES)?];
-        for block in 0..BLOCKS {
-            pattern::fill_in(&mut memory[0], block * BLOCK_BYTES, BLOCK_BYTES, block_seed(owner, block as u32))?;
-        }
-        // SAFETY: the actor drops its lane before this memory, and reads a slot only while it is not in use.
-        let mut register = |memory: &Buffer| unsafe {
-            far.map(|far| lane.register_memory(far, memory.as_ptr(), memory.len(), device)).transpose()?;
-            lane.register(&KvLayout::contiguous(device, memory.as_ptr(), 2, shape)?)
-        };
-        let (source, destination) = (register(&memory[0])?, register(&memory[1])?);
-        Ok(Self { owner, source, destination, memory, free_slots: (0..BLOCKS / BLOCKS_PER_JOB).collect() })
-    }
-
-    pub(super) fn free_slot_of(&mut self, job: Job) {
-        if let Job::Gather { slot, .. } = job {
-            self.free_slots.push(slot);
-        }
-    }
-
-    fn check(&self, choice: BlockChoice, slot: usize) -> Result<()> {
-        ids_of(slot).into_iter().zip(blocks_of(choice.seed)).try_for_each(|(id, block)| {
-            let (memory, offset) = (&self.memory[1], id as usize * BLOCK_BYTES);
-            // SAFETY: the block lies in that memory, and unlike its neighbours it is not being written.
-            let bytes = unsafe { Buffer::from_raw(memory.as_ptr().add(offset), BLOCK_BYTES, memory.device()) };
-            pattern::check_in(&bytes, 0, BLOCK_BYTES, block_seed(choice.owner, block))
-        })
-    }
-}
 
 /// Answers a right request with the opposite seed's payload, over shared memory and TCP.
 pub(super) fn serve(engine: &Engine, name: &str) -> Result<Server> {
@@ -94,7 +35,7 @@ pub(super) fn serve(engine: &Engine, name: &str) -> Result<Server> {
 }
 
 impl Actor {
-    fn begin(&mut self, peer: Peer, job: Job) -> u64 {
+    pub(super) fn begin(&mut self, peer: Peer, job: Job) -> u64 {
         self.links.entry(peer).and_modify(|link| link.side_jobs += 1);
         self.jobs.begin(peer, job)
     }
@@ -112,13 +53,13 @@ impl Actor {
         Ok(())
     }
 
-    fn endpoint_of(&self, peer: Peer) -> Endpoint {
+    pub(super) fn endpoint_of(&self, peer: Peer) -> Endpoint {
         self.endpoints[self.links[&peer].endpoint]
     }
 
     pub(super) fn start_side_job(&mut self, peer: Peer) -> Result<()> {
         let (seed, endpoint, options) = (self.rng.u64(..), self.endpoint_of(peer), self.hasty());
-        match self.rng.u8(..8) {
+        match self.rng.u8(..9) {
             0..3 => {
                 let len = self.rng.usize(..=MAX_MESSAGE_BYTES) >> self.rng.u8(..12);
                 let mut source = self.buffer(len, true)?;
@@ -131,32 +72,16 @@ impl Actor {
                 self.tell(peer, Message::Note { kind: TICKET }, &[&seed.to_le_bytes(), ticket.as_bytes()].concat())?;
                 self.maybe_cancel(put)
             }
-            3 => {
-                let (token, ids) = (self.begin(peer, Job::Unchecked), blocks_of(seed));
-                let offer = self.lane.offer(
-                    token,
-                    endpoint,
-                    &seed.to_le_bytes(),
-                    &Offer::new(&self.caches.source, &ids),
-                    &options,
-                )?;
-                self.tell(peer, Message::Note { kind: LEASE }, &seed.to_le_bytes())?;
-                self.maybe_cancel(offer)
-            }
-            4 => {
-                let Some(slot) = self.caches.free_slots.pop() else { return Ok(()) };
-                let token = self.begin(
-                    peer,
-                    Job::Gather { choice: BlockChoice { owner: self.caches.owner, seed }, slot, is_pull: false },
-                );
-                let (from, to, caches) = (blocks_of(seed), ids_of(slot), &self.caches);
-                let copy = self.lane.copy_blocks(
-                    token,
-                    &caches.source,
-                    &caches.destination,
-                    &Blocks::new(&from, &to),
-                    &options,
-                )?;
+            3..5 => self.offer_some(peer),
+            5 => {
+                let Some(to) = self.destination.free_slots.pop_front() else { return Ok(()) };
+                let from = self.rng.usize(..SOURCE_SLOTS);
+                let (token, source, destination) =
+                    (self.begin(peer, Job::Copy { from, to }), &self.source, &self.destination);
+                let (from, to) = (source.ids_of(from), destination.ids_of(to));
+                let blocks = Blocks::new(&from, &to);
+                let copy =
+                    self.lane.copy_blocks(token, &source.registered, &destination.registered, &blocks, &options)?;
                 self.maybe_cancel(copy)
             }
             _ => self.call(peer, seed, &options),
@@ -189,7 +114,7 @@ impl Actor {
         }
     }
 
-    pub(super) fn on_note(&mut self, peer: Peer, sender: u32, kind: u64, note: &[u8]) -> Result<()> {
+    pub(super) fn on_note(&mut self, peer: Peer, kind: u64, note: &[u8]) -> Result<()> {
         let (endpoint, options) = (self.endpoint_of(peer), self.hasty());
         if kind == SERVER {
             let config = ClientConfig::new(std::str::from_utf8(note)?, &self.name)
@@ -216,24 +141,8 @@ impl Actor {
                 let get = self.lane.get(token, endpoint, &ticket, destination, &options)?;
                 self.maybe_cancel(get)?;
             }
-            LEASE => {
-                if let Some(slot) = self.caches.free_slots.pop() {
-                    let token = self
-                        .begin(peer, Job::Gather { choice: BlockChoice { owner: sender, seed }, slot, is_pull: true });
-                    let (positions, ids) = (ids_of(0), ids_of(slot));
-                    let pull = self.lane.pull(
-                        token,
-                        peer,
-                        key,
-                        &self.caches.destination,
-                        &Blocks::new(&positions, &ids),
-                        &options,
-                    )?;
-                    self.maybe_cancel(pull)?;
-                }
-                let token = self.begin(peer, Job::Unchecked);
-                self.lane.release_lease(token, peer, key, &Options::new().timeout(Duration::from_secs(1)))?;
-            }
+            PULLING => self.cancel_offer(seed)?,
+            LEASE => self.read_lease(peer, seed, rest)?,
             _ => bail!("a note is of no known kind"),
         }
         Ok(())
@@ -244,10 +153,10 @@ impl Actor {
         let (seed, len, count) = match job {
             Job::Get { seed, len } => (seed, len, &mut self.counts.gets),
             Job::Call { seed, len } => (!seed, len, &mut self.counts.calls),
-            Job::Gather { choice, slot, is_pull } => {
-                *if is_pull { &mut self.counts.pulls } else { &mut self.counts.copies } += 1;
-                self.counts.bytes += (BLOCKS_PER_JOB * BLOCK_BYTES) as u64;
-                return self.caches.check(choice, slot);
+            Job::Copy { from, to } => {
+                self.counts.copies += 1;
+                self.counts.bytes += SLOT_BYTES as u64;
+                return self.destination.check(to, source_seed(from));
             }
             _ => return Ok(()),
         };
