@@ -1,9 +1,11 @@
 """One side of a conversation between two releases: peer.py DESCRIPTOR ROLE ARGUMENT...
 
-It runs with either package on its path, so it may use only the released API. DESCRIPTOR is a socket to the other
-side, which carries addresses, tickets and "done". Each side checks what it reads against the same seeded bytes.
+It runs with either package on its path, so it may use only the released API, but where `IS_CURRENT` is set.
+DESCRIPTOR is a socket to the other side, which carries addresses, tickets and "done". Each side checks what it reads
+against the same seeded bytes.
 """
 
+import math
 import os
 import random
 import sys
@@ -11,6 +13,7 @@ from multiprocessing.connection import Connection
 
 import spinlane
 
+IS_CURRENT = os.environ["SPINLANE_TEST_VERSION"] == "current"
 PATIENCE = 30
 POOL_BYTES = 1 << 20
 # The first release does not trim it.
@@ -18,6 +21,12 @@ TOKEN = "a token for both releases\n"
 # More than a link's ring holds, so that its cursors wrap.
 BURST = 600
 LAYERS, BLOCKS = 3, 8
+# Heads, tokens and a head's size. All blocks together are larger than a peer's quota of the pool.
+BLOCK_SHAPE = (4, 16, 128)
+BLOCK_BYTES = 2 * math.prod(BLOCK_SHAPE)
+LEASES_AT_ONCE = 12
+SHORT_LEASE_SECONDS = 1
+NEW_CACHES = {"direct": {"direct": True}, "described": {"dims": "BHNC"}, "both": {"direct": True, "dims": "BHNC"}}
 MODEL = {
     "embedding": ((300, 1000), "bfloat16"),
     "layers.0.weight é": ((64, 33), "float32"),
@@ -37,6 +46,24 @@ def tensor(name, shape, dtype="uint8"):
     if made.nbytes:
         made.view(made.nbytes).memoryview()[:] = seeded(name, made.nbytes)
     return made
+
+
+def if_current(**settings):
+    """Settings that the released package lacks."""
+    return settings if IS_CURRENT else {}
+
+
+def rotated(steps):
+    return [(block + steps) % BLOCKS for block in range(BLOCKS)]
+
+
+def check_blocks(layers, pairs):
+    """Each pair is a block of the owner's and the reader's block that holds it. The others must be untouched."""
+    for number, layer in enumerate(layers):
+        source, expected, size = seeded(number, layer.nbytes), bytearray(layer.nbytes), layer.nbytes // BLOCKS
+        for theirs, ours in pairs:
+            expected[ours * size : (ours + 1) * size] = source[theirs * size : (theirs + 1) * size]
+        assert bytes(layer) == expected
 
 
 def finish(operation, path=None):
@@ -154,14 +181,79 @@ class Relay:
             pull = self.peer.pull(key, cache, [2, 0], [3, 5], timeout=PATIENCE)
             other.send("pulling")
             finish(pull, "nixl" if self.is_nixl and page_bytes > 512 else self.pooled)
-            for number, layer in enumerate(layers):
-                source, expected = seeded(number, layer.nbytes), bytearray(layer.nbytes)
-                for theirs, ours in (4, 3), (6, 5):
-                    page = source[theirs * page_bytes : (theirs + 1) * page_bytes]
-                    expected[ours * page_bytes : (ours + 1) * page_bytes] = page
-                assert bytes(layer) == expected
+            check_blocks(layers, [(4, 3), (6, 5)])
             finish(self.peer.renew(key, PATIENCE, timeout=PATIENCE))
             finish(self.peer.release_lease(key, timeout=PATIENCE))
+
+    def attention_cache(self, is_owner, **settings):
+        shape = (BLOCKS, *BLOCK_SHAPE)
+        make = tensor if is_owner else lambda _, shape, dtype: spinlane.zeros(shape, dtype)
+        layers = [make(layer, shape, "bfloat16") for layer in range(LAYERS)]
+        return layers, self.lane.register(layers, **if_current(**settings))
+
+    def own_many_leases(self):
+        """The pulls wait for their offers, which come in another order."""
+        _, cache = self.attention_cache(is_owner=True)
+        assert other.recv() == "pulling"
+        offers = [
+            self.endpoint.offer(f"lease {number}", cache, rotated(number), timeout=PATIENCE, **if_current(once=True))
+            for number in random.Random(1).sample(range(LEASES_AT_ONCE), LEASES_AT_ONCE)
+        ]
+        for offer in offers:
+            assert finish(offer).nbytes == LAYERS * BLOCKS * BLOCK_BYTES
+
+    def read_many_leases(self):
+        """Each has two pulls and its release in flight, all at once."""
+        caches = [self.attention_cache(is_owner=False) for _ in range(LEASES_AT_ONCE)]
+        pulls, releases = [], []
+        for number, (_, cache) in enumerate(caches):
+            for part in range(3), range(3, BLOCKS):
+                pulls.append(self.peer.pull(f"lease {number}", cache, part, part, timeout=PATIENCE))
+            releases.append(self.peer.release_lease(f"lease {number}", timeout=PATIENCE))
+        other.send("pulling")
+        for pull in pulls:
+            finish(pull, self.pooled)
+        for release in releases:
+            finish(release)
+        for number, (layers, _) in enumerate(caches):
+            check_blocks(layers, list(zip(rotated(number), range(BLOCKS), strict=True)))
+
+    def own_new_caches(self):
+        """A released reader takes a direct cache through the pool, and a described one as plain bytes."""
+        for key, settings in NEW_CACHES.items():
+            _, cache = self.attention_cache(is_owner=True, **settings)
+            finish(self.endpoint.offer(key, cache, [7, 2, 5], timeout=PATIENCE))
+
+    def read_new_caches(self):
+        for key, settings in NEW_CACHES.items():
+            layers, cache = self.attention_cache(is_owner=False, **settings)
+            if IS_CURRENT:
+                fails("PathUnavailable", self.peer.pull(key, cache, [0], [0], path="direct", timeout=PATIENCE))
+            finish(self.peer.pull(key, cache, [2, 0], [1, 6], timeout=PATIENCE), self.pooled)
+            check_blocks(layers, [(5, 1), (7, 6)])
+            finish(self.peer.release_lease(key, timeout=PATIENCE))
+
+    def own_renewal(self):
+        _, cache = self.attention_cache(is_owner=True)
+        assert other.recv() == "renewing"
+        renewed, lapsed = (
+            self.endpoint.offer(key, cache, [3], timeout=SHORT_LEASE_SECONDS) for key in ("renewed", "lapsed")
+        )
+        fails("TimedOut", lapsed)
+        other.send("lapsed")
+        finish(renewed)
+
+    def read_renewal(self):
+        """The renewal waits for its offer, which then outlasts a later one of the same length."""
+        layers, cache = self.attention_cache(is_owner=False)
+        renewal = self.peer.renew("renewed", PATIENCE, timeout=PATIENCE)
+        other.send("renewing")
+        finish(renewal)
+        assert other.recv() == "lapsed"
+        fails("Stale", self.peer.pull("lapsed", cache, [0], [0], timeout=PATIENCE))
+        finish(self.peer.pull("renewed", cache, [0], [4], timeout=PATIENCE), self.pooled)
+        check_blocks(layers, [(3, 4)])
+        finish(self.peer.release_lease("renewed", timeout=PATIENCE))
 
 
 def meet():
@@ -171,7 +263,7 @@ def meet():
 
 def relay(transport, side):
     talk = Relay(transport, listens=side == "listener")
-    for form in "channel", "tickets", "in_place", "leases":
+    for form in "channel", "tickets", "in_place", "leases", "many_leases", "new_caches", "renewal":
         for half in ("own", "read") if side == "listener" else ("read", "own"):
             getattr(talk, f"{half}_{form}")()
             meet()

@@ -42,7 +42,11 @@ def converse(start, *sides):
     peers = []
     for end, (version, *role) in zip(socket.socketpair(), sides, strict=True):
         with end:
-            env = {**ENVIRONMENT, "PYTHONPATH": os.environ[f"{version.upper()}_PACKAGE"]}
+            env = {
+                **ENVIRONMENT,
+                "PYTHONPATH": os.environ[f"{version.upper()}_PACKAGE"],
+                "SPINLANE_TEST_VERSION": version,
+            }
             peers.append(start(sys.executable, "-B", PEER, end.fileno(), *role, env=env, pass_fds=[end.fileno()]))
     assert [peer.wait(PATIENCE) for peer in peers] == [0, 0]
 
