@@ -1,6 +1,8 @@
 //! Large reads that threads make for a lane. `deaths`, `forks` and `unregistering` have more cases with them.
 
-use spinlane::{Blocks, Buffer, Device, Engine, ErrorKind, KvCache, KvLayout, KvShape, NixlConfig, Offer, Path};
+use spinlane::{
+    Blocks, Buffer, Device, Engine, ErrorKind, KvCache, KvLayout, KvRegion, KvShape, NixlConfig, Offer, Path,
+};
 use spinlane_tests::*;
 
 use crate::hosts::{Host, LONG_BYTES, Owner, await_first_byte, long_message, registered, visitor};
@@ -114,5 +116,35 @@ fn too_many_threads_and_backends_that_block_are_refused() {
     for nixl in [Host::any().nixl().threads(17), NixlConfig::new().backend("LIBFABRIC").threads(1)] {
         let error = lane.open(&Host::any().endpoint().nixl(nixl)).unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("threads"), "{error}");
+    }
+}
+
+/// The large ones are under way when it is made, and each is several times what a link has in flight.
+#[test]
+fn a_small_pull_overtakes_large_ones_with_and_without_threads() {
+    const PAGES: usize = LONG_BYTES / SHAPE.piece_bytes;
+    let as_cache = |node: &mut Node, memory: &Buffer| {
+        let region = KvRegion::new(memory.as_ptr(), SHAPE.piece_bytes, SHAPE.piece_bytes, PAGES);
+        // SAFETY: the endpoint keeps registered memory, and every pull writes the same bytes to a page.
+        unsafe { node.lane.register(&KvLayout::new(Device::Cpu, [region]).unwrap()) }.unwrap()
+    };
+    for threads in [0, 2] {
+        let mut reader = Host::any().reading_with(threads).open(Driver::Caller);
+        let (mut owner, _, peer) = visitor(&mut reader);
+        let (mut source, destination) = (registered(&mut owner, LONG_BYTES), registered(&mut reader, LONG_BYTES));
+        source.write(0, &long_message()).unwrap();
+        let (from, to) = (as_cache(&mut owner, &source), as_cache(&mut reader, &destination));
+        let ids: Vec<u32> = (0..PAGES as u32).collect();
+        for key in 0..5 {
+            owner.lane.offer(key.into(), owner.endpoint, &[key], &Offer::new(&from, &ids), &patient()).unwrap();
+        }
+        owner.catch_up();
+        for key in 0..4 {
+            reader.lane.pull(key.into(), peer, &[key], &to, &Blocks::new(&ids, &ids), &patient()).unwrap();
+        }
+        await_first_byte(&mut reader, destination.as_ptr());
+        reader.lane.pull(4, peer, &[4], &to, &Blocks::new(&ids[..16], &ids[..16]), &patient()).unwrap();
+        let ended = [(); 5].map(|()| reader.next_completion());
+        assert!(ended.iter().all(|completion| completion.status.is_ok()) && ended[0].token == 4, "{ended:?}");
     }
 }
