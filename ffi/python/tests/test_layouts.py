@@ -211,36 +211,41 @@ def test_pulls_over_nixl_equal_plain_indexing(make_pair):
     hand_over(pair, on("cpu"), on("cpu"), {"nixl", "nixl-staged"})
 
 
-def own_gpu_caches(pipe):
-    with spinlane.Lane("cuda:0", worker=True) as lane:
+def own_caches(pipe, device):
+    with spinlane.Lane(device, worker=True) as lane:
         endpoint = lane.open()
         pipe.send(endpoint.address)
         for seed in SEEDS:
             try:
-                offers = Case(seed).offer(lane, endpoint, on("cuda:0"), direct=True)
+                offers = Case(seed).offer(lane, endpoint, shareable if device == "cpu" else on(device), direct=True)
             except spinlane.Error as error:
                 return pipe.send(error)
             pipe.send(None)
             pipe.send(sum(offer.wait().nbytes for offer in offers))
+        # The reader may not have seen its last release succeed yet.
+        pipe.poll(PATIENCE)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("is_expandable", [False, True])
-def test_direct_pulls_from_another_process_on_the_gpu_equal_plain_indexing(start, monkeypatch, is_expandable):
-    torch.cuda.init()
+@pytest.mark.parametrize(
+    ("device", "is_expandable"),
+    [("cpu", False), *(pytest.param("cuda:0", choice, marks=pytest.mark.gpu) for choice in [False, True])],
+)
+def test_direct_pulls_from_another_process_equal_plain_indexing(start, monkeypatch, device, is_expandable):
+    # This process takes its allocator's settings before they are changed for the owner.
+    torch.zeros(1, device=device)
     monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:{is_expandable}")
     pipe, owners_end = multiprocessing.Pipe()
-    start("spawn", own_gpu_caches, owners_end)
+    start("spawn", own_caches, owners_end, device)
     owners_end.close()
 
     def run(case):
         if (refusal := pipe.recv()) is not None:
             assert is_expandable and case.seed == SEEDS.start and refusal.kind == "PathUnavailable", refusal
             pytest.skip(f"this torch's expandable segments cannot be exported: {refusal}")
-        assert case.pull(lane, peer, on("cuda:0"), {"direct"}) == pipe.recv()
+        assert case.pull(lane, peer, on(device), {"direct"}) == pipe.recv()
 
-    with spinlane.Lane("cuda:0") as lane:
+    with spinlane.Lane(device) as lane:
         peer = lane.open().connect(pipe.recv(), timeout=PATIENCE).wait()
         for_each_case(run)
 
