@@ -106,7 +106,7 @@ pub struct spl_kv_view {
 impl spl_kv_view {
     /// # Safety
     /// Its pointers keep the header's conventions while it is borrowed.
-    unsafe fn to_rust(&self) -> Result<KvView<'_>> {
+    unsafe fn as_rust(&self) -> Result<KvView<'_>> {
         // SAFETY: the caller vouches for the pointers.
         let view = unsafe {
             let shape = read_shape(self.rank, self.shape)?;
@@ -184,7 +184,7 @@ impl spl_kv_layout {
             }
             SPL_KV_VIEWS => {
                 // SAFETY: as above, and for the pointers in each.
-                let views = unsafe { array(self.views, self.view_count, "views")?.iter().map(|view| view.to_rust()) };
+                let views = unsafe { array(self.views, self.view_count, "views")?.iter().map(|view| view.as_rust()) };
                 KvLayout::of_views(device, &views.collect::<Result<Vec<_>>>()?)
             }
             SPL_KV_CONTIGUOUS => KvLayout::contiguous(device, base, layers, shape),
