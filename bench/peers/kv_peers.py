@@ -6,7 +6,8 @@ A request is 32 layers x K/V x N blocks of 32 KiB, at random block ids on both s
 contender alike. It sends the ids down a pipe; prefill pushes, offers or does nothing, and answers; decode pulls if it
 has to; and the clock stops when decode knows that the bytes are in place. So each figure holds one round trip of the
 pipe, which the row `pipe` shows alone. Connecting and registering are not timed; building a request's descriptors is.
-Every byte is checked after every request, and the whole cache at the end.
+Every block is moved once beforehand, so that no timed request is the first to touch a page. Every byte is checked after
+every request, and the whole cache at the end.
 
 Contenders run one after another, in new processes that are not pinned, since some of them spin while they are idle.
 `cpu_ms` is the mean CPU time of both processes for one request.
@@ -340,7 +341,7 @@ class Decode:
         self.side, self.pipe, self.run = side, pipe, run
         self.moves_bytes = type(side) is not Contender
         self.ids, self.rng = range(side.cache.shape[1]), random.Random(1)
-        # For each of this side's blocks that has been written, prefill's block that it holds.
+        # For each of this side's blocks, prefill's block that it holds.
         self.held: dict[int, int] = {}
 
     def choose(self, key: str, blocks: int) -> Request:
@@ -364,6 +365,11 @@ class Decode:
         self.side.finish()
         return seconds, cpu_seconds + self.pipe.recv()
 
+    def move_every_block(self) -> None:
+        for first in range(0, len(self.ids), max(self.run.sizes)):
+            ids = list(self.ids[first : first + max(self.run.sizes)])
+            self.sample(Request(f"first-{first}", ids, ids))
+
     def row(self, blocks: int) -> Row:
         turns = range(self.run.warm_up + self.run.repeats)
         samples = [self.sample(self.choose(f"{blocks}-{turn}", blocks)) for turn in turns][self.run.warm_up :]
@@ -381,10 +387,8 @@ class Decode:
         return {"blocks": blocks, **milliseconds, "gb_per_s": round(rate, 3), "path": self.side.path}
 
     def check_whole_cache(self) -> None:
-        if self.held:
+        if self.moves_bytes:
             check(self.side.cache, list(self.held.values()), list(self.held))
-        if any(self.side.cache[:, block].any() for block in self.ids if self.held and block not in self.held):
-            raise RuntimeError("a block that nobody asked for was written")
 
 
 def play(run: Run, is_prefill: bool, pipe: Connection, report: Connection) -> None:
@@ -407,6 +411,7 @@ def play(run: Run, is_prefill: bool, pipe: Connection, report: Connection) -> No
         prefill(side, pipe)
         return
     decode = Decode(side, pipe, run)
+    decode.move_every_block()
     for number, blocks in enumerate(run.sizes, 1):
         row = decode.row(blocks)
         if number == len(run.sizes):
