@@ -20,14 +20,14 @@ struct Reservation {
 
 impl Reservation {
     fn new(len: usize) -> Self {
-        Self { start: map(std::ptr::null_mut(), len, libc::PROT_NONE, 0), len }
+        Self { start: map(std::ptr::null_mut(), len, 0), len }
     }
 
-    /// Gives it new pages with these bytes, and registers them.
+    /// Gives it pages if it has none, writes these bytes, and registers it.
     fn wake(&mut self, node: &mut Node, bytes: &[u8]) {
-        map(self.start, self.len, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_FIXED);
-        // SAFETY: the pages are new, and stay until `sleep` has unregistered them.
+        // SAFETY: no operation uses the pages, and they stay until `sleep` has unregistered them.
         unsafe {
+            assert_eq!(libc::mprotect(self.start.cast(), self.len, libc::PROT_READ | libc::PROT_WRITE), 0);
             self.start.copy_from(bytes.as_ptr(), self.len.min(bytes.len()));
             node.lane.register_memory(node.endpoint, self.start, self.len, Device::Cpu).unwrap();
         }
@@ -35,7 +35,7 @@ impl Reservation {
 
     fn sleep(&mut self, node: &mut Node) -> Result<(), ErrorKind> {
         node.lane.unregister_memory(node.endpoint, self.start, self.len).map_err(|error| error.kind())?;
-        map(self.start, self.len, libc::PROT_NONE, libc::MAP_FIXED);
+        map(self.start, self.len, libc::MAP_FIXED);
         Ok(())
     }
 
@@ -52,10 +52,11 @@ impl Reservation {
     }
 }
 
-fn map(start: *mut u8, len: usize, protection: i32, flags: i32) -> *mut u8 {
+/// Addresses without pages.
+fn map(start: *mut u8, len: usize, flags: i32) -> *mut u8 {
     // SAFETY: a fixed mapping replaces only a reservation's own pages.
     let mapped =
-        unsafe { libc::mmap(start.cast(), len, protection, flags | libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0) };
+        unsafe { libc::mmap(start.cast(), len, libc::PROT_NONE, flags | libc::MAP_PRIVATE | libc::MAP_ANON, -1, 0) };
     assert_ne!(mapped, libc::MAP_FAILED);
     mapped.cast()
 }
