@@ -53,6 +53,8 @@ pub(crate) struct Links {
     /// Where the scan of the other links goes on, and when it last did.
     scan_position: usize,
     scanned_ns: u64,
+    /// The links whose doorbells are armed for the lane's sleep.
+    armed: Vec<u16>,
     /// The links that owe their peer a wake-up.
     owing: Vec<u16>,
     /// A put has moved on. Its reader is unknown, so any peer may be sleeping through that.
@@ -82,6 +84,7 @@ impl Links {
             is_pass_partial: false,
             scan_position: 0,
             scanned_ns: 0,
+            armed: Vec::new(),
             owing: Vec::new(),
             have_tickets_moved: false,
             needs_sweep: false,
@@ -240,19 +243,32 @@ impl Links {
         }
     }
 
-    /// The live links that are not dormant.
-    pub(crate) fn polled(&self) -> impl Iterator<Item = u16> {
-        self.polled.as_slice().iter().copied()
+    /// Asks the peers of all links, or of those that have users, to wake the lane for the work that `wanted` gives.
+    pub(crate) fn arm(&mut self, visits_unused: bool, mut wanted: impl FnMut(u16, &Link) -> u8) {
+        self.disarm();
+        self.armed.extend_from_slice(if visits_unused { self.polled.as_slice() } else { &self.busy });
+        self.armed.retain(|&index| visits_unused || self.entries[usize::from(index)].users > 0);
+        for &index in &self.armed {
+            self[index].rings.our_doorbell().arm(wanted(index, &self[index]));
+        }
+        // Any link may become dormant in the last pass before a sleep.
+        if let Some(activity) = self.table.activity().filter(|_| visits_unused && self.is_crowded()) {
+            activity.doorbell.arm(work::LINK);
+        }
+        self.scans.is_thorough = true;
     }
 
-    /// Asks the peers of the dormant links to wake the lane, or no longer to.
-    pub(crate) fn set_dormant_doorbell(&self, is_armed: bool) {
-        // Any link may become dormant in the last pass before a sleep.
-        match self.table.activity().filter(|_| self.is_crowded() || !is_armed) {
-            Some(activity) if is_armed => activity.doorbell.arm(work::LINK),
-            Some(activity) if activity.doorbell.wants(work::LINK) => activity.doorbell.disarm(),
-            _ => {}
+    pub(crate) fn disarm(&mut self) {
+        self.scans.is_thorough = false;
+        while let Some(index) = self.armed.pop() {
+            self.get(index)
+                .filter(|_| !self.polled.is_dormant(index))
+                .inspect(|link| link.rings.our_doorbell().disarm());
         }
+        self.table
+            .activity()
+            .filter(|activity| activity.doorbell.wants(work::LINK))
+            .inspect(|activity| activity.doorbell.disarm());
     }
 
     /// The links to visit, detached ones too, or None if all must be.
@@ -314,6 +330,7 @@ impl Links {
         self.entries.reserve(MIN_LIST_ROOM);
         self.busy.reserve(room);
         self.owing.reserve(room);
+        self.armed.reserve(room);
         self.due.make_room(self.entries.len());
         self.polled.make_room(self.entries.len());
         index as u16

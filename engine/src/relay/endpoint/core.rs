@@ -67,13 +67,10 @@ impl EndpointCore {
 
     pub(crate) fn arm(&mut self) {
         let (forms, mut may_miss_wake) = (&self.parts.forms, false);
-        for link in self.links.polled().filter(|&link| forms.listens_to_all() || self.links.has_users(link)) {
-            let wanted = if forms.ticket_receiver.has_work(link) { work::LINK | work::TICKETS } else { work::LINK };
-            self.links[link].rings.our_doorbell().arm(wanted);
-            may_miss_wake |= forms.channel_receiver.awaits_frame(link) && self.links[link].rings.is_peer_in_burst();
-        }
-        self.links.set_dormant_doorbell(forms.listens_to_all());
-        self.links.scans.is_thorough = true;
+        self.links.arm(forms.listens_to_all(), |index, link| {
+            may_miss_wake |= forms.channel_receiver.awaits_frame(index) && link.rings.is_peer_in_burst();
+            if forms.ticket_receiver.has_work(index) { work::LINK | work::TICKETS } else { work::LINK }
+        });
         if may_miss_wake {
             self.links.wake_by(now_ns() + BURST_NAP_NS);
         }
@@ -84,9 +81,7 @@ impl EndpointCore {
     }
 
     pub(crate) fn disarm(&mut self) {
-        self.links.scans.is_thorough = false;
-        self.links.set_dormant_doorbell(false);
-        self.links.polled().for_each(|link| self.links[link].rings.our_doorbell().disarm());
+        self.links.disarm();
     }
 }
 
