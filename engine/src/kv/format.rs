@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::memory::DType;
 
 /// The most dimensions of a piece that a format tells apart.
-pub(super) const MAX_AXES: usize = 4;
+pub(super) const MAX_AXES: usize = 8;
 
 /// Which of an attention piece's two outer dimensions is outermost. A head's values for one token are innermost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +33,13 @@ pub(super) struct PieceFormat {
     kind: u8,
     dtype_code: u8,
     dtype_bits: u8,
-    /// Of elements: two bits for each extent, which give its place among the caller's dimensions.
-    axes: u8,
-    /// Of elements: the extents from the outermost in memory, and then zeros. Of attention: the
-    /// tokens, the first head, and the count of heads.
-    numbers: [u32; MAX_AXES],
+    reserved: u8,
+    /// Of attention: the tokens, the first head, and the count of heads.
+    ///
+    /// Of elements, from the lowest bit and the outermost dimension: three bits for its place among the
+    /// caller's, five for the logarithm of its extent, and the extent's bits below its highest. Zeros follow.
+    /// The logarithms of a piece that is not too large add up to 32 at most, so all of that fits.
+    numbers: [u32; 4],
 }
 
 /// A piece whose heads and tokens are known, so that a part of them can be picked.
@@ -50,23 +52,22 @@ pub(super) struct Attention {
 }
 
 impl PieceFormat {
-    /// Elements in dimensions of unknown meaning. Each of `dimensions` is an extent with its place among
-    /// the caller's, from the outermost in memory. There are at most `MAX_AXES`, and places are below that.
+    /// Elements in dimensions of unknown meaning. Each of `dimensions` is an extent from 2 up with its place
+    /// among the caller's, from the outermost in memory. There are at most `MAX_AXES`, and places are below that.
     pub(super) fn elements(dtype: DType, dimensions: &[(u32, u8)]) -> Self {
-        let mut format =
-            Self { kind: kind::ELEMENTS, dtype_code: dtype.code, dtype_bits: dtype.bits, ..Self::default() };
-        for (index, &(extent, axis)) in dimensions.iter().enumerate() {
-            format.numbers[index] = extent;
-            format.axes |= axis << (2 * index);
-        }
-        format
+        let packed = dimensions.iter().rev().fold(0, |inner: u128, &(extent, axis)| {
+            let log = extent.ilog2();
+            (inner << log | u128::from(extent - (1 << log))) << 8 | u128::from(log << 3 | u32::from(axis))
+        });
+        let numbers = zerocopy::transmute!(packed);
+        Self { kind: kind::ELEMENTS, dtype_code: dtype.code, dtype_bits: dtype.bits, reserved: 0, numbers }
     }
 
     /// The piece's length is a multiple of its tokens times its heads.
     pub(super) fn attention(dtype: DType, Attention { order, tokens, heads }: Attention) -> Self {
         let kind = if order == HeadOrder::TokenMajor { kind::TOKEN_MAJOR } else { kind::HEAD_MAJOR };
         let numbers = [tokens, heads.start, heads.len() as u32, 0];
-        Self { kind, dtype_code: dtype.code, dtype_bits: dtype.bits, axes: 0, numbers }
+        Self { kind, dtype_code: dtype.code, dtype_bits: dtype.bits, reserved: 0, numbers }
     }
 
     pub(super) fn dtype(&self) -> Option<DType> {
@@ -103,18 +104,24 @@ impl PieceFormat {
         let (ours, theirs) = (self.outer_counts(), other.outer_counts());
         let is_within = |one: &[u64], other: &[u64]| one.iter().all(|count| *count == 1 || other.contains(count));
         let is_transposed = [self.kind, other.kind] == [kind::ELEMENTS; 2]
-            && self.axes != other.axes
+            && self.numbers != other.numbers
             && self.callers_shape() == other.callers_shape();
         (is_within(&ours, &theirs) || is_within(&theirs, &ours)) && !is_transposed
     }
 
     /// Into how many parts each boundary between two dimensions cuts the piece.
     fn outer_counts(&self) -> [u64; MAX_AXES - 1] {
-        let outer = match self.as_attention() {
-            Some(Attention { order: HeadOrder::TokenMajor, tokens, heads }) => [tokens, heads.len() as u32, 1],
-            Some(Attention { tokens, heads, .. }) => [heads.len() as u32, tokens, 1],
-            None => std::array::from_fn(|index| if self.numbers[index + 1] > 0 { self.numbers[index] } else { 1 }),
-        };
+        let mut outer = [1; MAX_AXES - 1];
+        match self.as_attention() {
+            Some(Attention { order: HeadOrder::TokenMajor, tokens, heads }) => {
+                (outer[0], outer[1]) = (tokens, heads.len() as u32);
+            }
+            Some(Attention { tokens, heads, .. }) => (outer[0], outer[1]) = (heads.len() as u32, tokens),
+            None => {
+                let not_innermost = self.dimensions().zip(self.dimensions().skip(1));
+                outer.iter_mut().zip(not_innermost).for_each(|(slot, ((extent, _), _))| *slot = extent);
+            }
+        }
         let mut count = 1u64;
         outer.map(|extent| {
             count = count.saturating_mul(extent.into());
@@ -123,12 +130,13 @@ impl PieceFormat {
     }
 
     fn dimensions(&self) -> impl Iterator<Item = (u32, usize)> {
-        let axis = |index: usize| usize::from(self.axes >> (2 * index) & 3);
-        self.numbers
-            .iter()
-            .zip(0..)
-            .filter(|(extent, _)| **extent > 0)
-            .map(move |(&extent, index)| (extent, axis(index)))
+        let mut packed: u128 = zerocopy::transmute!(self.numbers);
+        let next = move || {
+            let (axis, log, low_bits) = (packed as usize & 7, packed as u32 >> 3 & 31, (packed >> 8) as u32);
+            packed >>= 8 + log;
+            (log > 0).then_some((1 << log | low_bits & ((1 << log) - 1), axis))
+        };
+        std::iter::from_fn(next).take(MAX_AXES)
     }
 
     fn callers_shape(&self) -> [u32; MAX_AXES] {

@@ -416,6 +416,15 @@ mod tests {
     }
 
     #[test]
+    fn dimensions_that_a_format_has_no_room_for_are_merged() {
+        let (shape, mut strides) = ([2; 11], std::array::from_fn::<_, 11, _>(|axis| 1024 >> axis));
+        let plain = format_of(&shape, &strides);
+        assert_eq!(plain.to_string(), "float16 laid out as [2, 2, 2, 2, 2, 2, 2, 8]");
+        strides.swap(9, 10);
+        assert!(!plain.has_order_of(&format_of(&shape, &strides)));
+    }
+
+    #[test]
     fn views_that_make_no_layout_are_refused_with_the_cause() {
         let half = |shape, strides| view(DType::F16, shape, strides);
         let good = half(&[5, 3, 4, 6], &[]);

@@ -335,7 +335,8 @@ def test_caches_that_are_seen_differently_but_lie_alike_still_match(make_pair, w
     for see in [
         lambda blocks: blocks,
         lambda blocks: blocks.flatten(1),
-        lambda blocks: blocks.flatten(1, 2).flatten(3),
+        lambda blocks: blocks.flatten(1, 2),
+        lambda blocks: blocks.flatten(1, 3),
         lambda blocks: blocks.flatten(3),
         lambda blocks: blocks.flatten(4).unsqueeze(1),
         lambda blocks: blocks.view(torch.uint8).view(5, 3, -1),
