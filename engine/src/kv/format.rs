@@ -99,14 +99,29 @@ impl PieceFormat {
     }
 
     /// Whether two pieces of one length have their elements in the same order. A shape matches one
-    /// that merges some of its dimensions.
+    /// that merges some of its dimensions, and two matrices match if both could be merges of one shape.
     pub(super) fn has_order_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.outer_counts(), other.outer_counts());
         let is_within = |one: &[u64], other: &[u64]| one.iter().all(|count| *count == 1 || other.contains(count));
         let is_transposed = [self.kind, other.kind] == [kind::ELEMENTS; 2]
             && self.numbers != other.numbers
             && self.callers_shape() == other.callers_shape();
-        (is_within(&ours, &theirs) || is_within(&theirs, &ours)) && !is_transposed
+        (is_within(&ours, &theirs) || is_within(&theirs, &ours) || self.is_other_merge_than(other)) && !is_transposed
+    }
+
+    /// Such as `[tokens * heads, content]` and `[tokens, heads * content]`, but no matrix and its transpose.
+    fn is_other_merge_than(&self, other: &Self) -> bool {
+        let matrix = |format: &Self| match format.callers_shape() {
+            [rows @ 1.., columns @ 1.., 0, ..]
+                if format.kind == kind::ELEMENTS && format.dimensions().is_sorted_by_key(|(_, axis)| axis) =>
+            {
+                Some((rows, columns))
+            }
+            _ => None,
+        };
+        matrix(self).zip(matrix(other)).is_some_and(|((rows, columns), (other_rows, _))| {
+            rows.max(other_rows).is_multiple_of(rows.min(other_rows)) && columns != other_rows
+        })
     }
 
     /// Into how many parts each boundary between two dimensions cuts the piece.
@@ -160,5 +175,27 @@ impl fmt::Display for PieceFormat {
         let (extents, axes): (Vec<_>, Vec<_>) = self.dimensions().unzip();
         write!(out, " laid out as {extents:?}")?;
         if axes.is_sorted() { Ok(()) } else { write!(out, " (the dimensions {axes:?} of a block)") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shapes_match_where_they_can_be_one_order_of_elements() {
+        let format = |shape: &[u32]| PieceFormat::elements(DType::F16, &Vec::from_iter(shape.iter().copied().zip(0..)));
+        for (one, other, is_match) in [
+            (&[16, 4, 8][..], &[512][..], true),
+            (&[16, 4, 8], &[64, 8], true),
+            (&[64, 8], &[16, 32], true),
+            (&[16, 32], &[32, 16], false),
+            (&[6, 4], &[8, 3], false),
+            (&[16, 4, 8], &[4, 16, 8], false),
+            (&[16, 4, 8], &[32, 2, 8], false),
+        ] {
+            let (one, other) = (format(one), format(other));
+            assert_eq!([one.has_order_of(&other), other.has_order_of(&one)], [is_match; 2], "{one} and {other}");
+        }
     }
 }
