@@ -19,8 +19,8 @@ const ROUND_TIME: Duration = Duration::from_millis(3);
 const PARKING_TIME: Duration = Duration::from_millis(1);
 /// About how long a GPU runs one process before it turns to another.
 const TIME_SLICE: Duration = Duration::from_millis(2);
-/// What must come between one check and the next copy takes less than this.
-const PREPARATION_TIME: Duration = Duration::from_micros(500);
+/// What must come between one check and the next copy takes less than this, though it may wait for a time slice.
+const PREPARATION_TIME: Duration = Duration::from_millis(4);
 /// The fractional parts of its multiples are spread evenly, however few they are.
 const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
 
