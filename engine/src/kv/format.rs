@@ -112,7 +112,7 @@ impl PieceFormat {
     /// Such as `[tokens * heads, content]` and `[tokens, heads * content]`, but no matrix and its transpose.
     fn is_other_merge_than(&self, other: &Self) -> bool {
         let matrix = |format: &Self| match format.callers_shape() {
-            [rows @ 1.., columns @ 1.., 0, ..]
+            [rows @ (1..), columns @ (1..), 0, ..]
                 if format.kind == kind::ELEMENTS && format.dimensions().is_sorted_by_key(|(_, axis)| axis) =>
             {
                 Some((rows, columns))

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -240,6 +241,13 @@ impl WakeSocket {
     pub(crate) fn ring(&self) {
         // A full socket is ringing already, and a closed one has nobody to wake.
         let _ = rustix::net::send(&self.0, &[1], SEND_FLAGS);
+    }
+
+    /// Whether the other end has been closed, as it is when its process dies.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        let mut polled = [PollFd::new(&self.0, PollFlags::empty())];
+        rustix::event::poll(&mut polled, Some(&Timespec::default())).is_ok()
+            && polled[0].revents().contains(PollFlags::HUP)
     }
 
     /// Silences the bell. False means that it is broken and would ring for ever.

@@ -129,6 +129,19 @@ fn many_readers_stream_through_what_is_free() {
     }
 }
 
+#[test]
+fn an_offer_counts_as_found_while_its_pull_waits_for_the_pool() {
+    let (mut pair, one) = (Pair::new(Driver::Caller), Selection::new([0], [0]));
+    let (from, mut to) = pair.caches([HOST; 2], &small());
+    let reserved = pair.owner.lane.reserve_blocking(pair.owner.endpoint, Device::Cpu, POOL_BYTES, &patient()).unwrap();
+    pair.offer(1, "key", &Offer::new(&from.handle, &[0]), &patient());
+    pair.pull(2, "key", &to, &one, &patient().offer_timeout(Duration::ZERO));
+    (0..20).for_each(|_| pair.waits(2));
+    drop(reserved);
+    pair.succeeds(2);
+    to.expect(&from.image, &one);
+}
+
 fn a_key_that_is_used_once_fails_whoever_comes_late(driver: Driver) {
     let (mut pair, one) = (Pair::new(driver), Selection::new([0], [0]));
     let (from, mut to) = pair.caches([HOST; 2], &small());

@@ -77,7 +77,7 @@ impl Lane {
             return Err(Error::fixed(ErrorKind::InvalidArgument, "an offer needs one reader at least"));
         }
         self.0.check_alive()?;
-        self.0.front(endpoint)?.register_exports(cache.exports())?;
+        self.0.front(endpoint)?.make_room_for(cache.exports())?;
         let (key, span) = (checked_key(key)?, self.0.check_lease(cache, options)?);
         let mut draft = self.0.draft_planned(options, |plan, _| {
             match ids {
@@ -89,6 +89,8 @@ impl Lane {
         })?;
         self.0.set_lease_arguments(&mut draft, key, options);
         self.0.arguments(&draft).lease.is_once = is_once;
+        // Only an offer that is accepted exposes the cache.
+        self.0.front(endpoint).into_iter().for_each(|front| front.register_exports(cache.exports()));
         Ok(self.0.submit(token, draft))
     }
 

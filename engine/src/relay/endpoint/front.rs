@@ -226,9 +226,14 @@ impl EndpointFront {
         self.registrar.register(region)
     }
 
-    /// Lets peers map a cache's exports.
-    pub(crate) fn register_exports(&mut self, exports: &[Export]) -> Result<()> {
-        exports.iter().try_for_each(|export| self.registrar.register_export(export))
+    pub(crate) fn make_room_for(&mut self, exports: &[Export]) -> Result<()> {
+        let new = exports.iter().filter(|export| !self.registrar.knows(export.id())).count();
+        if new == 0 { Ok(()) } else { self.registrar.make_room(new) }
+    }
+
+    /// Lets peers map a cache's exports, for which room has been made.
+    pub(crate) fn register_exports(&mut self, exports: &[Export]) {
+        exports.iter().for_each(|export| self.registrar.register_export(export));
     }
 
     /// Refuses a put or a reservation that no pool could ever hold.

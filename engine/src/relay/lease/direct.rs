@@ -21,11 +21,15 @@ use crate::relay::parcel::reader::ReadStep;
 use crate::relay::transport::location::Obstacle;
 use crate::relay::transport::shm::control::ToControl;
 use crate::relay::wire::lease_message::LeaseMessage;
+use crate::sys::now_ns;
 
 /// A pull up to this size has a stream apart from the larger ones.
 const MAX_SMALL_PULL_BYTES: usize = 32 << 20;
 /// Across PCIe, a launch of the same duration moves this many times fewer bytes than within a GPU.
 const PCIE_FACTOR: usize = 8;
+
+/// No process dies, is missed and is replaced in less time, so a quicker round makes no system call to look.
+const MIN_RESTART_NS: u64 = 1_000_000;
 
 /// The exports that a round reads, sorted by their ids.
 pub(super) type Exports = Vec<(u64, Arc<SharedMemory>)>;
@@ -50,6 +54,7 @@ struct DirectRound {
     link: u16,
     /// The descriptor that is open while the offer is.
     offer: ParcelId,
+    asked_ns: u64,
     exports: Exports,
     queue: usize,
     len: usize,
@@ -113,7 +118,14 @@ impl DirectRounds {
     }
 
     /// Takes on a round of `len` bytes, whose cursors have been started within the exports that were found.
-    pub(super) fn begin(&mut self, cx: &mut LinkContext<'_>, (link, op): (u16, u16), offer: ParcelId, len: usize) {
+    pub(super) fn begin(
+        &mut self,
+        cx: &mut LinkContext<'_>,
+        (link, op): (u16, u16),
+        offer: ParcelId,
+        len: usize,
+        asked_ns: u64,
+    ) {
         let plan = cx.lane.ops.plan(op);
         let queue = match plan.bytes {
             _ if plan.is_background => BACKGROUND,
@@ -122,8 +134,10 @@ impl DirectRounds {
         };
         let exports = std::mem::replace(&mut self.next_exports, self.spare_exports.pop().unwrap_or_default());
         let (bytes_left, tile) = (len, Tile::default());
-        self.rounds
-            .insert(op, DirectRound { link, offer, exports, queue, len, bytes_left, tile, launches: 0, failure: None });
+        self.rounds.insert(
+            op,
+            DirectRound { link, offer, asked_ns, exports, queue, len, bytes_left, tile, launches: 0, failure: None },
+        );
         cx.lane.ops.queues.push_back(&mut self.queues[queue], op);
     }
 
@@ -215,6 +229,7 @@ impl DirectRounds {
             Some(reason) => Err(reason),
             None if is_touched || round.bytes_left > 0 => return ReadStep::Waiting,
             None if !is_offered(cx, round) => Err(ErrorKind::Stale),
+            None if has_owner_died(cx, round) => Err(ErrorKind::PeerGone),
             None => {
                 send_quietly(
                     cx.links,
@@ -238,6 +253,12 @@ impl DirectRounds {
 fn is_offered(cx: &LinkContext<'_>, round: &DirectRound) -> bool {
     let table = &cx.links[round.link].remote.parcels;
     table.has_descriptor(round.offer.slot) && table.descriptor(round.offer.slot).is_intact(round.offer)
+}
+
+/// An owner that is killed ends no descriptor, and its successor may reuse memory that has outlived it.
+fn has_owner_died(cx: &LinkContext<'_>, round: &DirectRound) -> bool {
+    now_ns() - round.asked_ns >= MIN_RESTART_NS
+        && cx.links[round.link].transport.shm().is_some_and(|shm| shm.wake_socket.has_hung_up())
 }
 
 /// Unmapping is slow, so a last reference goes to the reaper.

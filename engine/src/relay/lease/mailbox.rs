@@ -38,7 +38,10 @@ pub(super) fn post(link: &mut Link, message: &LeaseMessage<'_>) {
         LeaseMessage::Granted { round: Round { generation, layers_end, parcel, .. }, .. } => {
             Answer { generation, layers_end, ..Answer::of(reply::PARCEL) }.with_parcel(parcel)
         }
-        LeaseMessage::Pulled { .. } | LeaseMessage::Busy { .. } | LeaseMessage::Resume {} => return,
+        LeaseMessage::Pulled { .. }
+        | LeaseMessage::Busy { .. }
+        | LeaseMessage::Resume {}
+        | LeaseMessage::Found { .. } => return,
     };
     ours.answer.post(state.taken_stamp, answer.as_bytes());
 }

@@ -33,7 +33,8 @@ pub(crate) struct LeaseOwner {
 
 /// What the caller asks for.
 impl LeaseOwner {
-    pub(crate) fn new(cx: &LinkContext<'_>, slots: usize) -> Result<Box<Self>> {
+    pub(crate) fn new(cx: &mut LinkContext<'_>) -> Result<Box<Self>> {
+        let slots = cx.lane.ops.slots();
         let mut owner = Box::new(Self {
             offers: OfferTable::new(slots)?,
             watches: Watches::new(slots)?,
@@ -42,6 +43,8 @@ impl LeaseOwner {
             updates: OpMap::new(slots)?,
         });
         cx.links.indices().for_each(|link| owner.add_link(link));
+        // A link may have become dormant over a question that nobody was there to hear.
+        (0..cx.links.live_count()).for_each(|position| cx.links.keep_due(cx.links.live_at(position)));
         Ok(owner)
     }
 

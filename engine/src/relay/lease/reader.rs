@@ -54,6 +54,8 @@ struct LeaseRequest {
     /// Of a renewal.
     duration_ns: u64,
     pull: PullProgress,
+    /// When it last asked.
+    asked_ns: u64,
     /// When its offer must have been found, until it has.
     offer_deadline_ns: Option<u64>,
     /// How many answers its link had had when it was last given grace.
@@ -121,6 +123,7 @@ impl LeaseReader {
             offer_generation,
             duration_ns,
             pull,
+            asked_ns: 0,
             offer_deadline_ns,
             answers_seen,
             failure,
@@ -188,7 +191,7 @@ impl LeaseReader {
             _ => LeaseMessage::Release { asking, readers },
         };
         send(cx.links, request.link, &message);
-        (request.stage, cx.worked) = (Stage::Asked { tag }, true);
+        (request.stage, request.asked_ns, cx.worked) = (Stage::Asked { tag }, now_ns(), true);
     }
 
     /// Makes ready those of a queue that `is_woken` picks.
@@ -271,6 +274,9 @@ impl LeaseReader {
             LeaseMessage::Changed { key_token } => return self.on_changed(cx, link, key_token),
             LeaseMessage::AllChanged {} => return self.wake(cx, self.links[link].waiting, |_, _| true),
             LeaseMessage::Resume {} => return self.links[link].on_resume(),
+            LeaseMessage::Found { tag, generation } => {
+                return self.links[link].asker(tag).into_iter().for_each(|op| self.on_offer_found(cx, op, generation));
+            }
             _ => message.answered_tag(),
         };
         let Some((op, _)) = tag.and_then(|tag| self.links[link].on_answer(tag)) else {
@@ -374,7 +380,13 @@ impl LeaseReader {
                     &mut self.owners_regions,
                 )?;
                 cx.lane.ops.outcome(op).path = Some(Path::Direct);
-                self.direct.begin(cx, (request.link, op), granted.round.parcel, request.pull.round_bytes);
+                self.direct.begin(
+                    cx,
+                    (request.link, op),
+                    granted.round.parcel,
+                    request.pull.round_bytes,
+                    request.asked_ns,
+                );
                 Stage::Direct
             }
         };

@@ -29,6 +29,8 @@ pub(super) struct PlannedRound {
     pub(super) len: usize,
     /// The most of a pool that it passes through, unless that is left to the link's quota.
     pub(super) window_bytes: Option<usize>,
+    /// The link's other rounds have all that it may take of the pool.
+    pub(super) must_wait: bool,
     group: u32,
     layers: Range<u32>,
 }
@@ -95,16 +97,14 @@ impl RoundPlanner {
             _ => link.transport.path_of_blocks(source, insisted, fits_device_pool)?,
         };
         // A reader of the first release takes the whole of what it asked for as one round.
-        let mut window_bytes = None;
+        let (mut window_bytes, mut must_wait) = (None, false);
         if matches!(path, Path::HostSlot | Path::DeviceSlot) && link.has_lease_stream() {
             let account = Account { link: link_index, on_gpu: path == Path::DeviceSlot, is_lease: true };
-            let window = *window_bytes.insert(pools.window_for_round(
-                account,
-                request.rivals.into(),
-                request.wishes & wish::WITHIN_QUOTA != 0,
-            ));
-            if selected.1 > window.max(MIN_POOLED_ROUND_BYTES) {
-                selected = select(window.max(MIN_POOLED_ROUND_BYTES), source)?;
+            let keeps_to_quota = request.wishes & wish::WITHIN_QUOTA != 0;
+            window_bytes = pools.window_for_round(account, selected.1, request.rivals.into(), keeps_to_quota);
+            match window_bytes.map(|window| window.max(MIN_POOLED_ROUND_BYTES)) {
+                Some(max_bytes) if selected.1 > max_bytes => selected = select(max_bytes, source)?,
+                max_bytes => must_wait = max_bytes.is_none(),
             }
         }
         let round = Round {
@@ -115,7 +115,17 @@ impl RoundPlanner {
             cache_blocks: cache.block_count(terms.group) as u32,
             ..Round::in_parcel(id, id.generation, layers.end)
         };
-        Ok(Some(PlannedRound { tag, offer, round, path, len: selected.1, window_bytes, group: terms.group, layers }))
+        Ok(Some(PlannedRound {
+            tag,
+            offer,
+            round,
+            path,
+            len: selected.1,
+            window_bytes,
+            must_wait,
+            group: terms.group,
+            layers,
+        }))
     }
 
     /// Answers with a round, whose blocks are those of `serve`, or without one those that were planned last.

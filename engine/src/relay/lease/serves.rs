@@ -12,6 +12,7 @@ use crate::ops::{OpMap, Path};
 use crate::relay::context::{ActiveOp, LinkContext, Role};
 use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
+use crate::relay::parcel::pools::Account;
 use crate::relay::parcel::transfer::CallerMemory;
 use crate::relay::wire::lease_message::{LeaseMessage, PULL_TURNS};
 use crate::sys::now_ns;
@@ -20,14 +21,22 @@ use crate::sys::now_ns;
 const MAX_STALL_NS: u64 = 5_000_000_000;
 /// The same for blocks that are read where they lie, whose progress the owner cannot see.
 const MAX_IN_PLACE_NS: u64 = 120_000_000_000;
-/// The same, whether or not anything waits, for a round that has more of a pool than its link's quota.
+/// The same, whether or not anything waits, for a round that is beyond its link's quota of the device pool.
 const MAX_OVER_QUOTA_NS: u64 = 1_000_000_000;
 const STALL_CHECK_NS: u64 = MAX_STALL_NS / 10;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ServeStage {
+    New,
+    /// Its parcel waits for credit, and so does the answer that names it.
+    AwaitingCredit,
+    Answered,
+}
+
 struct Serve {
     grant: PlannedRound,
-    /// Until then its parcel waits for credit, and so does the answer that names it.
-    is_answered: bool,
+    stage: ServeStage,
+    /// It has taken its link's rounds over the quota.
     is_over_quota: bool,
     /// How much of its parcel was last seen filled, and since when.
     stall: Option<(usize, u64)>,
@@ -37,8 +46,18 @@ struct Serve {
 struct LinkServes {
     /// In the order of their questions.
     ops: ArrayVec<u16, PULL_TURNS>,
-    /// The reader has been told `Busy`, and not yet `Resume`.
-    is_refused: bool,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Usual,
+    /// The reader has been told `Busy`, and gets its `Resume` once one of its rounds has ended and there is a slot.
+    AwaitsOwnRound,
+    AwaitsSlot,
+    /// It has had that `Resume`, and no round since.
+    Resumed,
 }
 
 /// A serve that has given back all that it held.
@@ -70,7 +89,7 @@ impl Serves {
 
     #[inline]
     pub(super) fn has_work(&self, link: u16) -> bool {
-        !self.links[link].ops.is_empty() || self.links[link].is_refused
+        !self.links[link].ops.is_empty() || self.links[link].standing == Standing::AwaitsSlot
     }
 
     pub(super) fn of_link(&self, link: u16) -> ArrayVec<u16, PULL_TURNS> {
@@ -106,20 +125,25 @@ impl Serves {
         planner: &mut RoundPlanner,
         (link, mut grant): (u16, PlannedRound),
     ) -> Option<u16> {
-        let Some(serve) = self.take_slot(cx, link) else {
-            self.links[link].is_refused = true;
+        // Or else a reader that returns a round would get its slot back at once, ahead of all that have been refused.
+        let may_have_last_slot = self.links[link].standing == Standing::Resumed || !cx.links[link].has_lease_stream();
+        let may_try = !grant.must_wait && (may_have_last_slot || self.all.len() + 1 < INTERNAL_OPERATIONS);
+        let Some(serve) = may_try.then(|| self.take_slot(cx, link)).flatten() else {
+            self.links[link].standing = if grant.must_wait { Standing::AwaitsOwnRound } else { Standing::AwaitsSlot };
+            send(cx.links, link, &LeaseMessage::Found { tag: grant.tag, generation: grant.round.generation });
             send(cx.links, link, &LeaseMessage::Busy { tag: grant.tag });
             return None;
         };
+        if self.links[link].standing == Standing::Resumed {
+            self.links[link].standing = Standing::Usual;
+        }
         std::mem::swap(&mut cx.lane.ops.plan(serve).source, &mut planner.source);
         self.last_generation += 1;
         let (generation, buffer) = (self.last_generation, ValidSpan::default());
         cx.begin(serve, ActiveOp { role: Role::Serve, link: None, path: Some(grant.path), generation, buffer });
         cx.bind(serve, link);
         grant.round.parcel = parcels.create(cx, serve, CallerMemory::Blocks { on_gpu: grant.round.on_gpu }, grant.len);
-        let quota = parcels.pools.quota(grant.path == Path::DeviceSlot);
-        let is_over_quota = grant.window_bytes.is_some_and(|window| window.min(grant.len) > quota);
-        self.records.insert(serve, Serve { grant, is_answered: false, is_over_quota, stall: None });
+        self.records.insert(serve, Serve { grant, stage: ServeStage::New, is_over_quota: false, stall: None });
         self.all.push(serve);
         self.links[link].ops.push(serve);
         Some(serve)
@@ -134,10 +158,17 @@ impl Serves {
         (link, serve): (u16, u16),
     ) -> Result<(), ErrorKind> {
         let record = &mut self.records[serve];
-        if !record.is_answered {
-            if !parcels.place_round(cx, serve, record.grant.window_bytes)? {
+        if record.stage != ServeStage::Answered {
+            let PlannedRound { tag, round, path, window_bytes, .. } = record.grant;
+            if !parcels.place_round(cx, serve, window_bytes)? {
+                if std::mem::replace(&mut record.stage, ServeStage::AwaitingCredit) == ServeStage::New {
+                    send(cx.links, link, &LeaseMessage::Found { tag, generation: round.generation });
+                }
                 return Ok(());
             }
+            let account = Account { link, on_gpu: true, is_lease: true };
+            record.is_over_quota =
+                path == Path::DeviceSlot && window_bytes.is_some() && parcels.pools.are_rounds_over_quota(account);
             cx.spend_step();
             parcels.open(cx, serve);
             parcels.publish_progress(cx, serve);
@@ -147,7 +178,7 @@ impl Serves {
                 .into_iter()
                 .for_each(|nixl| nixl.watch_round(record.grant.round.parcel));
             planner.grant(cx, link, &record.grant, Some(serve));
-            record.is_answered = true;
+            record.stage = ServeStage::Answered;
         }
         parcels.fill(cx, serve)?;
         if record.is_over_quota {
@@ -169,11 +200,13 @@ impl Serves {
 
     /// Tells a reader that has been refused to ask again, if there is a slot for it now.
     pub(super) fn resume(&mut self, cx: &mut LinkContext<'_>, link: u16) {
-        if self.links[link].is_refused && self.has_slot_for(cx, link) {
-            (self.links[link].is_refused, cx.worked) = (false, true);
-            send(cx.links, link, &LeaseMessage::Resume {});
-        } else if self.links[link].is_refused {
-            cx.links.keep_due(link);
+        match self.links[link].standing {
+            Standing::AwaitsSlot if self.has_slot_for(cx, link) => {
+                (self.links[link].standing, cx.worked) = (Standing::Resumed, true);
+                send(cx.links, link, &LeaseMessage::Resume {});
+            }
+            Standing::AwaitsSlot => cx.links.keep_due(link),
+            _ => {}
         }
     }
 
@@ -208,8 +241,11 @@ impl Serves {
         cx.lane.ops.end_internal(serve);
         self.all.retain(|other| *other != serve);
         self.links[link].ops.retain(|other| *other != serve);
-        let Serve { grant, is_answered, .. } = self.records.take(serve)?;
-        if !is_answered {
+        if self.links[link].standing == Standing::AwaitsOwnRound {
+            self.links[link].standing = Standing::AwaitsSlot;
+        }
+        let Serve { grant, stage, .. } = self.records.take(serve)?;
+        if stage != ServeStage::Answered {
             send_failure(cx.links, link, grant.tag, settlement.status.err().unwrap_or(ErrorKind::Stale).into());
         }
         Some(EndedServe { offer: grant.offer, len: if settlement.status.is_ok() { settlement.len } else { 0 } })

@@ -23,8 +23,8 @@ impl LeaseSides {
         self.owner.is_some() || self.reader.is_some()
     }
 
-    pub(crate) fn owner_or_new(&mut self, cx: &LinkContext<'_>) -> Result<&mut LeaseOwner> {
-        let owner = self.owner.take().map_or_else(|| LeaseOwner::new(cx, cx.lane.ops.slots()), Ok)?;
+    pub(crate) fn owner_or_new(&mut self, cx: &mut LinkContext<'_>) -> Result<&mut LeaseOwner> {
+        let owner = self.owner.take().map_or_else(|| LeaseOwner::new(cx), Ok)?;
         Ok(self.owner.insert(owner))
     }
 

@@ -83,6 +83,11 @@ impl LinkTurns {
             + usize::from(!self.ready[Urgency::Pull as usize].is_empty())
     }
 
+    /// The operation whose question has this tag, unless it has ended.
+    pub(super) fn asker(&self, tag: u8) -> Option<u16> {
+        self.asked.get(usize::from(tag))?.and_then(|(op, _)| op)
+    }
+
     /// Frees the turn of a question that has been answered. None if there was no such question.
     pub(super) fn on_answer(&mut self, tag: u8) -> Option<Asked> {
         let asked @ (_, urgency) = self.asked.get_mut(usize::from(tag))?.take()?;

@@ -181,13 +181,26 @@ impl Pools {
     ///
     /// Within one GPU each round costs two switches between the processes, so there a link has the whole pool
     /// unless it must keep to its quota.
-    pub(crate) fn window_for_round(&mut self, account: Account, rivals: usize, keeps_to_quota: bool) -> usize {
+    ///
+    /// None means that a round of `len` bytes would get so little that it had better wait for the link's others to end.
+    pub(crate) fn window_for_round(
+        &mut self,
+        account: Account,
+        len: usize,
+        rivals: usize,
+        keeps_to_quota: bool,
+    ) -> Option<usize> {
         let (quota, free) = (self.quota(account.on_gpu), self.free_bytes(account.on_gpu));
         let share = self.span(true).ok().filter(|_| account.on_gpu && !keeps_to_quota).map_or(quota, |pool| pool.len);
-        let room = self.room(account).unwrap_or(free);
-        let left = share.saturating_sub(self.holding(account).lease_bytes).min(room);
+        let held = self.holding(account).lease_bytes;
+        let left = share.saturating_sub(held).min(self.room(account).unwrap_or(free));
         let most = if rivals == 0 { left / 8 * 7 } else { (left / 2).min(share / 8 * 7 / (rivals.min(7) + 1)) };
-        most.max((share / 32).min(room / 2)) / MIN_WINDOW_BYTES * MIN_WINDOW_BYTES
+        (held == 0 || most >= len.min(share / 32)).then_some(most / MIN_WINDOW_BYTES * MIN_WINDOW_BYTES)
+    }
+
+    /// Whether a link's rounds hold more of a pool than its quota.
+    pub(crate) fn are_rounds_over_quota(&mut self, account: Account) -> bool {
+        self.holding(account).lease_bytes > self.quota(account.on_gpu)
     }
 
     fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {

@@ -182,6 +182,7 @@ fn lease_messages() -> Vec<Vec<u8>> {
         LeaseMessage::Resume {},
         LeaseMessage::Changed { key_token: 2 },
         LeaseMessage::AllChanged {},
+        LeaseMessage::Found { tag: 1, generation: 3 },
     ];
     let encode = |message: LeaseMessage<'_>| {
         let mut bytes = Vec::new();

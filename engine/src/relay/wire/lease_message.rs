@@ -105,6 +105,8 @@ tagged_enum! {
     22 Changed { key_token: u64 }
     /// The owner has forgotten which keys the reader waits for.
     23 AllChanged {}
+    /// The offer is there, though the round must wait. The answer is still to come.
+    24 Found { tag: u8, generation: u64 }
 }
 
 impl LeaseMessage<'_> {

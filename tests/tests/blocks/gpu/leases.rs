@@ -2,7 +2,7 @@
 
 use spinlane::MemoryKind::{Gpu, Host, Pinned};
 use spinlane::{Offer, Path};
-use spinlane_tests::{Driver, POOL_BYTES, patient};
+use spinlane_tests::{Driver, POOL_BYTES, QUOTA_BYTES, patient};
 
 use super::streams::overwrite;
 use crate::cache::{Cache, Geometry, Selection};
@@ -87,10 +87,21 @@ fn a_stopped_reader_loses_a_round_over_its_quota_and_repeats_it(driver: Driver) 
     let (mut pair, all) = (Pair::of(gpu_node(driver), gpu_node(Driver::Caller)), Selection::reversed(0..64));
     let (from, mut to) = pair.caches([Gpu; 2], &Geometry::plain(2, 64, POOL_BYTES / 64));
     pair.offer(1, "key", &Offer::new(&from.handle, &first_ids(64)), &patient());
-    pair.pull(2, "key", &to, &all, &patient());
-    pair.owner.drive_until("the round has most of the pool", |owner| owner.info().credit_bytes > POOL_BYTES / 2);
-    pair.owner.await_credit(0);
-    pair.succeeds(2);
+    // One large round, and then many that are each within the quota.
+    for (pulls, blocks) in [(1, 64), (16, 4)] {
+        for first in (0..pulls).map(|pull| pull * blocks) {
+            pair.pull(
+                2,
+                "key",
+                &to,
+                &Selection::new(first..first + blocks, (64 - first - blocks..64 - first).rev()),
+                &patient(),
+            );
+        }
+        pair.owner.drive_until("the rounds have most of the pool", |owner| owner.info().credit_bytes > POOL_BYTES / 2);
+        pair.owner.drive_until("they keep to the quota", |owner| owner.info().credit_bytes <= QUOTA_BYTES);
+        (0..pulls).for_each(|_| pair.succeeds(2));
+    }
     to.expect(&from.image, &all);
 }
 

@@ -47,35 +47,45 @@ pub(crate) struct RegionRegistrar {
 
 impl RegionRegistrar {
     #[inline]
-    pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<()> {
-        if self.known.binary_search(&region.id).is_ok() {
-            Ok(())
-        } else {
-            self.add(region.id, Lent::Region(Arc::downgrade(region)))
-        }
+    pub(crate) fn knows(&self, id: u64) -> bool {
+        self.known.binary_search(&id).is_ok()
     }
 
-    pub(crate) fn register_export(&mut self, export: &Export) -> Result<()> {
+    #[inline]
+    pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<()> {
+        if !self.knows(region.id) {
+            self.make_room(1)?;
+            self.add(region.id, Lent::Region(Arc::downgrade(region)));
+        }
+        Ok(())
+    }
+
+    /// Room has been made for it.
+    pub(crate) fn register_export(&mut self, export: &Export) {
         match export {
-            Export::Host(region) => self.register(region),
-            Export::Gpu(export) if self.known.binary_search(&export.id).is_ok() => Ok(()),
+            _ if self.knows(export.id()) => {}
+            Export::Host(region) => self.add(region.id, Lent::Region(Arc::downgrade(region))),
             Export::Gpu(export) => self.add(export.id, Lent::GpuExport(Arc::downgrade(export))),
         }
     }
 
     #[cold]
-    fn add(&mut self, id: u64, lent: Lent) -> Result<()> {
+    pub(crate) fn make_room(&mut self, count: usize) -> Result<()> {
         let mut regions = self.directory.regions();
-        if regions.len() >= MAX_REGIONS {
+        if regions.len() + count > MAX_REGIONS {
             regions.retain(|_, region| !region.is_freed());
             self.known.retain(|id| regions.contains_key(id));
         }
-        if regions.len() >= MAX_REGIONS {
+        if regions.len() + count > MAX_REGIONS {
             let name = "the limit of shareable allocations lent through one endpoint";
-            return Err(Error::limit(ErrorKind::Full, name, regions.len() + 1, MAX_REGIONS));
+            return Err(Error::limit(ErrorKind::Full, name, regions.len() + count, MAX_REGIONS));
         }
-        regions.insert(id, lent);
-        self.known.insert(self.known.partition_point(|&other| other < id), id);
         Ok(())
+    }
+
+    #[cold]
+    fn add(&mut self, id: u64, lent: Lent) {
+        self.directory.regions().insert(id, lent);
+        self.known.insert(self.known.partition_point(|&other| other < id), id);
     }
 }
