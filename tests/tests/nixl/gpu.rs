@@ -23,7 +23,11 @@ struct Pair {
 impl Pair {
     /// Takes the writer's setting of `gpu_direct`, and the reader's.
     fn new(settings: [bool; 2]) -> Self {
-        let nixl = NixlConfig::new().parameter("UCX_NET_DEVICES", "lo");
+        Self::with_threads(settings, 0)
+    }
+
+    fn with_threads(settings: [bool; 2], threads: usize) -> Self {
+        let nixl = NixlConfig::new().parameter("UCX_NET_DEVICES", "lo").threads(threads);
         let config = small_endpoint().pool_bytes(16 << 20).device_pool_bytes(16 << 20).address(ANY_PORT);
         let engine = spinlane::Engine::new().unwrap();
         let [mut writer, mut reader] = settings.map(|gpu_direct| {
@@ -220,5 +224,40 @@ fn a_reservation_with_more_mappings_than_the_limit_of_registrations_is_registere
         let (sent, received) = (writer.success(1), reader.success(1));
         assert_eq!([sent.path, received.path], [Some(Path::Nixl); 2]);
         assert_holds(&received.buffer.unwrap(), 1, LEN);
+    });
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn caches_are_unregistered_freed_and_replaced_with_and_without_threads() {
+    const PAGE_BYTES: usize = 64 << 10;
+    const LEN: usize = 128 * PAGE_BYTES;
+    isolated((), |_, ()| {
+        let (_gpu, ids) = (Gpu::start(), Vec::from_iter((0..128).rev()));
+        for (gpu_direct, threads) in [(true, 0), (true, 2), (false, 2)] {
+            let mut pair = Pair::with_threads([gpu_direct; 2], threads);
+            let expected = pair.path_into_registered(GPU);
+            let Pair { writer, reader, peers, .. } = &mut pair;
+            for seed in 0..3 {
+                let (source, destination) = (filled(GPU, seed, LEN), Buffer::zeroed(GPU, LEN).unwrap());
+                let [theirs, ours] = [(&mut *writer, &source), (&mut *reader, &destination)].map(|(node, memory)| {
+                    let region = KvRegion::new(memory.as_ptr(), PAGE_BYTES, PAGE_BYTES, ids.len());
+                    // SAFETY: the memory is freed only once it has been unregistered.
+                    unsafe {
+                        node.lane.register_memory(node.endpoint, memory.as_ptr(), LEN, GPU).unwrap();
+                        node.lane.register(&KvLayout::new(GPU, [region]).unwrap()).unwrap()
+                    }
+                });
+                writer.lane.offer(1, writer.endpoint, b"key", &Offer::new(&theirs, &ids), &patient()).unwrap();
+                let positions = Vec::from_iter(0..128);
+                reader.lane.pull(2, peers[1], b"key", &ours, &Blocks::new(&positions, &ids), &patient()).unwrap();
+                assert_eq!(reader.success(2).path, expected, "with {threads} threads, in round {seed}");
+                assert_holds(&destination, seed, LEN);
+                reader.lane.release_lease_blocking(peers[1], b"key", &patient()).unwrap();
+                writer.success(1);
+                writer.lane.unregister_memory(writer.endpoint, source.as_ptr(), LEN).unwrap();
+                reader.lane.unregister_memory(reader.endpoint, destination.as_ptr(), LEN).unwrap();
+            }
+        }
     });
 }
