@@ -16,7 +16,6 @@ use super::cpu::MIN_RUN_COST_BYTES;
 use super::stores::Stores;
 use crate::error::Result;
 use crate::kv::{RangeCursor, next_run};
-use crate::ops::filled;
 use crate::sys::cpu::CpuMask;
 use crate::sys::now_ns;
 
@@ -35,13 +34,13 @@ const SPINS_BEFORE_YIELD: u32 = 1 << 10;
 const MAX_RUNS: usize = 8192;
 
 pub(crate) struct CopyThreads {
-    step: Arc<Step>,
+    step: Arc<CopyStep>,
     threads: Vec<JoinHandle<()>>,
 }
 
 /// The three counts of shares go on from step to step, so that a late thread cannot take a share twice.
 /// The lane writes the list only while all three are equal.
-struct Step {
+struct CopyStep {
     listed: Padded<AtomicU64>,
     taken: Padded<AtomicU64>,
     copied: Padded<AtomicU64>,
@@ -61,14 +60,14 @@ impl CopyThreads {
     /// Starts `count` threads, beside the lane's own.
     pub(crate) fn start(count: usize, cores: &CpuMask) -> Result<Self> {
         let max_shares = ((count + 1) * STEP_BYTES_PER_THREAD).min(MAX_STEP_BYTES) / SHARE_BYTES;
-        let step = Arc::new(Step {
+        let step = Arc::new(CopyStep {
             listed: Padded::default(),
             taken: Padded::default(),
             copied: Padded::default(),
             first_share: AtomicU64::new(0),
             is_streaming: AtomicBool::new(false),
-            runs: filled(MAX_RUNS, |_| Default::default())?,
-            bounds: filled(max_shares + 1, |_| AtomicUsize::new(0))?,
+            runs: (0..MAX_RUNS).map(|_| Default::default()).collect(),
+            bounds: (0..=max_shares).map(|_| AtomicUsize::new(0)).collect(),
             sleepers: AtomicU32::new(0),
             wakes: AtomicU32::new(0),
             must_stop: AtomicBool::new(false),
@@ -124,7 +123,7 @@ impl Drop for CopyThreads {
     }
 }
 
-impl Step {
+impl CopyStep {
     /// Lists the next runs, and returns how many shares and bytes they make.
     fn list(&self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> (usize, usize) {
         let (mut shares, mut runs, mut bytes) = (0, 0, 0);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::random::Choices;
 use crate::error::{ErrorKind, Result};
 use crate::relay::transport::nixl::network::Network;
-use crate::sys::nixl::{Place, PreparedRead};
+use crate::sys::nixl::{MemorySite, PreparedRead};
 
 #[derive(Clone, Default)]
 pub(super) struct SharedSwitch(Arc<Mutex<Switch>>);
@@ -111,12 +111,12 @@ impl SimulatedAgent {
 }
 
 impl Network for SimulatedAgent {
-    unsafe fn register(&mut self, address: usize, len: usize, _: Place) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, _: MemorySite) -> Result<()> {
         self.with_port(|port| port.registered.push((address, address + len)));
         Ok(())
     }
 
-    unsafe fn unregister(&mut self, address: usize, _: Place) -> Result<()> {
+    unsafe fn unregister(&mut self, address: usize, _: MemorySite) -> Result<()> {
         self.with_port(|port| port.registered.retain(|&(start, _)| start != address));
         Ok(())
     }
@@ -151,8 +151,8 @@ impl Network for SimulatedAgent {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        _: Place,
-        _: Place,
+        _: MemorySite,
+        _: MemorySite,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         let (is_loaded, is_registered) = self

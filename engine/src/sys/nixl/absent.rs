@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 
-use super::Place;
+use super::MemorySite;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::Context;
 
@@ -25,11 +25,11 @@ impl Agent {
         Err(not_built())
     }
 
-    pub(crate) unsafe fn register(&mut self, _: usize, _: usize, _: Place) -> Result<()> {
+    pub(crate) unsafe fn register(&mut self, _: usize, _: usize, _: MemorySite) -> Result<()> {
         match self.0 {}
     }
 
-    pub(crate) unsafe fn unregister(&mut self, _: usize, _: Place) -> Result<()> {
+    pub(crate) unsafe fn unregister(&mut self, _: usize, _: MemorySite) -> Result<()> {
         match self.0 {}
     }
 
@@ -60,8 +60,8 @@ impl Agent {
     pub(crate) fn prepare_read(
         &mut self,
         _: &CStr,
-        _: Place,
-        _: Place,
+        _: MemorySite,
+        _: MemorySite,
         _: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         match self.0 {}

@@ -12,7 +12,7 @@ use super::agent_count::AgentPermit;
 use super::capi::{self, Handle, IN_PROGRESS, Owned, SUCCESS, Status};
 use super::obstacles::{check_descriptors_to_choose_protocols, check_descriptors_to_start, lack_of_descriptors};
 use super::ucx::OwnCall;
-use super::{Place, backend, library};
+use super::{MemorySite, backend, library};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::{Context, Entered};
 
@@ -35,7 +35,7 @@ struct Slot {
 
 #[derive(Debug)]
 struct Objects {
-    registrations: Vec<((usize, Place), Owned)>,
+    registrations: Vec<((usize, MemorySite), Owned)>,
     notifications: Owned,
     /// Reused by each `prepare_read`: for host and for GPU memory, at each end.
     sources: [Owned; 2],
@@ -61,12 +61,12 @@ pub(crate) struct Agent {
 // SAFETY: NIXL's objects may be used from any thread, by one at a time, and every call takes `&mut`.
 unsafe impl Send for Agent {}
 
-fn kind_of(place: Place) -> u32 {
+fn kind_of(place: MemorySite) -> u32 {
     if place.gpu.is_some() { capi::GPU_MEMORY } else { capi::HOST_MEMORY }
 }
 
 /// NIXL looks ranges up by this number too, and UCX finds the device from the address.
-fn device_of(place: Place) -> u64 {
+fn device_of(place: MemorySite) -> u64 {
     u64::from(place.edition) << 32 | u64::from(place.gpu.unwrap_or(0))
 }
 
@@ -112,7 +112,7 @@ impl Agent {
 
     /// # Safety
     /// The memory must stay mapped until it is unregistered or the agent drops. Until then, peers can read and write it.
-    pub(crate) unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    pub(crate) unsafe fn register(&mut self, address: usize, len: usize, place: MemorySite) -> Result<()> {
         self.has_gpu_memory |= place.gpu.is_some();
         let (agent, _entered) = self.enter()?;
         // SAFETY: the list is made and destroyed as a list for registering; the caller vouches for the memory.
@@ -130,7 +130,7 @@ impl Agent {
     ///
     /// # Safety
     /// No read into it is in flight, and no request that was prepared for it is posted again.
-    pub(crate) unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+    pub(crate) unsafe fn unregister(&mut self, address: usize, place: MemorySite) -> Result<()> {
         let (agent, _entered) = self.enter()?;
         let registrations = &mut self.objects.registrations;
         let Some(position) = registrations.iter().position(|(key, _)| *key == (address, place)) else { return Ok(()) };
@@ -246,8 +246,8 @@ impl Agent {
     pub(crate) fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: MemorySite,
+        to: MemorySite,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         let (agent, _entered) = self.enter()?;
@@ -383,7 +383,7 @@ impl Drop for Agent {
 }
 
 #[cold]
-fn not_registered(len: usize, place: Place) -> Error {
+fn not_registered(len: usize, place: MemorySite) -> Error {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
     let cause = match (place.gpu, limit) {
         (Some(gpu), _) => {

@@ -31,7 +31,7 @@ pub(crate) use gpu_direct::{gpu_direct_obstacle, has_gpu_direct};
 
 /// What NIXL knows a registration by, beside its addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct MemorySite {
     /// None on the host. Otherwise the GPU's ordinal in the process that registered the memory.
     pub(crate) gpu: Option<u32>,
     /// It tells a registration from earlier ones of the same addresses. A NIXL agent never drops a
@@ -39,7 +39,7 @@ pub(crate) struct Place {
     pub(crate) edition: u32,
 }
 
-impl Place {
+impl MemorySite {
     /// Host memory that is never unregistered.
     pub(crate) const HOST: Self = Self { gpu: None, edition: 0 };
 }

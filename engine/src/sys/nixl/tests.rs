@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::time::{Duration, Instant};
 
-use super::{Agent, Place};
+use super::{Agent, MemorySite};
 use crate::error::{ErrorKind, Result};
 
 fn agent_with(name: &CStr, backend: &str, key: &str, value: &str) -> Result<Agent> {
@@ -17,7 +17,7 @@ fn agent(name: &CStr) -> Agent {
 fn register(agent: &mut Agent, bytes: Vec<u8>) -> usize {
     let bytes = bytes.leak();
     // SAFETY: the memory is never freed.
-    unsafe { agent.register(bytes.as_mut_ptr() as usize, bytes.len(), Place::HOST) }.unwrap();
+    unsafe { agent.register(bytes.as_mut_ptr() as usize, bytes.len(), MemorySite::HOST) }.unwrap();
     bytes.as_mut_ptr() as usize
 }
 
@@ -38,16 +38,19 @@ fn a_read_moves_its_runs_and_dies_with_the_metadata() {
     introduce(&mut reader, &mut owner);
     let (from, to) = (register(&mut owner, (0..=255).collect()), register(&mut reader, vec![0; 6]));
     let runs = [[from + 200, to, 2], [from + 7, to + 3, 3]];
-    assert_eq!(reader.prepare_read(c"owner", Place::HOST, Place::HOST, &runs).unwrap_err(), ErrorKind::Protocol);
+    assert_eq!(
+        reader.prepare_read(c"owner", MemorySite::HOST, MemorySite::HOST, &runs).unwrap_err(),
+        ErrorKind::Protocol
+    );
     assert_eq!(introduce(&mut reader, &mut owner), c"owner");
     for outside in [[from + 255, to, 2], [from, to + 5, 2], [from + 1, to + 1, usize::MAX]] {
         assert_eq!(
-            reader.prepare_read(c"owner", Place::HOST, Place::HOST, &[outside]).unwrap_err(),
+            reader.prepare_read(c"owner", MemorySite::HOST, MemorySite::HOST, &[outside]).unwrap_err(),
             ErrorKind::Protocol
         );
     }
 
-    let request = reader.prepare_read(c"owner", Place::HOST, Place::HOST, &runs).unwrap();
+    let request = reader.prepare_read(c"owner", MemorySite::HOST, MemorySite::HOST, &runs).unwrap();
     // SAFETY: the destination is read only once the request is done.
     unsafe {
         reader.post(&request).unwrap();
@@ -88,7 +91,8 @@ fn an_owner_outlives_readers_that_vanish_over_tcp() {
         let mut reader = over_tcp(c"reader");
         introduce(&mut reader, &mut owner);
         let to = register(&mut reader, vec![0; 1 << 20]);
-        let request = reader.prepare_read(c"owner", Place::HOST, Place::HOST, &[[from, to, 1 << 20]]).unwrap();
+        let request =
+            reader.prepare_read(c"owner", MemorySite::HOST, MemorySite::HOST, &[[from, to, 1 << 20]]).unwrap();
         // SAFETY: the destination is never freed or read.
         unsafe {
             reader.post(&request).unwrap();

@@ -19,7 +19,7 @@ use crate::relay::wire::codec::{Decoder, Field};
 use crate::relay::wire::metadata::Metadata;
 use crate::relay::wire::ranges::{MAX_RANGES, RegisteredRange};
 use crate::relay::wire::record::{HEADER_BYTES, Record};
-use crate::sys::nixl::Place;
+use crate::sys::nixl::MemorySite;
 use crate::threads::Mailbox;
 
 /// A peer that no link uses is probed at its first few heartbeats, since it has most likely just gone, and then
@@ -164,8 +164,8 @@ impl AgentState {
         Ok(())
     }
 
-    fn place_of(&self, range: RegisteredRange) -> Place {
-        Place { gpu: range.span.on_gpu.then_some(self.metadata.gpu), edition: range.edition }
+    fn place_of(&self, range: RegisteredRange) -> MemorySite {
+        MemorySite { gpu: range.span.on_gpu.then_some(self.metadata.gpu), edition: range.edition }
     }
 
     pub(crate) fn encoded_metadata(&mut self) -> Result<Arc<[u8]>> {

@@ -15,7 +15,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use super::network::Network;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cpu::CpuMask;
-use crate::sys::nixl::{Agent, Place, PreparedRead};
+use crate::sys::nixl::{Agent, MemorySite, PreparedRead};
 
 /// How long a registration waits for the calls before it.
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -134,12 +134,12 @@ impl Network for AgentThread {
         false
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, place: MemorySite) -> Result<()> {
         // SAFETY: the caller vouches for the memory, and dropping this end waits for the agent's drop.
         self.change_registrations(move |agent| unsafe { agent.register(address, len, place) })
     }
 
-    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+    unsafe fn unregister(&mut self, address: usize, place: MemorySite) -> Result<()> {
         // SAFETY: the caller vouches for the reads.
         self.change_registrations(move |agent| unsafe { agent.unregister(address, place) })
     }
@@ -183,8 +183,8 @@ impl Network for AgentThread {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: MemorySite,
+        to: MemorySite,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         while self.reads.contains_key(&self.last_read) {

@@ -21,7 +21,7 @@ use crate::relay::transport::shm::control::{Dial, ToControl};
 use crate::relay::wire::address::Address;
 use crate::relay::wire::metadata::Metadata;
 use crate::sys::cpu::CpuMask;
-use crate::sys::nixl::Place;
+use crate::sys::nixl::MemorySite;
 use crate::sys::poll::{Interest, Poller, Waker};
 use crate::sys::socket::Socket;
 use crate::sys::{NEVER, now_ns, random};
@@ -179,7 +179,7 @@ impl NixlControl {
         self.settings.agent.with(|state| {
             // SAFETY: the buffers go to the agent's state and then to the lane, and both outlive the network.
             #[expect(unsafe_code)]
-            let registered = unsafe { state.network.register(span.address, span.len, Place::HOST) };
+            let registered = unsafe { state.network.register(span.address, span.len, MemorySite::HOST) };
             registered.map(|()| state.new_staging = staging.take())
         })
     }

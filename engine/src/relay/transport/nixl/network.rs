@@ -5,7 +5,7 @@
 use std::ffi::CStr;
 
 use crate::error::{ErrorKind, Result};
-use crate::sys::nixl::{Agent, Place, PreparedRead};
+use crate::sys::nixl::{Agent, MemorySite, PreparedRead};
 
 /// The most runs that one read has.
 pub(super) const MAX_RUNS: usize = 256;
@@ -25,10 +25,10 @@ pub(crate) trait Network: Send {
     }
     /// # Safety
     /// The memory stays mapped until it is unregistered or this value drops.
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()>;
+    unsafe fn register(&mut self, address: usize, len: usize, place: MemorySite) -> Result<()>;
     /// # Safety
     /// No read into it is in flight, and no request that was prepared for it is posted again.
-    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()>;
+    unsafe fn unregister(&mut self, address: usize, place: MemorySite) -> Result<()>;
     fn metadata(&mut self) -> Result<Vec<u8>>;
     /// Says whether the metadata is that of `remote`.
     fn load(&mut self, remote: &CStr, metadata: &[u8]) -> Result<bool>;
@@ -38,8 +38,8 @@ pub(crate) trait Network: Send {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: MemorySite,
+        to: MemorySite,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind>;
     /// # Safety
@@ -54,12 +54,12 @@ impl Network for Agent {
         Self::check_can_connect(self)
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, place: MemorySite) -> Result<()> {
         // SAFETY: the caller vouches for the memory.
         unsafe { Self::register(self, address, len, place) }
     }
 
-    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+    unsafe fn unregister(&mut self, address: usize, place: MemorySite) -> Result<()> {
         // SAFETY: the caller vouches for the reads.
         unsafe { Self::unregister(self, address, place) }
     }
@@ -87,8 +87,8 @@ impl Network for Agent {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: MemorySite,
+        to: MemorySite,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         Self::prepare_read(self, remote, from, to, runs)

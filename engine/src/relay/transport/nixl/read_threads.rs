@@ -18,7 +18,7 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use super::network::{MAX_RUNS, Network};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cpu::CpuMask;
-use crate::sys::nixl::{Agent, Place, PreparedRead};
+use crate::sys::nixl::{Agent, MemorySite, PreparedRead};
 use crate::sys::now_ns;
 
 /// A link has no more reads in flight than this.
@@ -51,8 +51,8 @@ struct RemoteAgent {
 struct Job {
     index: usize,
     remote: Arc<RemoteAgent>,
-    from: Place,
-    to: Place,
+    from: MemorySite,
+    to: MemorySite,
     runs: Vec<[usize; 3]>,
     status: Result<(), ErrorKind>,
 }
@@ -149,7 +149,7 @@ impl Network for ReadThreads {
         self.agent.check_can_connect()
     }
 
-    unsafe fn register(&mut self, address: usize, len: usize, place: Place) -> Result<()> {
+    unsafe fn register(&mut self, address: usize, len: usize, place: MemorySite) -> Result<()> {
         // SAFETY: the caller vouches for the memory, and dropping this end waits for every agent's drop.
         unsafe {
             self.agent.register(address, len, place)?;
@@ -159,7 +159,7 @@ impl Network for ReadThreads {
         }
     }
 
-    unsafe fn unregister(&mut self, address: usize, place: Place) -> Result<()> {
+    unsafe fn unregister(&mut self, address: usize, place: MemorySite) -> Result<()> {
         // SAFETY: the caller vouches for the reads.
         unsafe {
             let on_threads = self.on_all_threads(move |agent| agent.unregister(address, place));
@@ -202,8 +202,8 @@ impl Network for ReadThreads {
     fn prepare_read(
         &mut self,
         remote: &CStr,
-        from: Place,
-        to: Place,
+        from: MemorySite,
+        to: MemorySite,
         runs: &[[usize; 3]],
     ) -> Result<PreparedRead, ErrorKind> {
         if runs.iter().map(|[.., len]| len).sum::<usize>() >= MIN_READ_BYTES

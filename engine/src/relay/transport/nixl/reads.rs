@@ -14,7 +14,7 @@ use crate::relay::context::{LinkContext, Role};
 use crate::relay::parcel::reader::{ParcelReader, RemoteRead};
 use crate::relay::parcel::transfer::{CallerMemory, Flow};
 use crate::relay::wire::ranges::RegisteredRanges;
-use crate::sys::nixl::{Place, PreparedRead};
+use crate::sys::nixl::{MemorySite, PreparedRead};
 
 pub(super) const STAGING_BUFFERS: usize = 64;
 pub(super) const STAGING_BUFFER_BYTES: usize = 512 << 10;
@@ -246,8 +246,8 @@ impl LinkReads<'_, '_> {
         let request = match self.shared.take_spare(|link, other| (link, Some(other)) == (self.link, run)) {
             Some((.., request)) => request,
             None => {
-                let from = Place { gpu: from_gpu.then_some(nixl.metadata.gpu), edition: from_edition };
-                let to = Place { gpu: to_gpu.then_some(self.state.metadata.gpu), edition: to_edition };
+                let from = MemorySite { gpu: from_gpu.then_some(nixl.metadata.gpu), edition: from_edition };
+                let to = MemorySite { gpu: to_gpu.then_some(self.state.metadata.gpu), edition: to_edition };
                 match self.state.network.prepare_read(&nixl.agent_name, from, to, &self.shared.runs) {
                     Ok(request) => request,
                     Err(ErrorKind::System) => {
