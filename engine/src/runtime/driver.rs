@@ -43,6 +43,13 @@ impl Driver {
         }
     }
 
+    /// Keeps mail that the caller posts next from overtaking its commands so far.
+    pub(crate) fn deliver_commands(&self) {
+        if let Self::Worker(worker) = self {
+            worker.flush();
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn step(&mut self) -> Step {
         match self {

@@ -26,6 +26,8 @@ struct Signals {
     /// Armed while the caller sleeps.
     caller: Padded<Doorbell>,
     caller_waker: Waker,
+    /// Set while the caller waits for its commands to have been run.
+    flush: AtomicBool,
     stop: AtomicBool,
     stopped: AtomicBool,
 }
@@ -48,6 +50,7 @@ impl Worker {
         let signals = Arc::new(Signals {
             caller: Padded::default(),
             caller_waker: Waker::new()?,
+            flush: AtomicBool::new(false),
             stop: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
         });
@@ -90,6 +93,16 @@ impl Worker {
             if self.ringer.should_ring(&self.shared.doorbell, ANY_WORK) {
                 self.shared.waker.wake();
             }
+        }
+    }
+
+    /// Waits until the core has been given every command so far, or the thread has panicked.
+    pub(super) fn flush(&self) {
+        // Release: the worker sees those commands once it sees the flag.
+        self.signals.flush.store(true, Ordering::Release);
+        self.shared.waker.wake();
+        while self.signals.flush.load(Ordering::Acquire) && !self.has_stopped() {
+            std::thread::yield_now();
         }
     }
 
@@ -167,11 +180,14 @@ impl WorkerThread {
     fn drive(&mut self, core: &mut Core, idle: Idle) {
         let mut idler = Idler::new(idle, NEVER);
         while !(self.must_stop() && self.commands.is_empty()) {
+            if self.must_flush() && self.commands.is_empty() {
+                self.signals.flush.store(false, Ordering::Release);
+            }
             let worked = self.run_commands(core) | core.pass() | self.forward_notices(core);
             if let IdleStep::Park = idler.next(worked)
                 && core.prepare_to_sleep()
                 && self.commands.is_empty()
-                && !self.must_stop()
+                && !(self.must_stop() || self.must_flush())
             {
                 let deadline_ns = if core.notices().is_empty() { NEVER } else { now_ns() + BACKLOG_NAP_NS };
                 wait_readable(core.as_fd(), deadline_ns);
@@ -182,6 +198,11 @@ impl WorkerThread {
     #[inline(always)]
     fn must_stop(&self) -> bool {
         self.signals.stop.load(Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    fn must_flush(&self) -> bool {
+        self.signals.flush.load(Ordering::Acquire)
     }
 
     #[inline(always)]

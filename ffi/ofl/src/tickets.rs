@@ -86,7 +86,8 @@ unsafe fn host_memory(address: usize, len: usize) -> Buffer {
 impl TicketClient {
     pub(crate) fn connect(config: &ClientConfig, connect_timeout: Duration) -> Result<Self> {
         // Room for every call and a connect.
-        let lane_config = LaneConfig::new().idle(spin_for(SPIN)).max_operations(spinlane::rpc::MAX_INFLIGHT + 1);
+        let lane_config =
+            LaneConfig::new().idle(spin_for(SPIN)).max_operations(spinlane::rpc::MAX_INFLIGHT + 1).max_offers(0);
         let mut lane = Engine::new()?.lane(&lane_config)?;
         let (client, regions, tickets) = (lane.rpc_open(config)?, Vec::new(), Vec::new());
         let mut connected = Self {

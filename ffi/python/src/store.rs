@@ -48,7 +48,7 @@ fn finish_gpu_work(py: Python<'_>, device: Device, framework: Framework) -> Resu
     let Device::Cuda(ordinal) = device else { return Ok(()) };
     // SAFETY: the framework's current stream is live.
     let stream = unsafe { Stream::from_raw(framework.current_stream(py, ordinal)? as *mut _) };
-    let config = LaneConfig::new().device(device).max_operations(1).block_copies(1, 16);
+    let config = LaneConfig::new().device(device).max_operations(1).max_offers(0).block_copies(1, 16);
     py.detach(|| Ok(Engine::new()?.lane(&config)?.fence_blocking(stream, &Options::new())?))
 }
 

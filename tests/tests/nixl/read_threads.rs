@@ -94,6 +94,24 @@ fn a_stopped_owner_keeps_its_destination_held_and_no_thread_from_others() {
     stopped.assert_reachable(&mut reader, 3);
 }
 
+/// The owner refuses the second link, so nothing brings its newer metadata again.
+#[test]
+fn older_metadata_takes_no_range_from_a_link() {
+    let mut reader = Host::any().reading_with(2).open(Driver::Caller);
+    let mut owner = Node::with(&Driver::Worker.config(), &Host::any().endpoint().max_peers(1));
+    let old_metadata = owner.lane.metadata(owner.endpoint).unwrap();
+    let ((from, source), (to, destination)) = (cache(&mut owner, 1, true), cache(&mut reader, 2, true));
+    let peer = reader.connect(&owner.address);
+    let refused = reader.lane.connect_by_metadata_blocking(reader.endpoint, &old_metadata, &patient().path(Path::Nixl));
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Full);
+
+    let ids: Vec<u32> = (0..SHAPE.block_count as u32).collect();
+    owner.lane.offer(1, owner.endpoint, b"key", &Offer::new(&from, &ids), &patient()).unwrap();
+    reader.lane.pull(1, peer, b"key", &to, &Blocks::new(&ids, &ids), &patient()).unwrap();
+    assert_eq!(reader.success(1).path, Some(Path::Nixl));
+    assert!(destination.as_slice().unwrap() == source.as_slice().unwrap());
+}
+
 #[test]
 fn closing_ends_the_reads_of_the_threads() {
     let (mut reader, mut owner) = (Host::any().reading_with(2).open(Driver::Caller), Owner::start(Host::any()));

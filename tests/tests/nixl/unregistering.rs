@@ -150,14 +150,15 @@ fn memory_in_use_is_refused(driver: Driver) {
     let node = &mut Host::any().open(driver);
     let (_visitor, _, peer) = visitor(node);
     let mut memory = Reservation::new(4 * PAGE_BYTES);
-    for is_offer in [true, false] {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let unanswered = node.lane.peer_at(node.endpoint, &format!("auto://{}", silent.local_addr().unwrap())).unwrap();
+    for source in [None, Some(peer), Some(unanswered)].repeat(4) {
         memory.wake(node, &[]);
         let (cache, ids) = memory.cache(node);
-        let operation = match is_offer {
-            true => node.lane.offer(1, node.endpoint, b"key", &Offer::new(&cache, &ids), &patient()),
-            false => node.lane.pull(1, peer, b"key", &cache, &Blocks::new(&ids, &ids), &patient()),
+        let operation = match source {
+            None => node.lane.offer(1, node.endpoint, b"key", &Offer::new(&cache, &ids), &patient()),
+            Some(peer) => node.lane.pull(1, peer, b"key", &cache, &Blocks::new(&ids, &ids), &patient()),
         };
-        node.catch_up();
         assert_eq!(memory.sleep(node), Err(ErrorKind::NotReady));
         node.lane.cancel(operation.unwrap()).unwrap();
         assert_eq!(node.completion(1).status, Err(ErrorKind::Cancelled));

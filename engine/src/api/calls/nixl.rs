@@ -151,6 +151,7 @@ impl LaneState {
     }
 
     fn unregister(&mut self, endpoint: Endpoint, span: Span) -> Result<()> {
+        self.driver.deliver_commands();
         self.check_alive()?;
         if let Some(is_unused) = self.front(endpoint)?.nixl()?.begin_unregistering(span)? {
             if !self.await_answer(&is_unused)? {

@@ -106,6 +106,11 @@ impl RegisteredRanges {
     pub(crate) fn insert(&mut self, gap: Span) {
         self.ranges.insert(self.first_after(gap.address), RegisteredRange { span: gap, edition: self.edition });
     }
+
+    /// Grows with every change, since an edition only gains ranges.
+    pub(crate) fn version(&self) -> (u32, usize) {
+        (self.edition, self.ranges.len())
+    }
 }
 
 #[cfg(test)]

@@ -76,6 +76,8 @@ struct RemoteUse {
     idle_heartbeats: u32,
     /// Otherwise it may never have loaded us.
     was_linked: bool,
+    /// The version of its ranges that was loaded last.
+    loaded_version: (u32, usize),
     editions: RemoteEditions,
 }
 
@@ -181,6 +183,7 @@ impl AgentState {
         let loaded = self.network.load(&agent_name(incarnation), &metadata.nixl);
         if loaded.is_ok() {
             self.unloaded.remove(&incarnation);
+            self.remotes.entry(incarnation).and_modify(|remote| remote.loaded_version = metadata.ranges.version());
         } else if self.remotes.get(&incarnation).is_some_and(|remote| remote.links > 0) {
             self.unloaded.insert(incarnation);
         }
@@ -201,8 +204,13 @@ impl AgentState {
         {
             self.network.forget(&agent_name(incarnation));
         }
-        self.load(metadata)?;
-        let remote = self.remotes.entry(incarnation).or_default();
+        // Read threads load only the last version, so an older one would take ranges from the links that there are.
+        let is_outdated = |remote: &RemoteUse| remote.links > 0 && metadata.ranges.version() < remote.loaded_version;
+        if self.unloaded.contains(&incarnation) || !self.remotes.get(&incarnation).is_some_and(is_outdated) {
+            self.load(metadata)?;
+        }
+        let first_use = || RemoteUse { loaded_version: metadata.ranges.version(), ..RemoteUse::default() };
+        let remote = self.remotes.entry(incarnation).or_insert_with(first_use);
         (remote.links, remote.idle_heartbeats) = (remote.links + 1, 0);
         remote.editions.introduce(metadata);
         // It may have connected by metadata of an earlier edition. A failure shows in the handshake.

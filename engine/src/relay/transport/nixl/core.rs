@@ -14,7 +14,7 @@ use super::transmit::RecordWriter;
 use crate::copy::StagingPool;
 use crate::error::{ErrorKind, Result};
 use crate::memory::Span;
-use crate::ops::{Steps, reserved};
+use crate::ops::{Action, Steps, reserved};
 use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{FIRST_NIXL_CLAIMANT, MAX_PINNED_BYTES};
 use crate::relay::links::Links;
@@ -238,12 +238,17 @@ fn ranges_for(nixl: &NixlLink, ranges: &Arc<RegisteredRanges>) -> Arc<Registered
 
 /// Whether this is an operation of the endpoint that may yet read or write some of `span`.
 fn uses_memory(cx: &mut LinkContext<'_>, op: u16, span: Span) -> bool {
-    match cx.role(op) {
-        None => false,
-        Some(Role::Offer | Role::Pull) => {
-            cx.lane.ops.plan(op).lease.cache.as_ref().is_some_and(|cache| cache.overlaps(span))
+    let has_cache = match cx.role(op) {
+        None => return false,
+        Some(Role::Connect) => {
+            cx.lane.ops.arguments(op).deferred.as_ref().is_some_and(|request| matches!(request.action, Action::Pull(_)))
         }
-        Some(_) => cx.op(op).buffer.overlaps(span) && !cx.lane.ops.outcome(op).steps.has(Steps::BUFFER_FREE),
+        Some(role) => matches!(role, Role::Offer | Role::Pull),
+    };
+    if has_cache {
+        cx.lane.ops.plan(op).lease.cache.as_ref().is_some_and(|cache| cache.overlaps(span))
+    } else {
+        cx.op(op).buffer.overlaps(span) && !cx.lane.ops.outcome(op).steps.has(Steps::BUFFER_FREE)
     }
 }
 
