@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use spinlane::ErrorKind::{self, Cancelled, Closed, PeerGone, TimedOut, Unreachable};
+use spinlane::ErrorKind::{self, Cancelled, Closed, PeerGone, Stale, TimedOut, Unreachable};
 use spinlane::{Blocks, Buffer, Completion, Device, KvCache, KvLayout, KvShape, Offer, Operation, Options, Peer};
 use spinlane_tests::*;
 
@@ -196,7 +196,10 @@ pub fn disconnecting_and_closing_end_what_waits(driver: Driver) {
     // Either handle ends the connection, and the address's goes on working.
     for is_by_address in [true, false] {
         reader.renew(3, peer);
-        let connection = reader.node.success(3).peer.unwrap();
+        // The first disconnect ends the offer, and the second renewal may come before the next one.
+        let renewal = reader.node.completion(3);
+        assert!(renewal.status.is_ok() || (!is_by_address && renewal.status == Err(Stale)), "{renewal:?}");
+        let connection = renewal.peer.unwrap();
         assert_eq!(reader.node.info().peers, 1);
         reader.node.lane.disconnect(if is_by_address { peer } else { connection }).unwrap();
         assert_eq!(reader.node.departure(connection), Closed);

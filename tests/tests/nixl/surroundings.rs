@@ -72,6 +72,8 @@ fn try_briefly(node: &mut Node, address: &str) {
 fn a_connect_waits_out_its_listeners_shortage() {
     let mut listener = Child::spawn((), |parent, ()| {
         let mut node = Host::any().open(Driver::Caller);
+        // A new agent connects to itself, and UCX spins for as long as it cannot accept that connection.
+        assert_idle();
         let taken = exhaust_descriptors(0);
         parent.tell(node.address.clone());
         parent.hear::<()>();

@@ -191,7 +191,8 @@ impl Pools {
         keeps_to_quota: bool,
     ) -> Option<usize> {
         let (quota, free) = (self.quota(account.on_gpu), self.free_bytes(account.on_gpu));
-        let share = self.span(true).ok().filter(|_| account.on_gpu && !keeps_to_quota).map_or(quota, |pool| pool.len);
+        let share =
+            if account.on_gpu && !keeps_to_quota { self.span(true).map_or(quota, |pool| pool.len) } else { quota };
         let held = self.holding(account).lease_bytes;
         let left = share.saturating_sub(held).min(self.room(account).unwrap_or(free));
         let most = if rivals == 0 { left / 8 * 7 } else { (left / 2).min(share / 8 * 7 / (rivals.min(7) + 1)) };
