@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
@@ -39,6 +40,9 @@ struct Registered {
     /// What it lies in, in the order of their addresses. There are none unless it allows direct pulls.
     exports: Vec<Export>,
 }
+
+// Nothing in it changes once it is made, so a panic cannot leave it half changed.
+impl RefUnwindSafe for Registered {}
 
 impl KvCache {
     /// Finds out what memory a layout lies in, as a lane with this GPU sees it.
