@@ -13,7 +13,8 @@ import spinlane
 from ._model import Model, digest
 from ._params import Stage
 
-# These keep each token's keys and values together. Others, such as the CPU's, arrange a block in their own way.
+# These keep each token's keys and values together. Others, such as the CPU's, arrange a block in their own way, so
+# both sides must have kernel blocks of one size.
 _BACKENDS_BY_TOKEN = {"FLASH_ATTN", "TRITON_ATTN"}
 
 
@@ -58,7 +59,8 @@ class Cache:
     def register(
         self, lane: spinlane.Lane, model: Model, tp_rank: int, backends: list[str], *, direct: bool
     ) -> spinlane.KvCache:
-        block_sizes = None if _BACKENDS_BY_TOKEN.issuperset(backends) else self._block_sizes
+        kernel_blocks = {(layer.group, layer.view.shape[2]) for layer in self._layers if layer.is_attention}
+        block_sizes = None if _BACKENDS_BY_TOKEN.issuperset(backends) else sorted(kernel_blocks)
         shard = model.shard_of(tp_rank)
         return lane.register(
             [layer.view for layer in self._layers],

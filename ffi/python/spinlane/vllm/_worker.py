@@ -45,7 +45,8 @@ class _Offered:
 @dataclass
 class _Loading:
     request_id: str
-    pending: set[_Operation] = field(default_factory=set)
+    pulls: list[_Operation] = field(default_factory=list)
+    pending: int = 0
     completions: list[spinlane.Completion] = field(default_factory=list)
     failure: spinlane.Error | None = None
 
@@ -198,20 +199,22 @@ class Worker:
                             offer_timeout=_OFFER_SECONDS,
                             timeout=_PULL_SECONDS,
                         )
-                        loading.pending.add(operation.track(partial(self._pull_ended, loading)))
+                        loading.pulls.append(operation.track(partial(self._pull_ended, loading)))
+                        loading.pending += 1
         except spinlane.Error as error:
             loading.failure = error
         self._report_load(loading)
         return loading
 
     def _pull_ended(self, loading: _Loading, operation: _Operation) -> None:
-        loading.pending.remove(operation)
+        loading.pending -= 1
         try:
             loading.completions.append(operation.wait())
         except spinlane.Error as error:
-            loading.failure = loading.failure or error
-            for other in loading.pending:
-                other.cancel()
+            if loading.failure is None:
+                loading.failure = error
+                for pull in loading.pulls:
+                    pull.cancel()
         self._report_load(loading)
 
     def _report_load(self, loading: _Loading) -> None:
