@@ -83,11 +83,14 @@ class Cache:
             for ids, count in zip(block_ids, self._kernel_blocks, strict=True)
         ]
 
+    def is_covered_by(self, stages: tuple[Stage, ...]) -> bool:
+        return all(any(stage.has(layer.number) for stage in stages) for layer in self._layers)
+
     def pulls(
         self, stage: Stage, tokens: int, first_positions: list[int], block_ids: list[list[int]]
     ) -> Iterator[Pull]:
         """What this cache takes from one stage of a prefiller, group by group."""
-        shared = [layer for layer in self._layers if stage.first_layer <= layer.number <= stage.last_layer]
+        shared = [layer for layer in self._layers if stage.has(layer.number)]
         for group, ids in enumerate(self.kernel_ids(block_ids)):
             numbers = [layer.number for layer in shared if layer.group == group]
             if not numbers or not ids:

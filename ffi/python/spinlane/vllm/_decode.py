@@ -72,8 +72,8 @@ class Decoder:
         except ValueError as error:
             return _Decode(None, ("InvalidArgument", str(error)))
         for address in params.addresses:
-            if not self._settings.allows(address):
-                return _Decode(None, ("PermissionDenied", f"{address[:100]!r} is no prefiller within allowed_hosts"))
+            if objection := self._settings.objection_to(address):
+                return _Decode(None, ("PermissionDenied", objection))
         if params.fingerprint != self._model.fingerprint:
             return _Decode(params, ("Mismatch", "the prefiller has another model, kind of cache or version"))
         if params.tokens != self._tokens_to_load(request) or not params.is_for(prompt_digest(request)):
@@ -94,7 +94,7 @@ class Decoder:
     def allocated(self, request: Request, tables: tuple[list[int], ...], external_tokens: int) -> None:
         request_id = request.request_id
         if external_tokens == 0:
-            self._end(request_id)
+            self.end_load(request_id)
             return
         decode = self._decodes[request_id]
         decode.is_loading = True
@@ -120,13 +120,10 @@ class Decoder:
     def finish(self, request: Request) -> None:
         """A request that is aborted while it loads keeps its lease and its blocks until the workers have stopped."""
         if self.will_load(request):
-            self._end(request.request_id)
+            self.end_load(request.request_id)
 
-    def load_ended(self, request_id: str) -> None:
+    def end_load(self, request_id: str) -> None:
         """From here on the request is an ordinary one, so it is computed locally after a failure or a preemption."""
-        self._end(request_id)
-
-    def _end(self, request_id: str) -> None:
         decode = self._decodes.pop(request_id, None)
         if decode is not None and decode.params is not None:
             self._leases[decode.params].request_ids.discard(request_id)

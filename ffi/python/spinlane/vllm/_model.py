@@ -88,8 +88,10 @@ def _max_shards(config: VllmConfig, spec: KVCacheSpec) -> int | None:
 def _describe(group: KVCacheGroup) -> object:
     if group.manager_cls is FullAttentionManager:
         return "full"
+    # A state is copied as bytes, so the engine cannot see what it holds.
+    states = [(spec.shapes, spec.dtypes) for spec in group.distinct_specs if isinstance(spec, MambaSpec)]
     # With unequal blocks, a window's first block would be filled in part, and then enter the prefix cache.
-    return group.manager_cls.__name__, group.block_size, asdict(group.manager_config.params)
+    return group.manager_cls.__name__, group.block_size, asdict(group.manager_config.params), states
 
 
 def _unsupported(config: VllmConfig, cache_config: KVCacheConfig) -> Iterator[str]:

@@ -32,6 +32,9 @@ class Stage:
     addresses: tuple[str, ...]
     """One for each tensor-parallel rank."""
 
+    def has(self, layer: int) -> bool:
+        return self.first_layer <= layer <= self.last_layer
+
 
 @dataclass(frozen=True)
 class Params:

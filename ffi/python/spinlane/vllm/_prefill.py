@@ -70,9 +70,8 @@ class Prefiller:
 
     def _drop_last_token(self, request: Request) -> None:
         """A second output token would move the window or the state on, so the request also ends after its first."""
-        # Slices are copies, and the samples of one request may share the originals.
         if request.prompt_token_ids is not None:
-            request.prompt_token_ids = request.prompt_token_ids[:-1]
+            del request.prompt_token_ids[-1:]
         if request.prompt_embeds is not None:
             request.prompt_embeds = request.prompt_embeds[:-1]
         if request.prompt_is_token_ids is not None:

@@ -41,7 +41,8 @@ class Settings:
 
     def uses_nixl(self, *, pulls: bool) -> bool:
         """NIXL opens ports on every device, so it stays off until the operator names a host."""
-        return self.address is not None or (pulls and self.allowed_hosts is not None)
+        other_hosts = [host for host in self.allowed_hosts or () if not _is_loopback(host)]
+        return self.address is not None or (pulls and bool(other_hosts))
 
     def listen_address(self, worker_index: int) -> str:
         match = _SETTING.fullmatch(self.address or "")
@@ -50,15 +51,19 @@ class Settings:
         port = int(match["port"] or 0)
         return f"auto://{match['host']}:{port + worker_index if port else 0}"
 
-    def allows(self, address: str) -> bool:
-        """Whether a decoder may connect there. Names are not resolved, and a local address counts as 127.0.0.1."""
+    def objection_to(self, address: str) -> str | None:
+        """Why a decoder may not connect there. Names are not resolved, and a local address counts as 127.0.0.1."""
         if match := _NETWORK_ADDRESS.fullmatch(address):
             host = match["host"]
+            if not self.uses_nixl(pulls=True):
+                return f"the prefiller at {host} needs NIXL, which is off here; set allowed_hosts or address"
         elif _LOCAL_ADDRESS.fullmatch(address):
             host = "127.0.0.1"
         else:
-            return False
-        return self.allowed_hosts is None or any(_covers(allowed, host) for allowed in self.allowed_hosts)
+            return f"{address[:100]!r} is not a prefiller's address"
+        if self.allowed_hosts is None or any(_covers(allowed, host) for allowed in self.allowed_hosts):
+            return None
+        return f"{host} is not among the allowed_hosts"
 
 
 def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
@@ -66,6 +71,11 @@ def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
         return ipaddress.ip_network(text.strip("[]"), strict=False)
     except ValueError:
         return None
+
+
+def _is_loopback(entry: str) -> bool:
+    network = _network(entry)
+    return entry == "localhost" if network is None else network.is_loopback
 
 
 def _is_host_or_network(entry: object) -> bool:

@@ -40,6 +40,7 @@ class _Offered:
     failure: spinlane.Error | None = None
     request_id: str | None = None
     """None until the scheduler has handed the key out. The offer may end before the worker hears of that."""
+    is_withdrawn: bool = False
 
 
 @dataclass
@@ -58,9 +59,14 @@ class Worker:
         self._worker_count: int = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         self._rank: int = parallel.rank % self._worker_count
         self._tp_rank = self._rank % model.tp_size
+        self._is_producer: bool = roles.is_kv_producer
+        self._uses_nixl = settings.uses_nixl(pulls=roles.is_kv_consumer)
+        self._backends = [backend.get_name() for backend in get_current_attn_backends(config) if not backend.is_ssm()]
         self._unmade_offers: dict[str, list[list[int]]] = {}
         self._offers: dict[str, _Offered] = {}
-        self._idle_loads: list[_Loading] = []
+        self._loads: dict[str, _Loading] = {}
+        self._awaits_loads = False
+        self._is_registered = False
         self._results = KVConnectorTransferResults()
         self._stats = Stats()
         # vLLM gives a load only blocks that no kernel in flight writes, so pulls need not wait for the model's stream.
@@ -69,39 +75,61 @@ class Worker:
         # The lane has a thread of its own, so that pulls go on and are answered during a forward pass.
         self._lane = spinlane.Lane(cache.device, worker=True, max_operations=_MAX_OPERATIONS)
         try:
-            self._open(config, offers=roles.is_kv_producer, pulls=roles.is_kv_consumer)
+            self._open(config.parallel_config.data_parallel_index * self._worker_count + self._rank)
+            self.register()
         except BaseException:
             self._lane.close()
             raise
 
-    def _open(self, config: VllmConfig, *, offers: bool, pulls: bool) -> None:
-        nixl = spinlane.Nixl() if self._settings.uses_nixl(pulls=pulls) else None
-        if offers:
-            index = config.parallel_config.data_parallel_index * self._worker_count + self._rank
-            self._endpoint = self._lane.open(self._settings.listen_address(index), nixl=nixl)
+    def _open(self, worker_index: int) -> None:
+        nixl = spinlane.Nixl() if self._uses_nixl else None
+        if self._is_producer:
+            self._endpoint = self._lane.open(self._settings.listen_address(worker_index), nixl=nixl)
         else:
             # Only an owner's pools carry blocks.
             self._endpoint = self._lane.open(pool_bytes="1m", device_pool_bytes=0, nixl=nixl)
-        if nixl is not None:
-            for allocation in self._cache.allocations():
-                self._endpoint.register_memory(allocation)
 
-        backends = [backend.get_name() for backend in get_current_attn_backends(config) if not backend.is_ssm()]
-        register = partial(self._cache.register, self._lane, self._model, self._tp_rank, backends)
+    def register(self) -> None:
+        """Gives the engine the cache, at the start and after each sleep."""
+        if self._is_registered:
+            return
+        for allocation in self._cache.allocations() if self._uses_nixl else ():
+            self._endpoint.register_memory(allocation)
+        register = partial(self._cache.register, self._lane, self._model, self._tp_rank, self._backends)
         local_path = "direct"
         try:
-            self._registered = register(direct=offers)
+            self._registered = register(direct=self._is_producer)
         except spinlane.Error as error:
             if error.kind != "PathUnavailable":
                 raise
             self._registered = register(direct=False)
             local_path = "device-slot" if self._cache.device.type == "cuda" else "host-slot"
-            logger.warning("spinlane: decoders on this host cannot pull directly, so use a slower pool: %s", error)
+            logger.warning("spinlane: decoders on this host will pull through a pool, which is slower: %s", error)
+        self._is_registered = True
+        logger.info(
+            "spinlane %s: rank %d %s; the path on this host is %s, and between hosts %s",
+            spinlane.__version__,
+            self._rank,
+            f"offers at {self._endpoint.address}" if self._is_producer else "pulls",
+            local_path if self._is_producer else "direct where the prefiller allows it",
+            "nixl" if self._uses_nixl else "there is none",
+        )
 
-        duties = [f"offers at {self._endpoint.address}, with the path {local_path} on this host"] if offers else []
-        duties += ["pulls by the path that a prefiller on this host offers"] if pulls else []
-        other_hosts = "the path between hosts is nixl" if nixl else "other hosts are off"
-        logger.info("spinlane %s: rank %d %s; %s", spinlane.__version__, self._rank, " and ".join(duties), other_hosts)
+    def unregister(self) -> None:
+        """The cache is about to lose its memory, so whatever still uses it fails first."""
+        if not self._is_registered:
+            return
+        operations = [offered.operation for offered in self._offers.values() if offered.operation is not None]
+        operations += [pull for loading in self._loads.values() for pull in loading.pulls]
+        for operation in operations:
+            operation.cancel()
+        for operation in operations:
+            operation.released().wait()
+        self._collect(0)
+        self._registered.close()
+        for allocation in self._cache.allocations() if self._uses_nixl else ():
+            self._endpoint.unregister_memory(allocation)
+        self._is_registered = False
 
     def handshake(self) -> Handshake:
         return Handshake(self._endpoint.address, self._cache.first_layer, self._cache.last_layer)
@@ -112,15 +140,15 @@ class Worker:
     def before_forward(self, step: Step) -> None:
         self._unmade_offers = step.offers
         for key in step.withdrawn:
-            if (operation := self._offers.pop(key).operation) is not None:
-                operation.cancel()
+            self._withdraw(key)
         for key, request_id in step.handed_out.items():
             self._offers[key].request_id = request_id
             self._report_offer(key)
         for request_id, kind in step.refused.items():
             self._fail_load(request_id, kind)
-        loads = [self._start_load(load) for load in step.loads]
-        self._idle_loads = loads if step.is_idle else []
+        for load in step.loads:
+            self._start_load(load)
+        self._awaits_loads = step.is_idle and bool(step.loads)
         for params in step.renewals:
             self._ask_owners(params, partial(spinlane.Peer.renew, key=params.key, seconds=params.lease_seconds))
         for params in step.releases:
@@ -139,7 +167,7 @@ class Worker:
                 offered.operation = offer.track(partial(self._offer_ended, key))
             except spinlane.Error as error:
                 offered.failure = error
-        if any(loading.pending for loading in self._idle_loads):
+        if self._awaits_loads and self._loads:
             self._collect(_IDLE_WAIT_SECONDS)
 
     def take_results(self) -> KVConnectorTransferResults:
@@ -158,10 +186,15 @@ class Worker:
         for on_end, operation in self._lane.finished(timeout=seconds):
             on_end(operation)
 
+    def _withdraw(self, key: str) -> None:
+        offered = self._offers[key]
+        offered.is_withdrawn = True
+        if offered.operation is not None:
+            offered.operation.cancel()
+        self._report_offer(key)
+
     def _offer_ended(self, key: str, operation: _Operation) -> None:
-        offered = self._offers.get(key)
-        if offered is None:
-            return  # It was withdrawn.
+        offered = self._offers[key]
         offered.operation = None
         try:
             operation.wait()
@@ -171,9 +204,11 @@ class Worker:
 
     def _report_offer(self, key: str) -> None:
         offered = self._offers[key]
-        if offered.operation is not None or offered.request_id is None:
+        if offered.operation is not None or (offered.request_id is None and not offered.is_withdrawn):
             return
         del self._offers[key]
+        if offered.request_id is None:
+            return
         self._results.finished_sending.add(offered.request_id)
         if offered.failure is not None:
             self._stats.add_failure("offer", offered.failure.kind)
@@ -181,8 +216,14 @@ class Worker:
                 "spinlane: the lease of request %s was not released: %s", offered.request_id, offered.failure
             )
 
-    def _start_load(self, load: Load) -> _Loading:
-        loading, params = _Loading(load.request_id), load.params
+    def _start_load(self, load: Load) -> None:
+        params = load.params
+        if not self._cache.is_covered_by(params.stages):
+            # Anybody can make parameters that match their own key. Only a pull proves that a prefiller made them.
+            logger.warning("spinlane: request %s cannot load its KV: no prefiller has some layers", load.request_id)
+            self._fail_load(load.request_id, "Mismatch")
+            return
+        loading = self._loads[load.request_id] = _Loading(load.request_id)
         try:
             for stage in params.stages:
                 owners = self._model.owners_of(self._tp_rank, len(stage.addresses))
@@ -204,7 +245,6 @@ class Worker:
         except spinlane.Error as error:
             loading.failure = error
         self._report_load(loading)
-        return loading
 
     def _pull_ended(self, loading: _Loading, operation: _Operation) -> None:
         loading.pending -= 1
@@ -220,9 +260,9 @@ class Worker:
     def _report_load(self, loading: _Loading) -> None:
         if loading.pending:
             return
+        del self._loads[loading.request_id]
         if loading.failure is not None:
-            hint = "" if self._settings.uses_nixl(pulls=True) else " (without allowed_hosts, NIXL is off)"
-            logger.warning("spinlane: request %s cannot load its KV: %s%s", loading.request_id, loading.failure, hint)
+            logger.warning("spinlane: request %s cannot load its KV: %s", loading.request_id, loading.failure)
             self._fail_load(loading.request_id, loading.failure.kind)
             return
         self._results.finished_recving.add(loading.request_id)

@@ -50,10 +50,6 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
         return KVCacheAccess.LEGACY_IPC | KVCacheAccess.REGISTERS
 
     @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: KVTransferConfig) -> bool:
-        return False
-
-    @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
         # vLLM gives the same lists to its log and to Prometheus, and the log adds to its own.
         return Stats({name: list(observations) for name, observations in (data or {}).items()})
@@ -118,7 +114,7 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
         for request_id in connector_output.finished_sending or ():
             self._prefiller.lease_ended(request_id)
         for request_id in connector_output.finished_recving or ():
-            self._decoder.load_ended(request_id)
+            self._decoder.end_load(request_id)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
@@ -141,6 +137,14 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
         cache = Cache(self._kv_cache_config, kv_caches, is_stage=is_stage)
         self.shutdown()
         self._worker = Worker(self._vllm_config, self._settings, self._model, cache)
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.unregister()
+
+    def restore_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.register()
 
     def get_handshake_metadata(self) -> Handshake | None:
         return self._worker.handshake() if self._worker else None
