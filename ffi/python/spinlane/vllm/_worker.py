@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -167,8 +168,9 @@ class Worker:
                 offered.operation = offer.track(partial(self._offer_ended, key))
             except spinlane.Error as error:
                 offered.failure = error
-        if self._awaits_loads and self._loads:
-            self._collect(_IDLE_WAIT_SECONDS)
+        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
+        while self._awaits_loads and self._loads and (seconds := deadline - time.monotonic()) > 0:
+            self._collect(seconds)
 
     def take_results(self) -> KVConnectorTransferResults:
         self._collect(0)
