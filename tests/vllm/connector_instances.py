@@ -105,7 +105,10 @@ class Rank:
         self.pp_rank, self.tp_rank = divmod(rank, self.tp_size)
         self.groups = cache_config.kv_cache_groups
         layout = config.cache_config.get_resolved_kv_cache_layout()
-        sizes = [kernel_block_size or group.block_size for group in self.groups]
+        sizes = [
+            group.block_size if group.manager_cls is MambaManager else kernel_block_size or group.block_size
+            for group in self.groups
+        ]
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
         self.views = allocate_kv_cache(cache_config, torch.device("cpu"), layout, sizes)
         self.connector.register_kv_caches(self.views)

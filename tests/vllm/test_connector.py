@@ -9,6 +9,7 @@ import pytest
 import vllm
 from connector_instances import HEAD_SIZE, HEADS, LAYERS, WINDOW, Instance, run_until, run_until_idle, write_model
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import spinlane.vllm
@@ -135,6 +136,24 @@ def test_a_prefix_hit_is_not_pulled(pair):
     hand_over(prefiller, decoder, new_prompt(64))
     hand_over(prefiller, decoder, new_prompt(64) + new_prompt(32))
     assert [nbytes for _, _, nbytes in decoder.transfers] == [64 * TOKEN_BYTES, 32 * TOKEN_BYTES]
+
+
+def test_blocks_that_vllm_would_zero_are_pulled_whole(pair):
+    prefiller, decoder = pair(kinds=MAMBA, block_size=64, kernel_block_size=16)
+    hand_over(prefiller, decoder, new_prompt(5), new_prompt(64))
+    short, full = (nbytes for _, _, nbytes in decoder.transfers)
+    assert short == full
+
+
+def test_a_pause_waits_for_no_request_that_only_queues(pair):
+    prefiller, decoder = pair()
+    decoder.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    result = decoder.add(new_prompt(40), prefill(prefiller, new_prompt(40)), max_tokens=3)
+    decoder.step()
+    assert not decoder.scheduler.has_requests()
+    decoder.scheduler.set_pause_state(PauseState.UNPAUSED)
+    run_until_idle(prefiller, decoder)
+    check_pulled(result)
 
 
 def test_a_hit_of_all_that_is_offered_only_releases(pair):

@@ -37,6 +37,8 @@ class Pull:
 class Cache:
     def __init__(self, config: KVCacheConfig, views: dict[str, torch.Tensor], *, is_stage: bool) -> None:
         self._block_sizes = [group.block_size for group in config.kv_cache_groups]
+        # vLLM does not zero the blocks of a load. Where it zeroes others, the prefiller's zeroed tail must come too.
+        self._pulls_whole_blocks: bool = config.needs_kv_cache_zeroing
         specs = {
             name: (index, spec)
             for index, group in enumerate(config.kv_cache_groups)
@@ -95,9 +97,10 @@ class Cache:
             numbers = [layer.number for layer in shared if layer.group == group]
             if not numbers or not ids:
                 continue
-            # Kernel blocks beyond the last token may lie beyond the offer too, if its blocks are smaller.
             count, block_size = self._kernel_blocks[group], self._block_sizes[group]
-            ids = ids[: len(ids) - (-tokens % block_size) * count // block_size]
+            if not self._pulls_whole_blocks:
+                # Kernel blocks beyond the last token may lie beyond the offer too, if its blocks are smaller.
+                ids = ids[: len(ids) - (-tokens % block_size) * count // block_size]
             first = first_positions[group] * count
             yield Pull(group, range(numbers[0], numbers[-1] + 1), range(first, first + len(ids)), ids)
 

@@ -51,8 +51,10 @@ class Decoder:
         self._refused: dict[str, str] = {}
 
     @property
-    def has_leases(self) -> bool:
-        return bool(self._leases)
+    def has_work(self) -> bool:
+        """Requests that only queue do not count, since a pause waits for this and does not start their loads."""
+        is_loading = any(decode.is_loading for decode in self._decodes.values())
+        return is_loading or not all(lease.request_ids for lease in self._leases.values())
 
     def add(self, request: Request) -> None:
         decode = self._decodes[request.request_id] = self._check(request)

@@ -57,6 +57,8 @@ class Model:
             model.get_total_num_hidden_layers(),
             model.get_total_num_kv_heads(),
             [_describe(group) for group in groups],
+            # A smaller offered block would leave part of a loaded one neither written nor zeroed.
+            cache_config.needs_kv_cache_zeroing and [group.block_size for group in groups],
             self._max_shards or f"tensor-parallel size {self.tp_size}",
         )
 
@@ -106,6 +108,10 @@ def _unsupported(config: VllmConfig, cache_config: KVCacheConfig) -> Iterator[st
         yield "the external launcher"
     if config.aux_output_config.enabled:
         yield "auxiliary outputs"
+    media = config.model_config.multimodal_config
+    if media and media.mm_processor_cache_gb == 0 and not config.cache_config.enable_prefix_caching:
+        # vLLM then numbers media and does not hash them, so a key would not tell two images apart.
+        yield "a multimodal model with both --mm-processor-cache-gb 0 and no prefix caching"
     for group in cache_config.kv_cache_groups:
         if group.manager_cls not in (FullAttentionManager, SlidingWindowManager, MambaManager):
             yield f"KV cache groups of {group.manager_cls.__name__}"

@@ -123,8 +123,8 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
         return self._prefiller.finish(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        """Keeps an engine with no requests stepping until its last release has reached the workers."""
-        return self._decoder.has_leases
+        """Keeps an engine with no requests stepping until its loads have ended and their leases are released."""
+        return self._decoder.has_work
 
     # A worker calls these.
 
