@@ -72,8 +72,11 @@ fn try_briefly(node: &mut Node, address: &str) {
 fn a_connect_waits_out_its_listeners_shortage() {
     let mut listener = Child::spawn((), |parent, ()| {
         let mut node = Host::any().open(Driver::Caller);
-        // A new agent connects to itself, and UCX spins for as long as it cannot accept that connection.
-        assert_idle();
+        // A new agent connects to itself over several polls, and UCX spins while it cannot accept that connection.
+        for _ in 0..100 {
+            node.unread.extend(node.lane.poll().unwrap());
+            std::thread::sleep(Duration::from_millis(5));
+        }
         let taken = exhaust_descriptors(0);
         parent.tell(node.address.clone());
         parent.hear::<()>();
