@@ -130,6 +130,8 @@ pub fn check_reuse(driver: Driver, kind: MemoryKind) {
 pub fn check_a_killed_owner(driver: Driver, kind: MemoryKind) {
     let (mut reader, all) = (node_for(driver, kind), Selection::reversed(0..64));
     let mut to = Cache::new(&mut reader.lane, kind, &large(), 0);
+    // A GPU goes on while the owner is being killed, and must not run out of work. The CPU copies only when polled.
+    let pulls = if kind == HOST { 10 } else { 1000 };
     for _ in 0..2 {
         let (owner, mut child) = spawn_owner(&mut reader, kind);
         order(&mut child, OFFER, 1);
@@ -137,10 +139,10 @@ pub fn check_a_killed_owner(driver: Driver, kind: MemoryKind) {
         pull(&mut reader, owner, 1, &to, &all, &patient());
         reader.success(1);
         to.expect(&Image::new(&large(), 1), &all);
-        (0..1000).for_each(|_| _ = pull(&mut reader, owner, 1, &to, &all, &patient().max_sms(1)));
+        (0..pulls).for_each(|_| _ = pull(&mut reader, owner, 1, &to, &all, &patient().max_sms(1)));
         reader.success(1);
         child.kill();
-        let rest = Vec::from_iter((1..1000).map(|_| reader.completion(1)));
+        let rest = Vec::from_iter((1..pulls).map(|_| reader.completion(1)));
         rest.iter().filter(|completion| completion.held).for_each(|_| drop(reader.released(1)));
         assert!(rest.iter().all(|completion| matches!(completion.status, Ok(()) | Err(PeerGone))));
         assert!(rest.iter().any(|completion| completion.status.is_err()));
