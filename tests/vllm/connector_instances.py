@@ -158,7 +158,9 @@ class Rank:
 
 
 class Instance:
-    """`kinds` repeats through the layers. Other keywords are vLLM's own arguments."""
+    """`kinds` repeats through the layers, and `connector` names another one. Other keywords are vLLM's own arguments."""
+
+    rank_class = Rank
 
     def __init__(
         self,
@@ -176,12 +178,14 @@ class Instance:
         policy="fail",
         settings=None,
         in_multi_connector=False,
+        connector=None,
         overlap=False,
         **arguments,
     ):
         spinlane.vllm.register()
         transfer = {"kv_connector": "SpinlaneConnector", "kv_role": role}
         transfer["kv_connector_extra_config"] = {"lease_seconds": 3000} | (settings or {})
+        transfer |= connector or {}
         if in_multi_connector:
             transfer |= {
                 "kv_connector": "MultiConnector",
@@ -221,7 +225,7 @@ class Instance:
         for each in (*rank_configs, cache_config):
             each.hash_block_size, each.cache_hit_alignment_tokens = sizes[1], alignment
 
-        self.ranks = [Rank(config, each, rank, kernel_block_size) for rank, each in enumerate(rank_configs)]
+        self.ranks = [self.rank_class(config, each, rank, kernel_block_size) for rank, each in enumerate(rank_configs)]
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=cache_config,

@@ -33,14 +33,17 @@ class Model:
     """The scheduler and every worker of an instance derive the same one."""
 
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig) -> None:
-        if refused := list(dict.fromkeys(_unsupported(config, cache_config))):
+        refused = list(dict.fromkeys(unsupported(config, cache_config)))
+        if config.speculative_config is not None:
+            refused.append("speculative decoding")
+        if refused:
             raise ValueError(f"SpinlaneConnector does not support {'; '.join(refused)}")
         groups = cache_config.kv_cache_groups
         self.tp_size: int = config.parallel_config.tensor_parallel_size
         self.has_mamba = any(group.manager_cls is MambaManager for group in groups)
         # The decoder always computes the prompt's last token. A window or a state must be as it was before that one.
         self.tokens_left_to_decoder = int(any(group.manager_cls is not FullAttentionManager for group in groups))
-        splits = {_max_shards(config, spec) for group in groups for spec in group.distinct_specs}
+        splits = {max_shards(config, spec) for group in groups for spec in group.distinct_specs}
         # None means that only a peer of the same tensor-parallel size has the same shards.
         self._max_shards = splits.pop() if len(splits) == 1 else None
 
@@ -77,7 +80,7 @@ class Model:
         return [index * copies + tp_rank % copies for index in overlapping]
 
 
-def _max_shards(config: VllmConfig, spec: KVCacheSpec) -> int | None:
+def max_shards(config: VllmConfig, spec: KVCacheSpec) -> int | None:
     """Into how many parts tensor parallelism can split a layer's cache by whole heads, if it does so."""
     if not isinstance(spec, AttentionSpec) or spec.num_heads != spec.num_kv_heads:
         return None
@@ -96,12 +99,11 @@ def _describe(group: KVCacheGroup) -> object:
     return group.manager_cls.__name__, group.block_size, asdict(group.manager_config.params), states
 
 
-def _unsupported(config: VllmConfig, cache_config: KVCacheConfig) -> Iterator[str]:
+def unsupported(config: VllmConfig, cache_config: KVCacheConfig) -> Iterator[str]:
+    """What neither connector can serve."""
     parallel = config.parallel_config
     if config.device_config.device_type not in ("cpu", "cuda"):
         yield f"the device {config.device_config.device_type}"
-    if config.speculative_config is not None:
-        yield "speculative decoding"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         yield "context parallelism"
     if parallel.distributed_executor_backend == "external_launcher":
