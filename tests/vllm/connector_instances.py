@@ -158,7 +158,7 @@ class Rank:
 
 
 class Instance:
-    """`kinds` repeats through the layers, and `connector` names another one. Other keywords are vLLM's own arguments."""
+    """`kinds` repeats through the layers, and `connector` names another one. Other keywords are vLLM's own."""
 
     rank_class = Rank
 
