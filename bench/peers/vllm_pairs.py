@@ -98,10 +98,10 @@ class Sample:
 
 
 class Server:
-    def __init__(self, connector: Connector, role: str, port: int, arguments: list[str], log: Path) -> None:
+    def __init__(self, transfer: Json | None, port: int, arguments: list[str], log: Path) -> None:
         self.port, self.log = port, log
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments, f"--port={port}"]
-        command += ["--kv-transfer-config", json.dumps({"kv_connector": connector.name, "kv_role": role})]
+        command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
         environment = os.environ | ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1000)}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
         with log.open("w") as output:
@@ -262,7 +262,8 @@ def main() -> None:
         for name in args.connectors or CONNECTORS:
             for role in ("kv_producer", "kv_consumer"):
                 port, log = args.first_port + len(servers), args.logs / f"{name}-{role}.log"
-                servers.append(Server(CONNECTORS[name], role, port, arguments + passed_on, log))
+                transfer = {"kv_connector": CONNECTORS[name].name, "kv_role": role}
+                servers.append(Server(transfer, port, arguments + passed_on, log))
                 running.callback(servers[-1].stop)
                 if not args.kv_gib:
                     # It measures the GPU's free memory, which another server's start would change.
