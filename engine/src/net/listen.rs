@@ -1,11 +1,14 @@
 //! Starting to listen.
 
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use rustix::io::Errno;
+use rustix::net::SocketType;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::socket::{Location, MAX_PATH_BYTES, UnixListener, is_socket};
 use crate::sys::tcp::TcpListener;
 
 /// Listens at the first of `addresses` that this host has. One that is in use is an error, since a
@@ -29,6 +32,28 @@ pub(crate) fn cannot_listen(address: impl fmt::Display, cause: impl Into<io::Err
         }
         _ => Error::system(format_args!("listen at {address}"), cause),
     }
+}
+
+/// Makes a socket's path absolute where that fits, so that it outlasts a change of directory.
+pub(crate) fn socket_path(path: &Path) -> Result<PathBuf> {
+    let fits = |path: &Path| (1..=MAX_PATH_BYTES).contains(&path.as_os_str().len());
+    match std::path::absolute(path) {
+        Ok(absolute) if fits(&absolute) => Ok(absolute),
+        _ if fits(path) => Ok(path.into()),
+        _ => Err(Error::invalid(format!("a socket's path has 1 to {MAX_PATH_BYTES} bytes, which {path:?} has not"))),
+    }
+}
+
+/// Listens at a daemon's `path`. It replaces a socket that nobody listens on, and nothing else.
+pub(crate) fn listen_at_path(kind: SocketType, path: &Path, open_to_all: bool) -> Result<UnixListener> {
+    let path = socket_path(path)?;
+    UnixListener::bind_as(kind, &Location::File(path.clone()), open_to_all).map_err(|cause| {
+        if cause.kind() != io::ErrorKind::AddrInUse {
+            return Error::system(format_args!("listen at {path:?}"), cause);
+        }
+        let reason = if is_socket(&path) { "another process listens there" } else { "it exists, and is not a socket" };
+        Error::new(ErrorKind::AddressInUse, format!("cannot listen at {path:?}: {reason}"))
+    })
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | read and resolve `HOST:PORT` | [`HostPort`] |
 //! | listen on TCP, and tell peers where | [`listen`], [`cannot_listen`], [`reachable_ip`] |
+//! | listen at a daemon's path | [`listen_at_path`], [`socket_path`] |
 //! | accept from a TCP or Unix listener | [`Acceptor`] |
 //! | connect over TCP | [`dial`] |
 //! | decide whether the process at a Unix socket may have our memory | [`check_peer_user`] |
@@ -20,6 +21,6 @@ mod reachable;
 pub(crate) use accept::{Accept, Acceptor};
 pub(crate) use address::HostPort;
 pub(crate) use dial::dial;
-pub(crate) use listen::{cannot_listen, listen};
+pub(crate) use listen::{cannot_listen, listen, listen_at_path, socket_path};
 pub(crate) use peer::check_peer_user;
 pub(crate) use reachable::reachable_ip;

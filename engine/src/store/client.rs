@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::Access;
 
-use super::connection::{ANSWER_TIMEOUT, CancelCheck, DaemonConnection, malformed, socket_path};
+use super::connection::{ANSWER_TIMEOUT, CancelCheck, DaemonConnection, malformed};
 use super::lock::GrantedLock;
 use super::mapping::SharedMapping;
 use super::wire::{self, StoreDevice};
 use super::{Allocation, Entry, Lock, Mapping};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Device, Owner};
+use crate::net::socket_path;
 use crate::sys::cuda::{Uuid, gpus};
 
 /// How to connect to a daemon.

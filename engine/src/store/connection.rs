@@ -1,7 +1,7 @@
 //! A client's connection: one request, then its response.
 
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,6 @@ use super::limits::{MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, check_len, quoted};
 use super::wire::{ErrorResponse, ExportAllocationRequest, StoreMessage, StoreRequest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::poll::wait_for;
-use crate::sys::socket::MAX_PATH_BYTES;
 use crate::sys::socket::{Location, Socket};
 use crate::sys::{duration_ns, now_ns};
 
@@ -27,16 +26,6 @@ pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_GRACE: Duration = Duration::from_secs(2);
 /// How often a waiting client looks at the clock, and asks whether it is cancelled.
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
-
-/// Makes a socket's path absolute where that fits, so that it outlasts a change of directory.
-pub(super) fn socket_path(path: &Path) -> Result<PathBuf> {
-    let fits = |path: &Path| (1..=MAX_PATH_BYTES).contains(&path.as_os_str().len());
-    match std::path::absolute(path) {
-        Ok(absolute) if fits(&absolute) => Ok(absolute),
-        _ if fits(path) => Ok(path.into()),
-        _ => Err(Error::invalid(format!("a socket's path has 1 to {MAX_PATH_BYTES} bytes, which {path:?} has not"))),
-    }
-}
 
 /// The caller's function that says whether to give up a wait.
 #[derive(Clone)]

@@ -39,7 +39,6 @@ mod connection;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
-pub(crate) mod host_limits;
 mod layout;
 mod limits;
 mod load;

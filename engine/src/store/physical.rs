@@ -9,11 +9,11 @@ use rustix::process::{Resource, getrlimit};
 use serde_bytes::ByteArray;
 use spinlane_ring::fork::Fd;
 
-use super::host_limits::HostLimits;
 use super::wire::StoreDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Device;
 use crate::sys::cuda::{Physical, PhysicalAllocator, gpus};
+use crate::sys::host_limits::HostLimits;
 
 /// Descriptors that host allocations leave free, so that readers can still connect and map.
 const SPARE_DESCRIPTORS: u64 = 128;

@@ -2,9 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use rustix::event::PollFlags;
@@ -12,17 +10,16 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SocketType};
 use spinlane_ring::fork::Lineage;
 
-use super::connection::socket_path;
 use super::frame::FrameBuffer;
 use super::limits::{MAX_CONNECTIONS, MAX_REQUEST_BYTES};
 use super::lock::ClientId;
 use super::service::{ResponseFrame, StoreService};
 use super::{AllocationStore, Event, StoreConfig};
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::{Acceptor, check_peer_user};
+use crate::net::{Acceptor, check_peer_user, listen_at_path};
 use crate::sys::now_ns;
 use crate::sys::poll::{Interest, Poller, wait_for};
-use crate::sys::socket::{Location, Socket, UnixListener};
+use crate::sys::socket::{Socket, UnixListener};
 
 const STOP_KEY: u64 = 0;
 const LISTENER_KEY: u64 = 1;
@@ -84,11 +81,8 @@ pub struct Server {
 impl Server {
     /// Listens at `path`. It replaces a socket that nobody listens on, and nothing else.
     pub fn bind(path: impl AsRef<Path>, config: &ServerConfig) -> Result<Self> {
-        let path = socket_path(path.as_ref())?;
         // Listening comes before the driver is loaded, which takes a while: early clients then wait in the backlog.
-        let listener =
-            UnixListener::bind_as(SocketType::STREAM, &Location::File(path.clone()), !config.allowed_users.is_empty())
-                .map_err(|cause| cannot_listen(&path, cause))?;
+        let listener = listen_at_path(SocketType::STREAM, path.as_ref(), !config.allowed_users.is_empty())?;
         let service = StoreService::new(AllocationStore::new(&config.store)?, config.keep_last_commit);
         Ok(Self {
             acceptor: Acceptor::new(listener, LISTENER_KEY),
@@ -232,15 +226,6 @@ impl ClientConnection {
     fn has_hung_up(&self) -> bool {
         wait_for(self.socket.as_fd(), PollFlags::empty(), 0)
     }
-}
-
-fn cannot_listen(path: &Path, cause: io::Error) -> Error {
-    if cause.kind() != io::ErrorKind::AddrInUse {
-        return Error::system(format_args!("listen at {path:?}"), cause);
-    }
-    let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
-    let reason = if is_socket { "another process listens there" } else { "it exists, and is not a socket" };
-    Error::new(ErrorKind::AddressInUse, format!("cannot listen at {path:?}: {reason}"))
 }
 
 impl fmt::Debug for Server {

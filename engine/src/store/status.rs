@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::connection::{DaemonConnection, socket_path};
+use super::connection::DaemonConnection;
 use super::{State, wire};
 use crate::error::Result;
 use crate::memory::Device;
+use crate::net::socket_path;
 
 /// A daemon's state. The optional fields are those that only spinlane's daemon tells.
 #[derive(Clone, Debug, PartialEq, Eq)]

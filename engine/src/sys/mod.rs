@@ -3,6 +3,7 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub mod diagnosis;
+pub(crate) mod host_limits;
 pub(crate) mod nixl;
 pub(crate) mod poll;
 pub(crate) mod random;

@@ -48,6 +48,10 @@ fn new_socket(kind: SocketType) -> Result<Fd> {
     Fd::create(|| rustix::net::socket_with(AddressFamily::UNIX, kind, FLAGS, None))
 }
 
+pub(crate) fn is_socket(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket())
+}
+
 /// A listening socket. It removes its file, if it has one.
 pub(crate) struct UnixListener {
     fd: Fd,
@@ -68,8 +72,7 @@ impl UnixListener {
         let _directory_lock = match location {
             Location::File(path) => {
                 let lock = lock_directory_of(path);
-                let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
-                if is_socket && matches!(Socket::connect_as(kind, location), Err(Errno::CONNREFUSED)) {
+                if is_socket(path) && matches!(Socket::connect_as(kind, location), Err(Errno::CONNREFUSED)) {
                     std::fs::remove_file(path)?;
                 }
                 lock

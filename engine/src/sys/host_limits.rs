@@ -5,25 +5,25 @@ use std::path::{Path, PathBuf};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
-pub(super) struct HostLimits {
+pub(crate) struct HostLimits {
     /// Our cgroup (version 2) and those above it.
     cgroups: Vec<PathBuf>,
 }
 
 impl HostLimits {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let membership = read_to_string("/proc/self/cgroup").unwrap_or_default();
         let own = Path::new(CGROUPS).join(membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
         let can_limit = |folder: &&Path| folder.starts_with(CGROUPS) && folder.join("memory.max").exists();
         Self { cgroups: own.ancestors().filter(can_limit).map(PathBuf::from).collect() }
     }
 
-    pub(super) fn total_bytes(&self) -> usize {
+    pub(crate) fn total_bytes(&self) -> usize {
         let limits = self.cgroups.iter().filter_map(|cgroup| number_in(cgroup, "memory.max"));
         limits.fold(machine_bytes("MemTotal:"), usize::min)
     }
 
-    pub(super) fn available_bytes(&self) -> usize {
+    pub(crate) fn available_bytes(&self) -> usize {
         self.cgroups.iter().filter_map(|cgroup| available_in(cgroup)).fold(machine_bytes("MemAvailable:"), usize::min)
     }
 }
