@@ -2,7 +2,7 @@
 //!
 //! `engine/formats.txt` has the samples' bytes, which must never change, and then what fuzzing has found.
 
-use crate::{memory, metrics, relay, rpc, store};
+use crate::{cache, memory, metrics, relay, rpc, store};
 
 /// Says whether the bytes were accepted, and panics if something that must hold then does not.
 pub type Parser = fn(&[u8]) -> bool;
@@ -23,6 +23,7 @@ fn targets() -> impl Iterator<Item = &'static Target> {
         store::fuzzing::TARGETS,
         memory::fuzzing::TARGETS,
         metrics::fuzzing::TARGETS,
+        cache::fuzzing::TARGETS,
     ]
     .into_iter()
     .flatten()

@@ -37,6 +37,7 @@ compile_error!("spinlane runs on 64-bit Linux");
 
 mod api;
 mod blocks;
+pub mod cache;
 mod copy;
 mod error;
 #[cfg(any(test, fuzzing))]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: &[&[&str]] = &[
     &["api"],
     &["runtime"],
+    &["cache"],
     &["relay", "rpc", "blocks", "store", "metrics"],
     &["resources"],
     &["ops"],
@@ -107,9 +108,12 @@ fn no_two_types_share_a_name() {
         }
     }
     assert!(homes.contains_key("EndpointCore"));
-    // These are public, in the modules `rpc` and `store`.
-    let released = ["Client", "ClientConfig", "Event", "Server", "ServerConfig"];
-    homes.retain(|name, homes| homes.len() > 1 + usize::from(released.contains(&name.as_str())));
+    // These are public, and each of the modules `rpc`, `store` and `cache` may have its own.
+    let public = ["Client", "ClientConfig", "Event", "Server", "ServerConfig", "Status"];
+    homes.retain(|name, homes| {
+        let folders = BTreeSet::from_iter(homes.iter().map(|home| home.split("::").next()));
+        homes.len() > if public.contains(&name.as_str()) { folders.len() } else { 1 }
+    });
     assert!(homes.is_empty(), "{homes:#?}");
 }
 

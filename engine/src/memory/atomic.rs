@@ -23,6 +23,8 @@ unsafe impl AtomicLayout for Claim {}
 unsafe impl AtomicLayout for Descriptor {}
 // SAFETY: as above.
 unsafe impl AtomicLayout for ReturnSlot {}
+// SAFETY: as above.
+unsafe impl AtomicLayout for AtomicU64 {}
 
 /// A mapping that starts out as zeros. Clones share it.
 #[derive(Clone)]

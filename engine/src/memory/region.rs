@@ -100,7 +100,12 @@ fn with_shared<T>(work: impl FnOnce(&mut BTreeMap<usize, Weak<Region>>) -> T) ->
 }
 
 pub(crate) fn reopen_read_only(memfd: &Fd) -> Result<Fd> {
+    reopen(memfd, OFlags::RDONLY)
+}
+
+/// Opens a memfd anew. Unlike a duplicate, the result has an access mode and file locks of its own.
+pub(crate) fn reopen(memfd: &Fd, access: OFlags) -> Result<Fd> {
     let path = format!("/proc/self/fd/{}", memfd.as_raw_fd());
-    Fd::create(|| rustix::fs::open(&path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()))
-        .map_err(|cause| Error::system("reopen the memfd read-only through /proc", cause))
+    Fd::create(|| rustix::fs::open(&path, access | OFlags::CLOEXEC, Mode::empty()))
+        .map_err(|cause| Error::system("reopen the memfd through /proc", cause))
 }

@@ -1,0 +1,37 @@
+//! Every limit of size, count and time. `docs/cache.md` lists them.
+
+use crate::error::{Error, Result};
+
+pub(super) const MIN_CAPACITY_BYTES: usize = 64 << 10;
+pub(super) const MAX_CAPACITY_BYTES: usize = 16 << 40;
+/// A chunk may also take at most half an extent.
+pub(super) const MAX_CHUNK_BYTES: usize = 256 << 20;
+/// In memory.
+pub(super) const MAX_ENTRIES: usize = 1 << 24;
+pub(super) const MAX_DISK_ENTRIES: usize = 1 << 23;
+pub(super) const MAX_NAMESPACES: usize = 1 << 14;
+pub(super) const MAX_NAMESPACE_BYTES: usize = 255;
+pub(super) const MAX_CONNECTIONS: usize = 4096;
+
+/// A client splits longer calls.
+pub(super) const MAX_KEYS_PER_MESSAGE: usize = 1024;
+/// A buffer of this size takes any message.
+pub(super) const MAX_MESSAGE_BYTES: usize = MAX_KEYS_PER_MESSAGE * 32 + 512;
+/// One connection's reservations and holds, which it has neither published nor released.
+pub(super) const MAX_OPEN_REQUESTS: usize = 1 << 14;
+/// The keys of those.
+pub(super) const MAX_OPEN_KEYS: usize = 1 << 20;
+/// A client that keeps a reservation or a hold for longer is disconnected, since it has probably been stopped.
+pub(super) const MAX_OPEN_NS: u64 = 60_000_000_000;
+
+/// How often a client without a daemon dials.
+pub(super) const REDIAL_PERIOD_NS: u64 = 100_000_000;
+/// How long a daemon that may have a predecessor waits for a client to hand that one's arena back.
+pub(super) const ADOPTION_WAIT_NS: u64 = 6 * REDIAL_PERIOD_NS;
+
+pub(super) fn check_namespace(name: &str) -> Result<()> {
+    match name.len() {
+        1..=MAX_NAMESPACE_BYTES => Ok(()),
+        len => Err(Error::invalid(format!("a namespace's name has 1 to {MAX_NAMESPACE_BYTES} bytes, not {len}"))),
+    }
+}

@@ -1,0 +1,12 @@
+//! One KV cache for the whole host, which any number of engines share.
+
+#![allow(dead_code, reason = "the daemon and the client are not both there yet")]
+
+mod arena;
+mod directory;
+mod eviction;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
+mod geometry;
+mod limits;
+mod wire;
