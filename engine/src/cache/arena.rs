@@ -49,6 +49,8 @@ pub(super) struct ArenaHeader {
     pub(super) last_writer: AtomicU64,
     /// How much of the chunks, from the start, the daemon has backed with memory.
     pub(super) filled_bytes: AtomicU64,
+    /// How much of that lies in huge pages.
+    pub(super) huge_page_bytes: AtomicU64,
     /// Not zero once another arena has taken its place.
     pub(super) is_retired: AtomicU64,
 }

@@ -23,6 +23,8 @@ pub(super) const MAX_OPEN_REQUESTS: usize = 1 << 14;
 pub(super) const MAX_OPEN_KEYS: usize = 1 << 20;
 /// A client that keeps a reservation or a hold for longer is disconnected, since it has probably been stopped.
 pub(super) const MAX_OPEN_NS: u64 = 60_000_000_000;
+/// How long a writer's slots stay reserved after it has let go of the arena, if its process is not seen to exit.
+pub(super) const UNLOCKED_WRITER_GRACE_NS: u64 = 30_000_000_000;
 
 /// How often a client without a daemon dials.
 pub(super) const REDIAL_PERIOD_NS: u64 = 100_000_000;

@@ -2,11 +2,18 @@
 
 #![allow(dead_code, reason = "the daemon and the client are not both there yet")]
 
+mod admin;
 mod arena;
+mod daemon;
 mod directory;
 mod eviction;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod geometry;
 mod limits;
+mod status;
 mod wire;
+
+pub use admin::{clear, on_host, status};
+pub use daemon::{Server, ServerConfig};
+pub use status::{NamespaceStatus, Status, TierStatus};

@@ -45,7 +45,7 @@ pub(super) struct KeyList<'a> {
 /// What a client says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum CacheRequest<'a> {
-    /// The first request, which gets `Welcome`. A client that has an earlier daemon's arena attaches its two files.
+    /// Gets `Welcome`, once, and must precede `Reserve` and `Hold`. A client that has an earlier daemon's arena attaches its two files.
     Hello { wants_arena: bool },
     /// Gets `Done`.
     Ping,
@@ -64,7 +64,7 @@ pub(super) enum CacheRequest<'a> {
     /// Says that no copy into the slots which `writer` reserved is in flight, and that none will be. It frees them, and
     /// has no reply. The writer is that of an earlier connection, or that of this one as it closes.
     Abandon { arena_id: u64, writer: u64 },
-    /// Gets `Done` with the file of the status page, which is then up to date.
+    /// Gets `Done` with the file of the status page, which is then up to date. A connection may ask once.
     Status,
     /// Removes the entries of one namespace or of all, and gets `Done`.
     Clear { namespace: Option<&'a str> },

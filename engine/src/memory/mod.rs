@@ -33,7 +33,7 @@ pub(crate) use export::{Export, GpuBacking, GpuExport, GpuImport};
 pub(crate) use gpu_mapping::GpuMapping;
 pub(crate) use hold::{Hold, LaneShared};
 pub(crate) use pool::{Locality, Pool, check_fits_in_memory};
-pub(crate) use region::{Region, reopen_read_only};
+pub(crate) use region::{Region, reopen, reopen_read_only};
 pub(crate) use shared::{SharedMemory, create_filled_segment, create_segment, join_segment};
 pub(crate) use spinlane_ring::mapping::HostMapping;
 pub(crate) use valid_span::ValidSpan;

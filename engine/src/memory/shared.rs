@@ -40,7 +40,7 @@ pub(crate) fn create_segment(name: &str, len: usize, others: Access) -> Result<(
 pub(crate) fn create_filled_segment(name: &str, len: usize, numa_node: Option<u32>) -> Result<Filled> {
     check_fits_in_memory(len)?;
     let set_policy =
-        |segment: &Segment| numa_node.into_iter().for_each(|node| cpu::prefer_node(segment.as_ptr(), len, node));
+        |segment: &Segment| numa_node.into_iter().for_each(|node| _ = cpu::prefer_node(segment.as_ptr(), len, node));
     Segment::create_filled(name, len, set_policy)
         .map_err(|cause| Error::system(format_args!("create {len} bytes of shared memory ({name})"), cause))
 }

@@ -18,6 +18,8 @@ pub use discovery::on_host;
 pub use histogram::Histogram;
 pub use prometheus::prometheus;
 
+pub(crate) use discovery::{memfds_on_host, own_pid};
+
 use crate::error::ErrorKind;
 use crate::memory::Device;
 use crate::ops::counters::{CounterPage, total};

@@ -57,6 +57,10 @@ impl<L: Accept> Acceptor<L> {
         &self.listener
     }
 
+    pub(crate) fn listener_mut(&mut self) -> &mut L {
+        &mut self.listener
+    }
+
     /// Has the poller watch the listener unless it is paused. Returns the time by which to call this again.
     pub(crate) fn watch(&mut self, poller: &Poller) -> u64 {
         if self.resume_at_ns != NEVER && self.resume_at_ns <= now_ns() {

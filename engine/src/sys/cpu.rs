@@ -90,9 +90,11 @@ pub(crate) fn current_node() -> Option<u32> {
 
 /// Asks that the untouched pages of a mapping come from `node`. Containers often forbid it, and
 /// then the pages lie wherever they are first touched.
-pub(crate) fn prefer_node(address: *mut u8, len: usize, node: u32) {
+pub(crate) fn prefer_node(address: *mut u8, len: usize, node: u32) -> std::io::Result<()> {
     const MPOL_PREFERRED: libc::c_long = 1;
-    let Some(mask) = 1u64.checked_shl(node) else { return };
+    let mask = 1u64.checked_shl(node).ok_or(rustix::io::Errno::INVAL)?;
     // SAFETY: the call reads one word of mask and changes no memory's contents.
-    unsafe { libc::syscall(libc::SYS_mbind, address, len, MPOL_PREFERRED, &raw const mask, 65usize, 0usize) };
+    let status =
+        unsafe { libc::syscall(libc::SYS_mbind, address, len, MPOL_PREFERRED, &raw const mask, 65usize, 0usize) };
+    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
 }

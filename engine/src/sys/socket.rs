@@ -88,6 +88,11 @@ impl UnixListener {
         Ok(listener)
     }
 
+    /// Leaves the file behind when the listener closes, as a killed process does.
+    pub(crate) fn keep_file(&mut self) {
+        self.file = None;
+    }
+
     pub(crate) fn accept(&self) -> Result<Socket> {
         Fd::create(|| rustix::net::accept_with(&self.fd, FLAGS)).map(Socket)
     }
@@ -149,13 +154,20 @@ impl Socket {
         unsafe { self.option(libc::SO_PEERCRED, libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }) }
     }
 
+    /// None if the peer is in a PID namespace that we cannot see into.
+    pub(crate) fn peer_process(&self) -> Option<Pid> {
+        Pid::from_raw(self.peer_credentials().ok()?.pid)
+    }
+
+    /// It works across PID namespaces, from Linux 6.5 on.
+    pub(crate) fn peer_pidfd(&self) -> Result<Fd> {
+        // SAFETY: the option's value is a new descriptor, which is ours.
+        Fd::create(|| unsafe { self.option(libc::SO_PEERPIDFD, -1).map(|raw| OwnedFd::from_raw_fd(raw)) })
+    }
+
     /// Succeeds if we would be allowed to send the peer a signal. None is sent.
     pub(crate) fn test_signal_peer(&self) -> Result<()> {
-        let pidfd = Fd::create(|| {
-            // SAFETY: the option's value is a new descriptor, which is ours.
-            unsafe { self.option(libc::SO_PEERPIDFD, -1).map(|raw| OwnedFd::from_raw_fd(raw)) }
-        });
-        match pidfd {
+        match self.peer_pidfd() {
             Ok(pidfd) => {
                 let no_info = std::ptr::null::<libc::siginfo_t>();
                 // SAFETY: the call reads no memory, and the signal 0 is only a test.
@@ -163,9 +175,7 @@ impl Socket {
                 if status == 0 { Ok(()) } else { Err(last_errno()) }
             }
             // Before Linux 6.5 there is only the process's id, which another may get once the peer has gone.
-            Err(Errno::NOPROTOOPT) => {
-                test_kill_process(Pid::from_raw(self.peer_credentials()?.pid).ok_or(Errno::SRCH)?)
-            }
+            Err(Errno::NOPROTOOPT) => test_kill_process(self.peer_process().ok_or(Errno::SRCH)?),
             Err(cause) => Err(cause),
         }
     }
