@@ -6,7 +6,7 @@ use crate::api::lane::LaneState;
 use crate::api::submit::Draft;
 use crate::api::{Completion, Lane, Operation, Options};
 use crate::error::{Error, ErrorKind, Result};
-use crate::kv::{Blocks, KvCache, MemoryKind};
+use crate::kv::{Blocks, KvCache, MemoryKind, Plan};
 use crate::memory::Span;
 use crate::ops::limits::MAX_KEY_BYTES;
 use crate::ops::{Action, Endpoint, LeaseOptions, Peer, Subject};
@@ -84,13 +84,15 @@ impl Lane {
                 Ids::FirstGroup(ids) => plan.lease.offer(cache, &[ids]),
                 Ids::ByGroup(groups) => plan.lease.offer(cache, groups),
             }?;
-            (plan.max_sms, plan.is_background) = (options.max_sms, options.is_background);
+            set_gpu_share(plan, options);
             Ok((Action::Offer { endpoint, readers, layers_ready }, span))
         })?;
         self.0.set_lease_arguments(&mut draft, key, options);
         self.0.arguments(&draft).lease.is_once = is_once;
         // Only an offer that is accepted exposes the cache.
-        self.0.front(endpoint).into_iter().for_each(|front| front.register_exports(cache.exports()));
+        if let Ok(front) = self.0.front(endpoint) {
+            front.register_exports(cache.exports());
+        }
         Ok(self.0.submit(token, draft))
     }
 
@@ -177,6 +179,11 @@ fn renewal(peer: Peer, duration: Duration) -> Action {
     Action::Renew { peer, duration_ns: duration_ns(Some(duration)) }
 }
 
+/// Notes how much of the GPU the copies of an offer or a pull may take.
+fn set_gpu_share(plan: &mut Plan, options: &Options) {
+    (plan.max_sms, plan.is_background) = (options.max_sms, options.is_background);
+}
+
 fn checked_key(key: &[u8]) -> Result<Subject> {
     let too_long =
         |_| Error::limit(ErrorKind::InvalidArgument, "the limit of a key's length", key.len(), MAX_KEY_BYTES);
@@ -201,7 +208,9 @@ impl LaneState {
         let is_request = !matches!(draft.command.action, Action::Offer { .. });
         let timeouts_ns =
             options.offer_timeout_ns.filter(|_| is_request).map(|offer_ns| (offer_ns, options.timeout_ns));
-        timeouts_ns.inspect(|&(offer_ns, _)| draft.command.timeout_ns = offer_ns);
+        if let Some((offer_ns, _)) = timeouts_ns {
+            draft.command.timeout_ns = offer_ns;
+        }
         let arguments = self.arguments(draft);
         arguments.subject = key;
         arguments.lease = LeaseOptions { timeouts_ns, readers: options.readers, ..LeaseOptions::default() };
@@ -218,7 +227,7 @@ impl LaneState {
         let (key, span) = (checked_key(key)?, self.check_lease(cache, options)?);
         let mut draft = self.draft_planned(options, |plan, seen| {
             plan.bytes = plan.lease.pull(cache, blocks, seen)?;
-            (plan.max_sms, plan.is_background) = (options.max_sms, options.is_background);
+            set_gpu_share(plan, options);
             Ok((Action::Pull(peer), Span { len: plan.bytes, ..span }))
         })?;
         self.set_lease_arguments(&mut draft, key, options);

@@ -42,9 +42,13 @@ impl LeaseOwner {
             serves: Serves::new(slots)?,
             updates: OpMap::new(slots)?,
         });
-        cx.links.indices().for_each(|link| owner.add_link(link));
+        for link in cx.links.indices() {
+            owner.add_link(link);
+        }
         // A link may have become dormant over a question that nobody was there to hear.
-        (0..cx.links.live_count()).for_each(|position| cx.links.keep_due(cx.links.live_at(position)));
+        for position in 0..cx.links.live_count() {
+            cx.links.keep_due(cx.links.live_at(position));
+        }
         Ok(owner)
     }
 
@@ -214,8 +218,7 @@ impl LeaseOwner {
 
     fn count_pulled(&mut self, cx: &mut LinkContext<'_>, offer: ParcelId, bytes: u64) {
         if self.is_open(cx, offer.slot) && cx.op(offer.slot).generation == offer.generation {
-            let len = &mut cx.lane.ops.outcome(offer.slot).len;
-            *len = len.saturating_add(bytes as usize);
+            add_pulled(cx, offer.slot, bytes as usize);
         }
     }
 
@@ -230,7 +233,10 @@ impl LeaseOwner {
         let (key_hash, peer) = (self.offers.hash(asking.key), cx.links[link].peer.ok_or(ErrorKind::Protocol)?);
         let offer = match self.offers.find(key_hash) {
             Some(KeyState::Offered(offer)) if cx.lane.ops.arguments(offer).key() == asking.key => offer,
-            None if asking.generation == 0 => return self.not_yet(cx, (link, asking), key_hash, 0),
+            None if asking.generation == 0 => {
+                self.not_yet(cx, (link, asking), key_hash, 0);
+                return Ok(());
+            }
             _ => return Err(ErrorKind::Stale.into()),
         };
         if ![0, cx.op(offer).generation].contains(&asking.generation) || !self.offers[offer].admit(peer) {
@@ -242,10 +248,9 @@ impl LeaseOwner {
             }
             LeaseMessage::Renew { duration_ns, .. } => cx.lane.ops.postpone_deadline(offer, duration_ns),
             LeaseMessage::Release { readers, .. } => {
-                self.offers[offer]
-                    .release(peer, readers)
-                    .into_iter()
-                    .for_each(|status| self.end_offer(cx, parcels, offer, status));
+                if let Some(status) = self.offers[offer].release(peer, readers) {
+                    self.end_offer(cx, parcels, offer, status);
+                }
             }
             _ => {}
         }
@@ -260,10 +265,9 @@ impl LeaseOwner {
         (link, asking): (u16, &Asking<'_>),
         key_hash: u64,
         generation: u64,
-    ) -> Result<()> {
+    ) {
         self.watches.add(cx.links, link, key_hash, asking.key_token);
         send(cx.links, link, &LeaseMessage::NotYet { tag: asking.tag, generation });
-        Ok(())
     }
 
     fn consider_pull(
@@ -287,7 +291,7 @@ impl LeaseOwner {
             layers_ready,
         };
         match self.planner.plan(at, asking.tag, request)? {
-            None => return self.not_yet(cx, (link, asking), self.offers[offer].key_hash, id.generation),
+            None => self.not_yet(cx, (link, asking), self.offers[offer].key_hash, id.generation),
             Some(grant) if grant.len == 0 => send(cx.links, link, &LeaseMessage::Done { tag: asking.tag }),
             Some(grant) if grant.round.is_direct => self.planner.grant(cx, link, &grant, None),
             Some(grant) => {
@@ -322,9 +326,14 @@ impl LeaseOwner {
         let Some(EndedServe { offer, len }) = self.serves.settle(cx, parcels, serve) else { return };
         self.offers[offer].serves -= 1;
         if self.offers[offer].state == OfferState::Open {
-            let pulled = &mut cx.lane.ops.outcome(offer).len;
-            *pulled = pulled.saturating_add(len);
+            add_pulled(cx, offer, len);
         }
         self.settle_offer(cx, offer);
     }
+}
+
+/// An offer completes with the bytes that its readers have pulled. A direct reader's count is only its word.
+fn add_pulled(cx: &mut LinkContext<'_>, offer: u16, bytes: usize) {
+    let pulled = &mut cx.lane.ops.outcome(offer).len;
+    *pulled = pulled.saturating_add(bytes);
 }
