@@ -227,6 +227,8 @@ impl Options {
 
     /// Fails a pull, a renewal or a release with `TimedOut` if its key has no offer within this time. With
     /// zero, the offer must be there already. The [`timeout`](Self::timeout) then counts from when it is found.
+    ///
+    /// Connecting to [an address](crate::Lane::peer_at) does not count, unless nothing answers there for 0.7 s.
     #[inline]
     pub fn offer_timeout(self, timeout: Duration) -> Self {
         Self { offer_timeout_ns: Some(duration_ns(Some(timeout))), ..self }

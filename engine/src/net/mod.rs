@@ -6,7 +6,7 @@
 //! | listen on TCP, and tell peers where | [`listen`], [`cannot_listen`], [`reachable_ip`] |
 //! | listen at a daemon's path | [`listen_at_path`], [`socket_path`] |
 //! | accept from a TCP or Unix listener | [`Acceptor`] |
-//! | connect over TCP | [`dial`] |
+//! | connect over TCP | [`dial`], [`is_this_host`] |
 //! | decide whether the process at a Unix socket may have our memory | [`check_peer_user`] |
 //!
 //! Every socket here is non-blocking, and a forked child loses it.
@@ -23,4 +23,4 @@ pub(crate) use address::HostPort;
 pub(crate) use dial::dial;
 pub(crate) use listen::{cannot_listen, listen, listen_at_path, socket_path};
 pub(crate) use peer::check_peer_user;
-pub(crate) use reachable::reachable_ip;
+pub(crate) use reachable::{is_this_host, reachable_ip};

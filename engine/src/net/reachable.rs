@@ -31,6 +31,14 @@ pub(crate) fn reachable_ip(listener: &TcpListener) -> Result<IpAddr> {
     Ok(choose(candidates, bound.is_ipv6(), listener.accepts_ipv4()))
 }
 
+/// Whether a connection to `ip` would stay on this host.
+pub(crate) fn is_this_host(ip: IpAddr) -> bool {
+    let ip = ip.to_canonical();
+    ip.is_loopback()
+        || ip.is_unspecified()
+        || if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(|own| own.ip() == ip))
+}
+
 /// Prefers the interface of the default route, which passes over container bridges, and then the
 /// listener's own family. A host with no network has only its loopback address to give.
 fn choose(candidates: impl Iterator<Item = InterfaceAddress>, is_ipv6: bool, accepts_ipv4: bool) -> IpAddr {

@@ -10,6 +10,9 @@ pub(crate) const MAX_POOL_BYTES: usize = spinlane_ring::credits::MAX_CAPACITY_BY
 /// Shareable allocations that one endpoint has lent from and that are still alive.
 pub(crate) const MAX_REGIONS: usize = 4096;
 
+/// An owner that has said nothing this long after a dial began is silent: it is stopped, or its host is cut off.
+pub(crate) const SILENCE_NS: u64 = 700_000_000;
+
 /// Frames in each direction of a channel.
 pub(crate) const FRAMES: usize = 256;
 

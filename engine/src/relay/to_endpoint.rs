@@ -41,6 +41,8 @@ pub(crate) enum ToEndpoint {
     DialFailed(DialPurpose, Error),
     /// One try failed, and another follows.
     StillDialing(DialPurpose, Error),
+    /// The other side has not answered within `SILENCE_NS`. The dial goes on.
+    Silent(DialPurpose),
     /// All that the endpoint has registered with NIXL.
     Registered(Arc<RegisteredRanges>),
     /// This memory is to be unregistered. The answer is false if an operation still uses it.

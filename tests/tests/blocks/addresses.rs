@@ -15,6 +15,8 @@ on_both_drivers!(
     waiting_operations_share_one_connection_and_keep_their_order,
     a_dead_owner_fails_at_once_and_a_restarted_one_is_reached,
     a_waiting_operation_ends_alone,
+    the_time_to_find_an_offer_starts_once_there_is_somebody_to_ask,
+    a_silent_owner_fails_the_requests_that_limit_the_wait_for_an_offer,
     a_dial_outlasts_the_operation_that_began_it,
     disconnecting_and_closing_end_what_waits,
     a_thousand_dead_addresses_hold_up_no_live_one,

@@ -154,16 +154,39 @@ pub fn a_waiting_operation_ends_alone(driver: Driver) {
     let release = reader.node.lane.release_lease(3, peer, b"key", &patient()).unwrap();
     reader.pull(4, peer, &hasty());
     reader.pull(5, peer, &hasty().offer_timeout(Duration::ZERO));
-    // Its time to find the offer starts once there is somebody to ask.
-    reader.pull(6, peer, &patient().offer_timeout(Duration::ZERO));
     for (token, operation) in [(1, dialer), (3, release)] {
         reader.node.lane.cancel(operation).unwrap();
         reader.expect_failure(token, Cancelled, "");
     }
     (4..=5).for_each(|token| reader.expect_failure(token, TimedOut, &owner.address));
     owner.child.resume();
-    reader.node.success(2);
-    reader.expect_blocks(6, 1);
+    reader.expect_blocks(2, 1);
+}
+
+pub fn the_time_to_find_an_offer_starts_once_there_is_somebody_to_ask(driver: Driver) {
+    let (mut reader, owner) = (Side::reader(driver), Prefiller::start(&any_address(), 1));
+    let peer = reader.peer_at(&owner.address);
+    reader.pull(1, peer, &patient().offer_timeout(Duration::ZERO));
+    reader.expect_blocks(1, 1);
+}
+
+pub fn a_silent_owner_fails_the_requests_that_limit_the_wait_for_an_offer(driver: Driver) {
+    check_silent_owner(Side::reader(driver), &any_address());
+}
+
+/// A dial that is given up would fail every request, and with `Unreachable`.
+pub fn check_silent_owner(mut reader: Side, address: &str) {
+    let owner = Prefiller::start(address, 1);
+    let peer = reader.peer_at(&owner.address);
+    owner.child.stop();
+    reader.pull(1, peer, &patient());
+    // The first is past its time when the silence is noticed, and the second begins after that.
+    for token in [2, 3] {
+        reader.pull(token, peer, &Options::new().offer_timeout(Duration::ZERO));
+        reader.expect_failure(token, TimedOut, &owner.address);
+    }
+    owner.child.resume();
+    reader.expect_blocks(1, 1);
 }
 
 pub fn a_dial_outlasts_the_operation_that_began_it(driver: Driver) {

@@ -43,6 +43,20 @@ fn a_brief_cut_only_delays_a_transfer() {
 
 #[test]
 #[ignore = "needs network namespaces"]
+fn an_endpoint_without_nixl_does_not_call_another_host() {
+    isolated((), |_, ()| {
+        let network = Network::enter();
+        let [_, far] = hosts(&network);
+        let (owner, mut reader) = (Owner::start(far), Node::open(Driver::Caller));
+        // A call would now wait for its time-out.
+        network.cut();
+        let error = reader.lane.connect_blocking(reader.endpoint, &owner.address, &patient()).unwrap_err();
+        assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("another host"), "{error}");
+    });
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
 fn a_partition_ends_in_errors_and_heals() {
     isolated((), |_, ()| {
         let network = Network::enter();

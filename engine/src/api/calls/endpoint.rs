@@ -98,7 +98,7 @@ impl Lane {
         let state = &mut *self.0;
         state.check_alive()?;
         let (front, address) = (state.front(endpoint)?, address.parse::<Address>()?);
-        if address.is_on_network() {
+        if !address.allows_shm() {
             front.nixl()?;
         }
         let (peer, is_new) = state.slots.addresses.find_or_add(endpoint, &address)?;
@@ -164,9 +164,9 @@ impl LaneState {
     pub(super) fn draft_connect(&mut self, endpoint: Endpoint, address: &str, options: &Options) -> Result<Draft> {
         let draft = self.draft(Action::Connect(endpoint), Span::default(), options)?;
         let (front, address) = (self.front(endpoint)?, address.parse::<Address>()?);
-        if address.is_on_network() {
+        if !address.allows_shm() {
             front.nixl()?;
-        } else if options.path == Some(Path::Nixl) {
+        } else if !address.is_on_network() && options.path == Some(Path::Nixl) {
             return Err(Error::new(ErrorKind::PathUnavailable, format!("NIXL cannot reach {address}")));
         }
         let subject = if options.waits_for_listener { Subject::Address } else { Subject::Listener };

@@ -16,6 +16,7 @@ enum AddressState {
         number: u64,
         /// The operations up to this generation were waiting when it began.
         last_generation: u64,
+        is_silent: bool,
     },
     Linked(u16),
 }
@@ -92,7 +93,7 @@ impl AddressLinks {
     fn dial(&mut self, cx: &mut LinkContext<'_>, dialer: &Dialer, index: u16, last_generation: u64) {
         self.last_dial += 1;
         let (number, entry) = (self.last_dial, self.entry(index));
-        entry.state = AddressState::Dialing { number, last_generation };
+        entry.state = AddressState::Dialing { number, last_generation, is_silent: false };
         if let Err(error) = dialer.dial_address(cx, entry.address, DialPurpose::Address { index, number }) {
             self.give_up(cx, index, &error);
         }
@@ -155,11 +156,31 @@ impl AddressLinks {
     }
 
     /// How much longer a connect at its deadline gets. If it is a request whose time to find an offer has passed,
-    /// which may be zero, nobody could be asked yet, so the dial gets the request's other time-out.
-    pub(super) fn grace_ns(cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
+    /// which may be zero, nobody could be asked yet, so the dial gets the request's other time-out. A silent owner
+    /// gets none.
+    pub(super) fn grace_ns(&self, cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
         let arguments = cx.lane.ops.arguments(op);
         let (request, (_, timeout_ns)) = arguments.deferred.as_mut().zip(arguments.lease.timeouts_ns)?;
-        (!std::mem::replace(&mut request.has_had_grace, true)).then_some(timeout_ns)
+        let entry = &self.entries[usize::from(request.action.lease_owner()?.address_index()?)];
+        let is_silent = matches!(entry.state, AddressState::Dialing { is_silent: true, .. });
+        (!std::mem::replace(&mut request.has_had_grace, true) && !is_silent).then_some(timeout_ns)
+    }
+
+    /// Ends the grace of the requests that wait for this dial.
+    pub(super) fn on_silence(&mut self, cx: &mut LinkContext<'_>, purpose: DialPurpose) {
+        let DialPurpose::Address { index, number: dial } = purpose else { return };
+        let entry = self.entry(index);
+        match &mut entry.state {
+            AddressState::Dialing { number, is_silent, .. } if *number == dial => *is_silent = true,
+            _ => return,
+        }
+        let mut next = entry.waiting.front();
+        while let Some(op) = next {
+            next = cx.lane.ops.queues.after(op);
+            if cx.lane.ops.arguments(op).deferred.as_ref().is_some_and(|request| request.has_had_grace) {
+                cx.lane.ops.restart_timeout(op, 0);
+            }
+        }
     }
 
     /// Lets go of an operation that is about to fail for this reason. False if it does not wait here.

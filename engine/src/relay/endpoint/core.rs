@@ -178,7 +178,7 @@ impl EndpointParts {
 
     /// How much longer an active operation at its deadline gets, if it gets any.
     pub(crate) fn grace_ns(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
-        if cx.op(op).role == Role::Connect { AddressLinks::grace_ns(cx, op) } else { self.forms.grace_ns(cx, op) }
+        if cx.op(op).role == Role::Connect { self.addresses.grace_ns(cx, op) } else { self.forms.grace_ns(cx, op) }
     }
 
     /// Fails an active operation, unless its result is known already.
@@ -301,6 +301,7 @@ impl EndpointParts {
             },
             ToEndpoint::DialFailed(purpose, error) => self.end_dial(cx, purpose, Err(error)),
             ToEndpoint::StillDialing(purpose, error) => Dialer::on_try_failed(cx, purpose, &error),
+            ToEndpoint::Silent(purpose) => self.addresses.on_silence(cx, purpose),
             ToEndpoint::Registered(ranges) => self.nixl.iter_mut().for_each(|nixl| nixl.on_registered(cx, &ranges)),
             ToEndpoint::StopUsing(span, answer) => {
                 // The caller has gone only if its lane has.

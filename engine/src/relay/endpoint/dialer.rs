@@ -69,11 +69,11 @@ impl Dialer {
         mut may_use_shm: bool,
     ) -> Result<()> {
         if let DialTarget::Listener(address) = target {
-            if !address.is_on_network() {
+            may_use_shm &= address.allows_shm();
+            if !address.is_on_network() || (may_use_shm && self.nixl.is_none()) {
                 cx.links.control.post(ToControl::Dial(cx.links.endpoint, Dial { address, purpose }));
                 return Ok(());
             }
-            may_use_shm &= address.allows_shm();
         }
         self.nixl.as_ref().ok_or_else(lacks_nixl)?.post(ToNixlControl::Dial { purpose, target, may_use_shm });
         Ok(())

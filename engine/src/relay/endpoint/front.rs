@@ -22,6 +22,7 @@ use crate::relay::to_endpoint::{EndpointMailbox, ToEndpoint};
 use crate::relay::transport::nixl::config::{NixlConfig, lacks_nixl};
 use crate::relay::transport::nixl::front::{NixlFront, OpenArguments};
 use crate::relay::transport::nixl::rendezvous::MetadataListener;
+use crate::relay::transport::nixl::same_host::SocketFinder;
 use crate::relay::transport::shm::connector::ShmConnector;
 use crate::relay::transport::shm::control::{EndpointControl, ToControl};
 use crate::relay::transport::shm::regions::RegionRegistrar;
@@ -161,6 +162,9 @@ impl EndpointFront {
         lane.inbox.post_opened(handle, EndpointCore::new(links, active, forms, nixl_core));
         lane.control.post(ToControl::Open(Box::new(EndpointControl {
             core: core.clone(),
+            mailbox: lane.control.clone(),
+            finder: SocketFinder::new(),
+            cores: lane.cores,
             acceptor: ShmConnector::acceptor(listener, handle),
             profile,
             fds: table_fds.into_iter().chain([pool_fd]).chain(device_pool_fd).collect(),

@@ -3,19 +3,17 @@
 
 use std::sync::Arc;
 
-use rustix::io::Errno;
-
 use super::agent::SharedAgent;
 use super::handshake;
 use super::liveness::HEARTBEAT_NS;
 use super::reads::STAGING_BUFFER_BYTES;
 use super::rendezvous::{self, MetadataListener};
+use super::same_host::socket_of;
 use super::to_control::{DialTarget, ToNixlControl};
 use super::token::Token;
 use crate::copy::StagingPool;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Locality;
-use crate::net::check_peer_user;
 use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox, ToEndpoint};
 use crate::relay::transport::shm::control::{Dial, ToControl};
 use crate::relay::wire::address::Address;
@@ -23,7 +21,6 @@ use crate::relay::wire::metadata::Metadata;
 use crate::sys::cpu::CpuMask;
 use crate::sys::nixl::MemorySite;
 use crate::sys::poll::{Interest, Poller, Waker};
-use crate::sys::socket::Socket;
 use crate::sys::{NEVER, now_ns, random};
 use crate::threads::Mailbox;
 
@@ -213,14 +210,14 @@ impl NixlControl {
 
     /// Hands the attempt to the control thread, if it may use shared memory and the peer is on this host.
     fn tries_shm(&mut self, purpose: DialPurpose, incarnation: u64) -> Result<bool> {
-        let address = Address::anonymous(incarnation)?;
-        let is_on_this_host =
-            self.attempt(purpose).is_some_and(|attempt| attempt.may_use_shm) && is_listening_as_our_user(&address)?;
-        if is_on_this_host {
+        if self.attempt(purpose).is_some_and(|attempt| attempt.may_use_shm)
+            && let Some(address) = socket_of(incarnation)?
+        {
             self.end_attempt(purpose);
             self.settings.shm_control.post(ToControl::Dial(self.settings.core.endpoint, Dial { address, purpose }));
+            return Ok(true);
         }
-        Ok(is_on_this_host)
+        Ok(false)
     }
 
     /// Resolving and connecting may block, so each has a thread.
@@ -231,9 +228,13 @@ impl NixlControl {
             return Ok(());
         }
         let (mailbox, token) = (self.settings.mailbox.clone(), self.settings.token.clone());
-        let fetch = move || match rendezvous::fetch(&address, &token) {
-            Ok(metadata) => mailbox.post(ToNixlControl::Fetched(purpose, Arc::new(metadata))),
-            Err(error) => mailbox.post(ToNixlControl::Failed(purpose, error)),
+        let core = self.settings.core.clone();
+        let fetch = move || {
+            let on_silence = || core.post(ToEndpoint::Silent(purpose));
+            match address.host_port().resolve().and_then(|places| rendezvous::fetch(&places, &token, &on_silence)) {
+                Ok(metadata) => mailbox.post(ToNixlControl::Fetched(purpose, Arc::new(metadata))),
+                Err(error) => mailbox.post(ToNixlControl::Failed(purpose, error)),
+            }
         };
         self.settings.cores.spawn("spinlane-dial", fetch).map(drop)
     }
@@ -256,17 +257,5 @@ impl NixlControl {
             .into_iter()
             .for_each(|attempt| (attempt.stage, attempt.due_ns) = (DialStage::Calling, due_ns));
         Ok(())
-    }
-}
-
-/// A shortage is an error, since the link would otherwise stay on the slower transport for good.
-fn is_listening_as_our_user(address: &Address) -> Result<bool> {
-    match Socket::connect(&address.location()) {
-        Ok(socket) => match check_peer_user(&socket, &[], |_| String::new()) {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(false),
-            checked => checked.map(|()| true),
-        },
-        Err(cause @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(Error::system("connect", cause)),
-        Err(_) => Ok(false),
     }
 }

@@ -22,6 +22,7 @@ mod read_threads;
 pub(crate) mod reads;
 pub(crate) mod receive;
 pub(crate) mod rendezvous;
+pub(crate) mod same_host;
 pub(crate) mod sent_state;
 pub(crate) mod to_control;
 mod token;

@@ -1,6 +1,8 @@
 //! The listener at which peers fetch an endpoint's metadata over TCP, and the call to it.
 
+use std::cell::Cell;
 use std::io::IoSlice;
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -13,13 +15,14 @@ use super::to_control::ToNixlControl;
 use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{self, Acceptor};
+use crate::relay::limits::SILENCE_NS;
 use crate::relay::wire::address::Address;
 use crate::relay::wire::metadata::{Metadata, Secret};
 use crate::relay::wire::rendezvous::{self as wire, wrong_token};
 use crate::sys::cpu::CpuMask;
 use crate::sys::poll::{Poller, wait_for};
 use crate::sys::tcp::{TcpListener, TcpStream};
-use crate::sys::{now_ns, random};
+use crate::sys::{NEVER, now_ns, random};
 use crate::threads::Mailbox;
 
 const TIMEOUT_NS: u64 = 5_000_000_000;
@@ -103,14 +106,27 @@ fn answer_caller(mut stream: TimedStream, agent: &SharedAgent, token: &Token) ->
     stream.write(&wire::reply(token, callers_nonce, &metadata))
 }
 
-pub(super) fn fetch(address: &Address, token: &Token) -> Result<Metadata> {
+/// `on_silence` is called if the listener is slow to greet, and the wait goes on.
+pub(super) fn fetch(places: &[SocketAddr], token: &Token, on_silence: &dyn Fn()) -> Result<Metadata> {
     let is_refused = |fetched: &Result<_>| fetched.as_ref().is_err_and(|error| *error == wrong_token());
-    let mut attempts = token.forms().map(|form| fetch_with(address, form));
+    let mut attempts = token.forms().map(|form| fetch_with(places, form, on_silence));
     attempts.find(|fetched| !is_refused(fetched)).unwrap_or_else(|| Err(wrong_token()))
 }
 
-fn fetch_with(address: &Address, token: &[u8]) -> Result<Metadata> {
-    let socket = net::dial(&address.host_port().resolve()?, None, TIMEOUT_NS, || true).map_err(broken)?;
+fn fetch_with(places: &[SocketAddr], token: &[u8], on_silence: &dyn Fn()) -> Result<Metadata> {
+    let silent_at_ns = Cell::new(now_ns() + SILENCE_NS);
+    let goes_on = || {
+        if silent_at_ns.get() <= now_ns() {
+            silent_at_ns.set(NEVER);
+            on_silence();
+        }
+        true
+    };
+    let socket = net::dial(places, None, TIMEOUT_NS, goes_on).map_err(broken)?;
+    // The kernel accepts connections for a process that is stopped.
+    while silent_at_ns.get() != NEVER && !wait_for(socket.as_fd(), PollFlags::IN, silent_at_ns.get()) {
+        goes_on();
+    }
     let (mut stream, nonce) = (TimedStream::new(socket), secret()?);
     let listeners_nonce = wire::read_greeting(&mut |len| stream.read(len))?;
     stream.write(&wire::request(token, nonce, listeners_nonce))?;

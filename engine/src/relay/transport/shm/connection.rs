@@ -116,6 +116,10 @@ impl ShmConnection {
         matches!(self.stage, HandshakeStage::Linked)
     }
 
+    pub(super) fn awaits_hello(&self) -> bool {
+        matches!(self.stage, HandshakeStage::AwaitingHello(_))
+    }
+
     pub(super) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }

@@ -1,6 +1,6 @@
 //! The relay's share of the control thread: it listens, connects, and watches for deaths.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -10,13 +10,17 @@ use super::control::{Dial, EndpointControl, ToControl};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::Acceptor;
 use crate::ops::Endpoint;
-use crate::relay::to_endpoint::ToEndpoint;
+use crate::relay::limits::SILENCE_NS;
+use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
+use crate::relay::wire::address::Address;
 use crate::sys::poll::{Interest, Poller};
 use crate::sys::socket::{Socket, UnixListener};
 use crate::sys::{NEVER, now_ns};
 use crate::threads::Reaper;
 
 const REDIAL_NS: u64 = 5_000_000;
+/// Each try at `auto://` costs a thread.
+const SEARCH_AGAIN_NS: u64 = 50_000_000;
 const HOUSEKEEPING_NS: u64 = 250_000_000;
 const HANDSHAKE_TIMEOUT_NS: u64 = 30_000_000_000;
 /// Connections past an endpoint's limit that are kept long enough to be told so.
@@ -34,6 +38,10 @@ pub(crate) struct ShmConnector {
     handshakes: HashMap<u64, u64>,
     /// Connections to make once somebody listens.
     redials: Vec<(Endpoint, Dial)>,
+    /// Dials at `auto://` whose Unix socket a thread is finding.
+    searches: Vec<(Endpoint, Dial)>,
+    /// Connections that we have made, in order, each with the time by which the other side should have answered.
+    greeted: VecDeque<(u64, u64)>,
     /// Kept between rounds of housekeeping, so that steady state allocates on no thread.
     watched: Vec<u64>,
     redial_at_ns: u64,
@@ -50,6 +58,8 @@ impl ShmConnector {
             last_connection: 0,
             handshakes: HashMap::new(),
             redials: Vec::new(),
+            searches: Vec::new(),
+            greeted: VecDeque::new(),
             watched: Vec::with_capacity(64),
             redial_at_ns: NEVER,
             housekeeping_at_ns: NEVER,
@@ -65,15 +75,16 @@ impl ShmConnector {
         match message {
             ToControl::Open(control) => drop(self.endpoints.insert(control.core.endpoint, control)),
             ToControl::Close(endpoint, _done) => {
-                self.redials.retain(|(dialer, _)| *dialer != endpoint);
+                self.forget_dials(|dialer, _| dialer == endpoint);
                 self.remove_where(|connection| connection.endpoint == endpoint);
                 if let Some(control) = self.endpoints.remove(&endpoint) {
                     self.poller.remove(control.acceptor.listener());
                 }
             }
             ToControl::Dial(endpoint, dial) => self.dial(endpoint, dial),
+            ToControl::Found(endpoint, purpose, socket) => self.on_found(endpoint, purpose, socket),
             ToControl::StopDialing(endpoint, purpose) => {
-                self.redials.retain(|(dialer, dial)| (*dialer, dial.purpose) != (endpoint, purpose));
+                self.forget_dials(|dialer, dial| (dialer, dial.purpose) == (endpoint, purpose));
                 self.remove_where(|connection| {
                     connection.endpoint == endpoint && connection.dial.is_some_and(|dial| dial.purpose == purpose)
                 });
@@ -104,8 +115,27 @@ impl ShmConnector {
             self.housekeeping_at_ns = NEVER;
             self.do_housekeeping(now_ns);
         }
+        let silent_at_ns = self.report_silences(now_ns);
         let resume_at_ns = self.endpoints.values_mut().map(|control| control.acceptor.watch(&self.poller));
-        resume_at_ns.fold(self.redial_at_ns.min(self.housekeeping_at_ns), u64::min)
+        resume_at_ns.fold(self.redial_at_ns.min(self.housekeeping_at_ns).min(silent_at_ns), u64::min)
+    }
+
+    /// Says when the next may be due.
+    fn report_silences(&mut self, now_ns: u64) -> u64 {
+        while let Some(&(id, silent_at_ns)) = self.greeted.front() {
+            if silent_at_ns > now_ns {
+                return silent_at_ns;
+            }
+            self.greeted.pop_front();
+            // The answer may have come while this thread was mapping another peer's memory.
+            self.on_ready(id);
+            if let Some(connection) = self.connections.get(&id).filter(|connection| connection.awaits_hello())
+                && let Some((dial, control)) = connection.dial.zip(self.endpoints.get(&connection.endpoint))
+            {
+                control.core.post(ToEndpoint::Silent(dial.purpose));
+            }
+        }
+        NEVER
     }
 
     fn do_housekeeping(&mut self, now_ns: u64) {
@@ -141,9 +171,16 @@ impl ShmConnector {
         if let Err(error) = control.check_room(control.claimants.len() + 1) {
             return control.core.post(ToEndpoint::DialFailed(dial.purpose, error));
         }
+        if dial.address.is_on_network() {
+            return match control.find_socket(dial) {
+                Ok(()) => self.searches.push((endpoint, dial)),
+                Err(error) => self.on_dial_failed(endpoint, dial, error),
+            };
+        }
         match Socket::connect(&dial.address.location()) {
             Ok(socket) => {
                 let id = self.add(endpoint, socket, Some(dial));
+                self.greeted.push_back((id, now_ns() + SILENCE_NS));
                 self.drive(id, |connection, control| match connection.greet(control) {
                     // It may have refused us already, and said why.
                     Err(error) if error.kind() == ErrorKind::PeerGone => connection.read(control).and(Err(error)),
@@ -156,9 +193,25 @@ impl ShmConnector {
         }
     }
 
+    fn on_found(&mut self, endpoint: Endpoint, purpose: DialPurpose, socket: Result<Address>) {
+        let search = self.searches.iter().position(|&(dialer, dial)| (dialer, dial.purpose) == (endpoint, purpose));
+        let Some((_, dial)) = search.map(|index| self.searches.swap_remove(index)) else { return };
+        match socket {
+            Ok(address) => self.dial(endpoint, Dial { address, purpose }),
+            Err(error) => self.on_dial_failed(endpoint, dial, error),
+        }
+    }
+
+    /// Forgets dials that have no connection yet.
+    fn forget_dials(&mut self, is_unwanted: impl Fn(Endpoint, Dial) -> bool) {
+        self.redials.retain(|&(endpoint, dial)| !is_unwanted(endpoint, dial));
+        self.searches.retain(|&(endpoint, dial)| !is_unwanted(endpoint, dial));
+    }
+
     fn redial(&mut self, endpoint: Endpoint, dial: Dial) {
         self.redials.push((endpoint, dial));
-        self.redial_at_ns = self.redial_at_ns.min(now_ns() + REDIAL_NS);
+        let pause_ns = if dial.address.is_on_network() { SEARCH_AGAIN_NS } else { REDIAL_NS };
+        self.redial_at_ns = self.redial_at_ns.min(now_ns() + pause_ns);
     }
 
     fn on_dial_failed(&mut self, endpoint: Endpoint, dial: Dial, error: Error) {

@@ -11,17 +11,22 @@ use crate::net::{Acceptor, check_peer_user};
 use crate::ops::Endpoint;
 use crate::relay::limits::FIRST_NIXL_CLAIMANT;
 use crate::relay::parcel::claimants::LiveClaimants;
-use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox};
+use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox, ToEndpoint};
+use crate::relay::transport::nixl::same_host::SocketFinder;
 use crate::relay::wire::address::Address;
 use crate::relay::wire::packet::EndpointProfile;
+use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::Context;
 use crate::sys::socket::{Socket, UnixListener};
+use crate::threads::Mailbox;
 
 pub(crate) enum ToControl {
     Open(Box<EndpointControl>),
     /// The sender is dropped once the endpoint's address is free.
     Close(Endpoint, crossbeam::channel::Sender<()>),
     Dial(Endpoint, Dial),
+    /// The Unix socket of the endpoint that a dial at `auto://` is for.
+    Found(Endpoint, DialPurpose, Result<Address>),
     StopDialing(Endpoint, DialPurpose),
     Disconnect {
         connection: u64,
@@ -42,6 +47,10 @@ pub(crate) struct Dial {
 /// One endpoint, as the control thread sees it.
 pub(crate) struct EndpointControl {
     pub(crate) core: EndpointMailbox,
+    /// The control thread's own, for the threads that `finder` runs on.
+    pub(crate) mailbox: Arc<Mailbox<ToControl>>,
+    pub(crate) finder: SocketFinder,
+    pub(crate) cores: CpuMask,
     pub(crate) acceptor: Acceptor<UnixListener>,
     pub(crate) profile: EndpointProfile,
     /// What every peer is given: descriptors, claims, the pool and any device pool.
@@ -57,6 +66,16 @@ pub(crate) struct EndpointControl {
 }
 
 impl EndpointControl {
+    /// Resolving and connecting may block, so each dial at `auto://` has a thread, which posts `Found`.
+    pub(super) fn find_socket(&self, Dial { address, purpose }: Dial) -> Result<()> {
+        let (core, mailbox, finder) = (self.core.clone(), self.mailbox.clone(), self.finder.clone());
+        let find = move || {
+            let found = finder.find(&address, purpose, &|| core.post(ToEndpoint::Silent(purpose)));
+            mailbox.post(ToControl::Found(core.endpoint, purpose, found));
+        };
+        self.cores.spawn("spinlane-dial", find).map(drop)
+    }
+
     pub(super) fn check_user(&self, socket: &Socket) -> Result<()> {
         let cure = |user| format!("allow user {user} only if it may read this endpoint's whole pool");
         check_peer_user(socket, &self.allowed_users, cure)
