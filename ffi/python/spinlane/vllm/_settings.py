@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -39,10 +40,18 @@ class Settings:
         if type(seconds) not in (int, float) or not 1 <= seconds <= 86400:
             raise ValueError(f"SpinlaneConnector's lease_seconds is {seconds!r}; give a number from 1 to 86400")
 
-    def uses_nixl(self, *, pulls: bool) -> bool:
-        """NIXL opens ports on every device, so it stays off until the operator names a host."""
-        other_hosts = [host for host in self.allowed_hosts or () if not _is_loopback(host)]
-        return self.address is not None or (pulls and bool(other_hosts))
+    @property
+    def has_network_address(self) -> bool:
+        match = _SETTING.fullmatch(self.address or "")
+        return match is not None and not _is_loopback(match["host"])
+
+    @property
+    def pulls_from_other_hosts(self) -> bool:
+        """A client chooses the prefiller, and a peer over NIXL can write the whole cache. So the operator must have
+        said whom to trust: hosts by name, those that prove a token, or all that reach an address."""
+        if self.allowed_hosts is not None:
+            return not all(map(_is_loopback, self.allowed_hosts))
+        return has_token() or self.has_network_address
 
     def listen_address(self, worker_index: int) -> str:
         match = _SETTING.fullmatch(self.address or "")
@@ -55,8 +64,6 @@ class Settings:
         """Why a decoder may not connect there. Names are not resolved, and a local address counts as 127.0.0.1."""
         if match := _NETWORK_ADDRESS.fullmatch(address):
             host = match["host"]
-            if not self.uses_nixl(pulls=True):
-                return f"the prefiller at {host} needs NIXL, which is off here; set allowed_hosts or address"
         elif _LOCAL_ADDRESS.fullmatch(address):
             host = "127.0.0.1"
         else:
@@ -64,6 +71,10 @@ class Settings:
         if self.allowed_hosts is None or any(_covers(allowed, host) for allowed in self.allowed_hosts):
             return None
         return f"{host} is not among the allowed_hosts"
+
+
+def has_token() -> bool:
+    return "SPINLANE_TOKEN" in os.environ
 
 
 def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
@@ -75,7 +86,7 @@ def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
 
 def _is_loopback(entry: str) -> bool:
     network = _network(entry)
-    return entry == "localhost" if network is None else network.is_loopback
+    return entry.lower() == "localhost" if network is None else network.is_loopback
 
 
 def _is_host_or_network(entry: object) -> bool:

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 import spinlane
 
 from ._cache import Cache
+from ._endpoints import Endpoints
 from ._log import logger
 from ._messages import Handshake, Load, Step
 from ._metrics import Stats
@@ -24,7 +25,8 @@ from ._settings import Settings
 
 _Operation = spinlane.Operation[spinlane.Completion]
 
-# An offer is made before its key leaves the prefiller, so one that is not there by now will never be.
+# An offer is made before its key leaves the prefiller, so one that is not there by now will never be. It is also
+# how long a prefiller may take to answer a first call.
 _OFFER_SECONDS = 0.7
 _PULL_SECONDS = 30.0
 # A step with no forward pass waits this long for its loads, which saves them a turn of the scheduler.
@@ -61,7 +63,6 @@ class Worker:
         self._rank: int = parallel.rank % self._worker_count
         self._tp_rank = self._rank % model.tp_size
         self._is_producer: bool = roles.is_kv_producer
-        self._uses_nixl = settings.uses_nixl(pulls=roles.is_kv_consumer)
         self._backends = [backend.get_name() for backend in get_current_attn_backends(config) if not backend.is_ssm()]
         self._unmade_offers: dict[str, list[list[int]]] = {}
         self._offers: dict[str, _Offered] = {}
@@ -76,26 +77,20 @@ class Worker:
         # The lane has a thread of its own, so that pulls go on and are answered during a forward pass.
         self._lane = spinlane.Lane(cache.device, worker=True, max_operations=_MAX_OPERATIONS)
         try:
-            self._open(config.parallel_config.data_parallel_index * self._worker_count + self._rank)
+            worker_index = parallel.data_parallel_index * self._worker_count + self._rank
+            self._endpoints = Endpoints.open(self._lane, settings, roles, worker_index)
             self.register()
         except BaseException:
             self._lane.close()
             raise
 
-    def _open(self, worker_index: int) -> None:
-        nixl = spinlane.Nixl() if self._uses_nixl else None
-        if self._is_producer:
-            self._endpoint = self._lane.open(self._settings.listen_address(worker_index), nixl=nixl)
-        else:
-            # Only an owner's pools carry blocks.
-            self._endpoint = self._lane.open(pool_bytes="1m", device_pool_bytes=0, nixl=nixl)
-
     def register(self) -> None:
         """Gives the engine the cache, at the start and after each sleep."""
         if self._is_registered:
             return
-        for allocation in self._cache.allocations() if self._uses_nixl else ():
-            self._endpoint.register_memory(allocation)
+        if (with_nixl := self._endpoints.with_nixl) is not None:
+            for allocation in self._cache.allocations():
+                with_nixl.register_memory(allocation)
         register = partial(self._cache.register, self._lane, self._model, self._tp_rank, self._backends)
         local_path = "direct"
         try:
@@ -111,9 +106,9 @@ class Worker:
             "spinlane %s: rank %d %s; the path on this host is %s, and between hosts %s",
             spinlane.__version__,
             self._rank,
-            f"offers at {self._endpoint.address}" if self._is_producer else "pulls",
+            f"offers at {self._endpoints.offering.address}" if self._is_producer else "pulls",
             local_path if self._is_producer else "direct where the prefiller allows it",
-            "nixl" if self._uses_nixl else "there is none",
+            "nixl" if self._endpoints.reaches_other_hosts else "there is none",
         )
 
     def unregister(self) -> None:
@@ -128,12 +123,13 @@ class Worker:
             operation.released().wait()
         self._collect(0)
         self._registered.close()
-        for allocation in self._cache.allocations() if self._uses_nixl else ():
-            self._endpoint.unregister_memory(allocation)
+        if (with_nixl := self._endpoints.with_nixl) is not None:
+            for allocation in self._cache.allocations():
+                with_nixl.unregister_memory(allocation)
         self._is_registered = False
 
     def handshake(self) -> Handshake:
-        return Handshake(self._endpoint.address, self._cache.first_layer, self._cache.last_layer)
+        return Handshake(self._endpoints.offering.address, self._cache.first_layer, self._cache.last_layer)
 
     def close(self) -> None:
         self._lane.close()
@@ -162,7 +158,7 @@ class Worker:
             offered = self._offers[key] = _Offered()
             try:
                 ids = self._cache.kernel_ids(block_ids)
-                offer = self._endpoint.offer(
+                offer = self._endpoints.offering.offer(
                     key, self._registered, *ids, once=True, timeout=self._settings.lease_seconds
                 )
                 offered.operation = offer.track(partial(self._offer_ended, key))
@@ -231,7 +227,7 @@ class Worker:
                 owners = self._model.owners_of(self._tp_rank, len(stage.addresses))
                 for pull in self._cache.pulls(stage, params.tokens, load.first_positions, load.block_ids):
                     for owner in owners:
-                        operation = self._endpoint.peer_at(stage.addresses[owner]).pull(
+                        operation = self._endpoints.pulling.peer_at(stage.addresses[owner]).pull(
                             params.key,
                             self._registered,
                             pull.positions,
@@ -265,6 +261,10 @@ class Worker:
         del self._loads[loading.request_id]
         if loading.failure is not None:
             logger.warning("spinlane: request %s cannot load its KV: %s", loading.request_id, loading.failure)
+            if loading.failure.kind == "Unavailable":
+                logger.warning_once(
+                    "spinlane: to pull from other hosts, install nixl and set SPINLANE_TOKEN or allowed_hosts"
+                )
             self._fail_load(loading.request_id, loading.failure.kind)
             return
         self._results.finished_recving.add(loading.request_id)
@@ -284,6 +284,6 @@ class Worker:
         """Each owner hears from one worker. Nobody waits for the answer: a lease that is gone fails its pull."""
         for address in params.addresses[self._rank :: self._worker_count]:
             try:
-                ask(self._endpoint.peer_at(address), offer_timeout=_OFFER_SECONDS, timeout=_PULL_SECONDS)
+                ask(self._endpoints.pulling.peer_at(address), offer_timeout=_OFFER_SECONDS, timeout=_PULL_SECONDS)
             except spinlane.Error as error:
                 logger.debug("spinlane: %s cannot be asked about a lease: %s", address, error)
