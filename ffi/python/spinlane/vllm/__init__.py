@@ -5,6 +5,8 @@ Every vLLM process calls `register`, through an entry point. The connector is im
 
 from __future__ import annotations
 
+import sys
+
 _NAME = "SpinlaneConnector"
 _VLLM_SERIES = "0.35"
 
@@ -32,4 +34,15 @@ def __getattr__(name: str) -> type:
         )
     from .connector import SpinlaneConnector
 
+    _register_with_dynamo()
     return SpinlaneConnector
+
+
+def _register_with_dynamo() -> None:
+    """A worker of Dynamo has a table of connectors, which it imports before it asks vLLM for this one.
+
+    Its entry for NixlConnector asks a prefiller for parameters and passes them on unread, which suits this one too.
+    """
+    protocols = getattr(sys.modules.get("dynamo.vllm.kv_connector_protocols"), "KV_CONNECTOR_PROTOCOLS", {})
+    if "NixlConnector" in protocols:
+        protocols.setdefault(_NAME, protocols["NixlConnector"])
