@@ -7,8 +7,10 @@ request with the same parameters, is done with it.
 from __future__ import annotations
 
 import time
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
@@ -22,6 +24,7 @@ from ._settings import Settings
 _RENEWALS_IN_A_LEASE = 6
 # The samples of a request with `n > 1` arrive one by one, and none says how many there are.
 _NEXT_SAMPLE_SECONDS = 0.5
+_REMEMBERED_PARENTS = 4096
 
 
 @dataclass
@@ -43,8 +46,17 @@ class _Decode:
 
 
 class Decoder:
-    def __init__(self, settings: Settings, model: Model, manager: KVCacheManager) -> None:
+    def __init__(self, config: VllmConfig, settings: Settings, model: Model, manager: KVCacheManager) -> None:
         self._settings, self._model, self._manager = settings, model, manager
+        # A sample that comes after the release computes what the prefix cache lacks. That is less than a block, unless
+        # prefixes are not cached, a window or a state is needed, or the sample is at another data-parallel rank.
+        self._waits_for_samples: bool = (
+            not config.cache_config.enable_prefix_caching
+            or model.tokens_left_to_decoder > 0
+            or config.parallel_config.data_parallel_size > 1
+        )
+        # By the parent of recent samples, the key of their lease.
+        self._parents: OrderedDict[str, str] = OrderedDict()
         self._decodes: dict[str, _Decode] = {}
         self._leases: dict[Params, _Lease] = {}
         self._loads: list[Load] = []
@@ -57,7 +69,14 @@ class Decoder:
         return is_loading or not all(lease.request_ids for lease in self._leases.values())
 
     def add(self, request: Request) -> None:
-        decode = self._decodes[request.request_id] = self._check(request)
+        decode, parent = self._check(request), parent_of(request.request_id)
+        if parent is not None and decode.params is not None and decode.refusal is None:
+            if self._parents.get(parent) == decode.params.key and decode.params not in self._leases:
+                return  # Its siblings have released the lease. It is no replay, so it must not fail.
+            self._parents[parent] = decode.params.key
+            if len(self._parents) > _REMEMBERED_PARENTS:
+                self._parents.popitem(last=False)
+        self._decodes[request.request_id] = decode
         if decode.params is None:
             return
         lease = self._leases.setdefault(decode.params, _Lease())
@@ -65,7 +84,7 @@ class Decoder:
         if decode.refusal is None:
             # The first renewal is at once: the router may have taken long, and the owner learns whose death to heed.
             lease.renew_at = 0.0
-        if parent_of(request.request_id) is not None:
+        if parent is not None and self._waits_for_samples:
             lease.keep_until = time.monotonic() + _NEXT_SAMPLE_SECONDS
 
     def _check(self, request: Request) -> _Decode:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig, get_current_vllm_config_or_none
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -46,8 +46,15 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
-        """This makes vLLM allocate an ordinary tensor, which both CUDA IPC and NIXL can share."""
-        return KVCacheAccess.LEGACY_IPC | KVCacheAccess.REGISTERS
+        """Direct pulls map an ordinary tensor by CUDA IPC, and the extensible cache by descriptors.
+
+        Asking for descriptors outright would make vLLM refuse every setting that rules the extensible cache out. So
+        this asks only in a worker that is about to allocate one, when vLLM has chosen and the choice can be seen.
+        """
+        config = get_current_vllm_config_or_none()
+        if kv_transfer_config.is_kv_producer and config is not None and config.cache_config.enable_extensible_kv_cache:
+            return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FD
+        return KVCacheAccess.REGISTERS
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -72,7 +79,7 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._prefiller = Prefiller(self._vllm_config, self._settings, self._model, kv_cache_manager)
-        self._decoder = Decoder(self._settings, self._model, kv_cache_manager)
+        self._decoder = Decoder(self._vllm_config, self._settings, self._model, kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Handshake]) -> None:
         self._prefiller.set_workers(metadata)
