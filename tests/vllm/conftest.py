@@ -18,6 +18,15 @@ os.environ.update(
 pytest.register_assert_rewrite("servers")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makemodule(module_path):
+    """The launcher imports vLLM on one core, while this process does so on another."""
+    if "from servers import" in module_path.read_text():
+        from launcher import start_importing
+
+        start_importing()
+
+
 @pytest.fixture(scope="session")
 def model():
     """The folder of a small model with real weights."""
@@ -26,6 +35,14 @@ def model():
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
     return Path(path).parent
+
+
+@pytest.fixture(scope="session")
+def short_model(model, tmp_path_factory):
+    """The same model with only its first layers, for tests of a feature that does not need all thirty."""
+    from models import first_layers
+
+    return first_layers(model, tmp_path_factory.mktemp("short"))
 
 
 @pytest.hookimpl(wrapper=True)

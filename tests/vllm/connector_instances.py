@@ -31,7 +31,14 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     MambaManager,
     SlidingWindowManager,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    HiddenStateCacheSpec,
+    KVQuantMode,
+    MambaSpec,
+    MLAAttentionSpec,
+    SparseCacheRole,
+)
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -74,14 +81,22 @@ def layer_config(kind, block_size, tp, caches_prefixes):
     if kind in ("fp8", "nvfp4"):
         mode = KVQuantMode.FP8_PER_TENSOR if kind == "fp8" else KVQuantMode.NVFP4
         return FullAttentionManager.layer_config(AttentionSpec(**usual | {"dtype": torch.uint8}, kv_quant_mode=mode))
+    if kind in ("compressed", "sparse"):
+        unusual = {"tokens_per_state": 2} if kind == "compressed" else {"cache_role": next(iter(SparseCacheRole))}
+        return FullAttentionManager.layer_config(AttentionSpec(**usual | unusual))
+    if kind == "hidden states":
+        return FullAttentionManager.layer_config(HiddenStateCacheSpec(**usual))
     if kind == "window":
         return SlidingWindowManager.layer_config(AttentionSpec(**usual), sliding_window=WINDOW)
+    if kind == "replayed window":
+        return SlidingWindowManager.layer_config(AttentionSpec(**usual), sliding_window=WINDOW, bounded_replay=True)
     if kind == "chunked":
         return ChunkedLocalAttentionManager.layer_config(AttentionSpec(**usual), attention_chunk_size=WINDOW)
-    if kind == "mamba":
+    if kind in ("mamba", "checkpointed mamba"):
         page = AttentionSpec(**usual).page_size_bytes
         spec = MambaSpec(block_size if caches_prefixes else 1024, ((24,),), (torch.float32,), page_size_padded=page)
-        return MambaManager.layer_config(spec, enable_prefix_caching=caches_prefixes)
+        checkpoints = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1} if kind != "mamba" else {}
+        return MambaManager.layer_config(spec, enable_prefix_caching=caches_prefixes, **checkpoints)
     return FullAttentionManager.layer_config(AttentionSpec(**usual))
 
 
@@ -142,7 +157,9 @@ class Rank:
                     if start:
                         state = states[table[(start - 1) // spec.block_size]]
                         assert (state == values[start - 1] + self.tp_rank).all(), f"{name} has a wrong state"
-                    states[table[(len(tokens) - 1) // spec.block_size]] = float(values[-1] + self.tp_rank)
+                    # A block in the middle of a step is the null block, unless a state is to be saved in it.
+                    for place in range(start // spec.block_size, (len(tokens) - 1) // spec.block_size + 1):
+                        states[table[place]] = float(values[: (place + 1) * spec.block_size][-1] + self.tp_rank)
                     continue
                 heads = view.shape[1]
                 first_head = 0 if isinstance(spec, MLAAttentionSpec) else self.tp_rank * HEADS // self.tp_size
@@ -158,7 +175,11 @@ class Rank:
 
 
 class Instance:
-    """`kinds` repeats through the layers, and `connector` names another one. Other keywords are vLLM's own."""
+    """`kinds` repeats through the layers, and `connector` names another. Other keywords are vLLM's own arguments.
+
+    `multi_connector` lists the children of one, with None for this connector. `change` gets vLLM's configuration and
+    the first rank's of the cache, to set what the CPU platform would refuse or override.
+    """
 
     rank_class = Rank
 
@@ -177,8 +198,10 @@ class Instance:
         backend="TRITON_ATTN",
         policy="fail",
         settings=None,
-        in_multi_connector=False,
         connector=None,
+        multi_connector=None,
+        change=None,
+        caches_in_a_layer=1,
         overlap=False,
         **arguments,
     ):
@@ -186,11 +209,9 @@ class Instance:
         transfer = {"kv_connector": "SpinlaneConnector", "kv_role": role}
         transfer["kv_connector_extra_config"] = {"lease_seconds": 3000} | (settings or {})
         transfer |= connector or {}
-        if in_multi_connector:
-            transfer |= {
-                "kv_connector": "MultiConnector",
-                "kv_connector_extra_config": {"connectors": [dict(transfer)]},
-            }
+        if multi_connector:
+            children = [dict(transfer) if child is None else child for child in multi_connector]
+            transfer |= {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}}
         usual = {"max_model_len": 1024, "max_num_batched_tokens": 64, "max_num_seqs": 4, "enable_prefix_caching": True}
         config = EngineArgs(
             model=str(model),
@@ -212,7 +233,10 @@ class Instance:
 
         caches_prefixes = config.cache_config.enable_prefix_caching
         layers = [
-            (f"model.layers.{number}.attn", layer_config(kinds[number % len(kinds)], block_size, tp, caches_prefixes))
+            (
+                f"model.layers.{number // caches_in_a_layer}.attn{'_' * (number % caches_in_a_layer)}",
+                layer_config(kinds[number % len(kinds)], block_size, tp, caches_prefixes),
+            )
             for number in range(LAYERS)
         ]
         by_rank = [dict(layers[stage * LAYERS // pp :][: LAYERS // pp]) for stage in range(pp) for _ in range(tp)]
@@ -225,6 +249,8 @@ class Instance:
         for each in (*rank_configs, cache_config):
             each.hash_block_size, each.cache_hit_alignment_tokens = sizes[1], alignment
 
+        if change:
+            change(config, rank_configs[0])
         self.ranks = [self.rank_class(config, each, rank, kernel_block_size) for rank, each in enumerate(rank_configs)]
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,

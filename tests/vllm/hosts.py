@@ -38,6 +38,15 @@ class Host:
         with open(f"/proc/{self.holder}/net/dev") as devices:
             return next(int(line.split(":")[1].split()[0]) for line in devices if f"{DEVICE}:" in line)
 
+    @contextlib.contextmanager
+    def silent(self):
+        """Drops all that the host would send on the cable."""
+        self.run("ip route add blackhole 10.77.0.0/25")
+        try:
+            yield
+        finally:
+            self.run("ip route delete blackhole 10.77.0.0/25")
+
     def is_up(self):
         return "state UP" in self.run(f"ip link show dev {DEVICE}")
 

@@ -5,27 +5,24 @@ import os
 import signal
 import sys
 import threading
+from multiprocessing import forkserver
+from unittest import mock
 
-IMPORTED_ONCE = [
-    "vllm.entrypoints.cli.main",
-    "vllm.entrypoints.cli.benchmark.main",
-    "vllm.entrypoints.cli.openai",
-    "vllm.entrypoints.cli.run_batch",
-    "vllm.entrypoints.cli.serve",
-    "vllm.v1.engine.core",
-    "vllm.v1.worker.cpu_worker",
-    "vllm.v1.worker.cpu.standalone_model_runner",
-    "vllm.model_executor.models.transformers",
-    "vllm.model_executor.layers.rotary_embedding",
-    "transformers.models.llama.modeling_llama",
-]
+
+def start_importing():
+    """Returns at once, so tests that need no server can run meanwhile."""
+    multiprocessing.set_forkserver_preload(["preloaded"])
+    # The fork server of Python 3.11 does not take over this process's path.
+    with mock.patch.dict(
+        os.environ, PYTHONPATH=os.pathsep.join([os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])
+    ):
+        forkserver.ensure_running()
 
 
 def launch(arguments, environment, log, host=None):
     """Returns the process, which leads a process group."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(IMPORTED_ONCE)
-    process = context.Process(target=serve, args=(arguments, environment, log, host))
+    start_importing()
+    process = multiprocessing.get_context("forkserver").Process(target=serve, args=(arguments, environment, log, host))
     process.start()
     return process
 

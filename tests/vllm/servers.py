@@ -23,7 +23,9 @@ LIMIT_SECONDS = 240
 LEASE_SECONDS = 3000
 BLOCK_TOKENS = 32
 MOST_RUNNING = 4
-NEW_TOKENS = 6
+NEW_TOKENS = 4
+# A server that is sent only token ids starts seconds sooner with these.
+NO_TOKENIZER = ("--skip-tokenizer-init", "--return-tokens-as-token-ids")
 
 # The system gives outgoing connections ports from 32768 up, so none takes a port of these while its server restarts.
 PORTS = itertools.count(random.randrange(20000, 30000))
@@ -41,7 +43,7 @@ def eventually(what, condition):
     deadline = time.monotonic() + LIMIT_SECONDS
     while not condition():
         assert time.monotonic() < deadline, f"waited in vain until {what}"
-        time.sleep(0.1)
+        time.sleep(0.05)
 
 
 def new_prompt(length, seed):
@@ -146,7 +148,8 @@ class Server(Frontend):
 
     def metric(self, name, **labels):
         """The sum of the samples that have those labels."""
-        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        lines = [line for line in self.client.get("/metrics").text.splitlines() if line.startswith(f"vllm:{name}")]
+        families = text_string_to_metric_families("\n".join(lines))
         samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

@@ -2,13 +2,17 @@
 
 import copy
 import random
+import socket
 import time
 from functools import partial
 
+import psutil
 import pytest
 import vllm
 from connector_instances import HEAD_SIZE, HEADS, LAYERS, WINDOW, Instance, run_until, run_until_idle, write_model
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from vllm.config import MultiModalConfig, SpeculativeConfig, set_current_vllm_config
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
@@ -28,6 +32,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def start(tiny, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.delenv("SPINLANE_TOKEN", raising=False)
     instances = []
 
     def start(role, model=tiny, **options):
@@ -99,6 +104,7 @@ CASES = {
     "mla 2 to 1": {"kinds": ("mla",), "prefiller": {"tp": 2}},
     "mla 2 to 4": {"kinds": ("mla",), "prefiller": {"tp": 2}, "decoder": {"tp": 4}},
     "mamba": {"kinds": MAMBA, "tp": 2},
+    "mamba that saves states within a step": {"kinds": ("full", "checkpointed mamba"), "overlap": True},
     "mamba, no prefix cache": {"kinds": MAMBA, "enable_prefix_caching": False, "overlap": True},
     **{
         f"tp {p} to {d}": {"prefiller": {"tp": p}, "decoder": {"tp": d}}
@@ -111,7 +117,7 @@ CASES = {
     "kernel blocks": {"decoder": {"block_size": 64, "kernel_block_size": 16}},
     "kernel blocks of windows": {"kinds": HYBRID, "block_size": 32, "prefiller": {"kernel_block_size": 16}},
     **{layout: {"decoder": {"layout": layout, "tp": 2}} for layout in ("LBHNC", "BLNHC", "BLHNC", "BHLNC", "LHBNC")},
-    "in a MultiConnector": {"in_multi_connector": True},
+    "in a MultiConnector": {"multi_connector": [None]},
     "at a network address": {"settings": {"address": "127.0.0.1", "allowed_hosts": ["127.0.0.0/8"]}},
 }
 
@@ -129,6 +135,32 @@ def test_one_instance_serves_both_roles(start):
     one, other = start("kv_both"), start("kv_both")
     hand_over(one, other, new_prompt(40))
     hand_over(other, one, new_prompt(50))
+
+
+@pytest.mark.parametrize("address", [None, "127.0.0.1"])
+@pytest.mark.parametrize("allowed_hosts", [None, ["127.0.0.1", "prefill-3"]])
+def test_both_roles_work_with_nixl_for_either(start, address, allowed_hosts):
+    one = start("kv_both", settings={"address": address, "allowed_hosts": allowed_hosts})
+    other = start("kv_both")
+    hand_over(one, other, new_prompt(40))
+    hand_over(other, one, new_prompt(50))
+
+
+# vLLM's connector for benchmarks claims every prompt, and fills its blocks with values that the forward pass refuses.
+FILLER = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
+
+
+@pytest.mark.parametrize("kinds", [("full",), HYBRID])
+def test_the_first_child_of_a_multi_connector_loads(pair, kinds):
+    hand_over(*pair(kinds=kinds, decoder={"multi_connector": [None, FILLER]}), new_prompt(40), new_prompt(100))
+
+
+def test_a_lease_is_released_when_another_child_loads(pair):
+    prefiller, decoder = pair(decoder={"multi_connector": [FILLER, None]})
+    decoder.ranks[0].forward = lambda *_: None
+    result = decoder.add(new_prompt(40), prefill(prefiller, new_prompt(40)))
+    run_until_idle(prefiller, decoder)
+    assert result.is_finished and not (decoder.transfers or decoder.failures or prefiller.failures)
 
 
 def test_a_prefix_hit_is_not_pulled(pair):
@@ -228,6 +260,18 @@ def test_a_lease_waits_for_a_sample_that_arrives_after_the_first_has_loaded(pair
         sample = decoder.add(new_prompt(70), params, request_id=f"{index}_cmpl-d")
         run_until(lambda: sample.is_finished, prefiller, decoder)  # noqa: B023
         check_pulled(sample)
+
+
+def test_with_a_prefix_cache_no_lease_waits_and_a_late_sample_computes_the_last_block(pair, monkeypatch):
+    monkeypatch.setattr("spinlane.vllm._decode._NEXT_SAMPLE_SECONDS", 3000)
+    prefiller, decoder = pair()
+    params = prefill(prefiller, new_prompt(70))
+    for index, computed_tokens in enumerate([1, 70 % 16]):
+        sample = decoder.add(new_prompt(70), params, request_id=f"{index}_cmpl-d")
+        run_until_idle(prefiller, decoder)
+        assert sample.request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+        assert sample.computed_tokens == computed_tokens
+    check_fails(decoder, new_prompt(70), params, "Stale", request_id="0_cmpl-replay")
 
 
 @pytest.mark.parametrize("steps", [0, 1], ids=["queued", "loading"])
@@ -349,9 +393,57 @@ def test_a_sleep_ends_open_leases_and_a_wake_serves_again(pair, settings):
     hand_over(prefiller, decoder, new_prompt(90))
 
 
-def test_a_decoder_without_nixl_refuses_a_network_address(pair):
-    prefiller, decoder = pair(prefiller={"settings": {"address": "127.0.0.1"}})
+def listeners():
+    return {each.laddr for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
+
+
+def test_a_decoder_with_no_settings_opens_no_port_and_reaches_an_address_on_its_host(start):
+    prefiller = start("kv_producer", settings={"address": "127.0.0.1"})
+    before = listeners()
+    hand_over(prefiller, start("kv_consumer"), new_prompt(40))
+    assert before and listeners() == before
+
+
+@pytest.mark.parametrize(
+    ("role", "settings", "has_nixl"),
+    [
+        ("kv_consumer", {}, True),
+        ("kv_consumer", {"allowed_hosts": ["LocalHost", "127.0.0.0/8"]}, False),
+        ("kv_producer", {}, False),
+    ],
+)
+def test_a_token_turns_nixl_on_in_a_decoder_that_may_leave_its_host(start, monkeypatch, role, settings, has_nixl):
+    monkeypatch.setenv("SPINLANE_TOKEN", "a secret")
+    before = listeners()
+    start(role, settings=settings)
+    assert bool(listeners() - before) == has_nixl
+
+
+def test_a_decoder_without_the_prefillers_token_is_refused(start, monkeypatch):
+    decoder = start("kv_consumer")
+    monkeypatch.setenv("SPINLANE_TOKEN", "a secret")
+    prefiller = start("kv_producer", settings={"address": "127.0.0.1"})
     check_fails(decoder, new_prompt(100), prefill(prefiller, new_prompt(100)), "PermissionDenied")
+
+
+def test_a_token_needs_no_nixl_but_other_hosts_do(pair, start, monkeypatch):
+    # A process that has loaded NIXL keeps it, but a backend that is missing fails in the same way.
+    monkeypatch.setattr(spinlane, "Nixl", partial(spinlane.Nixl, backend="MISSING"))
+    monkeypatch.setenv("SPINLANE_TOKEN", "a secret")
+    hand_over(*pair(), new_prompt(40))
+    with pytest.raises(spinlane.Error, match="MISSING"):
+        start("kv_consumer", settings={"allowed_hosts": ["prefill-3"]})
+
+
+def test_a_host_that_says_nothing_fails_the_load_before_the_dial_is_given_up(pair):
+    prefiller, decoder = pair()
+    result = prefiller.add(new_prompt(100), PREFILL)
+    run_until(lambda: result.is_finished, prefiller)
+    real = Params.parse(result.params)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        stages = (Stage(0, LAYERS - 1, (f"auto://127.0.0.1:{silent.getsockname()[1]}",)),)
+        made = Params.new(prompt_digest(result.request), real.fingerprint, real.tokens, real.lease_seconds, stages)
+        check_fails(decoder, new_prompt(100), made.to_dict(), "TimedOut")
 
 
 def test_one_host_needs_no_nixl(pair, monkeypatch):
@@ -427,11 +519,39 @@ def test_a_decoder_that_ends_with_a_queued_request_frees_the_prefiller(pair):
     assert prefiller.failures == [("offer", "PeerGone")] * 2
 
 
+def setting(part, **values):
+    """The options of an instance that has these values in a part of vLLM's configuration, or in its first group."""
+
+    def change(config, cache_config):
+        for name, value in values.items():
+            setattr(cache_config.kv_cache_groups[0] if part == "group" else getattr(config, part), name, value)
+
+    return {"change": change}
+
+
+NGRAMS = SpeculativeConfig(method="ngram", num_speculative_tokens=2)
+SPECULATIVE = {"change": lambda config, _: setattr(config, "speculative_config", NGRAMS)}
+UNHASHED_MEDIA = setting("model_config", multimodal_config=MultiModalConfig(mm_processor_cache_gb=0))
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"kinds": ("nvfp4",)}, "NVFP4"),
         ({"kinds": ("full", "chunked")}, "ChunkedLocalAttentionManager"),
+        ({"kinds": ("compressed",)}, "compressed or sparse"),
+        ({"kinds": ("sparse",)}, "compressed or sparse"),
+        ({"kinds": ("hidden states",)}, "HiddenStateCacheSpec"),
+        (SPECULATIVE, "speculative decoding"),
+        (setting("device_config", device_type="xpu"), "the device xpu"),
+        (setting("parallel_config", decode_context_parallel_size=2), "context parallelism"),
+        (setting("parallel_config", prefill_context_parallel_size=2), "context parallelism"),
+        (setting("parallel_config", distributed_executor_backend="external_launcher"), "external launcher"),
+        (setting("aux_output_config", enable_return_routed_experts=True), "auxiliary outputs"),
+        (UNHASHED_MEDIA | {"enable_prefix_caching": False}, "mm-processor-cache-gb 0"),
+        (setting("group", enable_kv_transfer=False), "not transferred"),
+        (setting("group", host_resident=True), "on the host"),
+        ({"kinds": ("replayed window",)}, "bounded replay"),
         ({"settings": {"adress": "127.0.0.1"}}, "no setting 'adress'"),
         ({"settings": {"address": "tcp://127.0.0.1"}}, "HOST:PORT"),
         ({"settings": {"allowed_hosts": "127.0.0.1"}}, "a list"),
@@ -441,6 +561,23 @@ def test_a_decoder_that_ends_with_a_queued_request_frees_the_prefiller(pair):
 def test_what_cannot_work_is_refused_by_name(start, options, words):
     with pytest.raises(ValueError, match=f"SpinlaneConnector.*{words}"):
         start("kv_both", **options)
+
+
+def test_pipeline_stages_refuse_several_caches_in_one_layer(start):
+    hand_over(*(start(role, caches_in_a_layer=2) for role in ("kv_producer", "kv_consumer")), new_prompt(40))
+    with pytest.raises(ValueError, match="SpinlaneConnector.*several caches in one layer"):
+        start("kv_both", caches_in_a_layer=2, pp=2)
+
+
+@pytest.mark.parametrize(("role", "is_exported"), [("kv_producer", True), ("kv_both", True), ("kv_consumer", False)])
+def test_descriptors_are_asked_for_only_once_vllm_has_chosen_the_extensible_cache(start, role, is_exported):
+    config = start(role).scheduler.vllm_config
+    access = config.kv_transfer_config.kv_cache_access
+    assert access() == KVCacheAccess.REGISTERS
+    with set_current_vllm_config(config):
+        assert access() == KVCacheAccess.REGISTERS
+        config.cache_config.enable_extensible_kv_cache = True
+        assert (KVCacheAccess.EXPORTS_FD in access()) == is_exported
 
 
 def test_figures_reach_prometheus_and_the_log(pair):

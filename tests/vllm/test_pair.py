@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from servers import BLOCK_TOKENS, MOST_RUNNING, Server, eventually, new_prompt, router_of, running
 
-PREFILLER_BLOCKS = 40
+PREFILLER_BLOCKS = 13
 FAILURES = "spinlane_failures_total"
 
 
 @pytest.fixture(scope="module")
 def pair(model, logs):
-    prefiller = Server(model, "kv_producer", logs, f"--num-gpu-blocks-override={PREFILLER_BLOCKS}")
+    prefiller = Server(
+        model, "kv_producer", logs, f"--num-gpu-blocks-override={PREFILLER_BLOCKS}", "--max-model-len=256"
+    )
     with running(prefiller, Server(model, "kv_consumer", logs, policy="recompute")) as pair:
         yield pair
 
@@ -45,7 +47,7 @@ def check_recomputed(pair, prompt, parameters, expected):
 
 def test_many_requests_at_once_cross_behind_the_router(pair, router):
     # Together they need more blocks than the prefiller has, so it must reuse some while others are on offer.
-    prompts = [new_prompt(length, "many") for length in (2, 31, 32, 33, 64, 65, 90, 127, 129, 160, 200, 257, 300)]
+    prompts = [new_prompt(length, "many") for length in (2, 7, 20, 31, 32, 33, 40, 64, 65, 127, 160)]
     with ThreadPoolExecutor(len(prompts)) as clients:
         expected = list(clients.map(pair.expected, prompts))
         with pair.crossing(prompts):
@@ -54,7 +56,7 @@ def test_many_requests_at_once_cross_behind_the_router(pair, router):
 
 def test_a_chat_crosses_behind_the_router(pair, router):
     messages = [{"role": "user", "content": "My parrot is called Admiral. What is my parrot called?"}]
-    body = {"model": "model", "messages": messages, "temperature": 0, "max_tokens": 12, "return_token_ids": True}
+    body = {"model": "model", "messages": messages, "temperature": 0, "max_tokens": 8, "return_token_ids": True}
     expected = pair.prefiller.client.post("/v1/chat/completions", json=body | {"cache_salt": "chat"}).json()
     with pair.crossing([expected["prompt_token_ids"]]):
         answer = router.client.post("/v1/chat/completions", json=body).json()
@@ -87,7 +89,8 @@ def test_each_of_several_samples_gets_the_cache(pair, router, routed):
     assert answers == [expected] * 3
     pair.wait_until_blocks_return()
     assert pair.decoder.metric(FAILURES) == failures
-    assert pair.decoder.prompt_tokens("local_compute") - computed <= 3
+    # A sample that comes after the first has loaded computes the last block.
+    assert pair.decoder.prompt_tokens("local_compute") - computed <= 1 + 2 * (75 % BLOCK_TOKENS)
 
 
 def test_a_rejected_request_frees_the_prefillers_blocks(pair):

@@ -1,25 +1,28 @@
-"""A model with full and sliding-window layers, whose scheduler and worker are separate processes, as in production."""
+"""A model with full and sliding-window layers, whose scheduler and worker are separate processes, as in production.
 
-import json
+The prefiller has three tensor-parallel ranks, one for each KV head, and the decoder gathers its heads from them all.
+"""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from servers import Server, new_prompt, running
+from models import SHORT_LAYERS, variant
+from servers import NO_TOKENIZER, Server, new_prompt, running
 
 WINDOW_TOKENS = 64
 
 
 @pytest.fixture(scope="module")
-def pair(model, logs, tmp_path_factory):
-    hybrid = tmp_path_factory.mktemp("hybrid")
-    for name in ("tokenizer.json", "tokenizer_config.json", "model.safetensors"):
-        (hybrid / name).symlink_to(model / name)
-    config = json.loads((model / "config.json").read_text())
-    config |= {"architectures": ["MinistralForCausalLM"], "model_type": "ministral", "head_dim": 64}
-    config |= {"sliding_window": WINDOW_TOKENS, "layer_types": ["full_attention", "sliding_attention"] * 15}
-    (hybrid / "config.json").write_text(json.dumps(config))
-    with running(*(Server(hybrid, role, logs, apart=True) for role in ("kv_producer", "kv_consumer"))) as pair:
+def pair(short_model, logs, tmp_path_factory):
+    config = {"architectures": ["MinistralForCausalLM"], "model_type": "ministral", "head_dim": 64}
+    config |= {
+        "sliding_window": WINDOW_TOKENS,
+        "layer_types": ["full_attention", "sliding_attention"] * (SHORT_LAYERS // 2),
+    }
+    hybrid = variant(short_model, tmp_path_factory.mktemp("hybrid"), **config)
+    prefiller = Server(hybrid, "kv_producer", logs, *NO_TOKENIZER, "--tensor-parallel-size=3", apart=True)
+    with running(prefiller, Server(hybrid, "kv_consumer", logs, *NO_TOKENIZER, apart=True)) as pair:
         yield pair
 
 

@@ -15,6 +15,7 @@ def install():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
     from vllm import _cpu_ops
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
@@ -26,6 +27,9 @@ def install():
     for name, kernel in globals().items():
         if name.endswith("_cpu") or name.startswith("cpu_att"):
             setattr(_cpu_ops, name, kernel)
+    torch.ops._C.causal_conv1d_update_cpu_vec = causal_conv1d_update_cpu_vec
+    # Only Triton saves a state from the middle of a step. Without that, the scheduler ends a step there.
+    MambaMixer2.get_cache_checkpoint_alignment = lambda self: None
     if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "fork":
         keep_forking(CpuPlatform)
 
@@ -122,6 +126,41 @@ def cpu_attention_with_kv_cache(
         q = query[a:b].transpose(0, 1)[None]
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         output[a:b] = out[0].transpose(0, 1)
+
+
+def mla_decode_kvcache_cpu(out, query, cache, scale, block_tables, seq_lens):
+    for i, n in enumerate(seq_lens.tolist()):
+        latents = cache[block_tables[i, : -(-n // cache.shape[-2])].long()].flatten(0, -2)[:n]
+        out[i] = (query[i] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
+def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, _starts, _pad):
+    slots = slots.flatten().long()
+    window = torch.cat([states[slots], x[..., None]], -1)
+    states[slots] = window[..., 1:]
+    out = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return torch.nn.functional.silu(out) if activation else out
+
+
+def ssm_step(state, x, dt, a, b, c):
+    """One token's update of states `[head, channel, state]`, and what it reads from them. Heads share `b` and `c`."""
+    b, c = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (b, c))
+    state.mul_((dt[..., None] * a).exp()).add_((dt * x)[..., None] * b)
+    return (state * c).sum(-1)
+
+
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, d, _z, starts):
+    for row, first, end in spans(torch.arange(len(states)), starts):
+        for i in range(first, end):
+            out[i] = ssm_step(states[row], x[i], dt[i, :, None], a[:, None, None], b[i], c[i]) + d[:, None] * x[i]
+
+
+def selective_state_update_cpu(states, x, dt, a, b, c, d, _z, dt_bias, _softplus, sources, targets, _null, out, *_):
+    dt = torch.nn.functional.softplus(dt + dt_bias)
+    for i, source in enumerate(sources.flatten().tolist()):
+        state = states[source].clone()
+        out[i] = ssm_step(state, x[i], dt[i], a, b[i], c[i]) + d * x[i]
+        states[source if targets is None else targets.flatten()[i]] = state
 
 
 def cpu_attn_get_scheduler_metadata(**_):
