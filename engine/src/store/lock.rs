@@ -18,7 +18,7 @@ pub enum Lock {
     #[default]
     #[serde(rename = "ro")]
     Read,
-    /// Build a new layout, alone.
+    /// Build a new layout. Readers wait, unless the daemon keeps its last commit.
     #[serde(rename = "rw")]
     Write,
     /// Asks for `Write` if nothing is committed, and otherwise for `Read`.
@@ -84,7 +84,7 @@ pub enum State {
     /// Nobody, and nothing is committed.
     #[serde(rename = "EMPTY")]
     Empty,
-    /// A writer.
+    /// A writer, and maybe readers of a commit that is kept.
     #[serde(rename = "RW")]
     Writing,
     /// Nobody, and a layout is committed.
@@ -114,6 +114,8 @@ impl fmt::Display for State {
 /// The holders, and the queue. The caller says what the store holds, where that matters.
 #[derive(Default)]
 pub(super) struct LockTable {
+    /// Then a writer leaves the committed layout alone, so it and the readers do not wait for each other.
+    pub(super) keeps_last_commit: bool,
     /// The one client that holds `Write` or `WriteData`.
     writer: Option<(ClientId, GrantedLock)>,
     readers: HashSet<ClientId>,
@@ -126,6 +128,10 @@ pub(super) struct LockTable {
 }
 
 impl LockTable {
+    pub(super) fn new(keeps_last_commit: bool) -> Self {
+        Self { keeps_last_commit, ..Self::default() }
+    }
+
     pub(super) fn ask(&mut self, client: ClientId, lock: WantedLock, deadline_ns: u64) {
         self.turns += 1;
         self.queue.insert(self.turns, (client, lock));
@@ -133,11 +139,13 @@ impl LockTable {
         self.deadlines.insert((deadline_ns, client));
     }
 
-    /// Who may enter now, and as what. Only readers with nothing to read are overtaken, so a waiting
-    /// writer holds back the readers behind it, and nobody starves.
+    /// Who may enter now, and as what. Where readers and writers exclude each other, only readers with nothing
+    /// to read are overtaken, so a waiting writer holds back the readers behind it, and nobody starves.
     pub(super) fn next(&self, contents: StoreContents) -> Option<(ClientId, GrantedLock)> {
         if self.writer.is_some() {
-            return None;
+            let is_readable = self.keeps_last_commit && contents == StoreContents::Committed;
+            let reader = is_readable.then(|| self.queue.values().find(|(_, lock)| !lock.always_writes()))?;
+            return reader.map(|&(client, _)| (client, GrantedLock::Read));
         }
         let can_enter =
             |(_, lock): &&(_, WantedLock)| contents == StoreContents::Committed || *lock != WantedLock::Read;
@@ -147,7 +155,7 @@ impl LockTable {
                 Some((client, GrantedLock::Read))
             }
             (WantedLock::WriteDataIfSealed, StoreContents::Sealed) => Some((client, GrantedLock::WriteData)),
-            _ => self.readers.is_empty().then_some((client, GrantedLock::Write)),
+            _ => (self.keeps_last_commit || self.readers.is_empty()).then_some((client, GrantedLock::Write)),
         }
     }
 
@@ -231,6 +239,20 @@ mod tests {
         assert_eq!(admit(&mut locks, StoreContents::Committed), []);
         locks.leave(2);
         assert_eq!(admit(&mut locks, StoreContents::Committed), [(3, GrantedLock::Write)]);
+    }
+
+    #[test]
+    fn with_a_kept_commit_only_writers_wait_for_each_other() {
+        let mut locks = LockTable::new(true);
+        for (client, lock) in (0..).zip([Read, Write, Write, WriteIfEmpty, Read]) {
+            locks.ask(client, lock, NEVER);
+        }
+        let (read, write) = (GrantedLock::Read, GrantedLock::Write);
+        assert_eq!(admit(&mut locks, StoreContents::Committed), [(0, read), (1, write), (3, read), (4, read)]);
+        locks.leave(1);
+        assert_eq!(admit(&mut locks, StoreContents::Committed), [(2, write)]);
+        locks.ask(5, Read, NEVER);
+        assert_eq!(admit(&mut locks, StoreContents::Sealed), []);
     }
 
     #[test]

@@ -49,8 +49,9 @@ impl ServerConfig {
         self
     }
 
-    /// Has a writer build beside the committed layout, which is then replaced only on commit. The
-    /// capacity must hold both.
+    /// Has a writer build beside the committed layout, which is then replaced only on commit. Readers and
+    /// the writer do not wait for each other, and a reader keeps the layout on which it entered until it leaves.
+    /// The capacity must hold them all.
     pub fn keep_last_commit(self, keep_last_commit: bool) -> Self {
         Self { keep_last_commit, ..self }
     }

@@ -1,6 +1,7 @@
 //! What the daemon answers, with no socket and no clock.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_bytes::ByteBuf;
@@ -59,11 +60,13 @@ pub(super) struct StoreService {
     locks: LockTable,
     /// The layout that the writer is building. It is empty while there is no writer.
     draft: StoreLayout,
-    finished: Option<FinishedLayout>,
+    finished: Option<Arc<FinishedLayout>>,
+    /// The layout on which each reader entered. It goes on seeing that one, whatever is committed later.
+    being_read: HashMap<ClientId, Arc<FinishedLayout>>,
     /// Layouts whose memory is yet to be freed. That can take seconds, so the client whose request
     /// replaced them is answered first: one that gave up meanwhile would have cleared the store for nothing.
-    replaced: Vec<StoreLayout>,
-    keeps_last_commit: bool,
+    /// One that has readers stays until they leave.
+    replaced: Vec<Arc<FinishedLayout>>,
     /// Whether any client has asked for a sealed layout or made one. Only then do the states have the
     /// key `layout_committed`, so that a daemon that never seals answers as it did in the first release.
     has_met_sealing: bool,
@@ -77,16 +80,21 @@ fn parse<'a, M: StoreMessage + Deserialize<'a>>(body: &'a [u8]) -> Result<M> {
     frame::unpack(body).map_err(|cause| Error::invalid(format!("the {} is malformed: {cause}", M::TYPE)))
 }
 
+/// For a layout that has been replaced.
+fn has_readers(replaced: &Arc<FinishedLayout>) -> bool {
+    Arc::strong_count(replaced) > 1
+}
+
 impl StoreService {
     pub(super) fn new(store: AllocationStore, keeps_last_commit: bool) -> Self {
-        let (locks, finished, replaced, has_met_sealing, waiting_allocation, history, unreported_events) =
+        let (finished, being_read, replaced, has_met_sealing, waiting_allocation, history, unreported_events) =
             Default::default();
         Self {
-            locks,
+            locks: LockTable::new(keeps_last_commit),
             draft: StoreLayout::new(store),
             finished,
+            being_read,
             replaced,
-            keeps_last_commit,
             has_met_sealing,
             waiting_allocation,
             history,
@@ -102,7 +110,7 @@ impl StoreService {
         let answer = match self.locks.held_by(client) {
             None => self.serve_without_lock(client, kind, body, now_ns),
             Some(GrantedLock::Write) => self.serve_writer(client, kind, body, now_ns),
-            Some(lock) => self.serve_query(lock, kind, body).map(Some),
+            Some(lock) => self.serve_query(client, lock, kind, body).map(Some),
         };
         Ok(answer.unwrap_or_else(|error| Some(ResponseFrame::refusal(&error))))
     }
@@ -161,12 +169,12 @@ impl StoreService {
             }),
             wire::CommitRequest::TYPE => self.commit(client)?,
             wire::CommitLayoutRequest::TYPE => self.seal(client),
-            _ => self.serve_query(GrantedLock::Write, kind, body)?,
+            _ => self.serve_query(client, GrantedLock::Write, kind, body)?,
         }))
     }
 
-    fn serve_query(&self, lock: GrantedLock, kind: &str, body: &[u8]) -> Result<ResponseFrame> {
-        let (layout, hash) = match &self.finished {
+    fn serve_query(&self, client: ClientId, lock: GrantedLock, kind: &str, body: &[u8]) -> Result<ResponseFrame> {
+        let (layout, hash) = match self.being_read.get(&client).or(self.finished.as_ref()).map(Arc::as_ref) {
             Some(FinishedLayout { layout, hash, .. }) if lock != GrantedLock::Write => (layout, hash.as_str()),
             _ => (&self.draft, ""),
         };
@@ -269,12 +277,12 @@ impl StoreService {
     fn finish_draft(&mut self, is_sealed: bool) -> String {
         self.clear_finished();
         let hash = self.draft.hash();
-        self.finished = Some(FinishedLayout { layout: self.take_draft(), hash: hash.clone(), is_sealed });
+        self.finished = Some(Arc::new(FinishedLayout { layout: self.take_draft(), hash: hash.clone(), is_sealed }));
         hash
     }
 
     fn contents(&self) -> StoreContents {
-        match self.finished {
+        match self.finished.as_deref() {
             None => StoreContents::Nothing,
             Some(FinishedLayout { is_sealed: true, .. }) => StoreContents::Sealed,
             Some(_) => StoreContents::Committed,
@@ -283,7 +291,7 @@ impl StoreService {
 
     /// The daemon calls this once it has sent the replies that are due.
     pub(super) fn free_replaced(&mut self) {
-        self.replaced.clear();
+        self.replaced.retain(has_readers);
     }
 
     /// A reply that a client has been waiting for. One that is no longer `is_connected` is passed
@@ -315,17 +323,20 @@ impl StoreService {
 
     fn admit(&mut self, client: ClientId, lock: GrantedLock) -> ResponseFrame {
         self.locks.grant(client, lock);
-        let keeps_finished = self.keeps_last_commit && self.contents() == StoreContents::Committed;
+        let keeps_finished = self.locks.keeps_last_commit && self.contents() == StoreContents::Committed;
         if lock == GrantedLock::Write && !keeps_finished {
             self.clear_finished();
         }
-        if lock != GrantedLock::Read {
+        if lock == GrantedLock::Read {
+            self.being_read.extend(self.finished.clone().map(|finished| (client, finished)));
+        } else {
             self.record("rw_connected", 0);
         }
         ResponseFrame::new(&self.handshake_response(Some(lock)))
     }
 
     pub(super) fn leave(&mut self, client: ClientId) {
+        self.being_read.remove(&client);
         if self.locks.leave(client) == Some(GrantedLock::Write) {
             self.waiting_allocation = None;
             self.record("rw_aborted", 0);
@@ -340,9 +351,9 @@ impl StoreService {
     }
 
     fn clear_finished(&mut self) {
-        if let Some(FinishedLayout { layout, .. }) = self.finished.take() {
-            self.record("allocations_cleared", layout.store.len());
-            self.replaced.push(layout);
+        if let Some(finished) = self.finished.take() {
+            self.record("allocations_cleared", finished.layout.store.len());
+            self.replaced.push(finished);
         }
     }
 
@@ -374,7 +385,8 @@ impl StoreService {
             ro_session_count: self.locks.reader_count(),
             waiting_writers: self.locks.waiting_writers(),
             committed,
-            is_ready: committed && !has_rw_session,
+            // A writer leaves a layout committed only if readers may enter beside it.
+            is_ready: committed,
             layout_committed: self.has_met_sealing.then_some(self.finished.is_some()),
         }
     }
@@ -391,6 +403,8 @@ impl StoreService {
         } = self.lock_state();
         let (kept, hash) =
             self.finished.as_ref().map_or((0, ""), |finished| (finished.layout.store.len(), &finished.hash));
+        let still_read = self.replaced.iter().filter(|replaced| has_readers(replaced));
+        let kept = kept + still_read.map(|replaced| replaced.layout.store.len()).sum::<usize>();
         let pool = &self.draft.store.pool;
         wire::GetRuntimeStateResponse {
             state,

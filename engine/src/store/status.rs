@@ -21,7 +21,7 @@ pub struct Status {
     pub readers: usize,
     /// How many clients wait to write.
     pub waiting_writers: usize,
-    /// The writer's allocations and the committed or sealed ones.
+    /// The writer's allocations, the committed or sealed ones, and those of older commits that have readers.
     pub allocation_count: usize,
     /// The committed or sealed layout's hash, if there is one.
     pub layout_hash: Option<String>,

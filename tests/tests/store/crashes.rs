@@ -102,19 +102,19 @@ fn a_writer_that_dies_before_its_turn_clears_nothing() {
 }
 
 #[test]
-fn readers_behind_a_writer_that_dies_get_the_kept_commit() {
+fn readers_beside_a_writer_that_dies_have_the_kept_commit() {
     let daemon = Daemon::with(Settings { keep_last_commit: true, ..HOST });
     daemon.commit(1, LEN);
     let mut writer = Raw::holding(&daemon, "rw");
     assert_eq!(writer.call("allocate", &[("size", 1.into())])["layout_slot"], 0.into());
     writer.expect("metadata_list", &[], &[("keys", rmpv::Value::Array(Vec::new()))]);
     let state = writer.call("get_lock_state", &[]);
-    assert_eq!((&state["committed"], &state["is_ready"]), (&true.into(), &false.into()));
+    assert_eq!((&state["committed"], &state["is_ready"]), (&true.into(), &true.into()));
     let mut readers = ["ro", "rw_or_ro"].map(|lock| Raw::asking(&daemon, lock, Nil));
-    readers[0].is_waiting(&daemon);
+    readers.iter_mut().for_each(|reader| reader.is_granted("ro"));
     drop(writer);
+    daemon.await_state(State::Reading);
     for reader in &mut readers {
-        reader.is_granted("ro");
         assert_eq!(reader.call("metadata_get", &[("key", "data".into())])["found"], true.into());
     }
 }
@@ -128,7 +128,7 @@ fn a_reader_outlives_its_daemon(device: Device) {
     assert_refused(reader.keys(""), ErrorKind::PeerGone, "has exited");
     assert_eq!(reader.lock(), None);
     // A try that finds no daemon must not cost the only copy there is.
-    assert_refused(reader.remap(Some(PATIENCE)), ErrorKind::Unreachable, "no store listens");
+    assert_refused(reader.remap(None), ErrorKind::Unreachable, "no store listens");
     assert_holds(&mapping, 1, LEN);
 
     daemon.process = Daemon::spawn(&daemon.socket, Settings { device, ..HOST });

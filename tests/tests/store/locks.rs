@@ -25,12 +25,16 @@ fn daemon_in(state: State, settings: Settings) -> (Daemon, Option<Raw>) {
 #[test]
 fn each_state_admits_whom_the_table_says() {
     let table = [
-        (State::Empty, [Some("rw"), None, Some("rw")]),
-        (State::Writing, [None, None, None]),
-        (State::Committed, [Some("rw"), Some("ro"), Some("ro")]),
-        (State::Reading, [None, Some("ro"), Some("ro")]),
+        (false, State::Empty, [Some("rw"), None, Some("rw")]),
+        (false, State::Writing, [None, None, None]),
+        (false, State::Committed, [Some("rw"), Some("ro"), Some("ro")]),
+        (false, State::Reading, [None, Some("ro"), Some("ro")]),
+        (true, State::Empty, [Some("rw"), None, Some("rw")]),
+        (true, State::Writing, [None, None, None]),
+        (true, State::Committed, [Some("rw"), Some("ro"), Some("ro")]),
+        (true, State::Reading, [Some("rw"), Some("ro"), Some("ro")]),
     ];
-    for (keep_last_commit, (state, grants)) in [false, true].into_iter().flat_map(|keep| table.map(|row| (keep, row))) {
+    for (keep_last_commit, state, grants) in table {
         for (asked, granted) in ["rw", "ro", "rw_or_ro"].into_iter().zip(grants) {
             let (daemon, _holder) = daemon_in(state, Settings { keep_last_commit, ..HOST });
             let mut client = Raw::asking(&daemon, asked, 5.into());

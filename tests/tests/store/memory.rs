@@ -29,15 +29,15 @@ fn an_endless_wait_serves_others_and_ends_when_the_client_leaves() {
     let mut writer = Raw::holding(&daemon, "rw");
     writer.is_refused("allocate", &[("size", (4 * MIB + 1).into())], "can never fit");
     writer.send(&[request("allocate", &[("size", LEN.into())]), request("commit", &[])].concat());
-    let mut hasty = Raw::asking(&daemon, "ro", 50.into());
+    let mut hasty = Raw::asking(&daemon, "rw", 50.into());
     assert_eq!(hasty.receive().0["success"], false.into());
     writer.is_waiting(&daemon);
     assert_eq!(daemon.events()[2..], ["rw_connected", "allocation_oom", "allocation_oom"]);
 
-    let mut patient = Raw::asking(&daemon, "ro", Nil);
+    let mut patient = Raw::asking(&daemon, "rw", Nil);
     drop(writer);
-    patient.is_granted("ro");
-    assert_eq!((daemon.status().state, daemon.status().allocation_count), (State::Reading, 1));
+    patient.is_granted("rw");
+    assert_eq!((daemon.status().state, daemon.status().allocation_count), (State::Writing, 1));
 }
 
 #[test]
