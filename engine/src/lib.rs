@@ -74,6 +74,9 @@ pub mod bindings {
     pub use spinlane_ring::fork::{Fd, Lineage, NoFork};
 
     pub use crate::memory::parse_size;
+    pub use crate::store::shards::{ShardLoader, ShardTensor};
+    pub use crate::store::sockets::{find_socket, numbered_socket};
+    pub use crate::store::strides::{StridedElements, unions_of_overlapping};
     pub use crate::sys::cpu::CpuMask;
     pub use crate::sys::host_limits::available_host_bytes;
     pub use crate::threads::{LineLog, flush_warnings, forward_warnings, parse_seconds, printable};

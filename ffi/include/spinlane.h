@@ -1602,7 +1602,8 @@ spl_status spl_lane_metrics(const struct spl_lane *lane, char *text, size_t capa
 spl_status spl_host_metrics(char *text, size_t capacity, size_t *len);
 
 // Connects to the daemon whose socket is `path`, and waits for `lock` for `timeout_ns`, which may be 0
-// or `SPL_FOREVER`. Unless the daemon keeps its last commit, a writer's entry clears the store.
+// or `SPL_FOREVER`. A time-out other than `SPL_FOREVER` also waits for a daemon that starts late.
+// Unless the daemon keeps its last commit, a writer's entry clears the store.
 spl_status spl_store_connect(const char *path,
                              spl_lock lock,
                              uint64_t timeout_ns,
@@ -1697,6 +1698,7 @@ spl_status spl_store_unmap(struct spl_store *store);
 spl_status spl_store_remap(struct spl_store *store, uint64_t timeout_ns);
 
 // Maps the whole model that `spinlane store load` left, in few requests however many tensors it has.
+// Tied tensors have one address. A model with a strided or unaligned tensor gives `SPL_ERROR_INCOMPATIBLE`.
 spl_status spl_store_attach(struct spl_store *store, struct spl_weights **weights);
 
 // Counts the tensors.

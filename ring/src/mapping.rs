@@ -1,4 +1,4 @@
-//! Host addresses that a forked child does not get.
+//! Host addresses that a forked child does not get, unless they are copy-on-write.
 //!
 //! They are mapped and unmapped through the C library. UCX and MPI hook its calls to keep their caches
 //! of registrations right, and after a bare system call a NIC would go on using the old pages.
@@ -54,6 +54,18 @@ impl HostMapping {
 
     /// Puts the start of a file at these addresses. After an error they are reserved and empty.
     pub fn map(&mut self, fd: BorrowedFd<'_>, access: Access) -> io::Result<()> {
+        self.map_file(fd, protection(access), MapFlags::SHARED)
+    }
+
+    /// As [`map`](Self::map), but a write copies its page and leaves the file alone. Since a forked child can
+    /// then harm nobody, it gets the memory too, and keeps it until it exits.
+    pub fn map_copy_on_write(&mut self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        self.map_file(fd, protection(Access::ReadWrite), MapFlags::PRIVATE | MapFlags::NORESERVE)?;
+        // SAFETY: the advice changes nothing in this process.
+        Ok(unsafe { mm::madvise(self.start(), self.len, Advice::LinuxDoFork) }?)
+    }
+
+    fn map_file(&mut self, fd: BorrowedFd<'_>, protection: ProtFlags, flags: MapFlags) -> io::Result<()> {
         // The kernel would round a mapping of huge pages up, over whatever follows this range.
         let page_bytes = rustix::fs::fstatfs(fd)?.f_bsize as usize;
         let (start, len) = (self.start(), self.len);
@@ -61,7 +73,7 @@ impl HostMapping {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "the range is not a whole number of huge pages"));
         }
         // SAFETY: the range is ours.
-        let map = || unsafe { mmap(start, len, protection(access), MapFlags::SHARED | MapFlags::FIXED, Some(fd)) };
+        let map = || unsafe { mmap(start, len, protection, flags | MapFlags::FIXED, Some(fd)) };
         // A failed call may leave a hole, which the kernel could give to someone else.
         self.replace(map).inspect_err(|_| drop(self.unmap()))
     }

@@ -313,6 +313,47 @@ def store_reader(path):
             assert bytes(mapped) == seeded(name, mapped.nbytes), name
 
 
+def newer_store_writer(path, kind):
+    """Shards give the first release's format. Ties and strides do not."""
+    import numpy
+
+    with spinlane.Store(path, "write", timeout=PATIENCE) as store:
+        for name, described in MODEL.items():
+            store.load({name: tensor(name, *described)}, {"format": "pt"})
+        square = numpy.ones((2, 2))
+        store.load({"shards": {}, "ties": {"one": square, "other": square}, "strides": {"turned": square.T}}[kind])
+        store.commit()
+    other.send("committed")
+
+
+def refusing_store_reader(path):
+    assert other.recv() == "committed"
+    with spinlane.Store(path, timeout=PATIENCE) as store:
+        try:
+            store.tensors()
+        except spinlane.Error as error:
+            assert error.kind == "Incompatible" and "version 2" in str(error), error
+        else:
+            raise AssertionError("the model was not refused")
+
+
+def replacing_store_reader(path):
+    """It wakes on the other release's copy of the model, which takes the same layout, byte for byte."""
+    with spinlane.Store(path, "write", timeout=PATIENCE) as store:
+        store.load({name: spinlane.zeros(*described) for name, described in MODEL.items()}, {"format": "pt"})
+        tensors = store.tensors()
+        store.commit()
+        other.send("asleep")
+        assert other.recv() == "committed"
+        store.wake(timeout=PATIENCE)
+        assert bytes(tensors["embedding"]) == seeded("embedding", tensors["embedding"].nbytes)
+
+
+def replacing_store_writer(path):
+    assert other.recv() == "asleep"
+    store_writer(path)
+
+
 if __name__ == "__main__":
     assert spinlane.__file__.startswith(os.environ["PYTHONPATH"] + os.sep), spinlane.__file__
     other = Connection(int(sys.argv[1]))

@@ -108,6 +108,21 @@ def test_a_model_in_the_store_is_read_whole(start, tmp_path_factory, first, seco
     assert contents(copy) == contents(model)
 
 
+@pytest.mark.parametrize(
+    ("kind", "reader"),
+    [("shards", "store_reader"), ("ties", "refusing_store_reader"), ("strides", "refusing_store_reader")],
+)
+def test_a_released_reader_reads_a_newer_model_rightly_or_refuses_it(start, tmp_path_factory, kind, reader):
+    path = serve_store(start, "released", tmp_path_factory.mktemp("s"))
+    converse(start, ("current", "newer_store_writer", path, kind), ("released", reader, path))
+
+
+@both_ways
+def test_a_plain_model_has_the_same_layout_in_both(start, tmp_path_factory, first, second):
+    path = serve_store(start, "current", tmp_path_factory.mktemp("s"))
+    converse(start, (first, "replacing_store_reader", path), (second, "replacing_store_writer", path))
+
+
 @both_ways
 @pytest.mark.parametrize("address", [f"shm://releases-{os.getpid()}", "nixl://127.0.0.1:0"], ids=["shm", "nixl"])
 def test_the_command_sends_a_file(start, first, second, address, model):

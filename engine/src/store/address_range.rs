@@ -12,28 +12,29 @@ use crate::memory::{Device, GpuMapping, Span};
 use crate::sys::cuda::VirtualMemory;
 
 pub(super) enum AddressRange {
-    Host(HostMapping),
+    Host { range: HostMapping, is_copy_on_write: bool },
     Gpu(GpuMapping),
 }
 
 impl AddressRange {
-    pub(super) fn reserve(device: Device, len: usize) -> Result<Self> {
+    /// `is_copy_on_write` applies to a reader's host memory.
+    pub(super) fn reserve(device: Device, len: usize, is_copy_on_write: bool) -> Result<Self> {
         match device.context()? {
             Some(context) => VirtualMemory::reserve(context, len).map(|memory| Self::Gpu(memory.into())),
             None => HostMapping::reserve(len)
-                .map(Self::Host)
+                .map(|range| Self::Host { range, is_copy_on_write })
                 .map_err(|cause| Error::system(format_args!("reserve {len} bytes of addresses"), cause)),
         }
     }
 
     pub(super) fn map(&mut self, fd: BorrowedFd<'_>, access: Access) -> Result<()> {
         match self {
-            Self::Host(range) => {
+            Self::Host { range, is_copy_on_write } => {
                 let len = range.len();
                 check_memfd(fd, len)?;
-                range
-                    .map(fd, access)
-                    .map_err(|cause| Error::system(format_args!("map {len} bytes of the store"), cause))
+                let is_private = *is_copy_on_write && access == Access::Read;
+                let mapped = if is_private { range.map_copy_on_write(fd) } else { range.map(fd, access) };
+                mapped.map_err(|cause| Error::system(format_args!("map {len} bytes of the store"), cause))
             }
             Self::Gpu(memory) => memory.map(fd, access),
         }
@@ -41,14 +42,14 @@ impl AddressRange {
 
     pub(super) fn unmap(&mut self) -> Result<()> {
         match self {
-            Self::Host(range) => range.unmap().map_err(|cause| Error::system("unmap the store's memory", cause)),
+            Self::Host { range, .. } => range.unmap().map_err(|cause| Error::system("unmap the store's memory", cause)),
             Self::Gpu(memory) => memory.unmap(),
         }
     }
 
     pub(super) fn span(&self) -> Span {
         match self {
-            Self::Host(range) => Span { address: range.as_ptr() as usize, len: range.len(), on_gpu: false },
+            Self::Host { range, .. } => Span { address: range.as_ptr() as usize, len: range.len(), on_gpu: false },
             Self::Gpu(memory) => Span { address: memory.address(), len: memory.len(), on_gpu: true },
         }
     }

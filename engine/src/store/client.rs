@@ -27,6 +27,8 @@ pub struct ClientConfig {
     timeout: Option<Duration>,
     device: Option<Device>,
     must_cancel: Option<CancelCheck>,
+    accepts_views: bool,
+    is_copy_on_write: bool,
 }
 
 impl ClientConfig {
@@ -40,7 +42,8 @@ impl ClientConfig {
         Self { lock, ..self }
     }
 
-    /// How long to wait for the lock. A daemon that does not answer at all gets 2 s more.
+    /// How long to wait for the lock, and before that for a daemon that starts late. Without a time-out, a
+    /// daemon that is absent gives `Unreachable` at once. One that does not answer at all gets 2 s more.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -49,6 +52,19 @@ impl ClientConfig {
     /// ordinal it has here, or `cuda:0` if the daemon does not say.
     pub fn device(self, device: Device) -> Self {
         Self { device: Some(device), ..self }
+    }
+
+    /// Says that the caller heeds [`Tensor::strides`](super::Tensor::strides), and needs a tensor to be aligned
+    /// only for its dtype. Otherwise a model that has such tensors is refused with `Incompatible`.
+    pub fn accept_views(self, accepts_views: bool) -> Self {
+        Self { accepts_views, ..self }
+    }
+
+    /// Maps a reader's host memory as a file is mapped privately, for frameworks that have no read-only
+    /// tensors. A write through a pointer then copies its page, which nobody else sees and
+    /// [`unmap`](Client::unmap) drops. A forked child can read the memory, and keeps it until it exits.
+    pub fn copy_on_write(self, is_copy_on_write: bool) -> Self {
+        Self { is_copy_on_write, ..self }
     }
 
     /// Asked after each signal, and five times a second, while the client waits for the daemon. If
@@ -75,6 +91,8 @@ pub struct Client {
     lock: Lock,
     store_device: Option<StoreDevice>,
     device: Option<Device>,
+    pub(super) accepts_views: bool,
+    is_copy_on_write: bool,
     /// The mappings that this client has made, by address. Some may have been dropped.
     tracked: BTreeMap<usize, TrackedMapping>,
     /// How many of those were alive when the dropped ones were last removed.
@@ -92,14 +110,27 @@ impl Client {
         let (path, start) = (socket_path(path.as_ref())?, Instant::now());
         if config.lock != Lock::Read {
             // A writer that could not use the memory must find out before it clears the store.
-            let mut probe = DaemonConnection::open(&path, config.timeout, config.must_cancel.clone())?;
+            let mut probe = DaemonConnection::open_when_listening(&path, config.timeout, config.must_cancel.clone())?;
             let store_device = probe.call(&wire::GetRuntimeStateRequest {})?.spinlane_site;
             choose_device(store_device, config.device)?.context()?;
         }
         let time_left = config.timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
         let (connection, lock, store_device) = handshake(&path, config.lock, time_left, config.must_cancel.clone())?;
         let (tracked, live_count, hash, positions) = Default::default();
-        Ok(Self { path, connection, lock, store_device, device: config.device, tracked, live_count, hash, positions })
+        let ClientConfig { device, accepts_views, is_copy_on_write, .. } = *config;
+        Ok(Self {
+            path,
+            connection,
+            lock,
+            store_device,
+            device,
+            accepts_views,
+            is_copy_on_write,
+            tracked,
+            live_count,
+            hash,
+            positions,
+        })
     }
 
     /// The lock that was granted, `Read` or `Write`, until it is given up or found lost.
@@ -185,7 +216,7 @@ impl Client {
         }
         let (allocation, fd) = export(&mut self.connection, id)?;
         let device = *self.device.insert(self.device()?);
-        let shared = Arc::new(SharedMapping::reserve(device, allocation.aligned_size)?);
+        let shared = Arc::new(SharedMapping::reserve(device, allocation.aligned_size, self.is_copy_on_write)?);
         shared.map(fd.as_fd(), self.access())?;
         if self.tracked.len() > 2 * self.live_count {
             self.tracked.retain(|_, tracked| tracked.shared.strong_count() > 0);
@@ -254,7 +285,7 @@ impl Client {
     }
 
     /// Puts memory back at every mapping's addresses, so pointers and captured CUDA graphs stay
-    /// valid. A client without a lock first waits up to `timeout` for a reader's.
+    /// valid. A client without a lock first waits up to `timeout` for a daemon and for a reader's lock.
     ///
     /// It gets the contents of the latest commit. If that has another layout, it fails with
     /// `Stale` and changes nothing. After any failure it may be tried again.
@@ -323,6 +354,14 @@ impl Client {
         mappings.iter().try_for_each(|shared| shared.unmap())
     }
 
+    pub(super) fn check_writer(&self) -> Result<()> {
+        match self.lock() {
+            Some(Lock::Write) => Ok(()),
+            Some(_) => Err(Error::fixed(ErrorKind::PermissionDenied, "only the writer may load a model")),
+            None => self.connection.check_open(),
+        }
+    }
+
     fn list_positions(&mut self) -> Result<HashMap<String, usize>> {
         Ok(positions_of(&self.allocations(None)?))
     }
@@ -342,8 +381,8 @@ fn handshake(
     timeout: Option<Duration>,
     must_cancel: Option<CancelCheck>,
 ) -> Result<(DaemonConnection, Lock, Option<StoreDevice>)> {
-    let mut connection = DaemonConnection::open(path, timeout, must_cancel)?;
-    let timeout_ms = timeout.and_then(|timeout| u32::try_from(timeout.as_nanos().div_ceil(1_000_000)).ok());
+    let mut connection = DaemonConnection::open_when_listening(path, timeout, must_cancel)?;
+    let timeout_ms = connection.timeout.and_then(|timeout| u32::try_from(timeout.as_nanos().div_ceil(1_000_000)).ok());
     let request = wire::HandshakeRequest { lock_type: lock_type.into(), timeout_ms: timeout_ms.map(u64::from) };
     let (response, _) = connection.call_within(&request, None)?;
     connection.timeout = None;
@@ -369,7 +408,7 @@ fn export(connection: &mut DaemonConnection, id: &str) -> Result<(Allocation, Fd
     }
 }
 
-fn gpu_of(store_device: Option<StoreDevice>) -> Option<Uuid> {
+pub(super) fn gpu_of(store_device: Option<StoreDevice>) -> Option<Uuid> {
     store_device?.gpu_uuid.map(|uuid| uuid.into_array())
 }
 

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -26,6 +26,8 @@ pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_GRACE: Duration = Duration::from_secs(2);
 /// How often a waiting client looks at the clock, and asks whether it is cancelled.
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
+/// How often a client with a time-out tries a socket at which nothing listens yet.
+const CONNECT_PERIOD: Duration = Duration::from_millis(20);
 
 /// The caller's function that says whether to give up a wait.
 #[derive(Clone)]
@@ -77,12 +79,36 @@ impl DaemonConnection {
         })
     }
 
+    /// With a time-out, it waits that long for a daemon that starts late. The connection gets what is left of it.
+    pub(super) fn open_when_listening(
+        path: &Path,
+        timeout: Option<Duration>,
+        must_cancel: Option<CancelCheck>,
+    ) -> Result<Self> {
+        let start = Instant::now();
+        loop {
+            let time_left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            let pause = time_left.unwrap_or_default().min(CONNECT_PERIOD);
+            match Self::open(path, time_left, must_cancel.clone()) {
+                Err(error) if error.kind() == ErrorKind::Unreachable && !pause.is_zero() => std::thread::sleep(pause),
+                other => return other,
+            }
+            if must_cancel.as_ref().is_some_and(|must_cancel| must_cancel.0()) {
+                return Err(ErrorKind::Cancelled.into());
+            }
+        }
+    }
+
     pub(super) fn is_open(&self) -> bool {
         self.socket.is_ok() && !self.lineage.is_inherited()
     }
 
     pub(super) fn check_process(&self) -> Result<()> {
         super::check_process(self.lineage)
+    }
+
+    pub(super) fn check_open(&self) -> Result<()> {
+        self.check_process().and(self.socket.as_ref().map(drop).map_err(Error::clone))
     }
 
     pub(super) fn close(&mut self) {

@@ -4,7 +4,8 @@ use super::connection::decode;
 use super::frame::{self, FrameBuffer};
 use super::lock::WantedLock;
 use super::service::StoreService;
-use super::{AllocationStore, Manifest, StoreConfig, wire};
+use super::strides::StridedElements;
+use super::{AllocationStore, Manifest, StoreConfig, Tensor, wire};
 use crate::fuzzing::Target;
 
 pub(crate) const TARGETS: &[Target] = &[
@@ -120,13 +121,19 @@ fn manifests() -> Vec<Vec<u8>> {
     let mut manifest = Manifest::new();
     manifest.set_metadata("format", "pt");
     manifest.push("weight", "BF16", &[2, 3], 12).and_then(|()| manifest.push("bias", "F32", &[3], 12)).unwrap();
-    vec![manifest.encode().unwrap()]
+    let first_version = manifest.encode().unwrap();
+    let weight = manifest.tensors()[0].clone();
+    manifest.add(Tensor { name: "turned".into(), shape: vec![3, 2], strides: Some(vec![2, 6]), ..weight }).unwrap();
+    vec![first_version, manifest.encode().unwrap()]
 }
 
 fn parse_manifest(bytes: &[u8]) -> bool {
     let Ok(manifest) = Manifest::decode(bytes) else { return false };
     for tensor in manifest.tensors() {
-        assert!(tensor.info().is_none_or(|info| info.size_bytes() == tensor.len as u64));
+        match StridedElements::of(tensor) {
+            Some(elements) => assert!(elements.row_major().take(1000).all(|place| place.end <= tensor.len)),
+            None => assert!(tensor.info().is_none_or(|info| info.size_bytes() == tensor.len as u64)),
+        }
         assert!(tensor.offset.checked_add(tensor.len).is_some());
     }
     Manifest::decode(&manifest.encode().unwrap()).unwrap();

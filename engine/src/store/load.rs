@@ -30,6 +30,15 @@ struct TensorKeyValue<'a> {
     len: usize,
 }
 
+/// The same for a tensor with strides. It has no `shape`, so a reader that knows nothing of strides fails.
+#[derive(Serialize)]
+struct StridedKeyValue<'a> {
+    dtype: &'a str,
+    strided_shape: &'a [u64],
+    strides: &'a [u64],
+    len: usize,
+}
+
 impl Client {
     /// Writer: allocates what `manifest` needs, fills it, and records a key for each tensor and
     /// one for the manifest. The layout must be empty. It is not committed yet.
@@ -46,20 +55,64 @@ impl Client {
         if self.lock() == Some(super::Lock::Write) && !self.allocations(None)?.is_empty() {
             return Err(Error::invalid("a model must be loaded before anything else is allocated").into());
         }
-        let (mut ids, mut mappings) = (Vec::new(), Vec::new());
-        for &size in &manifest.sizes {
-            let id = self.allocate(size.max(1), TAG)?.id;
-            mappings.push(self.map(&id)?);
-            ids.push(id);
-        }
-        ModelLoader::new(manifest, &mappings, &read)?.run()?;
-        for Tensor { name, dtype, shape, len, allocation, offset } in manifest.tensors() {
-            let mut value = Vec::new();
-            frame::pack(&TensorKeyValue { dtype, shape, len: *len }, &mut value);
-            self.put(name, &ids[*allocation], *offset, &value)?;
-        }
+        let mut ids = Vec::new();
+        let mappings = self.allocate_for_weights(&manifest.sizes, &mut ids)?;
+        ModelLoader::new(&manifest.sizes, &parts_of(manifest.tensors(), 0), &mappings, &read)?.run()?;
+        self.put_tensor_keys(manifest.tensors(), &ids)?;
         Ok(self.put(MANIFEST_KEY, &ids[0], 0, &encoded)?)
     }
+
+    /// Makes and maps an allocation of each size. `ids` gets all that were made, after an error too.
+    pub(super) fn allocate_for_weights(&mut self, sizes: &[usize], ids: &mut Vec<String>) -> Result<Vec<Mapping>> {
+        let allocate = |&size: &usize| {
+            let id = self.allocate(size.max(1), TAG)?.id;
+            ids.push(id.clone());
+            self.map(&id)
+        };
+        sizes.iter().map(allocate).collect()
+    }
+
+    pub(super) fn put_tensor_keys(&mut self, tensors: &[Tensor], ids: &[String]) -> Result<()> {
+        tensors.iter().try_for_each(
+            |&Tensor { ref name, ref dtype, ref shape, len, allocation, offset, ref strides }| {
+                let mut value = Vec::new();
+                match strides {
+                    None => frame::pack(&TensorKeyValue { dtype, shape, len }, &mut value),
+                    Some(strides) => {
+                        frame::pack(&StridedKeyValue { dtype, strided_shape: shape, strides, len }, &mut value)
+                    }
+                }
+                self.put(name, &ids[allocation], offset, &value)
+            },
+        )
+    }
+}
+
+/// The bytes of a tensor that no tensor before it in the allocation has too.
+pub(super) struct LoadPart {
+    /// The tensor's index.
+    pub(super) tensor: usize,
+    /// How many of the tensor's bytes come before the part.
+    pub(super) skipped: usize,
+    /// Counted from the first allocation that is being filled.
+    pub(super) allocation: usize,
+    pub(super) bytes: Range<usize>,
+}
+
+/// What to copy into the allocations from `first` on, in the order of the places. No two parts overlap.
+pub(super) fn parts_of(tensors: &[Tensor], first: usize) -> Vec<LoadPart> {
+    let mut placed: Vec<_> = tensors.iter().enumerate().filter(|(_, tensor)| tensor.allocation >= first).collect();
+    placed.sort_by_key(|(_, tensor)| (tensor.allocation, tensor.offset));
+    let mut parts = Vec::<LoadPart>::new();
+    for (index, tensor) in placed {
+        let allocation = tensor.allocation - first;
+        let covered = parts.last().filter(|last| last.allocation == allocation).map_or(0, |last| last.bytes.end);
+        let bytes = tensor.offset.max(covered)..tensor.offset + tensor.len;
+        if !bytes.is_empty() {
+            parts.push(LoadPart { tensor: index, skipped: bytes.start - tensor.offset, allocation, bytes });
+        }
+    }
+    parts
 }
 
 /// A stretch of an allocation, which may hold many small tensors or part of a large one.
@@ -72,9 +125,8 @@ struct LoadChunk {
 
 type ReadTensor<'a, E> = dyn Fn(usize, usize, &mut [u8]) -> Result<(), E> + Sync + 'a;
 
-struct ModelLoader<'a, E> {
-    /// The tensors that have bytes, with their indexes. They are in the order of their places.
-    tensors: Vec<(usize, &'a Tensor)>,
+pub(super) struct ModelLoader<'a, E> {
+    parts: &'a [LoadPart],
     chunks: Vec<LoadChunk>,
     next_chunk: AtomicUsize,
     gpu: Option<&'static Context>,
@@ -83,20 +135,29 @@ struct ModelLoader<'a, E> {
 
 impl<'a, E: From<Error> + Send> ModelLoader<'a, E> {
     /// `mappings` are writable, and nothing else knows of them.
-    fn new(manifest: &'a Manifest, mappings: &'a [Mapping], read: &'a ReadTensor<'a, E>) -> Result<Self> {
+    pub(super) fn new(
+        sizes: &[usize],
+        parts: &'a [LoadPart],
+        mappings: &'a [Mapping],
+        read: &'a ReadTensor<'a, E>,
+    ) -> Result<Self> {
         let mut chunks = Vec::new();
-        for (allocation, (&size, mapping)) in manifest.sizes.iter().zip(mappings).enumerate() {
+        for (allocation, (&size, mapping)) in sizes.iter().zip(mappings).enumerate() {
             drop(mapping.0.hold(Access::ReadWrite)?);
             let start = crate::memory::checked_part(mapping.0.span, 0, size)?.address;
             let chunk_at =
                 |at: usize| LoadChunk { allocation, bytes: at..size.min(at + CHUNK_BYTES), address: start + at };
             chunks.extend((0..size).step_by(CHUNK_BYTES).map(chunk_at));
         }
-        let tensors = manifest.tensors().iter().enumerate().filter(|(_, tensor)| tensor.len > 0).collect();
-        Ok(Self { tensors, chunks, next_chunk: AtomicUsize::new(0), gpu: mappings[0].device().context()?, read })
+        chunks.retain(|chunk| parts_in(parts, chunk).next().is_some());
+        let gpu = mappings.first().map_or(Ok(None), |mapping| mapping.device().context())?;
+        Ok(Self { parts, chunks, next_chunk: AtomicUsize::new(0), gpu, read })
     }
 
-    fn run(&self) -> Result<(), E> {
+    pub(super) fn run(&self) -> Result<(), E> {
+        if self.chunks.is_empty() {
+            return Ok(());
+        }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // A thread pays for its pinned buffers only over many chunks.
         let threads = cores.min(MAX_THREADS).min(self.chunks.len().div_ceil(8));
@@ -154,21 +215,22 @@ impl<'a, E: From<Error> + Send> ModelLoader<'a, E> {
     /// Reads the parts of tensors that lie in the chunk, and zeroes the gaps between them.
     fn gather(&self, chunk: &LoadChunk, bytes: &mut [u8]) -> Result<(), E> {
         let Range { start, end } = chunk.bytes;
-        let ends_before =
-            |(_, tensor): &(_, &Tensor)| (tensor.allocation, tensor.offset + tensor.len) <= (chunk.allocation, start);
         let mut filled = 0;
-        for &(index, tensor) in &self.tensors[self.tensors.partition_point(ends_before)..] {
-            if (tensor.allocation, tensor.offset) >= (chunk.allocation, end) {
-                break;
-            }
-            let (from, to) = (tensor.offset.max(start), (tensor.offset + tensor.len).min(end));
+        for part in parts_in(self.parts, chunk) {
+            let (from, to) = (part.bytes.start.max(start), part.bytes.end.min(end));
             bytes[filled..from - start].fill(0);
-            (self.read)(index, from - tensor.offset, &mut bytes[from - start..to - start])?;
+            (self.read)(part.tensor, part.skipped + from - part.bytes.start, &mut bytes[from - start..to - start])?;
             filled = to - start;
         }
         bytes[filled..].fill(0);
         Ok(())
     }
+}
+
+fn parts_in<'a>(parts: &'a [LoadPart], chunk: &LoadChunk) -> impl Iterator<Item = &'a LoadPart> {
+    let (start, end) = ((chunk.allocation, chunk.bytes.start), (chunk.allocation, chunk.bytes.end));
+    let first = parts.partition_point(|part| (part.allocation, part.bytes.end) <= start);
+    parts[first..].iter().take_while(move |part| (part.allocation, part.bytes.start) < end)
 }
 
 /// A pinned buffer, and the stream that copies out of it.

@@ -35,8 +35,8 @@ pub(super) struct MappingState {
 }
 
 impl SharedMapping {
-    pub(super) fn reserve(device: Device, len: usize) -> Result<Self> {
-        let addresses = AddressRange::reserve(device, len)?;
+    pub(super) fn reserve(device: Device, len: usize, is_copy_on_write: bool) -> Result<Self> {
+        let addresses = AddressRange::reserve(device, len, is_copy_on_write)?;
         let span = checked_part(addresses.span(), 0, len)?;
         let state = RwLock::new(MappingState { addresses, access: None, region: Weak::new() });
         Ok(Self { span, device, lineage: Lineage::current(), state })

@@ -48,7 +48,10 @@ mod mapping;
 mod physical;
 mod server;
 mod service;
+pub(crate) mod shards;
+pub(crate) mod sockets;
 mod status;
+pub(crate) mod strides;
 mod weights;
 mod wire;
 

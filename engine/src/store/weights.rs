@@ -1,5 +1,6 @@
 //! A loaded model, mapped.
 
+use super::limits::quoted;
 use super::manifest::{MANIFEST_KEY, damaged};
 use super::{Client, Manifest, Mapping};
 use crate::error::{Error, ErrorKind, Result};
@@ -15,9 +16,20 @@ pub struct Weights {
 }
 
 impl Client {
-    /// The manifest that [`load`](Self::load) left, if the writer used it.
+    /// The manifest that [`load`](Self::load) left, if the writer used it. One that has views is refused,
+    /// unless the client [accepts them](super::ClientConfig::accept_views).
     pub fn manifest(&mut self) -> Result<Option<Manifest>> {
-        self.get(MANIFEST_KEY)?.map(|entry| Manifest::decode(&entry.value)).transpose()
+        let Some(entry) = self.get(MANIFEST_KEY)? else { return Ok(None) };
+        let manifest = Manifest::decode(&entry.value)?;
+        let Some(view) = manifest.tensors().iter().find(|tensor| tensor.is_view() && !self.accepts_views) else {
+            return Ok(Some(manifest));
+        };
+        let text = format!(
+            "the tensor {} is not row-major and aligned, as this client expects; load a contiguous copy of it, or \
+             in Rust use ClientConfig::accept_views",
+            quoted(&view.name)
+        );
+        Err(Error::new(ErrorKind::Incompatible, text))
     }
 
     /// Maps the whole model that [`load`](Self::load) left. It takes one request for each
@@ -55,7 +67,7 @@ impl Weights {
         self.mappings[tensor.allocation].as_ptr().wrapping_add(tensor.offset)
     }
 
-    /// Fills `bytes` from `offset` on in a tensor, and waits.
+    /// Fills `bytes` from `offset` on in a tensor, as it lies in memory, and waits.
     pub fn read(&self, index: usize, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let tensors = self.manifest.tensors();
         let refused = |name, asked, limit| Error::limit(ErrorKind::InvalidArgument, name, asked, limit);

@@ -429,23 +429,31 @@ class Store:
         timeout: _Seconds | None = None,
         device: _Device = None,
     ) -> Self:
-        """Waits for the lock. Unless the daemon keeps its last commit, a writer's entry clears the store."""
+        """Waits for the lock, and with a time-out for a daemon that starts late.
+
+        Unless the daemon keeps its last commit, a writer's entry clears the store.
+        """
     @property
     def lock(self) -> Literal["read", "write"] | None: ...
     @property
     def device(self) -> str: ...
     def load(self, tensors: Mapping[str, _AnyTensor], metadata: dict[str, str] | None = None) -> None:
-        """Writer: copies a whole model in."""
+        """Writer: copies a model in, or one more shard of it. Ties, views and strides are kept."""
     def commit(self) -> None:
         """Writer: publishes the model and falls asleep. `wake` then makes it a reader."""
     def tensors(self) -> dict[str, Tensor]:
-        """Maps the model, with no copy."""
+        """Maps the model, with no copy. A tensor that is not contiguous can be taken only through DLPack."""
+    def _storage_views(self) -> list[tuple[str, Tensor, Tensor, list[int] | None]]:
+        """Private: each name, its tensor, the bytes of all that overlap it, and any strides, in bytes."""
     def metadata(self) -> dict[str, str]: ...
     def sleep(self) -> None:
         """Waits for torch's current stream, and takes the memory out. Touching a tensor then ends the process."""
     def wake(self, *, timeout: _Seconds | None = None) -> None:
         """Puts the latest commit at the same addresses, or fails with `Stale` if its layout differs."""
     def close(self) -> None: ...
+
+def find_store(path: str | PathLike[str], device: _Device, *, timeout: _Seconds | None = None) -> str:
+    """The socket whose memory lies on `device`, among those of `store serve --socket PATH`. It takes no lock."""
 
 def serve_store(
     path: str | PathLike[str],

@@ -67,13 +67,27 @@ class Store(_native.Store, _Closing):
     __module__ = "spinlane"
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Maps the model as torch tensors, with no copy. A reader's must never be written."""
+        """Maps the model as torch tensors, with no copy. Those that were tied or overlapped share a storage.
+
+        On the host a reader's write stays in its own process, until `sleep`. On a GPU a reader must never write.
+        """
         import torch
 
-        # By way of bytes, since older versions of torch take no fp8 through DLPack.
-        return {
-            name: torch.from_dlpack(tensor.view(tensor.nbytes)).view(getattr(torch, tensor.dtype)).view(tensor.shape)
-            if tensor.nbytes
-            else torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=tensor.device)
-            for name, tensor in self.tensors().items()
-        }
+        state: dict[str, torch.Tensor] = {}
+        storages: dict[int, torch.Tensor] = {}
+        for name, tensor, storage, strides in self._storage_views():
+            dtype = getattr(torch, tensor.dtype)
+            if not tensor.nbytes:
+                state[name] = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+                continue
+            # By way of bytes, since older versions of torch take no fp8 through DLPack.
+            if storage.data_ptr() not in storages:
+                storages[storage.data_ptr()] = torch.from_dlpack(storage)
+            start = tensor.data_ptr() - storage.data_ptr()
+            count = (storage.nbytes - start) // dtype.itemsize if strides else tensor.nbytes // dtype.itemsize
+            elements = storages[storage.data_ptr()][start : start + count * dtype.itemsize].view(dtype)
+            if strides:
+                state[name] = elements.as_strided(tensor.shape, [stride // dtype.itemsize for stride in strides])
+            else:
+                state[name] = elements.view(tensor.shape)
+        return state

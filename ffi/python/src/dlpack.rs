@@ -152,7 +152,10 @@ unsafe extern "C" fn delete_if_unused(capsule: *mut ffi::PyObject) {
 
 pub(crate) fn export<'py>(py: Python<'py>, tensor: &Tensor, is_versioned: bool) -> Result<Bound<'py, PyAny>> {
     let (memory, shape, dtype) = (tensor.memory.begin_use()?, shape_of(&tensor.info), tensor.info.dtype());
-    let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().map(|&extent| extent.max(1)).product::<u64>());
+    let strides = (0..shape.len()).map(|axis| match &tensor.strides {
+        Some(strides) => strides[axis] as u64 / u64::from(dtype.bits.div_ceil(8)),
+        None => shape[axis + 1..].iter().map(|&extent| extent.max(1)).product::<u64>(),
+    });
     let dimensions: Vec<i64> = shape.iter().copied().chain(strides).map(|number| number as i64).collect();
     let fields = Fields {
         data: tensor.address as *mut c_void,

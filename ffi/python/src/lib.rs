@@ -31,6 +31,7 @@ mod shared_lane;
 mod signals;
 mod sleepers;
 mod store;
+mod stored_tensors;
 mod tensor;
 mod unawaited;
 mod unclaimed;
@@ -55,7 +56,7 @@ mod _native {
         relay::{Endpoint, Peer},
         rpc_client::RpcClient,
         rpc_server::{RpcRequest, RpcServer},
-        store::{Store, serve_store},
+        store::{Store, find_store, serve_store},
         tensor::{Tensor, zeros},
         unawaited::take_latest_read,
     };

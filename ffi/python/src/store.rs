@@ -2,26 +2,25 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use spinlane::bindings::Lineage;
-use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Server, ServerConfig, StoreConfig};
-use spinlane::{Buffer, Device, Engine, ErrorKind, LaneConfig, Options, Stream, TensorInfo};
+use spinlane::bindings::{Lineage, ShardLoader, find_socket};
+use spinlane::store::{Client, ClientConfig, Lock, Server, ServerConfig, StoreConfig};
+use spinlane::{Device, Engine, ErrorKind, LaneConfig, Options, Stream};
 
-use crate::dtype;
 use crate::errors::{Failure, Result, check_process};
 use crate::frameworks::{Framework, parse_device};
 use crate::lane::with;
 use crate::quantities::{seconds, size, to_duration};
 use crate::signals::SIGNAL_INTERVAL;
-use crate::tensor::{Memory, Owner, Tensor, info_or_bytes};
-use crate::view::{Purpose, View};
+use crate::stored_tensors::{MappedModel, Shard, StorageView};
+use crate::tensor::{Memory, Owner};
 use crate::waker::{Waker, sleep_on};
 
 thread_local! {
@@ -52,28 +51,14 @@ fn finish_gpu_work(py: Python<'_>, device: Device, framework: Framework) -> Resu
     py.detach(|| Ok(Engine::new()?.lane(&config)?.fence_blocking(stream, &Options::new())?))
 }
 
-fn unknown_dtype(name: &str, tensor: &Bound<'_, PyAny>) -> Failure {
-    let dtype = tensor.getattr("dtype").map_or("its dtype".into(), |dtype| dtype.to_string());
-    Failure::invalid(format_args!("{name:?} has an unknown dtype: the store has no name for {dtype}; view it as uint8"))
-}
-
-/// A tensor that no framework can view is given as bytes, with a warning.
-fn info_or_warn(py: Python<'_>, tensor: &store::Tensor) -> Result<TensorInfo> {
-    // A writer in Rust may have used a framework's name.
-    let stored = tensor.info().or_else(|| dtype::describe(dtype::named(&tensor.dtype)?, &tensor.shape).ok());
-    let given = info_or_bytes(stored, tensor.len)?;
-    if Some(given) != stored {
-        let store::Tensor { name, dtype, shape, .. } = tensor;
-        let text = format!("{name:?} is {dtype:?} of shape {shape:?}, which Python cannot view; it is given as uint8");
-        py.import("warnings")?.call_method1("warn", (text, py.get_type::<PyRuntimeWarning>()))?;
-    }
-    Ok(given)
-}
-
 #[pyclass(frozen, subclass, module = "spinlane._native")]
 pub(crate) struct Store {
     /// None once it is closed.
     client: Mutex<Option<Client>>,
+    /// It is locked only under the client's lock.
+    loader: Mutex<ShardLoader>,
+    /// A `WeakValueDictionary` of whatever owns the memory of each tensor that was loaded.
+    owners: Py<PyAny>,
     is_asleep: Arc<AtomicBool>,
     lineage: Lineage,
 }
@@ -97,8 +82,21 @@ impl Store {
         })
     }
 
-    fn memory(&self, mapped: impl Send + 'static) -> Arc<Memory> {
-        Memory::new(Owner::Store { _mapped: Box::new(mapped), is_asleep: self.is_asleep.clone() })
+    fn with_loader<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Client, &mut ShardLoader) -> spinlane::Result<T> + Send,
+    ) -> Result<T> {
+        self.with(py, |client| call(client, &mut *self.loader.lock().map_err(|_| ErrorKind::Poisoned)?))
+    }
+
+    fn map_model(&self, py: Python<'_>) -> Result<MappedModel> {
+        let (weights, lock) = self.with_loader(py, |client, loader| {
+            loader.record(client)?;
+            Ok((Arc::new(client.attach()?), client.lock()))
+        })?;
+        let owner = Owner::Store { _mapped: Box::new(weights.clone()), is_asleep: self.is_asleep.clone() };
+        Ok(MappedModel { weights, memory: Memory::new(owner), is_read_only: lock != Some(Lock::Write) })
     }
 
     fn take_memory_out(&self, py: Python<'_>, call: fn(&mut Client) -> spinlane::Result<()>) -> Result<()> {
@@ -129,13 +127,20 @@ impl Store {
             }
         };
         let config = with(
-            ClientConfig::new().lock(lock).cancel_when(has_signal),
+            ClientConfig::new().lock(lock).cancel_when(has_signal).accept_views(true).copy_on_write(true),
             to_duration("timeout", timeout)?,
             ClientConfig::timeout,
         );
         let config = with(config, device.map(parse_device).transpose()?, ClientConfig::device);
         let client = interruptibly(py, || Ok(Client::connect(path, &config)?))?;
-        Ok(Self { client: Mutex::new(Some(client)), is_asleep: Arc::default(), lineage: Lineage::current() })
+        let owners = py.import("weakref")?.call_method0("WeakValueDictionary")?.unbind();
+        Ok(Self {
+            client: Mutex::new(Some(client)),
+            loader: Mutex::default(),
+            owners,
+            is_asleep: Arc::default(),
+            lineage: Lineage::current(),
+        })
     }
 
     #[getter]
@@ -150,46 +155,34 @@ impl Store {
 
     #[pyo3(signature = (tensors, metadata = None))]
     fn load(&self, tensors: &Bound<'_, PyAny>, metadata: Option<BTreeMap<String, String>>) -> Result<()> {
-        let (py, mut manifest, mut views) = (tensors.py(), Manifest::new(), Vec::<View>::new());
-        metadata.iter().flatten().for_each(|(key, value)| manifest.set_metadata(key, value));
-        for item in tensors.call_method0("items")?.try_iter()? {
-            let (name, tensor): (String, Bound<'_, PyAny>) = item?.extract()?;
-            let view = View::new(&tensor, Purpose::Describe, None).map_err(|failure| failure.about(py, &name))?;
-            let info = view.info()?.and_then(|info| Some((info.dtype().short_name()?, info.shape())));
-            let (dtype, shape) = info.ok_or_else(|| unknown_dtype(&name, &tensor))?;
-            manifest.push(&name, dtype, &shape, view.len)?;
-            if views.iter().all(|other| (other.device, other.framework) != (view.device, view.framework)) {
-                finish_gpu_work(py, view.device, view.framework)?;
+        let py = tensors.py();
+        let Shard { tensors, views } = Shard::new(tensors, self.owners.bind(py))?;
+        let mut finished = Vec::new();
+        for source in views.iter().map(|view| (view.device, view.framework)) {
+            if !finished.contains(&source) {
+                finish_gpu_work(py, source.0, source.1)?;
+                finished.push(source);
             }
-            views.push(view);
         }
-        let places: Vec<_> = views.iter().map(|view| (view.address, view.len, view.device)).collect();
-        self.with(py, |client| {
-            client.load(&manifest, |index, offset, bytes| {
-                let (address, len, device) = places[index];
-                // SAFETY: the views outlive the load.
-                unsafe { Buffer::from_raw(address as *mut u8, len, device) }.read(offset, bytes)
-            })
-        })
+        // SAFETY: the views outlive the load. Not writing the tensors meanwhile is the user's part.
+        self.with_loader(py, |client, loader| unsafe { loader.load(client, &tensors, &metadata.unwrap_or_default()) })
     }
 
     fn tensors<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
-        let (weights, lock) = self.with(py, |client| Ok((client.attach()?, client.lock())))?;
-        let (device, described) = (weights.device(), weights.manifest().tensors().to_vec());
-        let addresses: Vec<_> = (0..described.len()).map(|index| weights.as_ptr(index) as usize).collect();
-        let (memory, tensors, is_read_only) = (self.memory(weights), PyDict::new(py), lock != Some(Lock::Write));
-        for (tensor, address) in described.into_iter().zip(addresses) {
-            let info = info_or_warn(py, &tensor)?;
-            tensors.set_item(tensor.name, Tensor { memory: memory.clone(), address, device, info, is_read_only })?;
-        }
-        Ok(tensors)
+        self.map_model(py)?.tensors(py)
+    }
+
+    fn _storage_views(&self, py: Python<'_>) -> Result<Vec<StorageView>> {
+        self.map_model(py)?.storage_views(py)
     }
 
     fn metadata(&self, py: Python<'_>) -> Result<BTreeMap<String, String>> {
-        self.with(py, |client| Ok(client.manifest()?.map(|manifest| manifest.metadata().clone()).unwrap_or_default()))
+        let manifest = self.with_loader(py, |client, loader| loader.record(client).and_then(|()| client.manifest()))?;
+        Ok(manifest.map(|manifest| manifest.metadata().clone()).unwrap_or_default())
     }
 
     fn commit(&self, py: Python<'_>) -> Result<()> {
+        self.with_loader(py, |client, loader| loader.record(client))?;
         self.take_memory_out(py, Client::commit)
     }
 
@@ -209,6 +202,17 @@ impl Store {
         }
         py.detach(|| self.client().map(|mut client| *client = None))
     }
+}
+
+#[pyfunction]
+#[pyo3(signature = (path, device, *, timeout = None))]
+pub(crate) fn find_store(
+    path: PathBuf,
+    device: &Bound<'_, PyAny>,
+    #[pyo3(from_py_with = seconds)] timeout: Option<f64>,
+) -> Result<OsString> {
+    let (py, device, timeout) = (device.py(), parse_device(device)?, to_duration("timeout", timeout)?);
+    interruptibly(py, || Ok(find_socket(&path, device, timeout, has_signal)?.into()))
 }
 
 #[pyfunction]

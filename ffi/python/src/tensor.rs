@@ -108,6 +108,8 @@ pub(crate) struct Tensor {
     pub(crate) device: Device,
     pub(crate) info: TensorInfo,
     pub(crate) is_read_only: bool,
+    /// In bytes. Only a tensor of the store that is not contiguous has them.
+    pub(crate) strides: Option<Arc<[isize]>>,
 }
 
 /// `info` if Python knows its dtype, and otherwise plain bytes.
@@ -130,21 +132,28 @@ impl Tensor {
 
     pub(crate) fn of_buffer(buffer: Buffer, info: TensorInfo) -> Self {
         let (address, device) = (buffer.as_ptr() as usize, buffer.device());
-        Self { memory: Memory::new(Owner::Buffer(buffer)), address, device, info, is_read_only: false }
+        Self { memory: Memory::new(Owner::Buffer(buffer)), address, device, info, is_read_only: false, strides: None }
     }
 
     pub(crate) fn of_loan(loan: Loan, info: TensorInfo) -> Self {
         let (address, device) = (loan.as_ptr() as usize, loan.device());
-        Self { memory: Memory::new(Owner::Loan(loan)), address, device, info, is_read_only: true }
+        Self { memory: Memory::new(Owner::Loan(loan)), address, device, info, is_read_only: true, strides: None }
     }
 
     pub(crate) fn of_saved_loan(buffer: Buffer, info: TensorInfo) -> Self {
         let (address, device) = (buffer.as_ptr() as usize, buffer.device());
-        Self { memory: Memory::new(Owner::SavedLoan(buffer)), address, device, info, is_read_only: true }
+        Self { memory: Memory::new(Owner::SavedLoan(buffer)), address, device, info, is_read_only: true, strides: None }
     }
 
     pub(crate) fn share(&self) -> Self {
-        Self { memory: self.memory.clone(), ..*self }
+        Self { memory: self.memory.clone(), strides: self.strides.clone(), ..*self }
+    }
+
+    fn check_contiguous(&self) -> Result<()> {
+        match self.strides {
+            None => Ok(()),
+            Some(_) => Err(Failure::invalid("the tensor is not contiguous in row-major order; take it through DLPack")),
+        }
     }
 }
 
@@ -195,6 +204,7 @@ impl Tensor {
 
     #[pyo3(signature = (shape, dtype = "uint8", *, offset = 0))]
     fn view(&self, shape: &Bound<'_, PyAny>, dtype: &str, offset: usize) -> Result<Self> {
+        self.check_contiguous()?;
         let info = parse_info(shape, dtype)?;
         let (len, item_bytes) = (info.size_bytes() as usize, usize::from(info.dtype().bits.div_ceil(8)));
         if offset.saturating_add(len) > self.len() {
@@ -210,6 +220,7 @@ impl Tensor {
         if self.device != Device::Cpu {
             return Err(Failure::invalid(format_args!("the tensor is on {}; take it through DLPack", self.device)));
         }
+        self.check_contiguous()?;
         // The stable ABI of Python 3.10 cannot export a buffer, and ctypes can.
         let bytes =
             py.import("ctypes")?.getattr("c_ubyte")?.mul(self.len())?.call_method1("from_address", (self.address,))?;

@@ -37,9 +37,21 @@ pub(crate) enum Purpose {
     Read,
     /// To read, with its dtype and shape.
     Describe,
+    /// The same, wherever its strides put its elements.
+    DescribeStrided,
     Write,
     /// To read and write blocks, wherever its strides put them.
     Blocks,
+}
+
+impl Purpose {
+    fn needs_shape(self) -> bool {
+        self == Self::Describe || self.takes_strides()
+    }
+
+    fn takes_strides(self) -> bool {
+        matches!(self, Self::DescribeStrided | Self::Blocks)
+    }
 }
 
 pub(crate) struct View {
@@ -49,7 +61,7 @@ pub(crate) struct View {
     pub(crate) framework: Framework,
     pub(crate) keep: KeepAlive,
     is_read_only: bool,
-    is_contiguous: bool,
+    pub(crate) is_contiguous: bool,
     /// CUDA's managed memory, which counts as lying on the lane's GPU.
     pub(crate) is_managed: bool,
     /// None if DLPack has no name for it.
@@ -68,7 +80,7 @@ pub(crate) struct Strided {
     pub(crate) dims: Option<String>,
 }
 
-fn is_contiguous(shape: &[u64], strides: &[isize], item_bytes: usize) -> bool {
+pub(crate) fn is_contiguous(shape: &[u64], strides: &[isize], item_bytes: usize) -> bool {
     let mut expected = item_bytes as u64;
     shape.contains(&0)
         || shape.iter().zip(strides).rev().all(|(&extent, &stride)| {
@@ -112,7 +124,7 @@ impl View {
         if view.is_read_only && matches!(purpose, Purpose::Write | Purpose::Blocks) {
             return Err(Failure::invalid("the tensor is read-only, so nothing can be received into it"));
         }
-        if !view.is_contiguous && purpose != Purpose::Blocks {
+        if !view.is_contiguous && !purpose.takes_strides() {
             return Err(Failure::invalid("the tensor is not contiguous in row-major order; use a contiguous copy"));
         }
         if view.address == 0 && view.len > 0 {
@@ -129,11 +141,11 @@ impl View {
             framework: Framework::Unknown,
             keep: KeepAlive::Own(tensor.memory.begin_use()?),
             is_read_only: tensor.is_read_only,
-            is_contiguous: true,
+            is_contiguous: tensor.strides.is_none(),
             is_managed: false,
             element: Some(Element::native(tensor.info.dtype())),
             shape: dtype::shape_of(&tensor.info),
-            strides: Vec::new(),
+            strides: tensor.strides.as_deref().map_or(Vec::new(), Vec::from),
         })
     }
 
@@ -177,12 +189,12 @@ impl View {
             shape: Vec::new(),
             strides: Vec::new(),
         };
-        if matches!(purpose, Purpose::Describe | Purpose::Blocks) {
+        if purpose.needs_shape() {
             let shape = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>().map_err(PyErr::from)?;
             view.shape = shape.iter().map(|extent| extent.extract()).collect::<PyResult<_>>()?;
         }
         let mut spanned_bytes = view.len;
-        if purpose == Purpose::Blocks {
+        if purpose.takes_strides() {
             let item_bytes: isize = tensor.call_method0("element_size")?.extract()?;
             let strides: Vec<isize> = tensor.call_method0("stride")?.extract()?;
             view.strides = strides.into_iter().map(|stride| stride * item_bytes).collect();
@@ -196,7 +208,7 @@ impl View {
             }
         }
         // Any other tensor is refused for its strides.
-        if view.len > 0 && (view.is_contiguous || purpose == Purpose::Blocks) {
+        if view.len > 0 && (view.is_contiguous || purpose.takes_strides()) {
             check_within(tensor, &storage, view.address, spanned_bytes)?;
         }
         view.keep = KeepAlive::Object(storage.unbind());
@@ -220,7 +232,7 @@ impl View {
             }
             element = numpy_dtype.and_then(|dtype| dtype::named(&dtype.to_string())).map(Element::native);
         }
-        let has_shape = matches!(purpose, Purpose::Describe | Purpose::Blocks);
+        let has_shape = purpose.needs_shape();
         Ok(Some(Self {
             address: exported.address(),
             len: exported.len(),
@@ -231,7 +243,7 @@ impl View {
             is_managed: false,
             element,
             shape: exported.shape().iter().filter(|_| has_shape).map(|&extent| extent as u64).collect(),
-            strides: if purpose == Purpose::Blocks { exported.strides().to_vec() } else { Vec::new() },
+            strides: if purpose.takes_strides() { exported.strides().to_vec() } else { Vec::new() },
             keep: KeepAlive::BufferExport(exported),
         }))
     }
@@ -268,6 +280,22 @@ impl View {
     /// The same for a message's label, which can also say that the elements are big-endian.
     pub(crate) fn label(&self) -> Result<Option<TensorInfo>> {
         self.element.map(|element| dtype::describe(element.to_label(), &self.shape)).transpose()
+    }
+
+    /// Its strides in bytes, unless they are exactly those of row-major order or it has no elements.
+    pub(crate) fn unusual_strides(&self) -> Result<Option<Vec<u64>>> {
+        let (mut row_major, mut strides, mut is_usual) = (self.len as u64, Vec::new(), true);
+        for (&extent, &stride) in self.shape.iter().zip(&self.strides).filter(|_| self.len > 0) {
+            if stride < 0 && extent > 1 {
+                return Err(Failure::invalid(
+                    "the tensor is not contiguous, and steps backwards; use a contiguous copy",
+                ));
+            }
+            row_major /= extent;
+            strides.push(stride.try_into().unwrap_or(row_major));
+            is_usual &= strides.last() == Some(&row_major);
+        }
+        Ok((!is_usual).then_some(strides))
     }
 
     pub(crate) fn rank(&self) -> usize {

@@ -94,9 +94,9 @@ def start():
 def serve_store(tmp_path_factory):
     daemons = []
 
-    def serve(device="cpu"):
+    def serve(device="cpu", **options):
         path = tmp_path_factory.mktemp("s") / "a store"
-        code = "import spinlane, sys; spinlane.serve_store(*sys.argv[1:])"
+        code = f"import spinlane, sys; spinlane.serve_store(*sys.argv[1:], **{options})"
         daemons.append((subprocess.Popen([sys.executable, "-c", code, path, device], stderr=subprocess.PIPE), path))
         while not path.exists():
             assert daemons[-1][0].poll() is None

@@ -1,6 +1,8 @@
 import contextlib
+import json
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -38,6 +40,22 @@ def eventually(is_done):
 
 def random_bytes(*shape, seed=0, device="cpu"):
     return torch.randint(0, 256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def publish(path, tensors):
+    with spinlane.Store(path, "write") as store:
+        store.load(tensors, {"format": "pt"})
+        store.commit()
+
+
+def spinlane_store(*arguments):
+    return subprocess.check_output([os.environ["SPINLANE_BIN"], "store", *arguments], text=True)
+
+
+def stored_bytes(path):
+    """Before the allocations are rounded up."""
+    listing = json.loads(spinlane_store("ls", "--json", "--socket", path))
+    return sum(allocation["size"] for allocation in listing["allocations"])
 
 
 def keep_stream_busy():

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from helpers import DEVICES, fails, interrupted, random_bytes
+from helpers import DEVICES, fails, interrupted, publish, random_bytes
 
 import spinlane
 
@@ -19,12 +19,6 @@ def model(seed, device="cpu"):
         "scalar": torch.tensor(float(seed)),
         "empty": torch.zeros(0, 3),
     }
-
-
-def publish(path, tensors):
-    with spinlane.Store(path, "write") as store:
-        store.load(tensors, {"format": "pt"})
-        store.commit()
 
 
 def assert_same(mapped, expected):
@@ -62,8 +56,6 @@ def test_a_writer_becomes_a_reader_and_its_tensors_outlive_it(serve_store):
     path = serve_store()
     with spinlane.Store(path, "Write_If_Empty") as store:
         assert store.lock == "write"
-        with fails("InvalidArgument", '"turned": the tensor is not contiguous'):
-            store.load({"turned": torch.ones(2, 3).T})
         store.load(model(3))
         state = store.state_dict()
         state["scalar"] += 1
@@ -83,6 +75,8 @@ def test_a_wait_for_the_lock_ends_by_time_out_or_ctrl_c(serve_store, tmp_path):
     assert_same(spinlane.Store(path).state_dict(), model(1))
     with fails("Unreachable", "no store listens"):
         spinlane.Store(tmp_path / "absent")
+    with interrupted():
+        spinlane.Store(tmp_path / "absent", timeout=60)
 
 
 def test_a_signal_handler_cannot_deadlock_on_its_store(serve_store):

@@ -108,7 +108,8 @@ unsafe impl Growable for spl_store_info {
 }
 
 /// Connects to the daemon whose socket is `path`, and waits for `lock` for `timeout_ns`, which may be 0
-/// or `SPL_FOREVER`. Unless the daemon keeps its last commit, a writer's entry clears the store.
+/// or `SPL_FOREVER`. A time-out other than `SPL_FOREVER` also waits for a daemon that starts late.
+/// Unless the daemon keeps its last commit, a writer's entry clears the store.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_store_connect(
     path: *const c_char,

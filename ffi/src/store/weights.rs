@@ -57,6 +57,7 @@ unsafe impl Growable for spl_weight {
 }
 
 /// Maps the whole model that `spinlane store load` left, in few requests however many tensors it has.
+/// Tied tensors have one address. A model with a strided or unaligned tensor gives `SPL_ERROR_INCOMPATIBLE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_store_attach(store: *mut spl_store, weights: *mut *mut spl_weights) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.

@@ -32,5 +32,6 @@ mod misuse;
 mod models;
 mod protocol;
 mod raw;
+mod rollouts;
 mod sealing;
 mod stopped;

@@ -1,6 +1,7 @@
 //! Loading a model, and attaching to it.
 
-use spinlane::store::{Client, Lock, Manifest, State, Weights};
+use spinlane::bindings::{ShardLoader, ShardTensor};
+use spinlane::store::{Client, ClientConfig, Lock, Manifest, State, Weights};
 use spinlane::{DType, Device, Error, ErrorKind};
 use spinlane_tests::*;
 
@@ -76,6 +77,34 @@ fn a_failed_read_ends_the_load(device: Device) {
     let read = |_, offset, _: &mut [u8]| if offset > 20 * MIB { Err(Error::from(ErrorKind::Aborted)) } else { Ok(()) };
     assert_refused(daemon.connect(Lock::Write).load(&manifest(), read), ErrorKind::Aborted, "");
     daemon.await_state(State::Empty);
+}
+
+#[test]
+fn a_client_that_does_not_accept_views_gets_ties_and_refuses_the_rest() {
+    let (daemon, bytes) = (Daemon::on(Device::Cpu), payload(1, 12));
+    let source = |name, skipped: usize, strides| {
+        let start = bytes.as_ptr() as usize + skipped;
+        ShardTensor::new(name, DType::U8, &[2, 3], strides, Device::Cpu, start..start + 6).unwrap()
+    };
+    for (skipped, strides, is_view) in [(0, None, false), (3, None, true), (0, Some(vec![1, 2]), true)] {
+        let (mut writer, mut loader) = (daemon.connect(Lock::Write), ShardLoader::default());
+        let shard = [source("first", 0, None), source("second", skipped, strides.clone())];
+        // SAFETY: both tensors lie within `bytes`.
+        unsafe { loader.load(&mut writer, &shard, &Default::default()) }.unwrap();
+        loader.record(&mut writer).and_then(|()| writer.commit()).unwrap();
+
+        match daemon.connect(Lock::Read).attach() {
+            refused if is_view => assert_refused(refused, ErrorKind::Incompatible, "\"second\" is not row-major"),
+            weights => assert_eq!(weights.unwrap().manifest().tensors().len(), 2),
+        }
+        let mut reader = Client::connect(&daemon.socket, &ClientConfig::new().accept_views(true)).unwrap();
+        let (weights, mut read) = (reader.attach().unwrap(), [0; 6]);
+        weights.read(1, 0, &mut read).unwrap();
+        assert_eq!((&read[..], &weights.manifest().tensors()[1].strides), (&bytes[skipped..][..6], &strides));
+        assert_eq!(weights.as_ptr(1), weights.as_ptr(0).wrapping_add(skipped));
+        let key = reader.get("second").unwrap().unwrap().value;
+        assert_eq!(key.windows(6).any(|window| window == b"\xa5shape"), strides.is_none());
+    }
 }
 
 #[test]

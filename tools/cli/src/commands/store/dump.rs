@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use spinlane::store::{Lock, State, Tensor};
+use spinlane::bindings::StridedElements;
+use spinlane::store::{Lock, State, Tensor, Weights};
 
-use super::{Target, data_bytes, timed_summary};
+use super::{Target, timed_summary};
 use crate::file::{FilePlan, Output, TensorDescription};
 use crate::terminal;
 
@@ -35,19 +36,19 @@ impl Dump {
         let weights = client.attach()?;
         let (manifest, start) = (weights.manifest(), Instant::now());
 
-        let plan = FilePlan::new(manifest.metadata(), &manifest.tensors().iter().map(describe).collect::<Vec<_>>())?;
+        let described: Vec<_> = manifest.tensors().iter().map(describe).collect();
+        let plan = FilePlan::new(manifest.metadata(), &described)?;
         output.append(&(plan.header.len() as u64).to_le_bytes())?;
         output.append(&plan.header)?;
-        let (progress, mut chunk) = (terminal::progress_bar(data_bytes(manifest)), vec![0; CHUNK_BYTES]);
+        let progress = terminal::progress_bar(described.iter().map(|tensor| tensor.len as u64).sum());
+        let mut chunk = Vec::new();
         for index in plan.order {
-            let tensor = &manifest.tensors()[index];
-            terminal::name_work(&progress, &tensor.name);
-            for offset in (0..tensor.len).step_by(CHUNK_BYTES) {
-                let bytes = &mut chunk[..CHUNK_BYTES.min(tensor.len - offset)];
-                weights.read(index, offset, bytes)?;
+            terminal::name_work(&progress, described[index].name);
+            read_row_major(&weights, index, &mut chunk, |bytes| {
                 output.append(bytes)?;
                 progress.inc(bytes.len() as u64);
-            }
+                Ok(())
+            })?;
         }
         drop(client);
         terminal::name_work(&progress, "flushing to disk");
@@ -57,6 +58,35 @@ impl Dump {
     }
 }
 
-fn describe(Tensor { name, dtype, shape, len, .. }: &Tensor) -> TensorDescription<'_> {
-    TensorDescription { name, dtype, shape, len: *len }
+/// A file has neither ties nor strides, so each tensor is written whole, in row-major order.
+fn describe(tensor: &Tensor) -> TensorDescription<'_> {
+    let len = StridedElements::of(tensor).map_or(tensor.len, |elements| elements.row_major_bytes());
+    TensorDescription { name: &tensor.name, dtype: &tensor.dtype, shape: &tensor.shape, len }
+}
+
+fn read_row_major(
+    weights: &Weights,
+    index: usize,
+    chunk: &mut Vec<u8>,
+    mut write: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let tensor = &weights.manifest().tensors()[index];
+    let Some(elements) = StridedElements::of(tensor) else {
+        return (0..tensor.len).step_by(CHUNK_BYTES).try_for_each(|offset| {
+            chunk.resize(CHUNK_BYTES.min(tensor.len - offset), 0);
+            weights.read(index, offset, chunk)?;
+            write(chunk)
+        });
+    };
+    let mut spanned = vec![0; tensor.len];
+    weights.read(index, 0, &mut spanned)?;
+    chunk.clear();
+    for place in elements.row_major() {
+        if chunk.len() >= CHUNK_BYTES {
+            write(chunk)?;
+            chunk.clear();
+        }
+        chunk.extend_from_slice(&spanned[place]);
+    }
+    write(chunk)
 }

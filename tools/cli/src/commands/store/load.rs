@@ -28,7 +28,7 @@ impl Load {
         let capacity_bytes = self.target.status()?.capacity_bytes.unwrap_or(usize::MAX);
         manifest.check_fits(capacity_bytes).with_context(cannot_load)?;
         let mut client = self.target.connect(Lock::Write)?;
-        // Whatever is still in use is the last commit, and no wait would free it.
+        // Whatever is still in use is the last commit, or an older one that has readers.
         // The daemon may be freeing the old model now, so the time-out for the lock does not apply.
         let kept_bytes = store::status(&self.target.socket)?.used_bytes.unwrap_or(0);
         let beside = || {

@@ -6,7 +6,7 @@ mod ls;
 mod serve;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -15,6 +15,9 @@ use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Status};
 
 use super::parse_seconds;
 use crate::terminal;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_PERIOD: Duration = Duration::from_millis(20);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,21 +48,36 @@ struct Target {
     /// The store's socket
     #[arg(long, value_name = "PATH")]
     socket: PathBuf,
-    /// How long to wait for the store's lock, or for an answer
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, allow_hyphen_values = true)]
-    timeout: Duration,
+    /// How long to wait for the store's lock or an answer, and if given, for a daemon that starts late [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_hyphen_values = true)]
+    timeout: Option<Duration>,
 }
 
 impl Target {
+    fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
+    /// It waits for a daemon only if asked to, so that a mistyped path fails at once.
     fn status(&self) -> Result<Status> {
-        Ok(store::status_within(&self.socket, self.timeout)?)
+        let (start, patience) = (Instant::now(), self.timeout.unwrap_or_default());
+        let mut hint = Some(format!("waiting for a store at {}", self.socket.display()));
+        loop {
+            match store::status_within(&self.socket, self.timeout()) {
+                Err(error) if error.kind() == ErrorKind::Unreachable && start.elapsed() < patience => {
+                    hint.take().into_iter().for_each(terminal::hint);
+                    std::thread::sleep(CONNECT_PERIOD);
+                }
+                other => return Ok(other?),
+            }
+        }
     }
 
     fn connect(&self, lock: Lock) -> Result<Client> {
         match connect(&self.socket, lock, Duration::ZERO) {
-            Err(error) if error.kind() == ErrorKind::TimedOut && !self.timeout.is_zero() => {
+            Err(error) if error.kind() == ErrorKind::TimedOut && !self.timeout().is_zero() => {
                 terminal::hint(format_args!("waiting for the lock of {}", self.socket.display()));
-                Ok(connect(&self.socket, lock, self.timeout)?)
+                Ok(connect(&self.socket, lock, self.timeout())?)
             }
             other => Ok(other?),
         }
@@ -67,11 +85,18 @@ impl Target {
 }
 
 fn connect(socket: &Path, lock: Lock, timeout: Duration) -> spinlane::Result<Client> {
-    Client::connect(socket, &ClientConfig::new().lock(lock).timeout(timeout))
+    Client::connect(socket, &ClientConfig::new().lock(lock).timeout(timeout).accept_views(true))
 }
 
+/// What the tensors take in the store, where those that overlap count once.
 fn data_bytes(manifest: &Manifest) -> u64 {
-    manifest.tensors().iter().map(|tensor| tensor.len as u64).sum()
+    let mut places: Vec<_> = manifest.tensors().iter().collect();
+    places.sort_by_key(|tensor| (tensor.allocation, tensor.offset));
+    let add = |(total, covered): (usize, (usize, usize)), tensor: &&store::Tensor| {
+        let (start, end) = ((tensor.allocation, tensor.offset), (tensor.allocation, tensor.offset + tensor.len));
+        (total + end.1.saturating_sub(start.max(covered).1), covered.max(end))
+    };
+    places.iter().fold((0, (0, 0)), add).0 as u64
 }
 
 /// Such as `82 tensors, 336.5 MiB`.

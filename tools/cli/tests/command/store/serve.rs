@@ -86,11 +86,40 @@ fn a_live_socket_is_refused_and_a_stale_one_replaced() {
 }
 
 #[test]
+fn each_of_several_devices_has_its_own_socket_and_contents() {
+    let site = Site::new();
+    let daemon = site.serve(&["--device", "cpu, CPU,cpu"]);
+    let sockets = ["my store", "my store.1", "my store.2"].map(|name| site.file(name));
+    let second = Site { socket: sockets[1].clone(), ..Site::new() };
+    second.connect(Lock::Write).commit().unwrap();
+    let states = sockets.each_ref().map(|socket| store::status(socket).unwrap().state);
+    assert_eq!(states, [State::Empty, State::Committed, State::Empty]);
+    site.command(&["serve", "--device", "cpu,cpu,cpu,cpu"]).start().fails_with("another process listens there");
+    assert!(!site.file("my store.3").exists());
+    daemon.signal(Signal::TERM);
+    assert!(daemon.succeeds().ends_with("my store.1: committed\n"));
+    assert!(sockets.iter().all(|socket| !socket.exists()));
+}
+
+#[test]
+fn load_with_a_time_out_waits_for_a_daemon_that_starts_late() {
+    let site = Site::new();
+    let model = site.file("model");
+    crate::files::write(&model, &[]);
+    site.command(&["load", "--timeout", "50ms"]).arg(&model).start().fails_with("no store listens");
+    let load = site.command(&["load", "--timeout", "60"]).arg(&model).start();
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    let _daemon = site.serve(&[]);
+    load.succeeds();
+}
+
+#[test]
 fn bad_options_name_their_cause_and_leave_no_socket() {
     let site = Site::new();
     for (option, value, cause) in [
         ("--device", "tpu", "is not a device"),
         ("--device", "cuda:63", "GPU"),
+        ("--device", "cuda:63,cpu", "GPU"),
         ("--capacity", "lots", "--capacity"),
         ("--capacity", "-1", "--capacity"),
         ("--capacity", "1", "smallest allocation"),
