@@ -43,21 +43,10 @@ class Job:
     nixl: spinlane.Nixl | None
 
 
-def every_tensor(model: Any) -> dict[str, torch.Tensor]:
-    """Unlike `state_dict`, it names tied weights once, and has the buffers that are not saved."""
-    return {name: tensor.detach().contiguous() for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
-
-
 def attach(job: Job) -> tuple[Any, spinlane.Store]:
     """A model whose weights are the store's memory."""
     store = spinlane.Store(job.store, timeout=PATIENCE)
-    stored = store.state_dict()
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(job.config)
-    placeholders = {id(tensor): stored[name] for name, tensor in [*model.named_parameters(), *model.named_buffers()]}
-    for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            table.update({name: placeholders[id(tensor)] for name, tensor in table.items() if tensor is not None})
+    model: Any = store.bind(lambda: AutoModelForCausalLM.from_config(job.config))
     return model.eval(), store
 
 
@@ -235,11 +224,8 @@ def main() -> None:
     ):
         job = Job(model.config, prompt, arguments.tokens, device, f"{folder}/store", server.url, nixl)
         workers.start(serve_store, job.store, device)
-        while not os.path.exists(job.store):
-            workers.check()
-            time.sleep(0.01)
-        with spinlane.Store(job.store, "write") as store:
-            store.load(every_tensor(model))
+        with spinlane.Store(job.store, "write", timeout=PATIENCE) as store:
+            store.load(model.state_dict())
             store.commit()
         tokens = generate(job, workers, server)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar, overload
 
 from . import _native
 from ._errors import Error
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 Closable = TypeVar("Closable", bound="_Closing")
+Module = TypeVar("Module", bound="torch.nn.Module")
 
 
 class _Closing:
@@ -91,3 +92,22 @@ class Store(_native.Store, _Closing):
             else:
                 state[name] = elements.view(tensor.shape)
         return state
+
+    @overload
+    def bind(self, module: Module, *, private: Iterable[str] = (), shared: Iterable[str] = ()) -> Module: ...
+    @overload
+    def bind(  # type: ignore[overload-cannot-match, unused-ignore]
+        self, module: Callable[[], Module], *, private: Iterable[str] = (), shared: Iterable[str] = ()
+    ) -> Module: ...
+    def bind(
+        self, module: Callable[[], torch.nn.Module], *, private: Iterable[str] = (), shared: Iterable[str] = ()
+    ) -> torch.nn.Module:
+        """Makes the store's tensors the parameters of a torch module, with no copy, and returns the module.
+
+        `module` may be a function that builds one, whose parameters then take no memory meanwhile. Ties are restored.
+        Buffers are copied, since a model may write them. `private` names further tensors to copy, and `shared` those
+        that need no copy, by patterns such as `"*.qweight"`.
+        """
+        from . import _modules
+
+        return _modules.bind(module, self.state_dict(), self.device, private, shared)
