@@ -16,6 +16,18 @@ pub fn print(line: impl Display) -> Result<()> {
     }
 }
 
+/// Prints one line of JSON. It uses JSON's own escapes, so that no name can steer a terminal and the line still parses.
+pub fn print_json(value: &serde_json::Value) -> Result<()> {
+    let mut line = Vec::new();
+    for unit in value.to_string().encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte @ ..0x7f) => line.push(byte),
+            _ => write!(line, "\\u{unit:04x}")?,
+        }
+    }
+    print(String::from_utf8(line)?)
+}
+
 /// Prints one line on the standard error, in place of any progress bar.
 pub fn warn(line: impl Display) {
     let clear_line = if has_screen() { "\r\x1b[K" } else { "" };

@@ -1,6 +1,5 @@
 //! `spinlane store ls`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -104,13 +103,5 @@ fn print_json(status: &Status, contents: Option<&Contents>, events: &[store::Eve
         "tensors": manifest.map(Manifest::tensors),
         "metadata": manifest.map(Manifest::metadata),
     });
-    // In JSON's own escapes, so that no name can steer a terminal and the line still parses.
-    let mut line = Vec::new();
-    for unit in object.to_string().encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte @ ..0x7f) => line.push(byte),
-            _ => write!(line, "\\u{unit:04x}")?,
-        }
-    }
-    print(String::from_utf8(line)?)
+    terminal::print_json(&object)
 }
