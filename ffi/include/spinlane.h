@@ -1598,7 +1598,7 @@ spl_status spl_loan_free(struct spl_lane *lane, spl_loan loan);
 // text's length, so the text has been cut unless that is less than `capacity`.
 spl_status spl_lane_metrics(const struct spl_lane *lane, char *text, size_t capacity, size_t *len);
 
-// The same for every lane on this host that the caller may inspect. Any thread may call it.
+// The same for every lane and cache daemon on this host that the caller may inspect. Any thread may call it.
 spl_status spl_host_metrics(char *text, size_t capacity, size_t *len);
 
 // Connects to the daemon whose socket is `path`, and waits for `lock` for `timeout_ns`, which may be 0

@@ -2,6 +2,7 @@
 
 use std::ffi::c_char;
 
+use spinlane::cache;
 use spinlane::metrics::{on_host, prometheus};
 
 use crate::argument::Output;
@@ -35,9 +36,12 @@ pub unsafe extern "C" fn spl_lane_metrics(
     unsafe { spl_lane::with(lane, |state| write_text(&prometheus(&[state.lane.metrics()?]), text, capacity, len)) }
 }
 
-/// The same for every lane on this host that the caller may inspect. Any thread may call it.
+/// The same for every lane and cache daemon on this host that the caller may inspect. Any thread may call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_host_metrics(text: *mut c_char, capacity: usize, len: *mut usize) -> spl_status {
-    // SAFETY: the header's conventions cover the pointers.
-    guard(|| unsafe { write_text(&prometheus(&on_host()?), text, capacity, len) })
+    guard(|| {
+        let whole = prometheus(&on_host()?) + &cache::prometheus(&cache::on_host()?);
+        // SAFETY: the header's conventions cover the pointers.
+        unsafe { write_text(&whole, text, capacity, len) }
+    })
 }

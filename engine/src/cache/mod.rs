@@ -11,9 +11,11 @@ mod eviction;
 pub(crate) mod fuzzing;
 mod geometry;
 mod limits;
+mod prometheus;
 mod status;
 mod wire;
 
 pub use admin::{clear, on_host, status};
 pub use daemon::{Server, ServerConfig};
+pub use prometheus::prometheus;
 pub use status::{NamespaceStatus, Status, TierStatus};

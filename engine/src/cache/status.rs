@@ -54,6 +54,13 @@ pub struct Status {
     pub namespaces: Vec<NamespaceStatus>,
 }
 
+impl Status {
+    /// Its tiers, each with its name: `memory`, and `disk` if it has one.
+    pub fn tiers(&self) -> impl Iterator<Item = (&'static str, &TierStatus)> {
+        [("memory", &self.memory)].into_iter().chain(self.disk.iter().map(|disk| ("disk", disk)))
+    }
+}
+
 /// The state of a daemon's memory, or of its disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

@@ -19,6 +19,7 @@ pub use histogram::Histogram;
 pub use prometheus::prometheus;
 
 pub(crate) use discovery::{memfds_on_host, own_pid};
+pub(crate) use prometheus::{Text, label_value};
 
 use crate::error::ErrorKind;
 use crate::memory::Device;

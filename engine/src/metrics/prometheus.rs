@@ -47,9 +47,13 @@ pub fn prometheus(lanes: &[LaneMetrics]) -> String {
 }
 
 fn labels_of(lane: &LaneMetrics) -> String {
-    // The format has no escape for most control characters, and a terminal may show the text.
-    let process = lane.process.replace('\\', "\\\\").replace('"', "\\\"").replace(char::is_control, "\u{fffd}");
+    let process = label_value(&lane.process);
     format!("pid=\"{}\",process=\"{process}\",lane=\"{}\",device=\"{}\"", lane.pid, lane.lane, lane.device)
+}
+
+pub(crate) fn label_value(text: &str) -> String {
+    // The format has no escape for most control characters, and a terminal may show the text.
+    text.replace('\\', "\\\\").replace('"', "\\\"").replace(char::is_control, "\u{fffd}")
 }
 
 fn seconds(ns: f64) -> String {
@@ -57,18 +61,18 @@ fn seconds(ns: f64) -> String {
 }
 
 #[derive(Default)]
-struct Text {
-    lines: String,
+pub(crate) struct Text {
+    pub(crate) lines: String,
     family: &'static str,
 }
 
 impl Text {
-    fn family(&mut self, name: &'static str, kind: &str, help: &str) {
+    pub(crate) fn family(&mut self, name: &'static str, kind: &str, help: &str) {
         self.family = name;
         self.lines += &format!("# HELP spinlane_{name} {help}\n# TYPE spinlane_{name} {kind}\n");
     }
 
-    fn sample(&mut self, suffix: &str, labels: &str, value: impl std::fmt::Display) {
+    pub(crate) fn sample(&mut self, suffix: &str, labels: &str, value: impl std::fmt::Display) {
         self.lines += &format!("spinlane_{}{suffix}{{{labels}}} {value}\n", self.family);
     }
 

@@ -31,7 +31,8 @@ pub(crate) fn with<C, T>(config: C, value: Option<T>, set: impl FnOnce(C, T) -> 
 
 #[pyfunction]
 pub(crate) fn metrics(py: Python<'_>) -> Result<String> {
-    py.detach(|| Ok(spinlane::metrics::prometheus(&spinlane::metrics::on_host()?)))
+    use spinlane::{cache, metrics};
+    py.detach(|| Ok(metrics::prometheus(&metrics::on_host()?) + &cache::prometheus(&cache::on_host()?)))
 }
 
 #[pyclass(frozen, module = "spinlane")]

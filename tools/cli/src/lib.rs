@@ -17,7 +17,7 @@ use std::time::Duration;
 use clap::Parser;
 use spinlane::bindings::{flush_warnings, forward_warnings};
 
-use commands::{demo, doctor, observe, recv, rpc, send, soak, store};
+use commands::{cache, demo, doctor, observe, recv, rpc, send, soak, store};
 
 /// How long the exit waits for a standard error that does not take the last warnings.
 const LOG_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,6 +35,9 @@ enum Command {
     /// Keep a model's weights in memory that outlives the processes that use it
     #[command(subcommand)]
     Store(store::Command),
+    /// Keep KV blocks in host memory and on disk, for every engine on this host
+    #[command(subcommand)]
+    Cache(cache::Command),
     /// Measure latency and throughput beside the hardware's floor
     #[command(subcommand)]
     Bench(spinlane_bench::Command),
@@ -69,6 +72,7 @@ pub fn main() -> ExitCode {
         Command::Recv(command) => command.run(),
         Command::Rpc(command) => command.run(),
         Command::Store(command) => command.run(),
+        Command::Cache(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Doctor(command) => command.run(),
         Command::Top(command) => command.run(),

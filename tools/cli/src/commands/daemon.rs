@@ -7,6 +7,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spinlane::bindings::LineLog;
 
 use crate::terminal;
@@ -21,6 +22,12 @@ pub(super) fn with_log(serve: impl FnOnce(&LineLog) -> Result<()>) -> Result<()>
     let result = serve(&log);
     log.flush(FLUSH_TIMEOUT);
     result
+}
+
+/// Takes as many descriptors as the hard limit allows. If that fails, whoever runs out is told so.
+pub(super) fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 /// A descriptor that is readable once SIGTERM or SIGINT has come.

@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
+pub mod cache;
 mod daemon;
 pub mod demo;
 pub mod doctor;

@@ -1,26 +1,37 @@
-//! `spinlane top` and `spinlane metrics`: the lanes of this host.
+//! `spinlane top` and `spinlane metrics`: the lanes and caches of this host.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use spinlane::cache::{self, Status};
 use spinlane::metrics::{LaneMetrics, on_host, prometheus};
 use spinlane_bench::format_time;
 
+use super::cache::{describe_use, hit_rate};
 use super::parse_seconds;
 use crate::terminal::{escape, is_screen, rate, size};
 
 #[derive(clap::Args)]
 struct ProcessFilter {
-    /// Only the lanes of these processes [default: all that this user may inspect]
+    /// Only these processes [default: all that this user may inspect]
     #[arg(long, value_name = "PID,...", value_delimiter = ',')]
     pid: Vec<u32>,
 }
 
+struct Reading {
+    lanes: Vec<LaneMetrics>,
+    caches: Vec<Status>,
+}
+
 impl ProcessFilter {
-    fn read(&self) -> Result<Vec<LaneMetrics>> {
-        Ok(on_host()?.into_iter().filter(|lane| self.pid.is_empty() || self.pid.contains(&lane.pid)).collect())
+    fn read(&self) -> Result<Reading> {
+        let is_chosen = |pid| self.pid.is_empty() || self.pid.contains(&pid);
+        Ok(Reading {
+            lanes: on_host()?.into_iter().filter(|lane| is_chosen(lane.pid)).collect(),
+            caches: cache::on_host()?.into_iter().filter(|cache| is_chosen(cache.pid)).collect(),
+        })
     }
 }
 
@@ -32,7 +43,7 @@ fn show(text: &str) -> Result<bool> {
     }
 }
 
-/// Print the counters of this host's lanes in Prometheus's text format
+/// Print the counters of this host's lanes and caches in Prometheus's text format
 #[derive(clap::Args)]
 pub struct Metrics {
     #[command(flatten)]
@@ -41,11 +52,12 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn run(self) -> Result<()> {
-        show(&prometheus(&self.choice.read()?)).map(drop)
+        let Reading { lanes, caches } = self.choice.read()?;
+        show(&(prometheus(&lanes) + &cache::prometheus(&caches))).map(drop)
     }
 }
 
-/// Show what this host's lanes are doing, until Ctrl-C
+/// Show what this host's lanes and caches are doing, until Ctrl-C
 #[derive(clap::Args)]
 pub struct Top {
     #[command(flatten)]
@@ -64,8 +76,8 @@ impl Top {
         let (mut earlier, mut since) = (self.choice.read()?, Instant::now());
         for _ in 0..self.count.unwrap_or(u64::MAX) {
             std::thread::sleep(self.interval);
-            let (lanes, now) = (self.choice.read()?, Instant::now());
-            let mut lines = view(&earlier, &lanes, now - since);
+            let (reading, now) = (self.choice.read()?, Instant::now());
+            let mut lines = view(&earlier, &reading, now - since);
             let text = if is_screen(io::stdout()) {
                 let rows = rustix::termios::tcgetwinsize(io::stdout()).map_or(0, |screen| usize::from(screen.ws_row));
                 if rows > 2 && lines.len() >= rows {
@@ -80,7 +92,7 @@ impl Top {
             if !show(&text)? {
                 break;
             }
-            (earlier, since) = (lanes, now);
+            (earlier, since) = (reading, now);
         }
         Ok(())
     }
@@ -90,19 +102,39 @@ fn columns([path, operations, bytes, p50, p99, p999]: [&str; 6]) -> String {
     format!("  {path:<16} {operations:>12} {bytes:>12} {p50:>9} {p99:>9} {p999:>9}")
 }
 
-fn view(earlier: &[LaneMetrics], lanes: &[LaneMetrics], elapsed: Duration) -> Vec<String> {
-    if lanes.is_empty() {
-        return vec!["No lane is running that this user may inspect.".into()];
+fn view(earlier: &Reading, now: &Reading, elapsed: Duration) -> Vec<String> {
+    let describe_cache = |cache: &Status| {
+        describe_cache(earlier.caches.iter().find(|then| (then.pid, &then.socket) == (cache.pid, &cache.socket)), cache)
+    };
+    let mut lines = Vec::from_iter(now.caches.iter().map(describe_cache));
+    if now.lanes.is_empty() {
+        lines.push("No lane is running that this user may inspect.".into());
+        return lines;
     }
-    let earlier: HashMap<_, _> = earlier.iter().map(|lane| ((lane.pid, lane.lane), lane)).collect();
-    let mut lines = vec![columns(["path", "operations/s", "throughput", "p50", "p99", "p99.9"])];
-    for lane in lanes {
-        describe(&mut lines, earlier.get(&(lane.pid, lane.lane)).copied(), lane, elapsed);
+    let earlier: HashMap<_, _> = earlier.lanes.iter().map(|lane| ((lane.pid, lane.lane), lane)).collect();
+    lines.push(columns(["path", "operations/s", "throughput", "p50", "p99", "p99.9"]));
+    for lane in &now.lanes {
+        describe_lane(&mut lines, earlier.get(&(lane.pid, lane.lane)).copied(), lane, elapsed);
     }
     lines
 }
 
-fn describe(lines: &mut Vec<String>, earlier: Option<&LaneMetrics>, lane: &LaneMetrics, elapsed: Duration) {
+fn describe_cache(earlier: Option<&Status>, cache: &Status) -> String {
+    let since = |count: fn(&Status) -> u64| count(cache).saturating_sub(earlier.map_or(0, count));
+    format!(
+        "{} cache at {}: clients {}, {}, hit rate {} (ever {}), stored +{}, evicted +{}",
+        cache.pid,
+        escape(cache.socket.display()),
+        cache.clients,
+        describe_use(cache),
+        hit_rate(since(|cache| cache.hits), since(|cache| cache.misses)),
+        hit_rate(cache.hits, cache.misses),
+        since(|cache| cache.memory.stores),
+        since(|cache| cache.memory.evictions),
+    )
+}
+
+fn describe_lane(lines: &mut Vec<String>, earlier: Option<&LaneMetrics>, lane: &LaneMetrics, elapsed: Duration) {
     let time = |ns: Option<u64>| ns.map_or("-".into(), |ns| format_time(ns as f64));
     let polls = earlier.map_or(lane.polls.clone(), |earlier| lane.polls.since(&earlier.polls));
     lines.push(format!(

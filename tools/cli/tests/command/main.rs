@@ -3,6 +3,7 @@
 mod bench_blocks;
 mod bench_kv;
 mod bench_rpc;
+mod cache;
 mod containers;
 mod demo;
 mod doctor;

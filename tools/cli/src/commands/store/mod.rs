@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spinlane::ErrorKind;
 use spinlane::store::{self, Client, ClientConfig, Lock, Manifest, Status};
 
+use super::daemon::raise_descriptor_limit;
 use super::parse_seconds;
 use crate::terminal;
 
@@ -30,9 +30,8 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        // Each host allocation and each shard takes a descriptor. Whoever runs out is told so.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        // Each host allocation and each shard takes a descriptor.
+        raise_descriptor_limit();
         match self {
             Self::Serve(command) => command.run(),
             Self::Load(command) => command.run(),
