@@ -53,6 +53,8 @@ pub(super) struct ArenaHeader {
     pub(super) huge_page_bytes: AtomicU64,
     /// Not zero once another arena has taken its place.
     pub(super) is_retired: AtomicU64,
+    /// No namespace's record from this number on has been used.
+    namespaces_end: AtomicU64,
 }
 
 #[repr(C)]
@@ -232,11 +234,17 @@ impl Arena {
         Some((String::from_utf8(name).ok()?, format))
     }
 
+    pub(super) fn namespaces(&self) -> impl Iterator<Item = (u32, (String, ChunkFormat))> {
+        let end = self.header().namespaces_end.load(Relaxed).min(MAX_NAMESPACES as u64);
+        (0..end as u32).filter_map(|number| Some((number, self.namespace(number)?)))
+    }
+
     /// No entry may refer to the record.
     pub(super) fn set_namespace(&self, number: u32, namespace: Option<(&str, ChunkFormat)>) {
         let record = &self.namespace_records()[number as usize];
         record.name_bytes.store(0, Relaxed);
         let Some((name, format)) = namespace else { return };
+        self.header().namespaces_end.fetch_max(u64::from(number) + 1, Relaxed);
         fence(Release);
         record.chunk_bytes.store(format.chunk_bytes as u64, Relaxed);
         store_bytes(&record.digest, &format.digest);

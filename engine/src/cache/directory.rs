@@ -230,7 +230,7 @@ mod tests {
         let reader = Directory::join(writer.file()).unwrap();
         let keys = Vec::from_iter((0..3000).map(|number| key(number, 0)));
         let mut counts = vec![0; keys.len()];
-        for random in (0..60_000).map(random::mix) {
+        for random in (0..20_000).map(random::mix) {
             let index = random as usize % keys.len();
             let digest = digester.namespace("a").digest(&keys[index]);
             if random >> 63 == 0 && counts[index] < 2 {

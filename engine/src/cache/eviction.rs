@@ -151,6 +151,10 @@ impl<T> EvictionOrder<T> {
         self.push_newest(id.0, OrderList::Protected);
         let node = self.node(id.0);
         (node.unused_run, node.was_used) = (0, true);
+        self.demote_excess();
+    }
+
+    fn demote_excess(&mut self) {
         while self.protected_bytes > self.max_protected_bytes {
             let oldest = self.lists[OrderList::Protected as usize].oldest;
             self.unlist(oldest);
@@ -245,6 +249,7 @@ impl<T> EvictionOrder<T> {
             _ => self.max_protected_bytes + bytes as usize,
         };
         self.max_protected_bytes = share_bytes.clamp(self.capacity_bytes / 8, self.capacity_bytes / 8 * 7);
+        self.demote_excess();
     }
 
     fn place_among_evicted(&self, digest: u64) -> usize {

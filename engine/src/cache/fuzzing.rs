@@ -1,5 +1,7 @@
 //! What the cache's daemon and its clients read of each other, for [`crate::fuzzing`].
 
+use super::daemon::fuzzing::{arenas, parse_arena};
+use super::status::{self, NamespaceStatus, Status, TierStatus};
 use super::wire::{CacheReply, CacheRequest, ChunkFormat, HeldSlot, KeyList, NO_ROOM, PRESENT, Welcome};
 use crate::error::ErrorKind;
 use crate::fuzzing::Target;
@@ -7,6 +9,8 @@ use crate::fuzzing::Target;
 pub(crate) const TARGETS: &[Target] = &[
     Target { name: "cache-request", samples: requests, parse: parse_request },
     Target { name: "cache-reply", samples: replies, parse: parse_reply },
+    Target { name: "cache-status", samples: reports, parse: parse_report },
+    Target { name: "cache-arena", samples: arenas, parse: parse_arena },
 ];
 
 fn requests() -> Vec<Vec<u8>> {
@@ -49,4 +53,14 @@ fn parse_reply(packet: &[u8]) -> bool {
     let Ok((id, reply)) = CacheReply::decode(packet) else { return false };
     assert_eq!(CacheReply::decode(&reply.encode(id)), Ok((id, reply)));
     true
+}
+
+fn reports() -> Vec<Vec<u8>> {
+    let namespaces = vec![NamespaceStatus { name: "model".into(), chunk_bytes: 5000, ..NamespaceStatus::default() }];
+    let disk = Some(TierStatus { entries: 3, ..TierStatus::default() });
+    vec![status::encode(&Status { pid: 1, socket: "/run/cache".into(), disk, namespaces, ..Status::default() })]
+}
+
+fn parse_report(report: &[u8]) -> bool {
+    status::decode(report).is_some()
 }

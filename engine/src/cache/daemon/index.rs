@@ -3,6 +3,8 @@
 //!
 //! After any prefix of those changes the arena's headers are true, so the daemon may die between any two.
 
+use std::collections::HashSet;
+
 use super::namespaces::NamespaceTable;
 use super::slots::SlotAllocator;
 use crate::cache::arena::{EntryName, SlotContents, WriterId};
@@ -18,6 +20,7 @@ use crate::error::{Error, ErrorKind, Result};
 const USES_TO_PROTECT: u8 = 2;
 /// An entry that a second request has hit is not given up for the tail of a long new chain.
 const FREQUENT_USES: u8 = 3;
+const MAX_CUT_CHAINS: usize = 4096;
 
 /// Something to do in the arena or the directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,6 +93,8 @@ pub(super) struct CacheIndex {
     order: EvictionOrder<MemoryEntry>,
     slots: SlotAllocator,
     pub(super) namespaces: NamespaceTable,
+    /// The digests of the last keys of some recent reservations that found no room for them.
+    cut_chains: HashSet<u64>,
     last_generation: u64,
     pub(super) changes: Vec<IndexChange>,
     /// Its counts of events are kept up, and `used_bytes`.
@@ -110,6 +115,7 @@ impl CacheIndex {
             order: EvictionOrder::new(geometry.capacity_bytes()),
             slots: SlotAllocator::new(geometry),
             namespaces: NamespaceTable::new(digester),
+            cut_chains: HashSet::new(),
             last_generation,
             changes: Vec::new(),
             counts: TierStatus::default(),
@@ -154,6 +160,8 @@ impl CacheIndex {
 
         let mut reservation = SlotReservation { answers: Vec::new(), slots: Vec::new(), namespace_generation, pins };
         let mut has_room = true;
+        // A chain that has been cut short must not evict its own head for a part that no look-up can reach.
+        let may_evict = !parent.is_some_and(|parent| self.cut_chains.remove(&digester.digest(&parent)));
         for (key, found) in list.keys.iter().zip(found) {
             let name = EntryName { namespace: number, key: *key, parent: parent.replace(*key) };
             if let Some(id) = found.filter(|&id| self.is_named(id, number, key)) {
@@ -164,11 +172,20 @@ impl CacheIndex {
             }
             // Another entry that has this digest keeps it.
             has_room &= found.is_none() && reservation.bytes() + stride as usize <= max_bytes;
-            let slot = has_room.then(|| self.take_slot(stride, unused_run * stride as usize)).flatten();
+            let slot = has_room.then(|| self.take_slot(stride, unused_run * stride as usize, may_evict)).flatten();
             (has_room, unused_run) = (slot.is_some(), unused_run + 1);
             reservation.answers.push(slot.map_or(NO_ROOM, |slot| slot.number.into()));
-            reservation.slots.extend(slot.map(|slot| (slot, name)));
-            self.changes.extend(slot.map(|slot| IndexChange::Slot(slot, SlotContents::Reserved(writer))));
+            if let Some(slot) = slot {
+                self.cut_chains.remove(&digester.digest(key));
+                reservation.slots.push((slot, name));
+                self.changes.push(IndexChange::Slot(slot, SlotContents::Reserved(writer)));
+            }
+        }
+        if let Some(last) = list.keys.last().filter(|_| reservation.answers.last() == Some(&NO_ROOM)) {
+            if self.cut_chains.len() == MAX_CUT_CHAINS {
+                self.cut_chains.clear();
+            }
+            self.cut_chains.insert(digester.digest(last));
         }
         self.counts.errors += u64::from(!has_room);
         Ok(reservation)
@@ -354,7 +371,7 @@ impl CacheIndex {
     ///
     /// Victims come in one order whatever their size. When those of another size have left an extent's worth of slots,
     /// that size's entries move closer together. So a size gets what its entries earn, and no chain loses its middle.
-    fn take_slot(&mut self, stride: u32, unused_bytes: usize) -> Option<SlotId> {
+    fn take_slot(&mut self, stride: u32, unused_bytes: usize, may_evict: bool) -> Option<SlotId> {
         loop {
             if self.slots.taken_count() < self.max_entries {
                 if let Some(slot) = self.slots.take(stride) {
@@ -369,7 +386,7 @@ impl CacheIndex {
                     continue;
                 }
             }
-            let victim = self.order.victim()?;
+            let victim = self.order.victim().filter(|_| may_evict)?;
             // A chain cannot evict its own head, so one that has filled probation would go on to flush the rest.
             let is_frequent = self.order.is_protected(victim) && self.order.get(victim).uses >= FREQUENT_USES;
             if is_frequent && unused_bytes >= self.order.unprotected_bytes() / 2 {

@@ -9,10 +9,11 @@ use super::writers::{DepartedWriters, WriterProcess};
 use crate::cache::arena::{Arena, SlotContents, WriterId};
 use crate::cache::directory::{DirectoryWriter, KeyDigester};
 use crate::cache::geometry::SlotId;
-use crate::cache::limits::MAX_NAMESPACES;
 use crate::cache::status::Status;
 use crate::cache::wire::KeyList;
 use crate::error::Result;
+use crate::sys::cpu::CpuMask;
+use crate::threads::Reaper;
 
 /// How much is copied out of other arenas between two looks at the sockets.
 const IMPORT_STEP_BYTES: usize = 4 << 20;
@@ -34,6 +35,8 @@ pub(super) struct MemoryTier {
     imports: VecDeque<ArenaImport>,
     /// After a clear, another arena could bring back what was cleared.
     was_cleared: bool,
+    /// Freeing a large arena takes seconds.
+    reaper: Option<Reaper>,
 }
 
 impl MemoryTier {
@@ -43,11 +46,7 @@ impl MemoryTier {
         let mut index =
             CacheIndex::new(arena.geometry(), digester, max_entries, arena.header().last_generation.load(Relaxed));
         let (mut departed, mut entries) = (DepartedWriters::default(), Vec::new());
-        for number in 0..MAX_NAMESPACES as u32 {
-            if let Some((name, format)) = arena.namespace(number) {
-                index.restore_namespace(number, &name, format);
-            }
-        }
+        arena.namespaces().for_each(|(number, (name, format))| index.restore_namespace(number, &name, format));
         for (slot, contents) in owned.taken_slots() {
             index.restore_slot(slot);
             match contents {
@@ -60,7 +59,8 @@ impl MemoryTier {
         }
         let mut directory = DirectoryWriter::new(digester)?;
         directory.reserve(entries.len().min(max_entries));
-        let mut tier = Self { owned, index, directory, departed, imports: VecDeque::new(), was_cleared: false };
+        let mut tier =
+            Self { owned, index, directory, departed, imports: VecDeque::new(), was_cleared: false, reaper: None };
         entries.sort_unstable();
         for (_, slot) in entries {
             match tier.owned.arena.slot(slot) {
@@ -100,7 +100,7 @@ impl MemoryTier {
 
     pub(super) fn clear(&mut self, namespace: Option<&str>) {
         self.was_cleared = true;
-        self.imports.drain(..).for_each(|import| import.source.retire());
+        std::mem::take(&mut self.imports).into_iter().for_each(|import| self.retire(import.source));
         self.index.clear(namespace);
         self.apply();
         self.index.changes.shrink_to_fit();
@@ -116,7 +116,7 @@ impl MemoryTier {
     /// Has [`import_some`](Self::import_some) copy the entries of an arena that came too late, or is of another size.
     pub(super) fn start_import(&mut self, source: OwnedArena) {
         if self.was_cleared || self.imports.len() == MAX_IMPORTS {
-            return source.retire();
+            return self.retire(source);
         }
         let mut entries = Vec::from_iter(source.taken_slots().filter_map(|(slot, contents)| match contents {
             SlotContents::Entry { generation, .. } => Some((generation, slot)),
@@ -134,11 +134,19 @@ impl MemoryTier {
         let Some(mut import) = self.imports.pop_front() else { return };
         let mut copied_bytes = 0;
         while copied_bytes < IMPORT_STEP_BYTES {
-            let Some(slot) = import.slots.pop() else { return import.source.retire() };
+            let Some(slot) = import.slots.pop() else { return self.retire(import.source) };
             self.import_entry(&import.source.arena, slot);
             copied_bytes += slot.stride as usize;
         }
         self.imports.push_front(import);
+    }
+
+    fn retire(&mut self, source: OwnedArena) {
+        source.retire();
+        self.reaper = self.reaper.take().or_else(|| Reaper::get(&CpuMask::current()).ok());
+        if let Some(reaper) = &self.reaper {
+            reaper.free(source);
+        }
     }
 
     /// An entry that this arena has no room for, or has in another format, is lost.

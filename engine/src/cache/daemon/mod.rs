@@ -12,6 +12,8 @@
 mod config;
 mod connections;
 mod filling;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzzing;
 mod index;
 mod memory;
 mod namespaces;
@@ -19,6 +21,8 @@ mod ownership;
 mod server;
 mod service;
 mod slots;
+#[cfg(test)]
+mod tests;
 mod writers;
 
 pub use config::ServerConfig;
