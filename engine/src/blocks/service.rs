@@ -47,6 +47,8 @@ struct CopyJob {
     /// It is queued whole, perhaps behind a slow stream, and so takes no place in a queue.
     is_ordered: bool,
     is_waiting: bool,
+    /// It is one step of another service's operation, which that service ends.
+    is_step: bool,
     /// Bytes that have not been launched.
     bytes_left: usize,
     pieces_launched: usize,
@@ -76,12 +78,20 @@ pub(crate) struct BlockCopies {
     queues: [CopyQueue; 8],
     waiting_jobs: usize,
     ordered_commands: usize,
+    /// Steps that touch no memory any more, until their service takes them.
+    ended_steps: OpQueue,
 }
 
 impl BlockCopies {
     pub(crate) fn new(max_operations: usize) -> Result<Self> {
         let jobs = filled(max_operations, |_| CopyJob::default())?;
-        Ok(Self { jobs, queues: Default::default(), waiting_jobs: 0, ordered_commands: 0 })
+        Ok(Self {
+            jobs,
+            queues: Default::default(),
+            waiting_jobs: 0,
+            ordered_commands: 0,
+            ended_steps: OpQueue::default(),
+        })
     }
 
     fn job(&mut self, op: u16) -> &mut CopyJob {
@@ -104,6 +114,26 @@ impl BlockCopies {
         } else if !lane.ops.is_gated(op) {
             self.admit(lane, op);
         }
+    }
+
+    /// Runs an operation's plan for another service, which passes its signals and its abort on. A failure
+    /// completes the operation at once, and all else is left to whoever calls `take_ended_step`.
+    ///
+    /// # Safety
+    /// The memory of the plan stays valid, and is left alone, until the step has ended.
+    pub(crate) unsafe fn start_step(&mut self, lane: &mut Resources, op: u16, route: Route) {
+        let (is_background, bytes_left) = (lane.ops.flags(op).has(Flags::BACKGROUND), lane.ops.plan(op).bytes);
+        *self.job(op) = CopyJob { route, is_background, is_step: true, bytes_left, ..CopyJob::default() };
+        let outcome = lane.ops.outcome(op);
+        (outcome.len, outcome.path) = (bytes_left, (bytes_left > 0).then(|| route.path()));
+        self.admit(lane, op);
+    }
+
+    /// A step that has ended. Any other call may end some.
+    pub(crate) fn take_ended_step(&mut self, lane: &mut Resources) -> Option<(u16, Result<(), ErrorKind>)> {
+        let op = self.ended_steps.front()?;
+        lane.ops.queues.remove(&mut self.ended_steps, op);
+        Some((op, self.job(op).failure.map_or(Ok(()), Err)))
     }
 
     /// Puts a copy that may start in its queue. A fence is a copy of nothing.
@@ -260,7 +290,9 @@ impl BlockCopies {
     /// Reports a failure at once, and anything else when the last batch has run.
     fn settle(&mut self, lane: &mut Resources, op: u16) {
         let job = self.job(op);
-        if let Some(reason) = job.failure {
+        if job.is_step && !lane.ops.is_copying(op) && (job.failure.is_some() || job.bytes_left == 0) {
+            lane.ops.queues.push_back(&mut self.ended_steps, op);
+        } else if let Some(reason) = job.failure {
             lane.ops.outcome(op).status = Err(reason);
             lane.ops.advance(op, if lane.ops.is_copying(op) { Steps::COMPLETED } else { Steps::ALL });
         } else if job.bytes_left == 0 && !lane.ops.is_copying(op) {

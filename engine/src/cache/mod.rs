@@ -4,6 +4,7 @@
 
 mod admin;
 mod arena;
+mod client;
 mod daemon;
 mod directory;
 mod eviction;
@@ -16,6 +17,10 @@ mod status;
 mod wire;
 
 pub use admin::{clear, on_host, status};
+pub use client::{Client, ClientConfig, Entries};
 pub use daemon::{Server, ServerConfig};
 pub use prometheus::prometheus;
 pub use status::{NamespaceStatus, Status, TierStatus};
+pub use wire::Key;
+
+pub(crate) use client::CacheTransfers;

@@ -22,7 +22,7 @@ const VERSION: u16 = 1;
 const MAX_REASON_BYTES: usize = 2048;
 
 /// Names an entry within its namespace.
-pub(super) type Key = [u8; 32];
+pub type Key = [u8; 32];
 
 /// What all chunks of a namespace have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -168,7 +168,8 @@ impl GatherLauncher {
         let max_pieces = max_pieces.min(self.batch_pieces);
         let (mut pieces, mut bytes, mut longest) = (0, 0, 0);
         for entry in self.words(array).as_chunks_mut::<LIST_WORDS>().0.iter_mut().take(max_pieces) {
-            let Some(run @ [.., len]) = next_run(from, to, max_bytes - bytes) else { break };
+            let max_len = (max_bytes - bytes).min(from.max_run_bytes()).min(to.max_run_bytes());
+            let Some(run @ [.., len]) = next_run(from, to, max_len) else { break };
             *entry = run;
             (pieces, bytes, longest) = (pieces + 1, bytes + len, longest.max(len));
         }

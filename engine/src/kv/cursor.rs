@@ -19,6 +19,11 @@ pub(crate) trait RangeCursor {
     fn cache_bytes(&self) -> usize {
         0
     }
+
+    /// How far a copy engine may go from here in one range.
+    fn max_run_bytes(&self) -> usize {
+        usize::MAX
+    }
 }
 
 impl RangeCursor for Span {
@@ -114,6 +119,9 @@ pub(crate) struct BlockCursor {
     pub(crate) ids: Vec<u32>,
     /// With more than one, an id is that of a block times this, plus a unit of the block.
     pub(crate) units: u32,
+    /// The first address and the length of the parts that its memory was pinned in. The driver refuses a
+    /// range that spans two.
+    pub(super) parts: Option<(usize, usize)>,
     cursor: Position,
 }
 
@@ -148,7 +156,7 @@ impl BlockCursor {
     /// Puts the cursor at the start of the strips, and returns how many bytes they have.
     #[inline]
     pub(crate) fn start(&mut self, kind: MemoryKind, units: u32) -> usize {
-        (self.kind, self.units, self.cursor) = (kind, units, Position::default());
+        (self.kind, self.units, self.parts, self.cursor) = (kind, units, None, Position::default());
         if !self.ids.is_empty() {
             self.load();
         }
@@ -231,6 +239,11 @@ impl RangeCursor for BlockCursor {
     #[inline]
     fn cache_bytes(&self) -> usize {
         self.strips.first().map_or(0, |strip| strip.len.saturating_mul(self.strips.len() * self.ids.len()))
+    }
+
+    #[inline]
+    fn max_run_bytes(&self) -> usize {
+        self.parts.map_or(usize::MAX, |(base, len)| len - self.cursor.address.wrapping_sub(base) % len)
     }
 
     #[inline(always)]

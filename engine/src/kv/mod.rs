@@ -1,6 +1,7 @@
 //! KV caches: their layouts, what a copy selects of them, and cursors over the selected pieces.
 
 mod cache;
+mod chunk;
 mod cursor;
 mod description;
 mod format;
@@ -16,6 +17,7 @@ pub use layout::{KvLayout, KvRegion, KvShape, LayerOrder};
 pub use selection::{Blocks, Pieces, Slice};
 pub use view::KvView;
 
+pub(crate) use chunk::{ChunkMemory, ChunkMove};
 pub(crate) use cursor::{BlockCursor, RangeCursor, max_runs, next_run};
 pub(crate) use description::{PeerRegions, RegionPlace, put_shapes};
 pub(crate) use lease::PullTerms;

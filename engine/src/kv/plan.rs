@@ -120,13 +120,13 @@ impl Plan {
         Ok(())
     }
 
-    fn clear_strips(&mut self) {
+    pub(super) fn clear_strips(&mut self) {
         self.source.strips.clear();
         self.destination.strips.clear();
     }
 
     #[inline(always)]
-    fn push_strips(&mut self, from: Strip, to: Strip) {
+    pub(super) fn push_strips(&mut self, from: Strip, to: Strip) {
         match self.source.strips.last_mut().zip(self.destination.strips.last_mut()) {
             Some((last_from, last_to))
                 if last_from.runs_into(&from)
@@ -144,7 +144,7 @@ impl Plan {
     }
 
     /// Blocks merge where their ids follow each other and a strip has no gaps, on both sides.
-    fn count_runs(&self) -> usize {
+    pub(super) fn count_runs(&self) -> usize {
         let (from, to) = (&self.source, &self.destination);
         let is_dense = |strip: &Strip| strip.rows == 1 && strip.len == strip.stride;
         let dense = from.strips.iter().zip(&to.strips).filter(|(from, to)| is_dense(from) && is_dense(to)).count();

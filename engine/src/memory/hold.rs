@@ -1,4 +1,5 @@
-//! How a caller keeps a piece of a lane's memory (a reservation or a loan) and lets go of it.
+//! How a caller keeps a piece of a lane's memory (a reservation or a loan) and lets go of it. The
+//! thread of a cache's client tells a lane of its answer in the same way.
 
 use std::sync::{Arc, Mutex};
 

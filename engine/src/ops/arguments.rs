@@ -1,5 +1,6 @@
 //! Room beside each operation for what is too large or too rare to ride in its command.
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -68,6 +69,8 @@ pub(crate) enum Subject {
     Origin(Origin),
     /// A message that the core has taken out of its frame, for a loan or for the GPU to read.
     InlineMessage([u8; MAX_INLINE_BYTES]),
+    /// Something that only the operation's service knows, and takes out when it starts.
+    Opaque(Box<dyn Any + Send>),
 }
 
 /// What a get's ticket says.

@@ -107,6 +107,8 @@ pub(crate) enum Action {
     /// As the operation's plan says.
     Copy(Route),
     Fence,
+    /// A load or a store, which has its request in the arguments, and a plan.
+    Cache,
     /// These two name an rpc client by its index. A call's plan is in that slot of the client.
     RpcConnect {
         client: u8,
@@ -126,6 +128,7 @@ pub(crate) enum Service {
     #[default]
     Relay,
     Blocks,
+    Cache,
     Rpc,
 }
 
@@ -134,6 +137,7 @@ impl Action {
     pub(crate) fn service(&self) -> Service {
         match self {
             Self::Copy(_) | Self::Fence => Service::Blocks,
+            Self::Cache => Service::Cache,
             Self::RpcConnect { .. } | Self::Call { .. } => Service::Rpc,
             _ => Service::Relay,
         }
@@ -158,6 +162,7 @@ impl Action {
                 | Self::EndLease(_)
                 | Self::Copy(_)
                 | Self::Fence
+                | Self::Cache
         )
     }
 }

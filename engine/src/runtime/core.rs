@@ -8,6 +8,7 @@ use spinlane_ring::doorbell::{self, ANY_WORK};
 
 use super::services::Services;
 use crate::blocks::BlockCopies;
+use crate::cache::CacheTransfers;
 use crate::copy::{GatherLauncher, GpuQueue};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Device, LaneShared, Locality};
@@ -71,6 +72,7 @@ impl Core {
         let services = Services {
             relay: Relay::new(inbox.clone()),
             blocks: BlockCopies::new(max_operations)?,
+            cache: CacheTransfers::new(max_operations, &shared)?,
             rpc: rpc::ClientService::new(max_operations, rpc_mailbox.clone()),
         };
         let handles = CoreHandles {
@@ -155,7 +157,7 @@ impl Core {
     fn poll_sources(&mut self) -> bool {
         let mut worked = false;
         while let Some(op) = self.shared.next_dropped() {
-            self.services.relay.on_hold_dropped(&mut self.lane, op);
+            self.services.on_hold_dropped(&mut self.lane, op);
             worked = true;
         }
         if self.lane.awaits_gpu() {

@@ -1,6 +1,7 @@
 //! A lane's services, and which of them hears of what.
 
 use crate::blocks::BlockCopies;
+use crate::cache::CacheTransfers;
 use crate::copy::GpuSignal;
 use crate::error::ErrorKind;
 use crate::ops::{Command, Service};
@@ -11,6 +12,7 @@ use crate::rpc::ClientService;
 pub(super) struct Services {
     pub(super) relay: Relay,
     pub(super) blocks: BlockCopies,
+    pub(super) cache: CacheTransfers,
     pub(super) rpc: ClientService,
 }
 
@@ -23,7 +25,11 @@ impl Services {
         unsafe {
             match command.action.service() {
                 Service::Relay => self.relay.start(lane, command),
-                Service::Blocks => self.blocks.start(lane, command),
+                Service::Blocks => {
+                    self.blocks.start(lane, command);
+                    self.cache.take_ended_copies(lane, &mut self.blocks);
+                }
+                Service::Cache => self.cache.start(lane, command),
                 Service::Rpc => self.rpc.start(lane, command),
             }
         }
@@ -34,6 +40,7 @@ impl Services {
         match lane.ops.service(op) {
             Service::Relay => self.relay.abort(lane, op, reason),
             Service::Blocks => self.blocks.abort(lane, op, reason),
+            Service::Cache => self.cache.abort(lane, &mut self.blocks, op, reason),
             Service::Rpc => self.rpc.abort(lane, op, reason),
         }
     }
@@ -42,7 +49,16 @@ impl Services {
         match lane.ops.service(signal.op()) {
             Service::Relay => self.relay.on_signal(lane, signal, status),
             Service::Blocks => self.blocks.on_signal(lane, signal, status),
+            Service::Cache => self.cache.on_signal(lane, &mut self.blocks, signal, status),
             Service::Rpc => self.rpc.on_signal(lane, signal.op(), status),
+        }
+        self.cache.take_ended_copies(lane, &mut self.blocks);
+    }
+
+    pub(super) fn on_hold_dropped(&mut self, lane: &mut Resources, op: u16) {
+        match lane.ops.service(op) {
+            Service::Cache => self.cache.on_answer(lane, &mut self.blocks, op),
+            _ => self.relay.on_hold_dropped(lane, op),
         }
     }
 
@@ -55,7 +71,17 @@ impl Services {
     /// Makes one bounded pass, and says whether anything happened.
     #[inline(always)]
     pub(super) fn pass(&mut self, lane: &mut Resources) -> bool {
-        self.relay.pass(lane) | self.blocks.pass(lane) | self.rpc.pass(lane)
+        self.relay.pass(lane) | self.pass_copies(lane) | self.rpc.pass(lane)
+    }
+
+    /// The cache has no pass of its own, so it costs an idle lane nothing.
+    #[inline(always)]
+    fn pass_copies(&mut self, lane: &mut Resources) -> bool {
+        let worked = self.blocks.pass(lane);
+        if worked {
+            self.cache.take_ended_copies(lane, &mut self.blocks);
+        }
+        worked
     }
 
     /// Asks peers to wake the lane.
@@ -78,6 +104,7 @@ impl Services {
     pub(super) fn close_all(&mut self, lane: &mut Resources) {
         self.relay.close_all(lane);
         self.blocks.close_all(lane);
+        self.cache.close_all(lane, &mut self.blocks);
         self.rpc.close_all(lane);
     }
 

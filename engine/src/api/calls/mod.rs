@@ -1,6 +1,7 @@
 //! Each service's calls on a lane. A blocking call stands beside its twin, and both make the same draft.
 
 mod blocks;
+mod cache;
 mod channel;
 mod endpoint;
 mod in_place;
