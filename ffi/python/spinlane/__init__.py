@@ -13,6 +13,7 @@ from . import _asyncio, _unawaited  # noqa: F401
 from ._errors import ArgumentError, Error, PeerError, Timeout
 from ._native import VERSION as __version__
 from ._native import (
+    CacheClient,
     Completion,
     Endpoint,
     KvCache,
@@ -32,6 +33,7 @@ from ._settings import Nixl, Slice
 
 __all__ = [
     "ArgumentError",
+    "CacheClient",
     "Completion",
     "Endpoint",
     "Error",

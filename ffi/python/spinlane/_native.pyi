@@ -2,12 +2,13 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, final
 
-from typing_extensions import Self, Unpack, disjoint_base
+from typing_extensions import Buffer, Self, Unpack, disjoint_base
 
 from ._settings import Nixl, Slice
 
 __all__ = [
     "VERSION",
+    "CacheClient",
     "Completion",
     "Endpoint",
     "KvCache",
@@ -38,6 +39,8 @@ _Size: TypeAlias = int | str
 # A number of seconds, or text such as `"500ms"` or `"2m"`.
 _Seconds: TypeAlias = float | str
 _Ids: TypeAlias = Iterable[int] | _AnyTensor
+# Keys of 32 bytes each. One object that has them end to end is the quickest.
+_Keys: TypeAlias = Iterable[Buffer] | Buffer
 
 class _Options(TypedDict, total=False):
     timeout: _Seconds | None
@@ -234,6 +237,38 @@ class Lane:
         slice: Slice | None = None,
         **options: Unpack[_Options],
     ) -> Operation[Completion]: ...
+    def store_blocks(
+        self,
+        client: CacheClient,
+        namespace: str,
+        keys: _Keys,
+        cache: KvCache,
+        ids: _Ids,
+        *,
+        group: int = 0,
+        parent: Buffer | None = None,
+        **options: Unpack[_Options],
+    ) -> Operation[Completion]:
+        """Stores each block under its key, in the background. `parent` is the key before the first in their chain.
+
+        `nbytes` leaves out the entries that were there. It fails with `Full` if some found no room.
+        """
+    def load_blocks(
+        self,
+        client: CacheClient,
+        namespace: str,
+        keys: _Keys,
+        cache: KvCache,
+        ids: _Ids,
+        *,
+        group: int = 0,
+        layers: range | None = None,
+        **options: Unpack[_Options],
+    ) -> Operation[Completion]:
+        """Loads each key's entry into its block. It fails with `Stale` unless all of them are there.
+
+        After any failure, the blocks may hold anything.
+        """
     def fence(self, **options: Unpack[_Options]) -> Operation[Completion]:
         """Ends when the work that is on the stream now has run."""
     def release(self, tensor: Tensor, **options: Unpack[_Options]) -> Operation[Completion]:
@@ -253,6 +288,30 @@ class Lane:
         """This lane, in Prometheus's text format."""
     def close(self) -> None:
         """Fails what is in flight with `Closed`, and closes its endpoints and clients."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class CacheClient:
+    """A client of the host's KV cache. Any number of threads and lanes may use it."""
+
+    def __new__(cls, socket: str | PathLike[str], device: _Device = None, *, allow_users: Sequence[int] = ...) -> Self:
+        """It connects on a thread of its own, and again whenever the daemon has been replaced.
+
+        With no `device` it only looks up. With one it maps the daemon's memory, and for a GPU it pins that too.
+        """
+    @property
+    def is_ready(self) -> bool:
+        """Whether a daemon answers, and its memory is mapped and pinned."""
+    @property
+    def last_error(self) -> str | None:
+        """Why it is not ready."""
+    def wait_ready(self, timeout: _Seconds | None = None) -> bool:
+        """Waits until it is ready, and says whether it is. While no daemon listens, it returns at once."""
+    def lookup(self, namespace: str, keys: _Keys) -> int:
+        """How many keys, from the first on, are there: none without a daemon. A load of them may yet miss."""
+    def close(self) -> None:
+        """Refuses further calls. Operations in flight carry on."""
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
 

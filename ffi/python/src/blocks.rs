@@ -45,7 +45,7 @@ impl Selection {
     }
 }
 
-fn to_layers(layers: &Bound<'_, PyAny>) -> Result<Range<u32>> {
+pub(crate) fn to_layers(layers: &Bound<'_, PyAny>) -> Result<Range<u32>> {
     let range = layers.cast::<PyRange>().map_err(PyErr::from)?;
     match (u32::try_from(range.start()?), u32::try_from(range.stop()?), range.step()?) {
         (Ok(start), Ok(stop), 1) => Ok(start..stop),

@@ -9,6 +9,7 @@ use spinlane::rpc::ClientConfig;
 use spinlane::{Device, EndpointConfig, Engine, Idle, LaneConfig, NixlConfig, Stream};
 
 use crate::cache::{CacheSettings, KvCache};
+use crate::cache_client::{CacheClient, Transfer};
 use crate::errors::{Failure, Result};
 use crate::frameworks::{Framework, parse_device};
 use crate::operation::{Operation, ResultKind};
@@ -161,6 +162,38 @@ impl Lane {
         Operation::start(source.py(), &self.0, keep, OnCompletion::default(), |lane, token| {
             Ok(lane.copy_blocks(token, &from.handle, &to.handle, &selection.blocks(), &settings.options())?)
         })
+    }
+
+    #[pyo3(signature = (client, namespace, keys, cache, ids, *, group = 0, parent = None, **options))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
+    fn store_blocks<'py>(
+        &self,
+        client: &CacheClient,
+        namespace: &str,
+        keys: &Bound<'py, PyAny>,
+        cache: &KvCache,
+        ids: &Bound<'py, PyAny>,
+        group: u32,
+        parent: Option<&Bound<'py, PyAny>>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Operation> {
+        Transfer { client, namespace, keys, cache, ids, group, options }.store(&self.0, parent)
+    }
+
+    #[pyo3(signature = (client, namespace, keys, cache, ids, *, group = 0, layers = None, **options))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
+    fn load_blocks<'py>(
+        &self,
+        client: &CacheClient,
+        namespace: &str,
+        keys: &Bound<'py, PyAny>,
+        cache: &KvCache,
+        ids: &Bound<'py, PyAny>,
+        group: u32,
+        layers: Option<&Bound<'py, PyAny>>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> Result<Operation> {
+        Transfer { client, namespace, keys, cache, ids, group, options }.load(&self.0, layers)
     }
 
     #[pyo3(signature = (*, timeout = Some(0.0)))]

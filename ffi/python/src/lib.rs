@@ -6,6 +6,7 @@ mod block_ids;
 mod blocks;
 mod buffer_protocol;
 mod cache;
+mod cache_client;
 mod completion;
 mod dlpack;
 mod dtype;
@@ -49,6 +50,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         cache::KvCache,
+        cache_client::CacheClient,
         completion::Completion,
         event_loop::LoopWaiter,
         lane::{Lane, metrics},

@@ -107,3 +107,31 @@ def serve_store(tmp_path_factory):
     for daemon, path in daemons:
         daemon.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in daemon.communicate()[1] and not path.exists()
+
+
+class CacheDaemon:
+    """`spinlane cache serve`, from the command that SPINLANE_BIN names."""
+
+    def __init__(self, path):
+        self.path, self.process = path, None
+
+    def start(self):
+        command = [os.environ["SPINLANE_BIN"], "cache", "serve", "--socket", self.path, "--capacity", "16M"]
+        self.process = subprocess.Popen(command)
+        with spinlane.CacheClient(self.path) as client:
+            while not client.wait_ready(PATIENCE):
+                assert self.process.poll() is None
+                time.sleep(0.01)
+        return self.path
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
+@pytest.fixture
+def cache_daemon(tmp_path_factory):
+    daemon = CacheDaemon(tmp_path_factory.mktemp("c") / "a cache")
+    yield daemon
+    daemon.kill()

@@ -11,8 +11,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 @pytest.mark.parametrize("page", ["start.md", "python.md"])
-def test_a_page_runs_from_top_to_bottom(page, serve_store):
+def test_a_page_runs_from_top_to_bottom(page, serve_store, cache_daemon):
     blocks = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks
     program = "\n".join(blocks).replace("/tmp/weights", str(serve_store()))
+    program = program.replace("/tmp/kv-cache", str(cache_daemon.start()))
     subprocess.run([sys.executable, "-c", program], check=True)
