@@ -42,7 +42,7 @@
 
 // The ABI that this header describes. It rises when functions or fields are added; none is ever
 // changed or removed.
-#define SPL_ABI_VERSION 3
+#define SPL_ABI_VERSION 4
 
 // A time-out that never passes.
 #define SPL_FOREVER 18446744073709551615ull
@@ -173,8 +173,14 @@
 // Each connection has a thread that is not pinned, so that its handler may block.
 #define SPL_RPC_SERVER_THREAD_PER_CONNECTION 1
 
+// The length of an entry's key. Since ABI 4, as is all of the cache's client.
+#define SPL_CACHE_KEY_BYTES 32
+
 // An allocation in host or GPU memory. It belongs to no lane.
 typedef struct spl_buffer spl_buffer;
+
+// A client of the host's KV cache (`spinlane cache serve`). Any number of threads and lanes may use it.
+typedef struct spl_cache_client spl_cache_client;
 
 // Makes lanes, and runs the control thread that does their slow work.
 typedef struct spl_engine spl_engine;
@@ -920,6 +926,41 @@ typedef struct spl_rpc_request_info {
     // Its length.
     size_t reply_capacity;
 } spl_rpc_request_info;
+
+// How to make a client of the host's KV cache.
+typedef struct spl_cache_client_config {
+    // `sizeof(spl_cache_client_config)`.
+    size_t size;
+    // The device whose blocks it loads and stores. For a GPU it pins the daemon's memory, on a thread of
+    // its own. With null it only looks up.
+    const spl_device *device;
+    // The users besides this process's own whose daemon it trusts.
+    const uint32_t *allowed_users;
+    // How many those are.
+    size_t allowed_user_count;
+} spl_cache_client_config;
+
+// Which entries to load or store, and their blocks. The arrays may be reused once the call returns.
+typedef struct spl_cache_entries {
+    // `sizeof(spl_cache_entries)`.
+    size_t size;
+    // The namespace, of 1 to 255 bytes.
+    const char *namespace_name;
+    // A chain of keys, end to end, each of `SPL_CACHE_KEY_BYTES`.
+    const uint8_t *keys;
+    // The block of each key. A load may not have one twice.
+    const uint32_t *ids;
+    // How many keys and ids there are, at most 2^20.
+    size_t count;
+    // For a store: the key before the first one, or null at the start of a chain.
+    const uint8_t *parent;
+    // The group whose ids these are.
+    uint32_t group;
+    // For a load: the first layer to copy.
+    uint32_t first_layer;
+    // For a load: how many layers from there on, or all unless set.
+    size_t layer_count;
+} spl_cache_entries;
 
 // Success.
 #define SPL_OK 0
@@ -1978,6 +2019,68 @@ spl_status spl_rpc_ready(struct spl_rpc_request *request, size_t offset, size_t 
 // a failure and has no reply. If `len` is over the capacity, the status becomes -6. A connection's
 // answers leave in the order of its requests.
 spl_status spl_rpc_answer(struct spl_rpc_request *request, int32_t reply_status, size_t len);
+
+// Makes a client of the daemon whose socket is `path`. It does not wait for one: it connects on a thread
+// of its own, and again whenever the daemon has been replaced.
+spl_status spl_cache_client_new(const char *path,
+                                const struct spl_cache_client_config *config,
+                                struct spl_cache_client **client);
+
+// Frees a client, or ignores null. Its operations carry on. If it has none, this waits until the daemon's
+// memory is unpinned and unmapped.
+void spl_cache_client_free(struct spl_cache_client *client);
+
+// Waits until a daemon answers and its memory is mapped and pinned, for `timeout_ns`, which may be 0 or
+// `SPL_FOREVER`. While no daemon listens, it fails at once with `SPL_ERROR_UNREACHABLE`.
+spl_status spl_cache_wait_ready(const struct spl_cache_client *client, uint64_t timeout_ns);
+
+// Says how many of `count` keys, which lie end to end, are there from the first on: none without a daemon.
+// It never waits, and the answer is only a hint, so a load of those entries may yet miss.
+spl_status spl_cache_lookup(const struct spl_cache_client *client,
+                            const char *namespace_name,
+                            const uint8_t *keys,
+                            size_t count,
+                            size_t *found);
+
+// Stores blocks, each as one entry with all the layers of its group. Every other copy may overtake it.
+// Its `len` is the bytes copied, which leaves out the entries that were there.
+//
+// It completes with `SPL_ERROR_FULL` if some entries found no room, with `SPL_ERROR_MISMATCH` if the
+// namespace holds another layout or fingerprint, with `SPL_ERROR_UNREACHABLE` if no daemon answers, and
+// with `SPL_ERROR_PEER_GONE` if the daemon goes away meanwhile. `options.then` is refused.
+spl_status spl_cache_store(struct spl_lane *lane,
+                           uint64_t token,
+                           const struct spl_cache_client *client,
+                           const struct spl_kv_cache *cache,
+                           const struct spl_cache_entries *entries,
+                           const struct spl_options *options,
+                           spl_operation *operation);
+
+// `spl_cache_store`, waiting for its completion. `result` may be null.
+spl_status spl_cache_store_blocking(struct spl_lane *lane,
+                                    const struct spl_cache_client *client,
+                                    const struct spl_kv_cache *cache,
+                                    const struct spl_cache_entries *entries,
+                                    const struct spl_options *options,
+                                    struct spl_event *result);
+
+// Loads entries into blocks, with the bytes copied as its `len`. It completes with `SPL_ERROR_STALE` unless
+// all of them are there, and otherwise fails as a store does. After a failure, the blocks may hold anything.
+spl_status spl_cache_load(struct spl_lane *lane,
+                          uint64_t token,
+                          const struct spl_cache_client *client,
+                          const struct spl_kv_cache *cache,
+                          const struct spl_cache_entries *entries,
+                          const struct spl_options *options,
+                          spl_operation *operation);
+
+// `spl_cache_load`, waiting for its completion. `result` may be null.
+spl_status spl_cache_load_blocking(struct spl_lane *lane,
+                                   const struct spl_cache_client *client,
+                                   const struct spl_kv_cache *cache,
+                                   const struct spl_cache_entries *entries,
+                                   const struct spl_options *options,
+                                   struct spl_event *result);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -44,3 +44,5 @@ pub mod blocks;
 
 pub mod lease;
 pub mod rpc;
+
+pub mod cache;

@@ -1,6 +1,7 @@
 //! Copies of scattered pieces, and fences.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
 use spinlane::{Blocks, Pieces, Slice, Stream};
 
@@ -61,6 +62,12 @@ unsafe impl Growable for spl_blocks {
     const NAME: &str = "spl_blocks";
 }
 
+/// A count of zero means all layers from the first on.
+#[inline(always)]
+pub(crate) fn layer_range(first: u32, count: usize) -> Range<u32> {
+    first..first.saturating_add(u32::try_from(count).ok().filter(|&count| count > 0).unwrap_or(u32::MAX))
+}
+
 /// # Safety
 /// The pointer and its arrays keep the header's conventions during `'a`.
 #[inline(always)]
@@ -71,8 +78,7 @@ pub(crate) unsafe fn read_blocks<'a>(blocks: *const spl_blocks) -> Result<Blocks
         let source_ids = array(given.source_ids, given.count, "source_ids")?;
         (given, Blocks::new(source_ids, array(given.destination_ids, given.count, "destination_ids")?))
     };
-    let layer_count = u32::try_from(given.layer_count).ok().filter(|&count| count > 0).unwrap_or(u32::MAX);
-    let blocks = blocks.group(given.group).layers(given.first_layer..given.first_layer.saturating_add(layer_count));
+    let blocks = blocks.group(given.group).layers(layer_range(given.first_layer, given.layer_count));
     if given.slice == spl_slice::default() {
         return Ok(blocks);
     }

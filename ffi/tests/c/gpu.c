@@ -159,5 +159,6 @@ int main(void) {
     spl_buffer_free(second);
     spl_buffer_free(shareable);
     test_store(GPU);
+    test_cache(GPU);
     return 0;
 }

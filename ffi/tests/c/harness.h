@@ -59,6 +59,7 @@ void test_channel(uint32_t driven_by);
 void test_tickets(uint32_t driven_by);
 void test_in_place(uint32_t driven_by);
 void test_store(spl_device device);
+void test_cache(spl_device device);
 void test_blocks(uint32_t driven_by);
 void test_lease(uint32_t driven_by);
 void test_blocks_on_gpu(spl_lane *lane);

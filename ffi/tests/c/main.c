@@ -6,6 +6,7 @@ int main(void) {
     test_lanes();
     test_causes();
     test_store(CPU);
+    test_cache(CPU);
     for (uint32_t driven_by = SPL_DRIVEN_BY_CALLER; driven_by <= SPL_DRIVEN_BY_WORKER; driven_by++) {
         puts(driven_by == SPL_DRIVEN_BY_CALLER ? "driven by the caller:" : "driven by a worker:");
         test_channel(driven_by);
