@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -15,12 +15,19 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ._errors import Error, make, warn
 
 State = dict[str, torch.Tensor]
+Copies = MutableMapping[torch.UntypedStorage, torch.UntypedStorage]
 _NAMES_SHOWN = 5
 
 
 def bind(
-    module: Callable[[], nn.Module], stored: State, device: str, private: Iterable[str], shared: Iterable[str]
+    module: Callable[[], nn.Module],
+    stored: State,
+    device: str,
+    private: Iterable[str],
+    shared: Iterable[str],
+    copies: Copies,
 ) -> nn.Module:
+    """Adds each private storage that it makes to `copies`, with the stored one that it was copied from."""
     if not isinstance(module, nn.Module):
         module = _build_without_parameters(module)
     if not isinstance(module, nn.Module):
@@ -36,7 +43,7 @@ def bind(
     if missing:
         others = f", and has {_listed(unused)} that the module lacks" if unused else ""
         raise make("Mismatch", f"the store lacks the module's {_listed(missing)}{others}", None)
-    _settle(module, {_storage(tensor) for tensor in stored.values()}, to_copy, device)
+    _settle(module, {_storage(tensor) for tensor in stored.values()}, to_copy, device, copies)
     ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     if unused := [name for name in unused if not any(re.search(pattern, name) for pattern in ignored)]:
         warn(f"the module does not use the store's {_listed(unused)}")
@@ -118,7 +125,7 @@ def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))
 
 
-def _settle(module: nn.Module, in_store: set[int], to_copy: set[str], device: str) -> None:
+def _settle(module: nn.Module, in_store: set[int], to_copy: set[str], device: str, copies: Copies) -> None:
     """Makes tied parameters one object, copies what may be written, and moves what the store lacks to its device."""
     tensors = list(_tensors_of(module))
     if empty := [name for name, tensor in tensors if tensor.is_meta]:
@@ -128,7 +135,7 @@ def _settle(module: nn.Module, in_store: set[int], to_copy: set[str], device: st
         )
     # Whatever shares a storage with a private tensor sees its writes, so the storage is copied whole, and once.
     private = {_storage(tensor) for name, tensor in tensors if name in to_copy}
-    copies: dict[int, object] = {}
+    memo: dict[int, object] = {}
     settled: dict[object, torch.Tensor] = {}
     for name, tensor in tensors:
         is_stored = tensor.numel() > 0 and _storage(tensor) in in_store
@@ -138,7 +145,8 @@ def _settle(module: nn.Module, in_store: set[int], to_copy: set[str], device: st
             if not is_stored:
                 values = values.to(device)
             elif _storage(tensor) in private:
-                values = copy.deepcopy(values, copies)
+                values = copy.deepcopy(values, memo)
+                copies[values.untyped_storage()] = tensor.untyped_storage()
             settled[key] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, settled[key])

@@ -21,6 +21,7 @@ __all__ = [
     "RpcServer",
     "Store",
     "Tensor",
+    "find_store",
     "metrics",
     "serve_store",
     "take_latest_read",
@@ -504,6 +505,8 @@ class Store:
         """Maps the model, with no copy. A tensor that is not contiguous can be taken only through DLPack."""
     def _storage_views(self) -> list[tuple[str, Tensor, Tensor, list[int] | None]]:
         """Private: each name, its tensor, the bytes of all that overlap it, and any strides, in bytes."""
+    def _commit_id(self) -> str:
+        """Private: it tells two commits apart, even if their layouts have the same hash."""
     def metadata(self) -> dict[str, str]: ...
     def sleep(self) -> None:
         """Waits for torch's current stream, and takes the memory out. Touching a tensor then ends the process."""

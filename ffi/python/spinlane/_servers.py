@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 from . import _native
 from ._errors import Error
@@ -67,6 +69,24 @@ class Store(_native.Store, _Closing):
 
     __module__ = "spinlane"
 
+    _copied_commit = ""
+
+    @functools.cached_property
+    def _copies(self) -> WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]:
+        """Each private storage of a bound module, with the store's from which it was copied at `_copied_commit`."""
+        return WeakKeyDictionary()
+
+    def wake(self, *, timeout: float | str | None = None) -> None:
+        """Puts the latest commit at the same addresses, or fails with `Stale` if its layout differs.
+
+        If that is a newer commit, bound modules get its values in their private copies too.
+        """
+        super().wake(timeout=timeout)
+        if self._copies and (commit := self._commit_id()) != self._copied_commit:
+            for private, stored in self._copies.items():
+                private.copy_(stored)
+            self._copied_commit = commit
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Maps the model as torch tensors, with no copy. Those that were tied or overlapped share a storage.
 
@@ -110,4 +130,5 @@ class Store(_native.Store, _Closing):
         """
         from . import _modules
 
-        return _modules.bind(module, self.state_dict(), self.device, private, shared)
+        self._copied_commit = self._commit_id()
+        return _modules.bind(module, self.state_dict(), self.device, private, shared, self._copies)

@@ -176,6 +176,11 @@ impl Store {
         self.map_model(py)?.storage_views(py)
     }
 
+    fn _commit_id(&self, py: Python<'_>) -> Result<String> {
+        // An allocation's id is random, and is never used again.
+        self.with(py, |client| Ok(client.allocations(None)?.into_iter().take(1).map(|first| first.id).collect()))
+    }
+
     fn metadata(&self, py: Python<'_>) -> Result<BTreeMap<String, String>> {
         let manifest = self.with_loader(py, |client, loader| loader.record(client).and_then(|()| client.manifest()))?;
         Ok(manifest.map(|manifest| manifest.metadata().clone()).unwrap_or_default())

@@ -65,6 +65,20 @@ def test_a_bound_module_shares_its_parameters_and_owns_what_it_writes(serve_stor
     assert state["calls"] == 0 and not state["history"].any() and model.history[1].sum() == 16
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_module_that_wakes_on_a_newer_commit_has_all_of_it(serve_store, device):
+    path, old, new = serve_store(device, keep_last_commit=True), Model().eval(), Model().to(device).eval()
+    new.latest, tokens = new.history[1], torch.arange(4, device=device)
+    publish(path, old.state_dict())
+    store = spinlane.Store(path)
+    model = store.bind(Model, private="calls").eval()
+    before = model(tokens)
+    publish(path, new.state_dict())
+    store.sleep()
+    store.wake()
+    assert torch.equal(after := model(tokens), new(tokens)) and not torch.equal(after, before)
+
+
 def test_ties_are_restored_unless_the_stored_values_differ(serve_store):
     path, saved = serve_store(), Model().state_dict()
     weight = saved.pop("head.weight")
