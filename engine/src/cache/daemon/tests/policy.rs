@@ -153,7 +153,7 @@ fn only_namespaces_with_entries_count_against_their_limit() {
 }
 
 #[test]
-#[ignore = "takes 3 GB and a quarter of a minute"]
+#[ignore = "takes 3 GB, and over a minute without --release"]
 fn the_most_entries_fit_and_more_evict() {
     let mut engine = Engine::with_pages(2 * MAX_ENTRIES);
     (0..MAX_ENTRIES as u64 + 1024)
