@@ -24,6 +24,7 @@ fn targets() -> impl Iterator<Item = &'static Target> {
         memory::fuzzing::TARGETS,
         metrics::fuzzing::TARGETS,
         cache::fuzzing::TARGETS,
+        cache::disk::fuzzing::TARGETS,
     ]
     .into_iter()
     .flatten()

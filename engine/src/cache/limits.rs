@@ -9,6 +9,7 @@ pub(super) const MAX_CHUNK_BYTES: usize = 256 << 20;
 /// In memory.
 pub(super) const MAX_ENTRIES: usize = 1 << 24;
 pub(super) const MAX_DISK_ENTRIES: usize = 1 << 23;
+pub(super) const MAX_DISK_CAPACITY_BYTES: usize = 1 << 50;
 pub(super) const MAX_NAMESPACES: usize = 1 << 14;
 pub(super) const MAX_NAMESPACE_BYTES: usize = 255;
 pub(super) const MAX_CONNECTIONS: usize = 4096;
@@ -30,6 +31,15 @@ pub(super) const UNLOCKED_WRITER_GRACE_NS: u64 = 30_000_000_000;
 pub(super) const REDIAL_PERIOD_NS: u64 = 100_000_000;
 /// How long a daemon that may have a predecessor waits for a client to hand that one's arena back.
 pub(super) const ADOPTION_WAIT_NS: u64 = 6 * REDIAL_PERIOD_NS;
+
+/// How long a daemon waits for its disk's entries before it starts without them.
+pub(super) const DISK_OPEN_WAIT_NS: u64 = 3_000_000_000;
+/// A read or a write of the disk that takes longer is given up, and its slots come back.
+pub(super) const DISK_TIMEOUT_NS: u64 = 5_000_000_000;
+/// How long a daemon that is told to stop goes on writing.
+pub(super) const DISK_STOP_WAIT_NS: u64 = 20_000_000_000;
+/// Of the keys that a look-up hit, the disk hears of the last so many.
+pub(super) const MAX_READ_AHEAD_KEYS: usize = 1 << 16;
 
 pub(super) fn check_namespace(name: &str) -> Result<()> {
     match name.len() {

@@ -7,6 +7,7 @@ mod arena;
 mod client;
 mod daemon;
 mod directory;
+pub(crate) mod disk;
 mod eviction;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;

@@ -74,7 +74,7 @@ pub struct TierStatus {
     pub pending_bytes: u64,
     /// How many entries it has.
     pub entries: u64,
-    /// Keys that loads found in it.
+    /// Keys that loads found in memory, or entries that were read from the disk, also ahead of a load.
     pub hits: u64,
     /// Keys that loads asked it for in vain.
     pub misses: u64,

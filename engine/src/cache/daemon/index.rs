@@ -259,6 +259,20 @@ impl CacheIndex {
         self.unpin(hold.pins);
     }
 
+    /// Keeps entries, which may also come later, from being evicted until [`unpin`](Self::unpin).
+    pub(super) fn pin_keys(&mut self, namespace: u32, keys: &[Key]) -> Vec<EntryId> {
+        let digester = self.namespaces.get_mut(namespace).digester;
+        keys.iter().map(|key| self.order.pin(digester.digest(key))).collect()
+    }
+
+    pub(super) fn unpin(&mut self, pins: Vec<EntryId>) {
+        pins.into_iter().for_each(|pin| self.order.unpin(pin));
+    }
+
+    pub(super) fn slot(&self, id: EntryId) -> SlotId {
+        self.order.get(id).slot
+    }
+
     pub(super) fn find(&self, namespace: u32, key: &Key) -> Option<EntryId> {
         let digest = self.namespaces.get(namespace)?.digester.digest(key);
         self.order.find(digest).filter(|&id| self.is_named(id, namespace, key))
@@ -343,10 +357,6 @@ impl CacheIndex {
         let uses = &mut self.order.get_mut(id).uses;
         *uses = uses.saturating_add(1);
         if *uses >= USES_TO_PROTECT { self.order.touch(id) } else { self.order.refresh(id) }
-    }
-
-    fn unpin(&mut self, pins: Vec<EntryId>) {
-        pins.into_iter().for_each(|pin| self.order.unpin(pin));
     }
 
     /// Makes a reserved slot an entry if it has a name that no entry has, and else frees it. Says which.

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::index::{CacheIndex, IndexChange};
 use super::ownership::OwnedArena;
 use super::writers::{DepartedWriters, WriterProcess};
-use crate::cache::arena::{Arena, SlotContents, WriterId};
+use crate::cache::arena::{Arena, EntryName, SlotContents, WriterId};
 use crate::cache::directory::{DirectoryWriter, KeyDigester};
 use crate::cache::geometry::SlotId;
 use crate::cache::status::Status;
-use crate::cache::wire::KeyList;
+use crate::cache::wire::{ChunkFormat, Key, KeyList};
 use crate::error::Result;
+use crate::memory::{Span, ValidSpan};
 use crate::sys::cpu::CpuMask;
 use crate::threads::Reaper;
 
@@ -32,6 +33,8 @@ pub(super) struct MemoryTier {
     pub(super) index: CacheIndex,
     pub(super) directory: DirectoryWriter,
     pub(super) departed: DepartedWriters,
+    /// What has been published since the service last took this, for the disk.
+    pub(super) new_entries: Vec<EntryName>,
     imports: VecDeque<ArenaImport>,
     /// After a clear, another arena could bring back what was cleared.
     was_cleared: bool,
@@ -59,8 +62,16 @@ impl MemoryTier {
         }
         let mut directory = DirectoryWriter::new(digester)?;
         directory.reserve(entries.len().min(max_entries));
-        let mut tier =
-            Self { owned, index, directory, departed, imports: VecDeque::new(), was_cleared: false, reaper: None };
+        let mut tier = Self {
+            owned,
+            index,
+            directory,
+            departed,
+            new_entries: Vec::new(),
+            imports: VecDeque::new(),
+            was_cleared: false,
+            reaper: None,
+        };
         entries.sort_unstable();
         for (_, slot) in entries {
             match tier.owned.arena.slot(slot) {
@@ -82,7 +93,12 @@ impl MemoryTier {
                     arena.set_namespace(number, record.as_deref().map(|(name, format)| (name.as_str(), *format)));
                 }
                 IndexChange::Stride { extent, stride } => arena.set_stride(extent, stride),
-                IndexChange::Slot(slot, contents) => arena.set_slot(slot, &contents),
+                IndexChange::Slot(slot, contents) => {
+                    arena.set_slot(slot, &contents);
+                    if let SlotContents::Entry { name, .. } = contents {
+                        self.new_entries.push(name);
+                    }
+                }
                 IndexChange::Move { from, to, generation } => {
                     // A header that a client has overwritten leaves the new one free, and the entry's loads then fail.
                     if let SlotContents::Entry { name, .. } = arena.slot(from) {
@@ -96,6 +112,23 @@ impl MemoryTier {
                 IndexChange::Unlist(digest) => self.directory.remove(digest),
             }
         }
+    }
+
+    /// The entry's parent, if the entry is here.
+    pub(super) fn parent(&self, namespace: u32, key: &Key) -> Option<Option<Key>> {
+        match self.owned.arena.slot(self.index.slot(self.index.find(namespace, key)?)) {
+            SlotContents::Entry { name, .. } => Some(name.parent),
+            _ => None,
+        }
+    }
+
+    /// # Safety
+    /// The arena outlives the span's use, and the slot is held or reserved for as long.
+    pub(super) unsafe fn chunk(&self, slot: SlotId, format: ChunkFormat) -> ValidSpan {
+        let (arena, len) = (&self.owned.arena, format.chunk_bytes);
+        assert!(arena.geometry().locate(slot).is_some() && len <= slot.stride as usize);
+        // SAFETY: the range is inside the mapping, which no reference points into.
+        unsafe { ValidSpan::new(Span { address: arena.chunks() as usize + slot.offset(), len, on_gpu: false }) }
     }
 
     pub(super) fn clear(&mut self, namespace: Option<&str>) {

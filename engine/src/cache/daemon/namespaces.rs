@@ -14,7 +14,7 @@ pub(super) struct Namespace {
     pub(super) format: Option<ChunkFormat>,
     /// Tells it from earlier users of its number and its name, such as itself before it was cleared.
     pub(super) generation: u64,
-    /// It has the name too. A namespace with entries in either tier is never replaced.
+    /// It has the name too. A namespace with entries in memory is never replaced.
     pub(super) status: NamespaceStatus,
     last_use: u64,
 }
@@ -45,6 +45,11 @@ pub(super) struct NamespaceTable {
 impl NamespaceTable {
     pub(super) fn new(digester: KeyDigester) -> Self {
         Self { digester, records: Vec::new(), numbers: HashMap::new(), unused_numbers: BTreeSet::new(), last_use: 0 }
+    }
+
+    /// Also for a namespace that is not there.
+    pub(super) fn digester(&self, name: &str) -> KeyDigester {
+        self.digester.namespace(name)
     }
 
     pub(super) fn number(&self, name: &str) -> Option<u32> {
@@ -99,10 +104,9 @@ impl NamespaceTable {
         }
     }
 
-    /// The namespace without entries that has been unused for longest.
+    /// The namespace without entries in memory that has been unused for longest.
     pub(super) fn most_idle(&self) -> Option<u32> {
-        let empty =
-            self.iter().filter(|(_, Namespace { status, .. })| status.memory_entries + status.disk_entries == 0);
+        let empty = self.iter().filter(|(_, namespace)| namespace.status.memory_entries == 0);
         empty.min_by_key(|(_, namespace)| namespace.last_use).map(|(number, _)| number)
     }
 }

@@ -12,8 +12,10 @@ use super::filling::ArenaFiller;
 use super::memory::MemoryTier;
 use super::ownership::{OwnedArena, place_on_node};
 use super::service::CacheService;
+use super::tiering::Tiering;
 use crate::cache::arena::ArenaFiles;
 use crate::cache::directory::KeyDigester;
+use crate::cache::disk::DiskTier;
 use crate::cache::geometry::ArenaGeometry;
 use crate::cache::limits::{ADOPTION_WAIT_NS, MAX_CONNECTIONS, MAX_ENTRIES, MAX_OPEN_NS};
 use crate::cache::status::Status;
@@ -25,6 +27,7 @@ use crate::sys::socket::is_socket;
 use crate::sys::{now_ns, random};
 
 const STOP_KEY: u64 = 1;
+const DISK_KEY: u64 = 2;
 /// So that a busy client cannot keep the others waiting.
 const REQUESTS_PER_TURN: usize = 8;
 /// How soon an arena is tried again whose daemon has closed its socket, and has not yet let go of its lock.
@@ -50,23 +53,36 @@ impl Server {
     /// If there was such a socket, it waits for up to 0.6 s for a client to hand back the earlier daemon's memory, and
     /// has all entries of that. A capacity that the machine or the cgroup lacks gives `OutOfMemory`. The memory is
     /// taken from the system in the background.
+    ///
+    /// It waits for up to 3 s for the disk's entries, and adds them later if that is not enough. A folder that another
+    /// daemon uses gives `AddressInUse`. A disk that is full, read-only or damaged gives only a warning.
     pub fn bind(path: impl AsRef<Path>, config: &ServerConfig) -> Result<Self> {
         let (path, geometry) = (socket_path(path.as_ref())?, ArenaGeometry::for_capacity(config.capacity_bytes)?);
         let (limits, had_socket) = (HostLimits::new(), is_socket(&path));
         let mut connections = CacheConnections::listen(&path, &config.allowed_users)?;
+        let digester = KeyDigester::from_seed(random::seed()?);
+        let disk = config.disk.as_ref().map(|(folder, bytes)| DiskTier::start(folder, *bytes, digester));
         let (capacity_bytes, mut early) = (geometry.capacity_bytes(), Vec::new());
         // Memory that is short may be an earlier daemon's, whose socket someone has removed.
         let may_have_predecessor =
             had_socket || (limits.available_bytes()..limits.total_bytes()).contains(&capacity_bytes);
         let earlier = may_have_predecessor.then(|| await_arena(&mut connections, &mut early)).flatten();
         let has_predecessor = earlier.is_some();
-        let memory = open_memory(geometry, config.numa_node, earlier, &limits).inspect_err(|_| {
+        let open_tiers = || {
+            let disk = disk.transpose()?;
+            let mut memory = open_memory(geometry, config.numa_node, earlier, &limits, digester)?;
+            let disk = disk.map(|disk| Tiering::new(disk, &mut memory)).transpose()?;
+            Result::Ok((memory, disk))
+        };
+        let (memory, disk) = open_tiers().inspect_err(|_: &Error| {
             if has_predecessor {
                 connections.keep_file();
             }
         })?;
         let filler = ArenaFiller::start(memory.owned.arena.clone())?;
-        let service = CacheService::new(memory, path.to_string_lossy().into_owned().into())?;
+        disk.as_ref().map(|disk| connections.poller.add(disk, DISK_KEY, Interest::IN)).transpose()?;
+        let mut service = CacheService::new(memory, path.to_string_lossy().into_owned().into())?;
+        service.disk = disk;
         Ok(Self { _filler: filler, service, connections, early, lineage: Lineage::current() })
     }
 
@@ -76,6 +92,7 @@ impl Server {
     }
 
     /// Serves on this thread until `stop` is readable, such as a signalfd, or a socket whose other end has closed.
+    /// It then writes what its disk lacks, for up to 20 s.
     pub fn run(mut self, stop: impl AsFd) -> Result<()> {
         if self.lineage.is_inherited() {
             return Err(ErrorKind::Forked.into());
@@ -87,7 +104,11 @@ impl Server {
         loop {
             for key in self.connections.wait(self.service.deadline_ns()) {
                 match key {
-                    STOP_KEY => return Ok(()),
+                    STOP_KEY => {
+                        self.service.disk.iter_mut().for_each(|disk| disk.write_out(&mut self.service.memory));
+                        return Ok(());
+                    }
+                    DISK_KEY => {}
                     client => self.serve(client),
                 }
             }
@@ -161,8 +182,9 @@ fn open_memory(
     numa_node: Option<u32>,
     earlier: Option<OwnedArena>,
     limits: &HostLimits,
+    digester: KeyDigester,
 ) -> Result<MemoryTier> {
-    let new_tier = |owned| MemoryTier::new(owned, KeyDigester::from_seed(random::seed()?), MAX_ENTRIES);
+    let new_tier = |owned| MemoryTier::new(owned, digester, MAX_ENTRIES);
     let mut earlier = match earlier {
         Some(owned) if owned.arena.geometry() == geometry => {
             numa_node.map(|node| place_on_node(&owned.arena, node)).transpose()?;

@@ -11,6 +11,7 @@ use super::connections::{CachePacket, ConnectionId};
 use super::index::{SlotHold, SlotReservation};
 use super::memory::MemoryTier;
 use super::ownership::OwnedArena;
+use super::tiering::{AwaitedHold, DiskAnswer, Tiering};
 use super::writers::{WriterProcess, open_for_writer};
 use crate::cache::arena::{ArenaFiles, WriterId};
 use crate::cache::limits::{MAX_OPEN_KEYS, MAX_OPEN_NS, MAX_OPEN_REQUESTS};
@@ -28,6 +29,7 @@ const RECLAIM_PERIOD_NS: u64 = 20_000_000;
 enum OpenSlots {
     Reserved(SlotReservation),
     Held(SlotHold),
+    Awaited(AwaitedHold),
 }
 
 struct OpenRequest {
@@ -85,6 +87,7 @@ impl CacheSession {
 
 pub(super) struct CacheService {
     pub(super) memory: MemoryTier,
+    pub(super) disk: Option<Tiering>,
     sessions: HashMap<ConnectionId, CacheSession>,
     /// For the server to send, in order.
     pub(super) replies: Vec<(ConnectionId, CachePacket)>,
@@ -97,7 +100,8 @@ pub(super) struct CacheService {
 impl CacheService {
     pub(super) fn new(memory: MemoryTier, socket: PathBuf) -> Result<Self> {
         let (sessions, replies, status_page) = (HashMap::new(), Vec::new(), StatusPage::create()?);
-        let service = Self { memory, sessions, replies, socket, status_page, report_at_ns: 0, reclaim_at_ns: 0 };
+        let service =
+            Self { memory, disk: None, sessions, replies, socket, status_page, report_at_ns: 0, reclaim_at_ns: 0 };
         service.report();
         Ok(service)
     }
@@ -120,13 +124,16 @@ impl CacheService {
             CacheRequest::Ping => Ok(done()),
             CacheRequest::Reserve { list, parent } => self.reserve(client, id, list, parent, now_ns).map(Some),
             CacheRequest::Publish => self.publish(client, id).map(|()| done()),
-            CacheRequest::Hold { list } => self.hold(client, id, list, now_ns).map(Some),
+            CacheRequest::Hold { list } => self.fetch_and_hold(client, id, list, now_ns),
             CacheRequest::Release => {
                 self.release(client, id);
                 Ok(None)
             }
             CacheRequest::LookedUp { namespace, hits, misses, last_hit } => {
                 self.memory.index.looked_up(namespace, hits, misses, &last_hit);
+                if let Some(disk) = &mut self.disk {
+                    disk.looked_up(&mut self.memory, namespace, hits, last_hit, now_ns);
+                }
                 Ok(None)
             }
             CacheRequest::Abandon { arena_id, writer } => {
@@ -136,9 +143,14 @@ impl CacheService {
             CacheRequest::Status => self.share_status(client, id).map(Some),
             CacheRequest::Clear { namespace } => {
                 self.memory.clear(namespace);
-                Ok(done())
+                let later = self.disk.as_mut().map(|disk| disk.clear(&mut self.memory, namespace, Some((client, id))));
+                Ok(done().filter(|_| later.is_none()))
             }
         };
+        self.answer(client, id, result)
+    }
+
+    fn answer(&mut self, client: ConnectionId, id: u64, result: Result<Option<CachePacket>>) -> Result<()> {
         self.memory.apply();
         let reply = match result {
             Ok(reply) => reply,
@@ -159,6 +171,7 @@ impl CacheService {
         for request in session.open.into_values() {
             match request.slots {
                 OpenSlots::Held(hold) => index.release(hold),
+                OpenSlots::Awaited(hold) => index.unpin(hold.pins),
                 OpenSlots::Reserved(reservation) if session.has_abandoned => index.abandon(reservation),
                 OpenSlots::Reserved(reservation) => slots.extend(index.withdraw(reservation)),
             }
@@ -178,7 +191,8 @@ impl CacheService {
     /// When [`advance`](Self::advance) next has something to do.
     pub(super) fn deadline_ns(&self) -> u64 {
         let reclaim_at_ns = if self.memory.departed.is_empty() { NEVER } else { self.reclaim_at_ns };
-        if self.memory.is_importing() { 0 } else { self.report_at_ns.min(reclaim_at_ns) }
+        let disk_ns = self.disk.as_ref().map_or(NEVER, Tiering::deadline_ns);
+        if self.memory.is_importing() { 0 } else { self.report_at_ns.min(reclaim_at_ns).min(disk_ns) }
     }
 
     /// Does what is due, and gives the clients that have kept a request open for too long.
@@ -192,6 +206,7 @@ impl CacheService {
             self.reclaim_at_ns = now_ns + RECLAIM_PERIOD_NS;
             self.note_change(now_ns);
         }
+        self.advance_disk(now_ns);
         if now_ns < self.report_at_ns {
             return Vec::new();
         }
@@ -207,7 +222,26 @@ impl CacheService {
 
     pub(super) fn status(&self) -> Status {
         let clients = self.sessions.values().filter(|session| session.is_welcomed).count() as u64;
-        Status { pid: std::process::id(), socket: self.socket.clone(), clients, ..self.memory.status() }
+        let mut status =
+            Status { pid: std::process::id(), socket: self.socket.clone(), clients, ..self.memory.status() };
+        self.disk.iter().for_each(|disk| disk.complete(&mut status));
+        status
+    }
+
+    fn advance_disk(&mut self, now_ns: u64) {
+        let Some(disk) = &mut self.disk else { return self.memory.new_entries.clear() };
+        let Some(answers) = disk.advance(&mut self.memory, now_ns) else { return };
+        self.note_change(now_ns);
+        for answer in answers {
+            let ((client, id), result) = match answer {
+                DiskAnswer::Read((client, id)) => ((client, id), self.resume_hold(client, id, now_ns)),
+                DiskAnswer::Cleared((client, id), outcome) => {
+                    ((client, id), outcome.map(|()| Some(CachePacket::reply(id, CacheReply::Done))))
+                }
+            };
+            // Neither can find that the client has broken the protocol.
+            let _ = self.answer(client, id, result);
+        }
     }
 
     fn note_change(&mut self, now_ns: u64) {
@@ -262,6 +296,7 @@ impl CacheService {
         parent: Option<Key>,
         now_ns: u64,
     ) -> Result<CachePacket> {
+        self.disk.iter_mut().for_each(|disk| disk.share_format(&mut self.memory, list.namespace));
         let (max_reserved_bytes, session) = (self.max_reserved_bytes(), self.sessions.entry(client).or_default());
         let writer = session.check_room(id, list.keys.len())?;
         let reservation =
@@ -281,15 +316,49 @@ impl CacheService {
                 return Ok(());
             }
             Some(OpenSlots::Held(hold)) => self.memory.index.release(hold),
+            Some(OpenSlots::Awaited(hold)) => self.memory.index.unpin(hold.pins),
             None => {}
         }
         Err(Error::fixed(ErrorKind::Protocol, "the client has published what it had not reserved"))
     }
 
-    fn hold(&mut self, client: ConnectionId, id: u64, list: KeyList<'_>, now_ns: u64) -> Result<CachePacket> {
+    /// A hold that needs entries from the disk is answered once they have come.
+    fn fetch_and_hold(
+        &mut self,
+        client: ConnectionId,
+        id: u64,
+        list: KeyList<'_>,
+        now_ns: u64,
+    ) -> Result<Option<CachePacket>> {
         let session = self.sessions.entry(client).or_default();
         session.check_room(id, list.keys.len())?;
-        let hold = self.memory.index.hold(list)?;
+        let Some(hold) = self.disk.as_mut().and_then(|disk| disk.fetch(&mut self.memory, (client, id), list, now_ns))
+        else {
+            return self.hold(client, id, list, now_ns).map(Some);
+        };
+        session.open(id, OpenRequest { slots: OpenSlots::Awaited(hold), key_count: list.keys.len(), since_ns: now_ns });
+        Ok(None)
+    }
+
+    fn resume_hold(&mut self, client: ConnectionId, id: u64, now_ns: u64) -> Result<Option<CachePacket>> {
+        let (Some(session), Some(disk)) = (self.sessions.get_mut(&client), &mut self.disk) else { return Ok(None) };
+        let Some(OpenRequest { slots: OpenSlots::Awaited(hold), .. }) = session.open.get(&id) else { return Ok(None) };
+        if disk.wait(&self.memory, (client, id), hold.list()) {
+            return Ok(None);
+        }
+        let Some(OpenSlots::Awaited(hold)) = session.close(id) else { unreachable!("it was just seen") };
+        let reply = self.hold(client, id, hold.list(), now_ns);
+        if reply.is_ok() {
+            let counts = &mut self.memory.index.counts;
+            (counts.hits, counts.misses) = (counts.hits - hold.awaited_count, counts.misses + hold.awaited_count);
+        }
+        self.memory.index.unpin(hold.pins);
+        reply.map(Some)
+    }
+
+    fn hold(&mut self, client: ConnectionId, id: u64, list: KeyList<'_>, now_ns: u64) -> Result<CachePacket> {
+        let (session, hold) = (self.sessions.entry(client).or_default(), self.memory.index.hold(list)?);
+        self.disk.iter_mut().for_each(|disk| disk.note_load(&self.memory, list));
         let reply = CachePacket::reply(id, CacheReply::Held { slots: &hold.answers });
         session.open(id, OpenRequest { slots: OpenSlots::Held(hold), key_count: list.keys.len(), since_ns: now_ns });
         Ok(reply)
@@ -299,6 +368,7 @@ impl CacheService {
         match self.sessions.get_mut(&client).and_then(|session| session.close(id)) {
             Some(OpenSlots::Reserved(reservation)) => self.memory.index.abandon(reservation),
             Some(OpenSlots::Held(hold)) => self.memory.index.release(hold),
+            Some(OpenSlots::Awaited(hold)) => self.memory.index.unpin(hold.pins),
             None => {}
         }
     }
