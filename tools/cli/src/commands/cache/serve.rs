@@ -18,6 +18,12 @@ pub struct Serve {
     /// How much host memory to take, such as 200G
     #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true)]
     capacity: usize,
+    /// Keep entries in this folder too, where they outlive every process
+    #[arg(long, value_name = "FOLDER", requires = "disk_capacity")]
+    disk: Option<PathBuf>,
+    /// The most that the folder holds, such as 2T
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, allow_hyphen_values = true, requires = "disk")]
+    disk_capacity: Option<usize>,
     /// Take the memory from this NUMA node, such as that of the GPUs
     #[arg(long, value_name = "N")]
     numa_node: Option<u32>,
@@ -32,6 +38,9 @@ impl Serve {
         let stop = stop_signals().context("cannot watch for signals")?;
         raise_descriptor_limit();
         let mut config = self.allow_user.into_iter().fold(ServerConfig::new(self.capacity), ServerConfig::allow_user);
+        if let Some((folder, capacity_bytes)) = self.disk.zip(self.disk_capacity) {
+            config = config.disk(folder, capacity_bytes);
+        }
         if let Some(node) = self.numa_node {
             config = config.numa_node(node);
         }
