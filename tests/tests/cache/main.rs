@@ -10,6 +10,7 @@ mod client;
 #[path = "../gpu/cuda.rs"]
 #[allow(dead_code, reason = "the relay's GPU tests use the rest")]
 mod cuda;
+mod disk;
 mod fixtures;
 #[path = "../gpu/harness.rs"]
 #[allow(dead_code, reason = "the relay's GPU tests use the rest")]

@@ -55,8 +55,9 @@ impl ReadAhead {
             if room_bytes < format.chunk_bytes {
                 return false;
             }
-            let (list, parent) = (KeyList { namespace, format, keys }, disk.find(namespace, &keys[0]).flatten());
-            let Ok(mut reservation) = memory.index.reserve(list, parent, WriterId::DAEMON, room_bytes) else {
+            // The keys need not be neighbours, so each gets its parent below.
+            let list = KeyList { namespace, format, keys };
+            let Ok(mut reservation) = memory.index.reserve(list, None, WriterId::DAEMON, room_bytes) else {
                 return false;
             };
             memory.apply();

@@ -95,7 +95,9 @@ impl Tiering {
         let lacking = Vec::from_iter(list.keys.iter().copied().filter(is_lacking));
         let missing = lacking.iter().filter(|key| self.disk.find(list.namespace, key).is_none()).count();
         self.misses += missing as u64;
-        let fits = list.keys.len() * list.format.chunk_bytes <= memory.owned.arena.geometry().capacity_bytes();
+        let geometry = memory.owned.arena.geometry();
+        let stride = geometry.stride(list.format.chunk_bytes);
+        let fits = stride.is_ok_and(|stride| list.keys.len() * stride as usize <= geometry.capacity_bytes());
         if lacking.is_empty() || missing > 0 || !fits || self.disk.format(list.namespace) != Some(list.format) {
             return None;
         }

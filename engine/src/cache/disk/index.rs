@@ -200,6 +200,10 @@ impl DiskIndex {
         self.ceiling_bytes = if is_full { self.taken_bytes } else { self.capacity_bytes };
     }
 
+    pub(super) fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
     /// What the files lack of the changes so far.
     pub(super) fn take_compactions(&mut self) -> Vec<Compaction> {
         let compactions = std::mem::take(&mut self.changed).into_iter().map(|file_id| {

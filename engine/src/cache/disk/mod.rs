@@ -61,7 +61,7 @@ pub(super) struct DiskChunk {
 pub(super) enum DiskEvent {
     /// The folder has been read, and its entries are in the directory.
     Opened,
-    /// Unless the read was whole, the memory has arbitrary bytes and the entry is gone.
+    /// Unless the read was whole, the memory has arbitrary bytes.
     Read { digest: u64, is_whole: bool },
     /// The last `write` needs its memory no more, whatever became of it.
     Written,
@@ -74,9 +74,13 @@ struct PendingRead {
     digest: u64,
     transfer: Arc<ChunkTransfer>,
     deadline_ns: u64,
+    /// Its chunk may not have reached its slot yet.
+    is_early: bool,
 }
 
 struct PendingBatch {
+    /// The files and slots that chunks move into.
+    moved_to: BTreeSet<(u64, u32)>,
     entries: Vec<(DiskEntry, Arc<ChunkTransfer>)>,
     /// Never, if it has no memory to give back.
     deadline_ns: u64,
@@ -196,7 +200,9 @@ impl DiskTier {
             let (_, &entry) = self.index.find(header.file_id, &chunk.key).expect("the entry was found");
             let transfer = ChunkTransfer::new(header, &entry.record, chunk.memory);
             let deadline_ns = now_ns + DISK_TIMEOUT_NS;
-            let read = PendingRead { entry, digest: digester.digest(&chunk.key), transfer, deadline_ns };
+            let is_early =
+                self.batch.as_ref().is_some_and(|batch| batch.moved_to.contains(&(entry.file_id, entry.slot)));
+            let read = PendingRead { entry, digest: digester.digest(&chunk.key), transfer, deadline_ns, is_early };
             self.reads.insert(self.next_read, read);
             self.next_read += 1;
         }
@@ -240,11 +246,7 @@ impl DiskTier {
             });
             WriteBatch { entries: entries.collect(), header }
         });
-        let batch = batch.filter(|batch| !batch.entries.is_empty());
-        let entries = batch.as_ref().map(|batch| batch.entries.clone()).unwrap_or_default();
-        self.batch = Some(PendingBatch { entries, deadline_ns: now_ns + DISK_TIMEOUT_NS, is_overdue: false });
-        let compactions = self.index.take_compactions();
-        self.send(WriterJob::Batch(compactions, batch));
+        self.start_batch(batch.filter(|batch| !batch.entries.is_empty()), now_ns + DISK_TIMEOUT_NS);
     }
 
     /// Removes the entries of one namespace or of all. It ends in a `Cleared`, and their reads fail before that.
@@ -291,14 +293,19 @@ impl DiskTier {
             self.events.push(DiskEvent::Written);
             self.note_error("write to", &io::ErrorKind::TimedOut.into(), now_ns);
         }
-        if self.can_write() {
-            let compactions = self.index.take_compactions();
-            if !compactions.is_empty() {
-                self.batch = Some(PendingBatch { entries: Vec::new(), deadline_ns: NEVER, is_overdue: false });
-                self.send(WriterJob::Batch(compactions, None));
-            }
+        if self.can_write() && self.index.has_changed() {
+            self.start_batch(None, NEVER);
         }
         std::mem::take(&mut self.events)
+    }
+
+    fn start_batch(&mut self, writes: Option<WriteBatch>, deadline_ns: u64) {
+        let compactions = self.index.take_compactions();
+        let moved_to =
+            compactions.iter().flat_map(|each| each.moves.iter().map(|&(_, to, _)| (each.header.file_id, to)));
+        let entries = writes.as_ref().map(|writes| writes.entries.clone()).unwrap_or_default();
+        self.batch = Some(PendingBatch { moved_to: moved_to.collect(), entries, deadline_ns, is_overdue: false });
+        self.send(WriterJob::Batch(compactions, writes));
     }
 
     fn send(&self, job: WriterJob) {
@@ -359,7 +366,7 @@ impl DiskTier {
 
     /// An entry that could not be read goes, whatever the cause, so that look-ups stop promising it.
     fn end_read(&mut self, number: u64, now_ns: u64, directory: &mut DirectoryWriter) {
-        let Some(PendingRead { entry, digest, transfer, .. }) = self.reads.remove(&number) else { return };
+        let Some(PendingRead { entry, digest, transfer, is_early, .. }) = self.reads.remove(&number) else { return };
         transfer.revoke();
         let outcome = transfer.checksum().and_then(|checksum| match checksum == entry.record.chunk_checksum {
             true => Ok(()),
@@ -369,7 +376,9 @@ impl DiskTier {
         let Err(error) = outcome else { return self.counts.hits += 1 };
         // An entry that was evicted or moved under its read is no fault of the disk's.
         let found = self.index.find(entry.file_id, &entry.record.key);
-        if let Some((id, _)) = found.filter(|(_, now)| (now.slot, now.record) == (entry.slot, entry.record)) {
+        if let Some((id, _)) =
+            found.filter(|(_, now)| !is_early && (now.slot, now.record) == (entry.slot, entry.record))
+        {
             self.index.remove(id, directory);
             self.note_error("read from", &error, now_ns);
         }
