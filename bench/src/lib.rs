@@ -1,6 +1,7 @@
 //! Benchmarks of spinlane beside floors and peers.
 
 mod blocks;
+mod cache;
 mod decode;
 pub mod harness;
 mod kv;
@@ -26,6 +27,8 @@ pub enum Command {
     Blocks(blocks::Blocks),
     /// Measure the hand-over of KV-cache blocks between two processes, beside the floor
     Kv(kv::Kv),
+    /// Measure the host's KV cache: stores, loads, look-ups, the disk and a restart
+    Cache(cache::Cache),
     /// Measure the relay over NIXL, beside bare NIXL
     Nixl(nixl::Nixl),
     /// Measure calls over TCP and shared memory, beside bare loops
@@ -40,6 +43,7 @@ impl Command {
         match self {
             Self::Relay(benchmark) => benchmark.run(None),
             Self::Kv(benchmark) => benchmark.run(),
+            Self::Cache(benchmark) => benchmark.run(),
             Self::Nixl(benchmark) => benchmark.run(),
             Self::Rpc(benchmark) => benchmark.run(),
             Self::Decode(benchmark) => benchmark.run(),

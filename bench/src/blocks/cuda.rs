@@ -20,7 +20,7 @@ fn check(function: &str, result: CUresult) -> Result<()> {
 }
 
 /// Makes a GPU's primary context current. The engine must have loaded the driver.
-pub(super) fn enter(ordinal: u32) -> Result<()> {
+pub(crate) fn enter(ordinal: u32) -> Result<()> {
     let (mut device, mut context) = (0, null_mut());
     // SAFETY: the driver writes one handle in each of the first two calls.
     unsafe {
@@ -31,21 +31,21 @@ pub(super) fn enter(ordinal: u32) -> Result<()> {
 }
 
 /// `cuMemcpyBatchAsync` came with CUDA 12.8.
-pub(super) fn has_batched_copy() -> bool {
+pub(crate) fn has_batched_copy() -> bool {
     // SAFETY: the engine has loaded the driver. The symbol is not called.
     unsafe { sys::culib().get::<fn()>(b"cuMemcpyBatchAsync") }.is_ok()
 }
 
 /// A stream, with events to mark the start and the end of its work.
-pub(super) struct Queue {
-    pub(super) stream: sys::CUstream,
+pub(crate) struct Queue {
+    pub(crate) stream: sys::CUstream,
     start: sys::CUevent,
     end: sys::CUevent,
 }
 
 impl Queue {
     /// Events that keep time are slower to poll.
-    pub(super) fn new(keeps_time: bool) -> Result<Self> {
+    pub(crate) fn new(keeps_time: bool) -> Result<Self> {
         let flags = if keeps_time { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
         let (mut stream, mut start, mut end) = (null_mut(), null_mut(), null_mut());
         // SAFETY: the driver writes one handle in each call.
@@ -59,14 +59,14 @@ impl Queue {
 
     /// # Safety
     /// Both ranges stay valid until the queue is idle.
-    pub(super) unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+    pub(crate) unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
         unsafe { call!(cuMemcpyAsync(to, from, len, self.stream)) }
     }
 
     /// # Safety
     /// The arrays are equally long, and their ranges stay valid until the queue is idle.
-    pub(super) unsafe fn copy_batch(&self, to: &[u64], from: &[u64], lengths: &[usize]) -> Result<()> {
+    pub(crate) unsafe fn copy_batch(&self, to: &[u64], from: &[u64], lengths: &[usize]) -> Result<()> {
         // SAFETY: zero is a valid value of every field.
         let mut attributes: sys::CUmemcpyAttributes = unsafe { std::mem::zeroed() };
         attributes.srcAccessOrder = sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
@@ -77,17 +77,17 @@ impl Queue {
         }
     }
 
-    pub(super) fn mark_start(&self) -> Result<()> {
+    pub(crate) fn mark_start(&self) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { call!(cuEventRecord(self.start, self.stream)) }
     }
 
-    pub(super) fn mark_end(&self) -> Result<()> {
+    pub(crate) fn mark_end(&self) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { call!(cuEventRecord(self.end, self.stream)) }
     }
 
-    pub(super) fn has_ended(&self) -> Result<bool> {
+    pub(crate) fn has_ended(&self) -> Result<bool> {
         // SAFETY: the event is live.
         match unsafe { sys::cuEventQuery(self.end) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -95,12 +95,12 @@ impl Queue {
         }
     }
 
-    pub(super) fn await_end(&self) -> Result<()> {
+    pub(crate) fn await_end(&self) -> Result<()> {
         spin_until(|| self.has_ended().map(|has_ended| has_ended.then_some(())).transpose())?
     }
 
     /// From the start to the end, by the GPU's clock.
-    pub(super) fn elapsed(&self) -> Result<std::time::Duration> {
+    pub(crate) fn elapsed(&self) -> Result<std::time::Duration> {
         let mut milliseconds = 0.0;
         // SAFETY: the events are live, and the driver writes one number.
         unsafe { call!(cuEventElapsedTime(&mut milliseconds, self.start, self.end)) }?;

@@ -1,7 +1,7 @@
 //! `bench blocks`: scattered copies, beside one contiguous copy and the driver's own ways.
 
 mod cases;
-mod cuda;
+pub(crate) mod cuda;
 mod product;
 mod setup;
 

@@ -1,6 +1,7 @@
 //! Runs the `spinlane` binary as a user would.
 
 mod bench_blocks;
+mod bench_cache;
 mod bench_kv;
 mod bench_rpc;
 mod cache;
