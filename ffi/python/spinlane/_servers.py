@@ -102,11 +102,11 @@ class Store(_native.Store, _Closing):
                 state[name] = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
                 continue
             # By way of bytes, since older versions of torch take no fp8 through DLPack.
-            if storage.data_ptr() not in storages:
-                storages[storage.data_ptr()] = torch.from_dlpack(storage)
-            start = tensor.data_ptr() - storage.data_ptr()
-            count = (storage.nbytes - start) // dtype.itemsize if strides else tensor.nbytes // dtype.itemsize
-            elements = storages[storage.data_ptr()][start : start + count * dtype.itemsize].view(dtype)
+            if (data := storages.get(first := storage.data_ptr())) is None:
+                data = storages[first] = torch.from_dlpack(storage)
+            start = tensor.data_ptr() - first
+            size = (storage.nbytes - start) // dtype.itemsize * dtype.itemsize if strides else tensor.nbytes
+            elements = (data if size == storage.nbytes else data[start : start + size]).view(dtype)
             if strides:
                 state[name] = elements.as_strided(tensor.shape, [stride // dtype.itemsize for stride in strides])
             else:
