@@ -1,41 +1,48 @@
-"""A KV connector with which vLLM splits prefill and decode over spinlane.
+"""KV connectors with which vLLM splits prefill and decode over spinlane, and keeps KV in the host's cache.
 
-Every vLLM process calls `register`, through an entry point. The connector is imported only where it is chosen.
+Every vLLM process calls `register`, through an entry point. A connector is imported only where it is chosen.
 """
 
 from __future__ import annotations
 
+import importlib
 import sys
 
+from . import cache
+
 _NAME = "SpinlaneConnector"
+_CONNECTORS = {_NAME: ".connector", cache.NAME: ".cache.connector"}
 _VLLM_SERIES = "0.35"
 
 
 def register() -> None:
-    """Makes `SpinlaneConnector` a name that `--kv-transfer-config` accepts. It may be called again."""
+    """Makes the connectors' names ones that `--kv-transfer-config` accepts. It may be called again."""
+    from vllm import __version__ as version
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     try:
-        KVConnectorFactory.register_connector(_NAME, __name__, _NAME)
+        for name in _CONNECTORS:
+            KVConnectorFactory.register_connector(name, __name__, name)
     except ValueError:
-        pass  # The name is registered already.
+        return  # The names are registered already.
+    if version.startswith(f"{_VLLM_SERIES}."):
+        cache.watch_workers()
 
 
 def __getattr__(name: str) -> type:
     """Checks vLLM's version first, since another one may lack what the connector imports."""
-    if name != _NAME:
+    if name not in _CONNECTORS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from vllm import __version__ as version
 
     if not version.startswith(f"{_VLLM_SERIES}."):
         raise RuntimeError(
-            f"{_NAME} is tested with vLLM {_VLLM_SERIES} only, and this is vLLM {version}. "
+            f"{name} is tested with vLLM {_VLLM_SERIES} only, and this is vLLM {version}. "
             f"Install 'vllm=={_VLLM_SERIES}.*', or a spinlane that knows this version."
         )
-    from .connector import SpinlaneConnector
-
+    connector: type = getattr(importlib.import_module(_CONNECTORS[name], __name__), name)
     _register_with_dynamo()
-    return SpinlaneConnector
+    return connector
 
 
 def _register_with_dynamo() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-_BUCKET_SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10]
+BUCKET_SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10]
 
 
 class Stats(KVConnectorStats):
@@ -55,7 +55,7 @@ class PromMetrics(KVConnectorPromMetrics):
             name="vllm:spinlane_transfer_seconds",
             documentation="How long one rank took to pull a request's KV.",
             labelnames=[*labels, "path"],
-            buckets=_BUCKET_SECONDS,
+            buckets=BUCKET_SECONDS,
         )
         self._bytes = self._counter_cls(
             name="vllm:spinlane_transfer_bytes",

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import huggingface_hub
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.lora.request import LoRARequest
 
 _DEFAULT_FORMATS = {"auto", "spinlane"}
 # Any other format, such as `ipc_cache`, may take the weights from somewhere else than the model's folder.
@@ -77,6 +78,19 @@ def checkpoint_digest(config: VllmConfig, model: ModelConfig, load: LoadConfig) 
     # These choose among a folder's files.
     choice = load.load_format not in _DEFAULT_FORMATS and [load.load_format, load.model_loader_extra_config]
     return _digest(files, choice)
+
+
+def adapter_digest(config: VllmConfig, lora: LoRARequest, since_ns: int) -> bytes | None:
+    """The digest of a LoRA adapter, or None if its files are not there or have changed since that time."""
+    folder = Path(os.path.expanduser(lora.lora_path))
+    try:
+        if not folder.is_dir():
+            folder = Path(huggingface_hub.snapshot_download(lora.lora_path, local_files_only=True, ignore_patterns="*"))
+        _check_unmoved(folder, since_ns)
+        files = {path.name: _identify(path, since_ns) for path in folder.glob("adapter_*")}
+    except (OSError, ValueError, UnknownWeightsError):
+        return None
+    return _digest(files, lora.is_3d_lora_weight, config.lora_config.lora_dtype) if files else None
 
 
 def _digest(*facts: object) -> bytes:

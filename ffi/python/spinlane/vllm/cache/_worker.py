@@ -1,0 +1,215 @@
+"""A worker's part: it runs the scheduler's loads and stores on a lane, and reports each exactly once."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.lora.request import LoRARequest
+
+import spinlane
+
+from .._log import logger
+from ._hooks import WorkerHooks
+from ._messages import Adapter, Chain, Handshake, Report, Step, Transfer
+from ._metrics import CacheStats
+from ._namespaces import Shard
+
+_Operation = spinlane.Operation[spinlane.Completion]
+
+# It covers the wait for the model's stream and for the disk. A silent daemon is noticed far sooner.
+_TRANSFER_SECONDS = 60.0
+_PINNING_SECONDS = 600.0
+# An idle step waits this long for a load, since vLLM would sleep for a millisecond before it asked again.
+_IDLE_WAIT_SECONDS = 0.005
+# Every running request may have stores of several steps and groups in flight.
+_MAX_OPERATIONS = 16384
+
+
+@dataclass(eq=False)
+class _Running:
+    """One load or store, which has an operation for each group."""
+
+    operation: str
+    on_end: Callable[[bool], None]
+    pending: int = 0
+    completions: list[spinlane.Completion] = field(default_factory=list)
+    failure: str | None = None
+
+
+class Worker:
+    def __init__(self, hooks: WorkerHooks, shards: dict[int, Shard]) -> None:
+        self._client, self._shards = hooks.client, shards
+        self._caches: dict[int, spinlane.KvCache] = {}
+        self._running: set[_Running] = set()
+        self._loading: set[str] = set()
+        self._step = Step(resets=0, has_tokens=False)
+        self._is_idle = False
+        self._resets_at_last_write = 0
+        self._needed_resets = 0
+        # Digests, by an adapter's number and by its name and path.
+        self._adapters: dict[int | tuple[str, str], bytes | None] = {}
+        self._results, self._report, self._stats = KVConnectorTransferResults(), Report(), CacheStats()
+        hooks.before_weights_change(self._weights_change)
+        hooks.after_adapter_loads(self._adapter_loaded)
+        # The lane has a thread of its own, so that copies go on during a forward pass.
+        device = next(iter(shards.values())).layers[0][0].device
+        self._lane = spinlane.Lane(device, worker=True, max_operations=_MAX_OPERATIONS)
+        try:
+            self.register()
+        except BaseException:
+            self.close()
+            raise
+
+    def register(self) -> None:
+        """Gives the engine the cache, at the start and after each sleep."""
+        if not self._caches:
+            self._caches = {group: self._lane.register(shard.layers) for group, shard in self._shards.items()}
+
+    def unregister(self) -> None:
+        self._drain()
+        for cache in self._caches.values():
+            cache.close()
+        self._caches = {}
+
+    def wait_until_pinned(self) -> None:
+        """Pinning stalls the process's kernel launches, so it ends before the first request."""
+        start = time.monotonic()
+        if self._client.wait_ready(_PINNING_SECONDS):
+            logger.info(
+                "spinlane %s: this rank waited %.1f s for the cache's memory, and uses %s",
+                spinlane.__version__,
+                time.monotonic() - start,
+                ", ".join(shard.namespace for shard in self._shards.values()),
+            )
+
+    def handshake(self) -> Handshake:
+        return Handshake(socket.gethostname(), {group: shard.namespace for group, shard in self._shards.items()})
+
+    def close(self) -> None:
+        self._lane.close()
+        self._client.close()
+
+    def before_forward(self, step: Step) -> None:
+        """A load follows the model's stream, since an earlier step may still write to blocks that were freed."""
+        self._is_idle = not step.has_tokens and not self._step.has_tokens
+        self._step = step
+        if step.has_tokens or step.loads:
+            self._resets_at_last_write = step.resets
+        for request_id, load in step.loads.items():
+            self._loading.add(request_id)
+            self._start(_Running("load", partial(self._load_ended, request_id)), load, load.chains)
+
+    def after_forward(self) -> None:
+        """A store follows the model's stream, so its blocks are written. Ranks with the same bytes take turns."""
+        for number, store in self._step.stores.items():
+            ours = [
+                chain
+                for chain in store.chains
+                if (shard := self._shards.get(chain.group)) and number % shard.copies == shard.copy
+            ]
+            self._start(_Running("store", partial(self._store_ended, number)), store, ours)
+        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
+        while self._is_idle and self._loading and not self._results.finished_recving:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                break
+            self._collect(seconds)
+
+    def take_results(self) -> KVConnectorTransferResults:
+        if self._running:
+            self._collect(0)
+        results, self._results = self._results, KVConnectorTransferResults()
+        return results
+
+    def take_report(self) -> Report | None:
+        if not self._report:
+            return None
+        report, self._report = self._report, Report()
+        return report
+
+    def take_stats(self) -> CacheStats | None:
+        if self._stats.is_empty():
+            return None
+        stats, self._stats = self._stats, CacheStats()
+        return stats
+
+    def _weights_change(self) -> None:
+        """The scheduler hears of this a step late, so the worker refuses what it has planned meanwhile."""
+        # vLLM may lend the cache's memory to the update.
+        self._drain()
+        self._needed_resets = self._report.needed_resets = self._resets_at_last_write + 1
+
+    def _adapter_loaded(self, request: LoRARequest, digest: bytes | None) -> None:
+        self._adapters[request.lora_int_id] = digest
+        # vLLM's own cache knows an adapter by its name and path, so it may now give one's KV to the other.
+        known_as = (request.lora_name, request.lora_path)
+        self._adapters[known_as] = digest if self._adapters.get(known_as, digest) == digest else None
+
+    def _has(self, adapter: Adapter) -> bool:
+        """Whether the keys name the adapter that this worker uses. One that it has yet to load has written no KV."""
+        names = (adapter.number, (adapter.name, adapter.path))
+        return all(self._adapters.get(name, adapter.digest) == adapter.digest for name in names)
+
+    def _start(self, running: _Running, transfer: Transfer, chains: list[Chain]) -> None:
+        self._running.add(running)
+        if self._step.resets < self._needed_resets or (transfer.adapter and not self._has(transfer.adapter)):
+            running.failure = "WeightsChanged"
+        else:
+            try:
+                for chain in chains:
+                    if chain.group in self._shards:
+                        self._submit(running.operation, chain).track(running)
+                        running.pending += 1
+            except spinlane.Error as error:
+                self._fail(running, error)
+        self._end_if_done(running)
+
+    def _submit(self, operation: str, chain: Chain) -> _Operation:
+        namespace, cache = self._shards[chain.group].namespace, self._caches[chain.group]
+        arguments = (self._client, namespace, chain.keys, cache, chain.block_ids)
+        if operation == "load":
+            return self._lane.load_blocks(*arguments, timeout=_TRANSFER_SECONDS)
+        return self._lane.store_blocks(*arguments, parent=chain.parent, timeout=_TRANSFER_SECONDS)
+
+    def _collect(self, seconds: float | None) -> None:
+        """The lane gives an operation back only when nothing touches its blocks any more, also after a failure."""
+        for running, operation in self._lane.finished(timeout=seconds):
+            running.pending -= 1
+            try:
+                running.completions.append(operation.wait())
+            except spinlane.Error as error:
+                self._fail(running, error)
+            self._end_if_done(running)
+
+    def _drain(self) -> None:
+        while self._running:
+            self._collect(None)
+
+    def _fail(self, running: _Running, error: spinlane.Error) -> None:
+        running.failure = running.failure or error.kind
+        logger.debug("spinlane: a %s has failed: %s", running.operation, error)
+
+    def _end_if_done(self, running: _Running) -> None:
+        if running.pending:
+            return
+        self._running.remove(running)
+        if running.failure is not None:
+            self._stats.add_failure(running.operation, running.failure)
+        elif nbytes := sum(completion.nbytes for completion in running.completions):
+            seconds = max(completion.duration or 0 for completion in running.completions)
+            self._stats.add_transfer(running.operation, seconds, nbytes)
+        running.on_end(running.failure is None)
+
+    def _load_ended(self, request_id: str, has_succeeded: bool) -> None:
+        self._loading.remove(request_id)
+        self._results.finished_recving.add(request_id)
+        if not has_succeeded:
+            # In `failed_recving` it would end the request, under vLLM's default policy.
+            self._report.failed_loads.add(request_id)
+
+    def _store_ended(self, number: int, _has_succeeded: bool) -> None:
+        self._report.ended_stores[number] += 1
