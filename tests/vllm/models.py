@@ -28,13 +28,13 @@ def variant(model, folder, **changes):
     return folder
 
 
-def random_model(folder, model_type, **config):
+def random_model(folder, model_type, seed=0, **config):
     """A tiny model with seeded weights, large enough that its answers depend on the whole prompt."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     usual = {"vocab_size": 20000, "hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 1024}
     usual |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **usual | config)).save_pretrained(folder)
     return folder
