@@ -1,0 +1,279 @@
+"""Times vLLM on one GPU with SpinlaneCacheConnector, with its own OffloadingConnector, and with no connector.
+
+    python bench/peers/vllm_cache.py [--spinlane COMMAND] [--host-gib N] [--rounds N] [--OPTION=VALUE...]
+
+The model has the shape of Llama-3.1-8B and seeded weights. Five servers of about 20 GiB run at once and take turns: one
+with no connector, and two with each. Two of spinlane's share the host's memory, and two of vLLM's have half each.
+
+| Case | Is |
+|---|---|
+| miss | A new prompt, on an idle server. Its blocks are stored while its tokens are generated |
+| hit | That prompt, after others have evicted it from the GPU |
+| longer hit | The same with one more token, so that every server computes just that one, and all must answer alike |
+| busy | Many clients with new prompts, on one server |
+| conversations | Turns that go to either of two servers at random. They grow to three times the GPU caches |
+| restarted | The hit, after the server was killed and started again |
+
+It fails unless the hits were loaded and the tokens are equal. Other options go to `vllm serve`.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_pairs import (
+    CLIENTS,
+    LLAMA_3_1_8B,
+    LOADED_LENGTHS,
+    NEW_TOKENS,
+    SERVE_OPTIONS,
+    Json,
+    Sample,
+    Server,
+    random_prompt,
+    summary,
+)
+
+TOKEN_BYTES = 128 << 10
+PROMPT_TOKENS = 8192
+BLOCK_TOKENS = 64
+KV_GIB = 3
+# Together they are over twice a GPU's cache, and fit into half of the host's memory.
+PROMPTS = 8
+BUSY_REQUESTS = 48
+
+CONVERSATION_CLIENTS = 8
+CONVERSATION_TOKENS = 4096
+TURNS = 8
+TURN_TOKENS = 256
+
+Contenders = dict[str, list[Server]]
+
+
+def ask(server: Server, prompt: list[int]) -> Sample:
+    sample = server.generate(prompt, {})
+    return Sample({"ttft_ms": sample.figures.pop("hand_over_ms")} | sample.figures, sample.tokens)
+
+
+def prompt_tokens(servers: list[Server], source: str) -> float:
+    return sum(server.metric(f'prompt_tokens_by_source_total.*source="{source}"') for server in servers)
+
+
+def ask_for_hit(server: Server, prompt: list[int]) -> Sample:
+    before = prompt_tokens([server], "external_kv_transfer")
+    sample = ask(server, prompt)
+    sample.figures["loaded_tokens"] = prompt_tokens([server], "external_kv_transfer") - before
+    return sample
+
+
+def in_turns(contenders: Contenders, turn: int) -> list[tuple[str, list[Server]]]:
+    ordered = list(contenders.items())
+    return ordered[turn % len(ordered) :] + ordered[: turn % len(ordered)]
+
+
+def show(case: str, samples: dict[str, list[Sample]]) -> None:
+    """The first request warms up, and is shown apart."""
+    for name, (first, *rest) in samples.items():
+        figures = summary([sample.figures for sample in rest])
+        print(f"{name}, {case}: {figures}; first ttft_ms {first.figures['ttft_ms']:.4g}", flush=True)
+
+
+def are_alike(case: str, samples: dict[str, list[Sample]]) -> bool:
+    """Equal tokens alone would prove nothing, since a server can compute what it fails to load."""
+    ours, *others = ([sample.tokens for sample in each] for each in samples.values())
+    is_alike = all(other == ours for other in others)
+    print(f"{case}: the tokens of {' and '.join(samples)} {'are equal' if is_alike else 'DIFFER'}", flush=True)
+    loaded = [sample.figures.get("loaded_tokens", PROMPT_TOKENS) for each in samples.values() for sample in each]
+    return is_alike and min(loaded) == PROMPT_TOKENS
+
+
+def measure_alone(contenders: Contenders, prompts: list[list[int]]) -> tuple[bool, list[Sample]]:
+    """Returns whether the tokens were equal, and the answers to the longer prompts from the GPU's own cache."""
+    misses, hits, longer = (defaultdict[str, list[Sample]](list) for _ in range(3))
+    for turn, prompt in enumerate(prompts):
+        for name, (server, *_) in in_turns(contenders, turn):
+            misses[name].append(ask(server, prompt))
+            if name == "none":
+                longer[name].append(ask(server, [*prompt, 1]))
+    caching = {name: servers for name, servers in contenders.items() if name != "none"}
+    for samples, suffix in ((hits, []), (longer, [1]), (hits, [])):
+        for turn, prompt in enumerate(prompts):
+            for name, (server, *_) in in_turns(caching, turn):
+                samples[name].append(ask_for_hit(server, prompt + suffix))
+    for case, samples in (("miss", misses), ("hit", hits), ("longer hit", longer)):
+        show(case, samples)
+    ours = contenders["spinlane"][0]
+    for operation in ("load", "store"):
+        size, seconds = (
+            ours.metric(f'spinlane_cache_transfer_{name}.*"{operation}"') for name in ("bytes_total", "seconds_sum")
+        )
+        print(f"spinlane, {operation}s: {size / 2**30:.4g} GiB in {seconds:.4g} s", flush=True)
+    return are_alike("miss", misses) & are_alike("longer hit", longer), longer["none"]
+
+
+def percentiles(samples: list[Sample], seconds: float) -> dict[str, float]:
+    figures = {"requests_per_s": len(samples) / seconds}
+    for name in samples[0].figures:
+        cuts = statistics.quantiles([sample.figures[name] for sample in samples], n=100)
+        figures |= {f"{name}_p50": cuts[49], f"{name}_p95": cuts[94]}
+    return figures
+
+
+def measure_busy(contenders: Contenders, rounds: int) -> None:
+    """The first round warms up."""
+    lengths = random.Random(0).choices(LOADED_LENGTHS, k=BUSY_REQUESTS)
+    runs = defaultdict(list)
+    for turn in range(rounds + 1):
+        prompts = [random_prompt(length, f"busy {turn} {index}") for index, length in enumerate(lengths)]
+        for name, (*_, server) in in_turns(contenders, turn):
+            start = time.perf_counter()
+            with ThreadPoolExecutor(CLIENTS) as clients:
+                samples = list(clients.map(ask, [server] * len(prompts), prompts))
+            runs[name].append(percentiles(samples, time.perf_counter() - start))
+    for name, (_, *rest) in runs.items():
+        print(f"{name}, busy: {summary(rest)}", flush=True)
+
+
+@dataclass
+class Conversation:
+    name: str
+    tokens: list[int]
+    turn: int = 0
+
+
+def converse(servers: list[Server], seed: int) -> dict[str, float]:
+    """Each client takes any conversation that awaits its next turn."""
+    count = 3 * len(servers) * (KV_GIB << 30) // TOKEN_BYTES // CONVERSATION_TOKENS
+    names = [f"conversation {seed} {index}" for index in range(count)]
+    waiting = [Conversation(name, random_prompt(CONVERSATION_TOKENS - TURNS * TURN_TOKENS, name)) for name in names]
+    choices, lock, samples = random.Random(seed), threading.Lock(), []
+
+    def client(_: int) -> None:
+        while True:
+            with lock:
+                if not waiting:
+                    return
+                conversation = waiting.pop(choices.randrange(len(waiting)))
+            turn = f"{conversation.name} {conversation.turn}"
+            conversation.tokens += random_prompt(TURN_TOKENS - NEW_TOKENS, turn)
+            sample = ask(random.Random(turn).choice(servers), conversation.tokens)
+            conversation.tokens += sample.tokens
+            conversation.turn += 1
+            with lock:
+                samples.append(sample)
+                if conversation.turn < TURNS:
+                    waiting.append(conversation)
+
+    sources = ("local_compute", "local_cache_hit", "external_kv_transfer")
+    before, start = [prompt_tokens(servers, source) for source in sources], time.perf_counter()
+    with ThreadPoolExecutor(CONVERSATION_CLIENTS) as clients:
+        list(clients.map(client, range(CONVERSATION_CLIENTS)))
+    figures = percentiles(samples, time.perf_counter() - start)
+    tokens = [prompt_tokens(servers, source) - old for source, old in zip(sources, before, strict=True)]
+    return figures | {
+        f"{source}_percent": 100 * part / sum(tokens) for source, part in zip(sources, tokens, strict=True)
+    }
+
+
+def measure_conversations(contenders: Contenders, rounds: int) -> None:
+    pairs = {name: servers for name, servers in contenders.items() if len(servers) == 2}
+    runs = defaultdict(list)
+    for turn in range(rounds):
+        for name, servers in in_turns(pairs, turn):
+            runs[name].append(converse(servers, turn))
+    for name, figures in runs.items():
+        print(f"{name}, conversations: {summary(figures)}", flush=True)
+
+
+def measure_restarted(server: Server, prompts: list[list[int]], expected: list[Sample]) -> bool:
+    server.wait_until_ready()
+    show("restarted", {"spinlane": [ask_for_hit(server, prompt) for prompt in prompts]})
+    longer = [ask_for_hit(server, [*prompt, 1]) for prompt in prompts]
+    return are_alike("restarted", {"none": expected, "spinlane": longer})
+
+
+@contextlib.contextmanager
+def daemon(command: str, capacity_gib: float, log: Path) -> Iterator[str]:
+    """Gives its socket."""
+    with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
+        socket = Path(folder, "cache")
+        arguments = ["cache", "serve", f"--socket={socket}", f"--capacity={int(capacity_gib * 2**30)}"]
+        with subprocess.Popen([command, *arguments], stdout=output, stderr=output) as process:
+            try:
+                while not socket.exists():
+                    if process.poll() is not None:
+                        raise RuntimeError(f"the daemon has ended: {log.read_text()}")
+                    time.sleep(0.1)
+                yield str(socket)
+            finally:
+                process.terminate()
+
+
+def connector(name: str, **settings: object) -> Json:
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--spinlane", default="spinlane", help="the command, which runs the daemon")
+    parser.add_argument("--host-gib", type=float, default=24, help="each connector's host memory, for both servers")
+    parser.add_argument("--rounds", type=int, default=2, help="how many runs with many clients to time")
+    parser.add_argument("--first-port", type=int, default=8100)
+    parser.add_argument("--logs", type=Path, default=Path("vllm-logs"), help="the folder for the servers' logs")
+    args, passed_on = parser.parse_known_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+
+    model = args.logs / "model"
+    model.mkdir(parents=True, exist_ok=True)
+    (model / "config.json").write_text(json.dumps(LLAMA_3_1_8B))
+    arguments = [str(model), *SERVE_OPTIONS, "--gpu-memory-utilization=0.15", f"--kv-cache-memory-bytes={KV_GIB << 30}"]
+    ports = iter(range(args.first_port, args.first_port + 100))
+
+    with contextlib.ExitStack() as running:
+
+        def start(name: str, transfer: Json | None) -> Server:
+            port = next(ports)
+            server = Server(transfer, port, arguments + passed_on, args.logs / f"{name}-{port}.log")
+            running.callback(server.stop)
+            return server
+
+        socket = running.enter_context(daemon(args.spinlane, args.host_gib, args.logs / "daemon.log"))
+        ours = connector("SpinlaneCacheConnector", socket=socket)
+        theirs = connector("OffloadingConnector", cpu_bytes_to_use=int(args.host_gib * 2**29))
+        contenders = {
+            "none": [start("none", None)],
+            "offloading": [start("offloading", theirs) for _ in range(2)],
+            "spinlane": [start("spinlane", ours) for _ in range(2)],
+        }
+        for servers in contenders.values():
+            for server in servers:
+                server.wait_until_ready()
+
+        prompts = [random_prompt(PROMPT_TOKENS, str(turn)) for turn in range(PROMPTS)]
+        are_equal, expected = measure_alone(contenders, prompts)
+        os.killpg(contenders["spinlane"][0].process.pid, signal.SIGKILL)
+        contenders["spinlane"][0] = start("spinlane", ours)
+        are_equal &= measure_restarted(contenders["spinlane"][0], prompts, expected)
+        if args.rounds:
+            measure_conversations(contenders, args.rounds)
+            measure_busy(contenders, args.rounds)
+    if not are_equal:
+        sys.exit("the tokens differ, or were not loaded")
+
+
+if __name__ == "__main__":
+    main()
