@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::fork::{Lineage, NoFork};
-use crate::segment::Access;
+use crate::segment::{Access, HUGE_PAGE_BYTES};
 
 /// Anonymous pages take memory only once they are touched or pinned.
 const ANONYMOUS: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -38,6 +38,20 @@ impl HostMapping {
     pub fn shared(fd: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
         // SAFETY: the kernel picks a free range.
         Self::new(len, || unsafe { mmap(null_mut(), len, protection(access), MapFlags::SHARED, Some(fd)) })
+    }
+
+    /// As [`shared`](Self::shared), at an address where the file can have transparent huge pages. The kernel picks such
+    /// an address by itself only if shared memory gets huge pages by default.
+    pub fn shared_for_huge_pages(fd: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
+        let mut mapping = Self::reserve(len + HUGE_PAGE_BYTES)?;
+        let (start, end) = (mapping.address, mapping.address + mapping.len);
+        (mapping.address, mapping.len) = (start.next_multiple_of(HUGE_PAGE_BYTES), len);
+        let used_end = mapping.address + len.next_multiple_of(rustix::param::page_size());
+        for spare in [start..mapping.address, used_end..end].into_iter().filter(|spare| !spare.is_empty()) {
+            // SAFETY: the range is ours, and no longer part of the mapping.
+            unsafe { libc::munmap(spare.start as *mut c_void, spare.len()) };
+        }
+        mapping.map(fd, access).map(|()| mapping)
     }
 
     /// Addresses with no memory behind them, for [`map`](Self::map) to fill.

@@ -329,7 +329,7 @@ fn headers_bytes(geometry: ArenaGeometry) -> usize {
 
 fn map_chunks(file: &Fd, geometry: ArenaGeometry) -> Result<HostMapping> {
     let len = geometry.capacity_bytes();
-    let chunks = HostMapping::shared(file.as_fd(), len, Access::ReadWrite)
+    let chunks = HostMapping::shared_for_huge_pages(file.as_fd(), len, Access::ReadWrite)
         .map_err(|cause| Error::system(format_args!("map the cache's {len} bytes"), cause))?;
     for advice in [libc::MADV_HUGEPAGE, libc::MADV_DONTDUMP] {
         // SAFETY: the mapping is ours, and the advice is only a hint, which changes none of its contents.
