@@ -31,6 +31,8 @@ pub(super) const UNLOCKED_WRITER_GRACE_NS: u64 = 30_000_000_000;
 pub(super) const REDIAL_PERIOD_NS: u64 = 100_000_000;
 /// How long a daemon that may have a predecessor waits for a client to hand that one's arena back.
 pub(super) const ADOPTION_WAIT_NS: u64 = 6 * REDIAL_PERIOD_NS;
+/// The same for one that surely has a predecessor, and cannot start without its memory.
+pub(super) const LONG_ADOPTION_WAIT_NS: u64 = 50 * REDIAL_PERIOD_NS;
 
 /// How long a daemon waits for its disk's entries before it starts without them.
 pub(super) const DISK_OPEN_WAIT_NS: u64 = 3_000_000_000;

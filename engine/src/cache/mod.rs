@@ -1,7 +1,5 @@
 //! One KV cache for the whole host, which any number of engines share.
 
-#![allow(dead_code, reason = "the daemon and the client are not both there yet")]
-
 mod admin;
 mod arena;
 mod client;

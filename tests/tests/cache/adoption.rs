@@ -8,7 +8,7 @@ use crate::misbehaving::{assert_kept_from_others, spawn_writer};
 use crate::raw::*;
 
 /// Starts the next daemon, and hands it the client's arena as soon as it listens.
-fn follow(daemon: &mut Daemon, capacity_bytes: usize, client: &Raw) -> Raw {
+pub fn follow(daemon: &mut Daemon, capacity_bytes: usize, client: &Raw) -> Raw {
     daemon.process.kill();
     daemon.process = Daemon::spawn(&daemon.socket, capacity_bytes);
     let raw = Raw::join_with(&daemon.socket, &client.arena);

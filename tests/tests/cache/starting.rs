@@ -8,6 +8,7 @@ use spinlane::ErrorKind;
 use spinlane::cache::{self, Server, ServerConfig};
 use spinlane_tests::*;
 
+use crate::adoption::follow;
 use crate::fixtures::*;
 use crate::raw::*;
 
@@ -48,6 +49,9 @@ fn it_takes_all_its_memory_in_the_background_and_then_idles() {
         let raw = Raw::join(&socket);
         eventually("it is filled", || !procfs::threads().iter().any(|(_, name)| name == "spinlane-fill"));
         eventually("it has its memory", || raw.arena[0].metadata().unwrap().blocks() * 512 == 64 * MIB as u64);
+        let mapping = procfs::mappings(std::process::id(), "spinlane-cache (deleted)").remove(0);
+        let address = usize::from_str_radix(mapping.split('-').next().unwrap(), 16).unwrap();
+        assert_eq!(address % (2 * MIB), 0, "no other address can have huge pages");
         assert_idle();
         drop(stop);
         daemon.join().unwrap().unwrap();
@@ -94,7 +98,7 @@ fn huge_pages_are_used_within_the_quota_and_a_cgroups_limit_counts() {
     let script = format!(
         "echo 16 >/proc/sys/vm/nr_hugepages; cd /sys/fs/cgroup; [ -e cgroup.procs ] || mount -t cgroup2 none .
          cd /sys/fs/cgroup; echo +hugetlb +memory >cgroup.subtree_control; mkdir cache
-         echo 16M >cache/hugetlb.2MB.max; echo 300M >cache/memory.max; echo {} >cache/cgroup.procs",
+         echo 16M >cache/hugetlb.2MB.max; echo 100M >cache/memory.max; echo {} >cache/cgroup.procs",
         std::process::id()
     );
     assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success());
@@ -103,5 +107,16 @@ fn huge_pages_are_used_within_the_quota_and_a_cgroups_limit_counts() {
     let daemon = Daemon::start(16 * MIB);
     assert_eq!((page_bytes(&Raw::join(&daemon.socket)), daemon.status().huge_pages), (2 * MIB, true));
     assert_refused(Server::bind(unique_socket(), &ServerConfig::new(400 * MIB)), ErrorKind::OutOfMemory, "400 MiB");
+
+    // There is room for only one arena. The same capacity adopts it, and another drops it.
+    let mut daemon = Daemon::start(56 * MIB);
+    let mut raw = Raw::join(&daemon.socket);
+    raw.store(0..4);
+    for (capacity_bytes, hits) in [(56 * MIB, true), (60 * MIB, false)] {
+        eventually("it is filled", || raw.arena[0].metadata().unwrap().blocks() * 512 == 56 * MIB as u64);
+        raw = follow(&mut daemon, capacity_bytes, &raw);
+        assert_eq!(raw.load(0..4), hits);
+    }
+    eventually("it is filled", || raw.arena[0].metadata().unwrap().blocks() * 512 == 60 * MIB as u64);
     assert!(Command::new("umount").arg("/sys/fs/cgroup").status().unwrap().success());
 }

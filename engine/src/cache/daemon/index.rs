@@ -20,6 +20,8 @@ use crate::error::{Error, ErrorKind, Result};
 const USES_TO_PROTECT: u8 = 2;
 /// An entry that a second request has hit is not given up for the tail of a long new chain.
 const FREQUENT_USES: u8 = 3;
+/// It bounds the time that one report of a look-up takes.
+const MAX_NOTED_HITS: u32 = 1 << 17;
 const MAX_CUT_CHAINS: usize = 4096;
 
 /// Something to do in the arena or the directory.
@@ -286,7 +288,7 @@ impl CacheIndex {
         let status = &mut self.namespaces.get_mut(number).status;
         (status.hits, status.misses) = (status.hits + u64::from(hits), status.misses + u64::from(misses));
         let mut next = self.find(number, last_hit);
-        for _ in 0..hits {
+        for _ in 0..hits.min(MAX_NOTED_HITS) {
             let Some(id) = next else { break };
             self.note_use(id);
             next = self.order.parent(id);

@@ -17,7 +17,7 @@ use crate::cache::arena::ArenaFiles;
 use crate::cache::directory::KeyDigester;
 use crate::cache::disk::DiskTier;
 use crate::cache::geometry::ArenaGeometry;
-use crate::cache::limits::{ADOPTION_WAIT_NS, MAX_CONNECTIONS, MAX_ENTRIES, MAX_OPEN_NS};
+use crate::cache::limits::{ADOPTION_WAIT_NS, LONG_ADOPTION_WAIT_NS, MAX_CONNECTIONS, MAX_ENTRIES, MAX_OPEN_NS};
 use crate::cache::status::Status;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::socket_path;
@@ -51,8 +51,8 @@ impl Server {
     /// Listens at `path`. It replaces a socket that nobody listens on, and nothing else.
     ///
     /// If there was such a socket, it waits for up to 0.6 s for a client to hand back the earlier daemon's memory, and
-    /// has all entries of that. A capacity that the machine or the cgroup lacks gives `OutOfMemory`. The memory is
-    /// taken from the system in the background.
+    /// has all entries of that. It waits for up to 5 s if it has no room for other memory. A capacity that the machine
+    /// or the cgroup lacks gives `OutOfMemory`. The memory is taken from the system in the background.
     ///
     /// It waits for up to 3 s for the disk's entries, and adds them later if that is not enough. A folder that another
     /// daemon uses gives `AddressInUse`. A disk that is full, read-only or damaged gives only a warning.
@@ -64,10 +64,10 @@ impl Server {
         let disk = config.disk.as_ref().map(|(folder, bytes)| DiskTier::start(folder, *bytes, digester));
         let (capacity_bytes, mut early) = (geometry.capacity_bytes(), Vec::new());
         // Memory that is short may be an earlier daemon's, whose socket someone has removed.
-        let may_have_predecessor =
-            had_socket || (limits.available_bytes()..limits.total_bytes()).contains(&capacity_bytes);
-        let earlier = may_have_predecessor.then(|| await_arena(&mut connections, &mut early)).flatten();
-        let has_predecessor = earlier.is_some();
+        let is_short = (limits.available_bytes()..limits.total_bytes()).contains(&capacity_bytes);
+        let wait_ns = [0, ADOPTION_WAIT_NS, LONG_ADOPTION_WAIT_NS][usize::from(had_socket) + usize::from(is_short)];
+        let earlier = await_arena(&mut connections, &mut early, wait_ns);
+        let has_predecessor = had_socket || earlier.is_some();
         let open_tiers = || {
             let disk = disk.transpose()?;
             let mut memory = open_memory(geometry, config.numa_node, earlier, &limits, digester)?;
@@ -153,8 +153,12 @@ impl Server {
 }
 
 /// Reads requests into `early`, until one brings an arena that no daemon has, or the time is up.
-fn await_arena(connections: &mut CacheConnections, early: &mut Vec<(ConnectionId, CachePacket)>) -> Option<OwnedArena> {
-    let deadline_ns = now_ns() + ADOPTION_WAIT_NS;
+fn await_arena(
+    connections: &mut CacheConnections,
+    early: &mut Vec<(ConnectionId, CachePacket)>,
+    wait_ns: u64,
+) -> Option<OwnedArena> {
+    let deadline_ns = now_ns() + wait_ns;
     while now_ns() < deadline_ns && early.len() < MAX_EARLY_REQUESTS {
         for client in connections.wait(deadline_ns.min(now_ns() + CLAIM_PERIOD_NS)) {
             match connections.receive(client) {

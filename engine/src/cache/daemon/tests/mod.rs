@@ -1,6 +1,7 @@
 //! Tests of the daemon's parts, without sockets. `tests/tests/cache/` has those across processes.
 
 mod model;
+mod overdue;
 mod policy;
 mod writers;
 
