@@ -17,3 +17,22 @@ fn a_short_soak_ends_where_it_began() {
 fn a_short_soak_ends_where_it_began_on_a_gpu() {
     soak(&["--seconds", "5", "--kills", "3", "--device", "cuda:0"]);
 }
+
+fn soak_cache(arguments: &[&str]) {
+    let mut soak = spinlane(&["soak", "--cache", "--seed", "1"]).args(arguments).start();
+    // It goes on until both tiers have evicted, however slow the machine is, and has time-outs of its own.
+    soak.0.wait().unwrap();
+    let report = soak.succeeds();
+    assert!(report.contains("No byte was wrong, and no capacity has leaked"), "{report}");
+}
+
+#[test]
+fn a_short_soak_of_the_cache_finds_right_bytes_and_no_leak() {
+    soak_cache(&["--seconds", "2", "--kills", "20"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_short_soak_of_the_cache_finds_right_bytes_and_no_leak_on_a_gpu() {
+    soak_cache(&["--seconds", "5", "--kills", "3", "--device", "cuda:0"]);
+}

@@ -1,6 +1,7 @@
 //! `spinlane soak`: every service at once, between this process and peers that it kills and stops.
 
 mod actor;
+mod cache;
 mod caches;
 mod deliveries;
 mod faults;
@@ -28,10 +29,13 @@ const MAX_GROWTH_BYTES: u64 = 32 << 20;
 /// Run every service together, check every byte, and kill, stop and restart peers at random
 #[derive(clap::Args)]
 pub struct Soak {
+    /// Soak the KV cache instead: its daemon, its disk and its clients
+    #[arg(long)]
+    cache: bool,
     /// Run for at least this long
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = parse_seconds)]
     seconds: Duration,
-    /// Run until at least this many messages have been checked
+    /// Run until at least this many messages, or loads of the cache, have been checked
     #[arg(long, value_name = "N", default_value_t = 0)]
     messages: u64,
     /// Run until at least this many peers have been killed
@@ -73,6 +77,10 @@ impl Soak {
     pub fn run(self) -> Result<()> {
         let seed = self.seed.unwrap_or_else(|| fastrand::u64(..));
         match &self.join {
+            Some(arguments) if self.cache => cache::join(arguments, self.device, seed).context("a client failed"),
+            None if self.cache => {
+                cache::lead(&self, seed).with_context(|| format!("the soak with --seed {seed} failed"))
+            }
             Some(arguments) => {
                 peers::join(&serde_json::from_str(arguments)?, self.device, seed).context("a peer failed")
             }

@@ -72,7 +72,18 @@ pub(super) struct PeerProcess {
     is_stopped: bool,
 }
 
+pub(super) fn this_program() -> Result<Command> {
+    Ok(Command::new(std::env::current_exe().context("cannot find this program's file")?))
+}
+
 impl PeerProcess {
+    /// It ends with this process at the latest.
+    pub(super) fn start(command: &mut Command) -> Result<Self> {
+        // SAFETY: it is a bare system call, which may be made between fork and exec.
+        unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        Ok(Self { child: command.stdin(Stdio::null()).spawn().context("cannot start a peer")?, is_stopped: false })
+    }
+
     pub(super) fn id(&self) -> u32 {
         self.child.id()
     }
@@ -91,6 +102,14 @@ impl PeerProcess {
             Some(status) => bail!("a peer ended with {status}"),
             None => Ok(()),
         }
+    }
+
+    /// Asks a daemon to stop, and waits until it has.
+    pub(super) fn terminate(mut self) -> Result<()> {
+        self.signal(Signal::TERM)?;
+        let status = self.child.wait()?;
+        ensure!(status.success(), "a daemon ended with {status}");
+        Ok(())
     }
 
     /// Fails if it had ended by itself.
@@ -130,12 +149,10 @@ impl PeerStarter {
     pub(super) fn start(&mut self, over_nixl: bool, expects_shortage: bool) -> Result<PeerProcess> {
         self.arguments.expects_shortage = expects_shortage;
         let arguments = serde_json::to_string(&self.arguments)?;
-        let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
+        let mut command = this_program()?;
         command.args(["soak", "--join", &arguments, "--device", &self.device.to_string()]);
-        command.args(["--seed", &self.seeds.u64(..).to_string()]).stdin(Stdio::null()).env_remove(TOKEN);
+        command.args(["--seed", &self.seeds.u64(..).to_string()]).env_remove(TOKEN);
         command.envs(self.token.iter().filter(|_| over_nixl).map(|token| (TOKEN, token)));
-        // SAFETY: it is a bare system call, which may be made between fork and exec.
-        unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        Ok(PeerProcess { child: command.spawn().context("cannot start a peer")?, is_stopped: false })
+        PeerProcess::start(&mut command)
     }
 }
