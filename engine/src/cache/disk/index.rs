@@ -5,7 +5,7 @@
 //! file moves into a free slot, and the file is cut. So eviction goes by one order over all sizes of chunk, and the file
 //! system needs no holes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::sync::Arc;
 
@@ -56,8 +56,8 @@ struct DiskNamespace {
 pub(super) struct DiskIndex {
     digester: KeyDigester,
     entries: EvictionOrder<DiskEntry>,
-    namespaces: HashMap<u64, DiskNamespace>,
-    file_ids: HashMap<Box<str>, u64>,
+    namespaces: BTreeMap<u64, DiskNamespace>,
+    file_ids: BTreeMap<Box<str>, u64>,
     /// The namespaces that have free slots, and those that need a compaction.
     with_free_slots: BTreeSet<u64>,
     changed: BTreeSet<u64>,
@@ -76,8 +76,8 @@ impl DiskIndex {
         Self {
             digester,
             entries: EvictionOrder::new(capacity_bytes as usize),
-            namespaces: HashMap::new(),
-            file_ids: HashMap::new(),
+            namespaces: BTreeMap::new(),
+            file_ids: BTreeMap::new(),
             with_free_slots: BTreeSet::new(),
             changed: BTreeSet::new(),
             capacity_bytes,
