@@ -17,7 +17,7 @@ use crate::threads::Mailbox;
 const READ_THREADS: usize = 16;
 
 /// What the runs of one request share.
-struct ReadRequest {
+struct DiskRead {
     folder: Arc<DiskFolder>,
     file_id: u64,
     /// Opened for each request, so that the count of namespaces costs no descriptors.
@@ -28,7 +28,7 @@ struct ReadRequest {
 
 /// Dropping it ends the threads, once their system calls return.
 pub(super) struct DiskReaders {
-    runs: Sender<(Arc<ReadRequest>, FileRun)>,
+    runs: Sender<(Arc<DiskRead>, FileRun)>,
 }
 
 impl DiskReaders {
@@ -43,13 +43,13 @@ impl DiskReaders {
     }
 
     pub(super) fn submit(&self, folder: &Arc<DiskFolder>, file_id: u64, first_number: u64, runs: Vec<FileRun>) {
-        let request = Arc::new(ReadRequest { folder: folder.clone(), file_id, file: OnceLock::new(), first_number });
+        let request = Arc::new(DiskRead { folder: folder.clone(), file_id, file: OnceLock::new(), first_number });
         // With no thread left, the reads time out.
         runs.into_iter().for_each(|run| _ = self.runs.send((request.clone(), run)));
     }
 }
 
-fn read_all(queue: &Receiver<(Arc<ReadRequest>, FileRun)>, ended: &Mailbox<Vec<u64>>, mut buffer: PieceBuffer) {
+fn read_all(queue: &Receiver<(Arc<DiskRead>, FileRun)>, ended: &Mailbox<Vec<u64>>, mut buffer: PieceBuffer) {
     for (request, run) in queue {
         let file =
             request.file.get_or_init(|| request.folder.open_file(FileKind::Chunks, request.file_id, OFlags::RDONLY));
