@@ -51,6 +51,7 @@ struct OrderNode<T> {
     parent: u32,
     /// Its children and its pins.
     dependents: u32,
+    children: u32,
     older: u32,
     newer: u32,
     /// How many entries, of it and its nearest ancestors, were unused when it came.
@@ -135,6 +136,9 @@ impl<T> EvictionOrder<T> {
         let id = self.node_of(digest);
         assert!(self.node(id).value.is_none());
         let parent = parent.filter(|&parent| !self.would_close_circle(id, parent)).map(|parent| self.pin(parent));
+        if let Some(parent) = parent {
+            self.node(parent.0).children += 1;
+        }
         let unused_run = parent.map_or(0, |parent| self.unused_run(parent)).saturating_add(1);
         let node = self.node(id);
         (node.value, node.bytes, node.parent) = (Some(value), bytes, parent.map_or(NONE, |parent| parent.0));
@@ -233,6 +237,7 @@ impl<T> EvictionOrder<T> {
             self.free_node(id.0);
         }
         if parent != NONE {
+            self.node(parent).children -= 1;
             self.unpin(EntryId(parent));
         }
         value.expect("the entry has not been removed")
@@ -259,7 +264,7 @@ impl<T> EvictionOrder<T> {
     /// Entries in a circle could never go. Only an entry whose children came first can close one, so the walk is rare.
     fn would_close_circle(&self, id: u32, parent: u64) -> bool {
         let node = &self.nodes[id as usize];
-        if node.dependents == 0 {
+        if node.children == 0 {
             return node.digest == parent;
         }
         let above = |&id: &u32| Some(self.nodes[id as usize].parent).filter(|&parent| parent != NONE);
@@ -286,6 +291,7 @@ impl<T> EvictionOrder<T> {
                 bytes: 0,
                 parent: NONE,
                 dependents: 0,
+                children: 0,
                 older: NONE,
                 newer: NONE,
                 unused_run: 0,

@@ -397,6 +397,9 @@ impl CacheIndex {
                     moves.into_iter().for_each(|(id, from, to)| self.note_move(id, from, to));
                     continue;
                 }
+                if !self.slots.could_make_room(stride) {
+                    return None;
+                }
             }
             let victim = self.order.victim().filter(|_| may_evict)?;
             // A chain cannot evict its own head, so one that has filled probation would go on to flush the rest.

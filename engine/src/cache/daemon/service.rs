@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use spinlane_ring::fork::Fd;
 
 use super::connections::{CachePacket, ConnectionId};
-use super::index::{SlotHold, SlotReservation};
+use super::index::{CacheIndex, SlotHold, SlotReservation};
 use super::memory::MemoryTier;
 use super::ownership::OwnedArena;
 use super::tiering::{AwaitedHold, DiskAnswer, Tiering};
@@ -30,6 +30,17 @@ enum OpenSlots {
     Reserved(SlotReservation),
     Held(SlotHold),
     Awaited(AwaitedHold),
+}
+
+impl OpenSlots {
+    /// Nothing may write to reserved slots any more.
+    fn give_back(self, index: &mut CacheIndex) {
+        match self {
+            Self::Reserved(reservation) => index.abandon(reservation),
+            Self::Held(hold) => index.release(hold),
+            Self::Awaited(hold) => index.unpin(hold.pins),
+        }
+    }
 }
 
 struct OpenRequest {
@@ -170,10 +181,8 @@ impl CacheService {
         let (index, mut slots) = (&mut self.memory.index, Vec::new());
         for request in session.open.into_values() {
             match request.slots {
-                OpenSlots::Held(hold) => index.release(hold),
-                OpenSlots::Awaited(hold) => index.unpin(hold.pins),
-                OpenSlots::Reserved(reservation) if session.has_abandoned => index.abandon(reservation),
-                OpenSlots::Reserved(reservation) => slots.extend(index.withdraw(reservation)),
+                OpenSlots::Reserved(reservation) if !session.has_abandoned => slots.extend(index.withdraw(reservation)),
+                other => other.give_back(index),
             }
         }
         if let Some(writer) = session.writer {
@@ -315,8 +324,7 @@ impl CacheService {
                 self.memory.index.publish(reservation);
                 return Ok(());
             }
-            Some(OpenSlots::Held(hold)) => self.memory.index.release(hold),
-            Some(OpenSlots::Awaited(hold)) => self.memory.index.unpin(hold.pins),
+            Some(other) => other.give_back(&mut self.memory.index),
             None => {}
         }
         Err(Error::fixed(ErrorKind::Protocol, "the client has published what it had not reserved"))
@@ -365,11 +373,8 @@ impl CacheService {
     }
 
     fn release(&mut self, client: ConnectionId, id: u64) {
-        match self.sessions.get_mut(&client).and_then(|session| session.close(id)) {
-            Some(OpenSlots::Reserved(reservation)) => self.memory.index.abandon(reservation),
-            Some(OpenSlots::Held(hold)) => self.memory.index.release(hold),
-            Some(OpenSlots::Awaited(hold)) => self.memory.index.unpin(hold.pins),
-            None => {}
+        if let Some(slots) = self.sessions.get_mut(&client).and_then(|session| session.close(id)) {
+            slots.give_back(&mut self.memory.index);
         }
     }
 

@@ -115,6 +115,13 @@ impl SlotAllocator {
         self.free_if_unused(index, place);
     }
 
+    /// Whether evictions could free a slot of this stride, or let an extent be emptied for it.
+    pub(super) fn could_make_room(&self, stride: u32) -> bool {
+        let is_evictable = |slot: &SlotUse| slot.entry.is_some() && slot.users == 0;
+        self.extents.iter().any(|extent| extent.users == 0)
+            || self.extents.iter().any(|extent| extent.stride == stride && extent.slots.iter().any(is_evictable))
+    }
+
     /// Empties an extent that has no users, if its entries fit into the other extents of its stride. Of those that do,
     /// it is the one with the fewest. Gives each entry with its old slot and its new one.
     pub(super) fn vacate_extent(&mut self) -> Option<Vec<(EntryId, SlotId, SlotId)>> {

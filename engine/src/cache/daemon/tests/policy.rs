@@ -162,3 +162,15 @@ fn the_most_entries_fit_and_more_evict() {
     let memory = engine.0.status().memory;
     assert_eq!((memory.entries, memory.evictions, memory.errors), (MAX_ENTRIES as u64, 1024, 0));
 }
+
+#[test]
+fn a_size_that_can_get_no_extent_evicts_nothing() {
+    let mut engine = Engine::with_pages(64);
+    engine.store(SMALL, 0..64);
+    let (keys, format) = ([0, 16, 32, 48].map(key), ChunkFormat { chunk_bytes: PAGE, digest: [0; 32] });
+    let one_in_each_extent = engine.0.hold(KeyList { namespace: SMALL.0, format, keys: &keys }).unwrap();
+    engine.store(LARGE, 100..101);
+    assert_eq!((engine.prefix_len(SMALL, 0..64), engine.prefix_len(LARGE, 100..101)), (64, 0));
+    engine.0.release(one_in_each_extent);
+    assert_eq!((engine.request(LARGE, 200..201), engine.prefix_len(LARGE, 200..201)), (0, 1));
+}
