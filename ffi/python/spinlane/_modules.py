@@ -103,26 +103,13 @@ def _with_names_of(module: nn.Module, own: State, stored: State) -> State:
 
 
 def _with_ties(own: State, stored: State) -> State:
-    """Gives all names of one of the module's tensors the same stored one, since a checkpoint has only one of them.
+    """Gives a name that the store lacks the tensor that the module ties it to, since a checkpoint has only one of them.
 
-    A name whose stored values differ keeps them: that model was trained untied.
+    A name that the store has keeps its own tensor, even an equal one: a later commit may have been trained untied.
     """
     first = {id(tensor): stored[name] for name, tensor in reversed(own.items()) if name in stored}
-    state = dict(stored)
-    for name, tensor in own.items():
-        tied = first.get(id(tensor)) if isinstance(tensor, torch.Tensor) else None
-        if tied is not None and (name not in stored or _are_equal(stored[name], tied)):
-            state[name] = tied
-    return state
-
-
-def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if _place(one) == _place(other):
-        return True
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
-        return False
-    # As bytes, since torch cannot compare every dtype.
-    return torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))
+    tensors = ((name, tensor) for name, tensor in own.items() if isinstance(tensor, torch.Tensor))
+    return {name: first[id(tensor)] for name, tensor in tensors if id(tensor) in first} | stored
 
 
 def _settle(module: nn.Module, in_store: set[int], to_copy: set[str], device: str, copies: Copies) -> None:

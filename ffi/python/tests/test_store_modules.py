@@ -79,10 +79,10 @@ def test_a_module_that_wakes_on_a_newer_commit_has_all_of_it(serve_store, device
     assert torch.equal(after := model(tokens), new(tokens)) and not torch.equal(after, before)
 
 
-def test_ties_are_restored_unless_the_stored_values_differ(serve_store):
+def test_ties_are_restored_unless_the_store_has_two_tensors(serve_store):
     path, saved = serve_store(), Model().state_dict()
     weight = saved.pop("head.weight")
-    for head, is_tied in [({}, True), ({"head.weight": weight.clone()}, True), ({"head.weight": weight + 1}, False)]:
+    for head, is_tied in [({}, True), ({"head.weight": weight}, True), ({"head.weight": weight.clone()}, False)]:
         publish(path, saved | head)
         model = spinlane.Store(path).bind(Model)
         assert (model.head.weight is model.embedding.weight) == is_tied
