@@ -15,9 +15,13 @@ class Host:
     address: str
     holder: int  # The process that keeps the namespaces alive.
 
+    @property
+    def entry(self):
+        """The start of a command that runs on the host."""
+        return ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
+
     def run(self, command):
-        enter = ["nsenter", f"--target={self.holder}", "--user", "--net", "--preserve-credentials"]
-        return subprocess.check_output([*enter, *command.split()], text=True)
+        return subprocess.check_output([*self.entry, *command.split()], text=True)
 
     def enter(self):
         """Moves this process, which must have one thread, to the host."""
