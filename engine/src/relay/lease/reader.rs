@@ -504,6 +504,9 @@ impl LeaseReader {
         let text = match reason {
             _ if error != reason.into() => return cx.lane.ops.explain(op, error),
             ErrorKind::TimedOut if !is_waiting => return reason,
+            ErrorKind::TimedOut if matches!(request.stage, Stage::Asked { .. }) => {
+                "no offer was found in time, since the peer does not answer; it may be stopped"
+            }
             ErrorKind::TimedOut if request.offer_generation == 0 => "the peer made no offer under this key in time",
             ErrorKind::TimedOut => "the offer's layers were not made ready in time",
             ErrorKind::Stale => "the offer under this key has expired, was cancelled, or has been released",
