@@ -64,10 +64,9 @@ class Worker:
         self._tp_rank = self._rank % model.tp_size
         self._is_producer: bool = roles.is_kv_producer
         self._backends = [backend.get_name() for backend in get_current_attn_backends(config) if not backend.is_ssm()]
-        self._unmade_offers: dict[str, list[list[int]]] = {}
+        self._step = Step()
         self._offers: dict[str, _Offered] = {}
         self._loads: dict[str, _Loading] = {}
-        self._awaits_loads = False
         self._is_registered = False
         self._results = KVConnectorTransferResults()
         self._stats = Stats()
@@ -135,7 +134,7 @@ class Worker:
         self._lane.close()
 
     def before_forward(self, step: Step) -> None:
-        self._unmade_offers = step.offers
+        self._step = step
         for key in step.withdrawn:
             self._withdraw(key)
         for key, request_id in step.handed_out.items():
@@ -145,15 +144,21 @@ class Worker:
             self._fail_load(request_id, kind)
         for load in step.loads:
             self._start_load(load)
-        self._awaits_loads = step.is_idle and bool(step.loads)
+
+    def after_forward(self) -> None:
+        """Does what need not delay the launch of the forward pass."""
+        step, self._step = self._step, Step()
+        self._offer(step.offers)
         for params in step.renewals:
             self._ask_owners(params, partial(spinlane.Peer.renew, key=params.key, seconds=params.lease_seconds))
         for params in step.releases:
             self._ask_owners(params, partial(spinlane.Peer.release_lease, key=params.key))
+        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
+        while step.is_idle and step.loads and self._loads and (seconds := deadline - time.monotonic()) > 0:
+            self._collect(seconds)
 
-    def after_forward(self) -> None:
+    def _offer(self, offers: dict[str, list[list[int]]]) -> None:
         """Each offer follows the model's stream, so nobody reads its blocks before they are written."""
-        offers, self._unmade_offers = self._unmade_offers, {}
         for key, block_ids in offers.items():
             offered = self._offers[key] = _Offered()
             try:
@@ -164,9 +169,6 @@ class Worker:
                 offered.operation = offer.track(partial(self._offer_ended, key))
             except spinlane.Error as error:
                 offered.failure = error
-        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
-        while self._awaits_loads and self._loads and (seconds := deadline - time.monotonic()) > 0:
-            self._collect(seconds)
 
     def take_results(self) -> KVConnectorTransferResults:
         self._collect(0)
