@@ -26,6 +26,7 @@ import zlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ NEW_TOKENS = 16
 
 CLIENTS = 12
 LOADED_LENGTHS = (128, 512, 1024, 3072)
-LOADED_REQUESTS = 96
+# By the tokens in an answer, the requests in one run. With short answers prefills take most of the time.
+LOADED_REQUESTS = {NEW_TOKENS: 96, 128: 36}
 
 SERVE_OPTIONS = [
     "--host=127.0.0.1",
@@ -135,8 +137,8 @@ class Server:
         text = self.request("GET", "/metrics").read().decode()
         return sum(map(float, re.findall(rf"^vllm:{pattern}.* (\S+)$", text, re.MULTILINE)))
 
-    def generate(self, prompt: list[int], parameters: Json) -> Sample:
-        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+    def generate(self, prompt: list[int], parameters: Json, new_tokens: int = NEW_TOKENS) -> Sample:
+        body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "return_token_ids": True, "kv_transfer_params": parameters}
         start = time.perf_counter()
         arrivals, tokens = [], []
@@ -156,12 +158,12 @@ class Pair:
     prefiller: Server
     decoder: Server
 
-    def hand_over(self, prompt: list[int]) -> Sample:
+    def hand_over(self, prompt: list[int], new_tokens: int = NEW_TOKENS) -> Sample:
         start = time.perf_counter()
         body = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         parameters = json.load(self.prefiller.request("POST", "/v1/completions", body))["kv_transfer_params"]
         prefill_ms = (time.perf_counter() - start) * 1e3
-        sample = self.decoder.generate(prompt, parameters)
+        sample = self.decoder.generate(prompt, parameters, new_tokens)
         sample.figures["ttft_ms"] = prefill_ms + sample.figures["hand_over_ms"]
         return sample
 
@@ -176,12 +178,12 @@ class Pair:
         sample.figures |= {"transfer_ms": seconds * 1e3, "transfer_mib": size / 2**20}
         return sample
 
-    def loaded(self, prompts: list[list[int]]) -> dict[str, float]:
+    def loaded(self, prompts: list[list[int]], new_tokens: int) -> dict[str, float]:
         """Clients that each ask again as soon as they are answered."""
         computed = 'prompt_tokens_by_source_total.*source="local_compute"'
         before, start = self.decoder.metric(computed), time.perf_counter()
         with ThreadPoolExecutor(CLIENTS) as clients:
-            samples = list(clients.map(self.hand_over, prompts))
+            samples = list(clients.map(partial(self.hand_over, new_tokens=new_tokens), prompts))
         figures = {"requests_per_s": len(prompts) / (time.perf_counter() - start)}
         if self.decoder.metric(computed) - before > len(prompts):
             raise RuntimeError(f"the decoder of {self.connector.name} computed prompts itself")
@@ -226,15 +228,20 @@ def measure_alone(pairs: dict[str, Pair], cache: str, repeats: int) -> bool:
 
 
 def measure_loaded(pairs: dict[str, Pair], rounds: int) -> None:
-    """The first round warms up."""
-    lengths = random.Random(0).choices(LOADED_LENGTHS, k=LOADED_REQUESTS)
-    runs = defaultdict(list)
-    for turn in range(rounds + 1):
-        prompts = [random_prompt(length, f"loaded {turn} {index}") for index, length in enumerate(lengths)]
-        for name, pair in in_turns(pairs, turn):
-            runs[name].append(pair.loaded(prompts))
-    for name, (_, *rest) in runs.items():
-        print(f"{name}, {CLIENTS} clients: {summary(rest)}", flush=True)
+    def prompts(count: int, seed: str) -> list[list[int]]:
+        lengths = random.Random(0).choices(LOADED_LENGTHS, k=count)
+        return [random_prompt(length, f"{seed} {index}") for index, length in enumerate(lengths)]
+
+    for pair in pairs.values():
+        pair.loaded(prompts(2 * CLIENTS, "warm-up"), NEW_TOKENS)
+    for new_tokens, count in LOADED_REQUESTS.items():
+        runs = defaultdict(list)
+        for turn in range(rounds):
+            batch = prompts(count, f"loaded {new_tokens} {turn}")
+            for name, pair in in_turns(pairs, turn):
+                runs[name].append(pair.loaded(batch, new_tokens))
+        for name, figures in runs.items():
+            print(f"{name}, {CLIENTS} clients, answers of {new_tokens} tokens: {summary(figures)}", flush=True)
 
 
 def main() -> None:
