@@ -563,6 +563,12 @@ def test_what_cannot_work_is_refused_by_name(start, options, words):
         start("kv_both", **options)
 
 
+def test_a_cache_of_another_shape_is_refused(start):
+    (rank,) = start("kv_both").ranks
+    with pytest.raises(ValueError, match="SpinlaneConnector.*the shape"):
+        rank.connector.register_kv_caches({name: view.flatten(1, 2) for name, view in rank.views.items()})
+
+
 def test_pipeline_stages_refuse_several_caches_in_one_layer(start):
     hand_over(*(start(role, caches_in_a_layer=2) for role in ("kv_producer", "kv_consumer")), new_prompt(40))
     with pytest.raises(ValueError, match="SpinlaneConnector.*several caches in one layer"):
