@@ -1,5 +1,6 @@
 """Settings that vLLM reads when it is imported, and what the tests with servers share."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
 )
+# Importing vLLM makes millions of objects, and each collection would walk them.
+gc.set_threshold(100_000)
 pytest.register_assert_rewrite("servers")
 
 
