@@ -17,6 +17,7 @@ use crate::kv::ChunkMemory;
 use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::{Context, HostRegistration};
 
+/// Pinning this much holds a launch up for about a millisecond. Smaller parts take longer in all.
 const PART_BYTES: usize = 16 << 20;
 const PAUSE: Duration = Duration::from_micros(200);
 /// How often the thread looks whether the daemon has backed more of the arena with memory.
@@ -103,7 +104,7 @@ impl ArenaPins {
                 // and without it the driver fills the page tables itself.
                 parts.push(unsafe {
                     let address = self.arena.chunks().add(start);
-                    libc::madvise(address.cast(), len, libc::MADV_POPULATE_WRITE);
+                    libc::madvise(address.cast(), len, libc::MADV_POPULATE_READ);
                     HostRegistration::new(gpu, address, len, Access::ReadWrite)
                 }?);
                 start += len;

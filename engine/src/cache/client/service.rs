@@ -17,7 +17,7 @@ use crate::copy::{GpuSignal, Route};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kv::ChunkMove;
 use crate::memory::{Hold, LaneShared};
-use crate::ops::{Command, Flags, OpMap, Path, Steps, Subject};
+use crate::ops::{Command, OpMap, Path, Steps, Subject};
 use crate::resources::Resources;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,16 +79,17 @@ impl CacheTransfers {
     }
 
     fn copy(&mut self, lane: &mut Resources, blocks: &mut BlockCopies, op: u16) {
-        let (job, is_background) = (&mut self.jobs[op], lane.ops.flags(op).has(Flags::BACKGROUND));
+        let job = &mut self.jobs[op];
         let route = job.request.grant().and_then(|grant| {
             let plan = lane.ops.plan(op);
             plan.place_chunks(job.request.way(), grant.memory(), grant.slots());
             // With nothing to copy, any path that the caller insists on will do.
             if plan.bytes == 0 {
-                Ok(Route::Cpu)
-            } else {
-                Route::choose(plan, job.path, plan.max_sms, false, is_background)
+                return Ok(Route::Cpu);
             }
+            // Even an urgent load is routed as a background copy. It runs beside a model, which the kernel would
+            // slow down, and with pieces that suit the copy engines they are the quicker too.
+            Route::choose(plan, job.path, plan.max_sms, false, true)
         });
         match route {
             Ok(route) => {

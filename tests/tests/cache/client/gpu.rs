@@ -88,6 +88,8 @@ fn copies_wait_for_their_stream(driver: Driver) {
     let refused = node.lane.load_blocks(3, client, &cache.handle, &entries, &ordered);
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidArgument);
     daemon.assert_nothing_leaked();
+    // Unpinning in the background would wait for the next round's stall.
+    [writer, reader, source].iter().for_each(|user| user.client.close());
 }
 
 fn a_cancelled_store_keeps_its_slots_until_the_gpu_has_stopped(driver: Driver) {
