@@ -1,5 +1,6 @@
 //! The client's thread. It dials, carries the lanes' requests, and finds out whether the daemon still answers.
 
+use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -39,6 +40,8 @@ const MAX_QUEUED_REPORTS: usize = 4096;
 /// Neither source keeps the thread from the other.
 const MAX_MESSAGES_PER_TURN: usize = 1024;
 const LAST_PING_ID: u64 = u64::MAX;
+/// The reply to a ping with this id shows that the daemon has read the `Abandon` before it.
+const ABANDON_PING_ID: u64 = u64::MAX - 1;
 const WAKER_KEY: u64 = 0;
 const SOCKET_KEY: u64 = 1;
 
@@ -58,6 +61,8 @@ struct DaemonSocket {
     /// These two come with the daemon's greeting.
     directory: Option<Arc<Directory>>,
     access: Option<ArenaAccess>,
+    /// Earlier writers that the daemon is being told of, in order. The next is told again if this one dies first.
+    abandoned: VecDeque<Arc<SlotWriter>>,
     /// `NEVER` while a ping or the greeting is awaited.
     ping_at_ns: u64,
     /// When the daemon counts as stopped, unless it says something before.
@@ -185,6 +190,7 @@ impl ClientThread {
             waits_for_room: false,
             directory: None,
             access: None,
+            abandoned: VecDeque::new(),
             ping_at_ns: NEVER,
             silent_at_ns: now_ns() + ADOPTION_WAIT_NS + MAX_SILENCE_NS,
             is_closing: false,
@@ -194,7 +200,7 @@ impl ClientThread {
     fn disconnect(&mut self, cause: Error) {
         if let Some(link) = self.link.take() {
             self.poller.remove(&link.socket);
-            self.old_writers.extend(link.access.map(|access| access.writer));
+            self.old_writers.extend(link.abandoned.into_iter().chain(link.access.map(|access| access.writer)));
         }
         let is_gone = cause.kind() == ErrorKind::PeerGone;
         self.set_absent(if is_gone { Error::new(ErrorKind::Unreachable, cause.to_string()) } else { cause.clone() });
@@ -271,6 +277,7 @@ impl ClientThread {
                 _ if !is_greeted => {
                     return Err(Error::fixed(ErrorKind::Protocol, "the cache's daemon sent no greeting"));
                 }
+                CacheReply::Done if id == ABANDON_PING_ID => drop(link.abandoned.pop_front()),
                 _ => self.requests.on_reply(id, &reply)?,
             }
             if self.absence.take().is_some() | !is_greeted
@@ -332,8 +339,10 @@ impl ClientThread {
     fn send(&mut self) -> Result<()> {
         let Some(link) = &mut self.link else { return Ok(()) };
         if let Some(access) = &link.access {
-            let drained = self.old_writers.extract_if(.., |writer| Arc::strong_count(writer) == 1);
-            link.out.extend(drained.map(|writer| abandon(&writer)));
+            for drained in self.old_writers.extract_if(.., |writer| Arc::strong_count(writer) == 1) {
+                link.out.extend([abandon(&drained), CacheRequest::Ping.encode(ABANDON_PING_ID)]);
+                link.abandoned.push_back(drained);
+            }
             self.requests.send_unsent(access, &mut link.out);
         }
         while let Some(packet) = link.out.front() {

@@ -1,7 +1,7 @@
 //! Daemons that are absent, stopped, killed and replaced.
 
 use spinlane::{ErrorKind, Options};
-use spinlane_tests::{Child, Driver, eventually, hasty, isolated, on_both_drivers, patient, procfs};
+use spinlane_tests::{Child, Driver, PATIENCE, eventually, hasty, isolated, on_both_drivers, patient, procfs};
 
 use super::fixtures::*;
 use crate::fixtures::unique_socket;
@@ -115,6 +115,23 @@ fn a_store_that_outlives_its_daemon_harms_no_entry_and_gives_its_slots_up() {
         reader.load(number..number + 1).unwrap();
         reader.expect(&writer, number..number + 1);
     }
+    daemon.assert_nothing_leaked();
+}
+
+#[test]
+fn slots_are_given_up_again_if_the_daemon_dies_before_it_hears_of_that() {
+    let mut daemon = Daemon::start(CAPACITY_BYTES);
+    let mut late = User::new(&daemon, Driver::Caller, 1);
+    late.start_store(1, 0..8, &patient());
+    late.begin_copy();
+    daemon.restart(CAPACITY_BYTES);
+    late.await_ready();
+    daemon.process.stop();
+    assert_eq!(late.outcome(1).unwrap_err(), ErrorKind::PeerGone);
+    // The client's thread has taken a turn once each of these returns.
+    (0..2).for_each(|_| drop(late.client.wait_ready(Some(PATIENCE))));
+    daemon.restart(CAPACITY_BYTES);
+    late.await_ready();
     daemon.assert_nothing_leaked();
 }
 
