@@ -29,15 +29,15 @@ pub(crate) struct ChunkMemory {
 }
 
 impl KvCache {
-    /// The length of a group's chunks, and a digest that two caches share only if every byte of a chunk means the
-    /// same to both. The digest is kept on disk, so it must never change.
+    /// The length of a group's chunks, and a digest of all that the layout says of their bytes. A region that is from
+    /// no view says only its layer and length. The digest is kept on disk, so it must never change.
     pub(crate) fn describe_chunks(&self, group: u32) -> (usize, [u8; 32]) {
         let (mut bytes, mut hasher) = (0, Sha256::new_with_prefix(self.fingerprint().to_le_bytes()));
         for region in self.regions(group, 0..u32::MAX) {
             bytes += region.piece_bytes;
             hasher.update(region.layer.to_le_bytes());
             hasher.update((region.piece_bytes as u64).to_le_bytes());
-            hasher.update(region.format.as_bytes());
+            hasher.update(region.byte_format.unwrap_or(region.format).as_bytes());
         }
         (bytes, hasher.finalize().into())
     }
@@ -126,6 +126,16 @@ mod tests {
             let (other_bytes, other_digest) = other.describe_chunks(0);
             assert!(other_bytes == bytes && other_digest != digest);
         }
+    }
+
+    #[test]
+    fn the_digest_covers_the_order_of_a_view_of_bytes() {
+        let digest = |strides: &[i64]| {
+            let view = KvView::new(BASE as *mut u8, DType::U8, &[8, 4, 4, 128], strides);
+            KvCache::register(&KvLayout::of_views(Device::Cpu, &[view]).unwrap(), None).unwrap().describe_chunks(0)
+        };
+        assert_ne!(digest(&[2048, 512, 128, 1]), digest(&[2048, 128, 512, 1]));
+        assert_eq!(digest(&[2048, 512, 128, 1]), digest(&[4096, 512, 128, 1]));
     }
 
     #[test]

@@ -22,13 +22,24 @@ pub struct KvRegion {
     pub(super) group: u32,
     pub(super) layer: u32,
     pub(super) format: PieceFormat,
+    /// Of a view of 8-bit integers, which pairs with others as plain bytes: its dtype, shape and order all the same.
+    pub(super) byte_format: Option<PieceFormat>,
 }
 
 impl KvRegion {
     /// A region of layer 0 in group 0. A piece has at most 2 GiB, and there are at most 2^28 blocks.
     pub fn new(base: *mut u8, block_stride: usize, piece_bytes: usize, block_count: usize) -> Self {
         let format = PieceFormat::default();
-        Self { base: base as usize, block_stride, piece_bytes, block_count, group: 0, layer: 0, format }
+        Self {
+            base: base as usize,
+            block_stride,
+            piece_bytes,
+            block_count,
+            group: 0,
+            layer: 0,
+            format,
+            byte_format: None,
+        }
     }
 
     /// The model's layer that it belongs to.

@@ -148,6 +148,8 @@ impl<'a> KvView<'a> {
             Some(_) => PieceFormat::attention(self.dtype, self.attention(&piece, &outside)?),
             None => self.elements(&piece, &outside)?,
         };
+        let is_plain = self.dims.is_none() && [DType::U8, DType::I8].contains(&self.dtype);
+        let (format, byte_format) = if is_plain { (PieceFormat::default(), Some(format)) } else { (format, None) };
         let piece_bits = piece.last().map_or(self.dtype.bits.into(), Dimension::bits);
         let steps =
             piece.iter().filter(|dimension| matches!(dimension.role, DimensionRole::Head | DimensionRole::Token));
@@ -157,7 +159,11 @@ impl<'a> KvView<'a> {
         let (block_count, block_bits) = block.map_or((1, piece_bits), |block| (block.extent, block.stride_bits));
         let first =
             KvRegion::new(self.base as *mut u8, block_bits as usize / 8, piece_bits as usize / 8, block_count as usize);
-        Ok(Cut { first: KvRegion { format, ..first.layer(self.layer).group(self.group) }, dtype: self.dtype, outside })
+        Ok(Cut {
+            first: KvRegion { format, byte_format, ..first.layer(self.layer).group(self.group) },
+            dtype: self.dtype,
+            outside,
+        })
     }
 
     /// What the first region of a view with `dims` holds.
@@ -194,9 +200,6 @@ impl<'a> KvView<'a> {
                 "each block of a cache's tensor must be contiguous, in some order of its dimensions; give K and V \
                  separately, or name the dimensions with dims",
             ));
-        }
-        if [DType::U8, DType::I8].contains(&self.dtype) {
-            return Ok(PieceFormat::default());
         }
         let mut piece: Vec<_> = piece.iter().rev().copied().collect();
         let place = |piece: &[Dimension], index: usize| piece.iter().filter(|at| at.axis < piece[index].axis).count();
@@ -376,8 +379,10 @@ mod tests {
         for memory in ["LBNHC", "LBHNC", "BLNHC", "BLHNC", "BHLNC", "LHBNC"] {
             let (shape, strides) = strided("BHNC", memory);
             let bytes = view(DType::U8, &shape, &strides).layer(3).group(1);
-            let plain = |region| KvRegion { format: PieceFormat::default(), ..region };
-            assert_eq!(regions(bytes), regions(bytes.dims("BHNC")).into_iter().map(plain).collect::<Vec<_>>());
+            let plain = |region| KvRegion { format: PieceFormat::default(), byte_format: None, ..region };
+            let [unnamed, named] = [bytes, bytes.dims("BHNC")].map(regions);
+            assert!(unnamed.iter().all(|region| region.format == PieceFormat::default()));
+            assert!(unnamed.into_iter().map(plain).eq(named.into_iter().map(plain)), "{memory}");
         }
     }
 
