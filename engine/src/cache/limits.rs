@@ -36,8 +36,10 @@ pub(super) const LONG_ADOPTION_WAIT_NS: u64 = 50 * REDIAL_PERIOD_NS;
 
 /// How long a daemon waits for its disk's entries before it starts without them.
 pub(super) const DISK_OPEN_WAIT_NS: u64 = 3_000_000_000;
-/// A read or a write of the disk that takes longer is given up, and its slots come back.
+/// A disk that takes this long for a write, or ends no read for this long, hangs. Its slots then come back.
 pub(super) const DISK_TIMEOUT_NS: u64 = 5_000_000_000;
+/// A read is also given up after this long behind others, well before its client would be disconnected.
+pub(super) const MAX_DISK_READ_NS: u64 = MAX_OPEN_NS / 2;
 /// How long a daemon that is told to stop goes on writing.
 pub(super) const DISK_STOP_WAIT_NS: u64 = 20_000_000_000;
 /// Of the keys that a look-up hit, the disk hears of the last so many.

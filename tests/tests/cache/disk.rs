@@ -107,6 +107,18 @@ fn a_look_up_reads_its_chain_ahead() {
 }
 
 #[test]
+fn reading_a_tail_ahead_does_not_evict_its_head() {
+    let daemon = DiskDaemon::start();
+    let mut client = Raw::join(&daemon.0.socket);
+    daemon.store(&mut client, 0..MEMORY_SLOTS);
+    client.store(100..104);
+    daemon.await_written();
+    client.send(LOOKED_UP, 0, &[text("model"), [8, 0].map(u32::to_le_bytes).concat(), key(7)].concat());
+    assert!(client.load(0..8));
+    assert_eq!(daemon.await_written().hits, 4);
+}
+
+#[test]
 fn entries_and_their_format_outlive_the_daemon_until_they_are_cleared() {
     let mut daemon = DiskDaemon::start();
     let mut client = Raw::join(&daemon.0.socket);
@@ -186,6 +198,9 @@ fn a_disk_that_hangs_delays_only_the_loads_that_need_it() {
     assert!(other.load(0..8));
     assert_eq!(waiting.receive().unwrap().unwrap_err().0, ErrorKind::Stale);
     daemon.0.await_pending_bytes(0);
+    other.namespace = "model";
+    assert!(!other.load(8..16));
+    assert_eq!(daemon.await_written().entries, 24);
     daemon.0.shut_down();
 }
 

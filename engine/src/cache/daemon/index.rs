@@ -355,7 +355,7 @@ impl CacheIndex {
         self.last_generation
     }
 
-    fn note_use(&mut self, id: EntryId) {
+    pub(super) fn note_use(&mut self, id: EntryId) {
         let uses = &mut self.order.get_mut(id).uses;
         *uses = uses.saturating_add(1);
         if *uses >= USES_TO_PROTECT { self.order.touch(id) } else { self.order.refresh(id) }

@@ -43,7 +43,7 @@ impl ReadAhead {
         max_bytes: usize,
         now_ns: u64,
     ) -> bool {
-        let Some(format) = disk.format(namespace) else { return false };
+        let Some(format) = disk.format(namespace).filter(|_| disk.can_read()) else { return false };
         let (digester, mut seen) = (memory.index.namespaces.digester(namespace), BTreeSet::new());
         let is_wanted = |key: &Key| {
             let digest = digester.digest(key);

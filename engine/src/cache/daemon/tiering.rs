@@ -139,10 +139,20 @@ impl Tiering {
         }
         chain.reverse();
         self.note_use(memory, number, &chain);
+        let in_memory = Vec::from_iter(chain.iter().rev().filter_map(|key| memory.index.find(number, key)));
+        if in_memory.len() == chain.len() {
+            return;
+        }
+        // Memory's own walk starts at the last hit, and so has not found a head whose tail is only on disk.
+        if memory.index.find(number, &last_hit).is_none() {
+            in_memory.into_iter().for_each(|id| memory.index.note_use(id));
+        }
+        let pins = memory.index.pin_keys(number, &chain);
         chain.retain(|key| memory.index.find(number, key).is_none());
         // A look-up is no promise of a load, so most of the memory stays with what it has.
         let max_bytes = memory.owned.arena.geometry().capacity_bytes() / 4;
         self.reads.start(memory, &mut self.disk, namespace, &chain, max_bytes, now_ns);
+        memory.index.unpin(pins);
     }
 
     /// `request` gets a [`DiskAnswer::Cleared`].

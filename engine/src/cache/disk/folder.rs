@@ -110,19 +110,21 @@ impl DiskFolder {
     /// Deletes the files of one namespace or of all, so that no crash brings them back. It goes by what is on the
     /// disk, which may have files that an earlier try could not delete.
     pub(super) fn clear(&self, namespace: Option<&str>) -> Result<()> {
-        let clear = || {
-            for file_id in self.file_ids()? {
-                let is_meant = match self.open_index(file_id)? {
-                    Ok((header, _)) => namespace.is_none_or(|name| name == &*header.namespace),
-                    Err(header) => header == BadHeader::Damaged,
-                };
-                if is_meant {
-                    self.remove(file_id)?;
-                }
-            }
-            io::Result::Ok(rustix::fs::fsync(&self.fd)?)
+        let failed = |path: &Path, cause| Error::system(format_args!("delete the entries in {path:?}"), cause);
+        let clear_files = |file_id| {
+            let is_meant = match self.open_index(file_id)? {
+                Ok((header, _)) => namespace.is_none_or(|name| name == &*header.namespace),
+                Err(header) => header == BadHeader::Damaged,
+            };
+            if is_meant { self.remove(file_id) } else { Ok(()) }
         };
-        clear().map_err(|cause| Error::system(format_args!("delete the entries in {:?}", self.path), cause))
+        // One file that fails does not keep the others.
+        let mut outcome = Ok(());
+        for file_id in self.file_ids().map_err(|cause| failed(&self.path, cause))? {
+            let path = || self.path.join(FileKind::Index.name(file_id));
+            outcome = outcome.and(clear_files(file_id).map_err(|cause| failed(&path(), cause)));
+        }
+        outcome.and(rustix::fs::fsync(&self.fd).map_err(|cause| failed(&self.path, cause.into())))
     }
 
     /// The index goes first. Chunks that a crash leaves without one are deleted at the next start.

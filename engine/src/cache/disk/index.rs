@@ -158,6 +158,7 @@ impl DiskIndex {
                 self.namespace(file_id).last_refused = Some(key);
                 return None;
             }
+            self.namespace(file_id).last_refused.take_if(|refused| *refused == key);
             digests.insert(digest);
             Some((key, parent))
         }));

@@ -1,7 +1,7 @@
 //! The disk tier: entries in a folder, which outlive every process.
 //!
 //! [`DiskTier`] runs on the daemon's loop and never waits. Threads do all I/O, and an event says when they have let go
-//! of a chunk's memory. It comes within [`DISK_TIMEOUT_NS`], whatever the disk does.
+//! of a chunk's memory. It comes within [`MAX_DISK_READ_NS`], whatever the disk does.
 //!
 //! | File | Has |
 //! |---|---|
@@ -31,7 +31,9 @@ use std::sync::Arc;
 use crossbeam::channel::Sender;
 
 use super::directory::{DirectoryWriter, KeyDigester};
-use super::limits::{DISK_OPEN_WAIT_NS, DISK_TIMEOUT_NS, MAX_DISK_CAPACITY_BYTES, MIN_CAPACITY_BYTES};
+use super::limits::{
+    DISK_OPEN_WAIT_NS, DISK_TIMEOUT_NS, MAX_DISK_CAPACITY_BYTES, MAX_DISK_READ_NS, MIN_CAPACITY_BYTES,
+};
 use super::status::{NamespaceStatus, TierStatus};
 use super::wire::{ChunkFormat, Key};
 use crate::error::{ErrorKind, Result, check_range};
@@ -73,7 +75,7 @@ struct PendingRead {
     entry: DiskEntry,
     digest: u64,
     transfer: Arc<ChunkTransfer>,
-    deadline_ns: u64,
+    since_ns: u64,
     /// Its chunk may not have reached its slot yet.
     is_early: bool,
 }
@@ -108,6 +110,7 @@ pub(super) struct DiskTier {
     /// Reads that were given up and have not returned. The disk hangs or lags while there are any, and gets no more.
     overdue_reads: BTreeSet<u64>,
     next_read: u64,
+    last_read_end_ns: u64,
 
     counts: TierStatus,
     next_warning_ns: u64,
@@ -136,6 +139,7 @@ impl DiskTier {
             reads: BTreeMap::new(),
             overdue_reads: BTreeSet::new(),
             next_read: 0,
+            last_read_end_ns: 0,
             counts: TierStatus { capacity_bytes: capacity_bytes as u64, ..TierStatus::default() },
             next_warning_ns: 0,
             full_until_ns: 0,
@@ -191,27 +195,26 @@ impl DiskTier {
         found.map(|(id, _)| id).map(|id| self.index.touch(id)).is_some()
     }
 
+    /// Whether [`read`](Self::read) is worth calling.
+    pub(super) fn can_read(&self) -> bool {
+        self.overdue_reads.is_empty()
+    }
+
     /// Reads entries that [`find`](Self::find) has just found. Each ends in a `Read`.
     pub(super) fn read(&mut self, namespace: &str, chunks: &[DiskChunk], now_ns: u64) {
         let (Some(folder), Some(header)) = (&self.folder, self.index.header(namespace)) else { return };
         let (digester, first_number) = (self.digester.namespace(namespace), self.next_read);
-        let is_stalled = !self.overdue_reads.is_empty();
         for chunk in chunks {
             let (_, &entry) = self.index.find(header.file_id, &chunk.key).expect("the entry was found");
             let transfer = ChunkTransfer::new(header, &entry.record, chunk.memory);
-            let deadline_ns = now_ns + DISK_TIMEOUT_NS;
             let is_early =
                 self.batch.as_ref().is_some_and(|batch| batch.moved_to.contains(&(entry.file_id, entry.slot)));
-            let read = PendingRead { entry, digest: digester.digest(&chunk.key), transfer, deadline_ns, is_early };
+            let read = PendingRead { entry, digest: digester.digest(&chunk.key), transfer, since_ns: now_ns, is_early };
             self.reads.insert(self.next_read, read);
             self.next_read += 1;
         }
         let reads = self.reads.range(first_number..).map(|(_, read)| (read.entry.slot, &read.transfer));
-        if is_stalled {
-            self.ended_reads.post((first_number..self.next_read).collect());
-        } else {
-            self.readers.submit(folder, header.file_id, first_number, FileRun::split(header, reads));
-        }
+        self.readers.submit(folder, header.file_id, first_number, FileRun::split(header, reads));
     }
 
     /// Whether [`write`](Self::write) may be called.
@@ -268,8 +271,7 @@ impl DiskTier {
 
     /// When [`poll`](Self::poll) is due, even if the descriptor is not readable.
     pub(super) fn deadline_ns(&self) -> u64 {
-        let read_ns = self.reads.first_key_value().map_or(NEVER, |(_, read)| read.deadline_ns);
-        read_ns.min(self.batch.as_ref().map_or(NEVER, |batch| batch.deadline_ns))
+        self.read_deadline_ns().min(self.batch.as_ref().map_or(NEVER, |batch| batch.deadline_ns))
     }
 
     pub(super) fn poll(&mut self, now_ns: u64, directory: &mut DirectoryWriter) -> Vec<DiskEvent> {
@@ -278,12 +280,13 @@ impl DiskTier {
             self.take_report(report, now_ns, directory);
         }
         while let Some(numbers) = self.ended_reads.take() {
+            self.last_read_end_ns = now_ns;
             for number in numbers {
                 self.overdue_reads.remove(&number);
                 self.end_read(number, now_ns, directory);
             }
         }
-        while let Some((&number, _)) = self.reads.first_key_value().filter(|(_, read)| read.deadline_ns <= now_ns) {
+        while let Some((&number, _)) = self.reads.first_key_value().filter(|_| self.read_deadline_ns() <= now_ns) {
             self.overdue_reads.insert(number);
             self.end_read(number, now_ns, directory);
         }
@@ -297,6 +300,13 @@ impl DiskTier {
             self.start_batch(None, NEVER);
         }
         std::mem::take(&mut self.events)
+    }
+
+    /// Of the oldest read.
+    fn read_deadline_ns(&self) -> u64 {
+        self.reads.first_key_value().map_or(NEVER, |(_, read)| {
+            (read.since_ns.max(self.last_read_end_ns) + DISK_TIMEOUT_NS).min(read.since_ns + MAX_DISK_READ_NS)
+        })
     }
 
     fn start_batch(&mut self, writes: Option<WriteBatch>, deadline_ns: u64) {
@@ -364,7 +374,7 @@ impl DiskTier {
         }
     }
 
-    /// An entry that could not be read goes, whatever the cause, so that look-ups stop promising it.
+    /// An entry that is damaged goes, so that look-ups stop promising it. One that had no fair try stays.
     fn end_read(&mut self, number: u64, now_ns: u64, directory: &mut DirectoryWriter) {
         let Some(PendingRead { entry, digest, transfer, is_early, .. }) = self.reads.remove(&number) else { return };
         transfer.revoke();
@@ -379,7 +389,10 @@ impl DiskTier {
         if let Some((id, _)) =
             found.filter(|(_, now)| !is_early && (now.slot, now.record) == (entry.slot, entry.record))
         {
-            self.index.remove(id, directory);
+            let is_short = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
+            if !is_short && error.kind() != io::ErrorKind::TimedOut {
+                self.index.remove(id, directory);
+            }
             self.note_error("read from", &error, now_ns);
         }
     }
@@ -388,7 +401,7 @@ impl DiskTier {
         self.counts.errors += 1;
         if now_ns >= self.next_warning_ns {
             self.next_warning_ns = now_ns + RETRY_PERIOD_NS;
-            tracing::warn!(%error, "the cache has lost entries, since it could not {action} its disk");
+            tracing::warn!(%error, "the cache could not {action} its disk, which costs hits");
         }
     }
 }

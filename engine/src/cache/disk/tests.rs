@@ -218,6 +218,32 @@ fn a_scan_leaves_what_is_used_and_a_chain_loses_its_tail_first() {
 }
 
 #[test]
+fn a_chain_that_was_cut_short_grows_again_once_there_is_room() {
+    let folder = TestFolder::new();
+    let mut disk = folder.open(20 * SMALL_SLOT_BYTES);
+    disk.write(TWIN, 0..10);
+    (0..10).for_each(|number| assert!(disk.tier.touch(TWIN.0, &key(number))));
+    [0..10, 10..14].into_iter().for_each(|numbers| disk.write(SMALL, numbers));
+    assert_eq!(disk.listed(SMALL, 0..20), all(0..10));
+    disk.tier.clear(Some(TWIN.0), &mut disk.directory);
+    disk.settle();
+    [10..14, 14..20].into_iter().for_each(|numbers| disk.write(SMALL, numbers));
+    assert_eq!(disk.read(SMALL, 0..20), all(0..20));
+}
+
+#[test]
+fn a_clear_goes_on_past_a_file_that_it_cannot_read_and_names_it() {
+    let folder = TestFolder::new();
+    let mut disk = folder.open(1 << 20);
+    disk.write(SMALL, 0..1);
+    let unreadable = FileKind::Index.name(0);
+    fs::create_dir(folder.path(&unreadable)).unwrap();
+    disk.tier.clear(None, &mut disk.directory);
+    assert!(matches!(&disk.settle()[..], [DiskEvent::Cleared(Err(error))] if error.to_string().contains(&unreadable)));
+    assert_eq!(folder.files(), [folder.path(unreadable)]);
+}
+
+#[test]
 fn the_oldest_entries_still_go_first_after_a_restart_and_a_smaller_capacity_cuts_the_files() {
     let folder = TestFolder::new();
     let mut disk = folder.open(40 * SMALL_SLOT_BYTES);
@@ -359,15 +385,19 @@ fn a_disk_that_hangs_gives_the_memory_back_and_never_touches_it_again() {
     disk.start_write(TWIN, &chunks[2..]);
     disk.tier.read(SMALL.0, &chunks[..1], 0);
     assert_eq!((disk.tier.poll(0, &mut disk.directory), disk.tier.deadline_ns()), (vec![], DISK_TIMEOUT_NS));
-    let events = disk.tier.poll(DISK_TIMEOUT_NS, &mut disk.directory);
-    assert!(matches!(events[..], [DiskEvent::Read { is_whole: false, .. }, DiskEvent::Written]));
-    // Further reads fail at once.
+    // Another read that ends shows that the disk is only busy.
     disk.tier.read(TWIN.0, &chunks[1..2], 0);
-    assert!(matches!(disk.tier.poll(0, &mut disk.directory)[..], [DiskEvent::Read { is_whole: false, .. }]));
+    wait_readable(disk.tier.as_fd(), NEVER);
+    let events = disk.tier.poll(DISK_TIMEOUT_NS, &mut disk.directory);
+    assert!(matches!(events[..], [DiskEvent::Read { is_whole: true, .. }, DiskEvent::Written]));
+    assert_eq!(disk.tier.deadline_ns(), 2 * DISK_TIMEOUT_NS);
+    let events = disk.tier.poll(2 * DISK_TIMEOUT_NS, &mut disk.directory);
+    assert!(matches!(events[..], [DiskEvent::Read { is_whole: false, .. }]));
+    assert!(!disk.tier.can_read());
 
     [&stuck_chunks, &stuck_index].into_iter().for_each(|path| end_hang(path));
     assert_eq!(disk.settle(), [DiskEvent::Cleared(Ok(()))]);
-    assert_eq!(disk.read(TWIN, 0..3), [0]);
+    assert_eq!((disk.tier.can_read(), disk.listed(SMALL, 0..1), disk.read(TWIN, 0..3)), (true, vec![0], all(0..2)));
     disk.write(TWIN, 0..3);
     assert_eq!(disk.read(TWIN, 0..3), all(0..3));
 }
