@@ -8,6 +8,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
+use spinlane_ring::segment::HUGE_PAGE_BYTES;
+
 use super::format::{DiskRecord, FileHeader, PIECE_BYTES, piece_checksum};
 use crate::copy::{copy_span, stream_span};
 use crate::error::{Error, Result};
@@ -159,16 +161,22 @@ impl FileRun {
     }
 }
 
-/// A thread's own memory for one run, aligned for direct I/O.
+/// A thread's own memory for one run. It asks for a huge page, which a device takes as one segment and not as 256.
 pub(super) struct PieceBuffer(HostMapping);
 
 impl PieceBuffer {
     pub(super) fn new() -> Result<Self> {
-        HostMapping::private(PIECE_BYTES).map(Self).map_err(|cause| Error::system("map a buffer for the disk", cause))
+        let mapping = HostMapping::private(2 * HUGE_PAGE_BYTES);
+        let mapping = mapping.map_err(|cause| Error::system("map a buffer for the disk", cause))?;
+        // SAFETY: the mapping is ours, and the advice is only a hint, which changes none of its contents.
+        unsafe { libc::madvise(mapping.as_ptr().cast(), mapping.len(), libc::MADV_HUGEPAGE) };
+        Ok(Self(mapping))
     }
 
     pub(super) fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the mapping is private, and this borrows it.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len()) }
+        let mapped = unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len()) };
+        let start = mapped.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
+        &mut mapped[start..][..PIECE_BYTES]
     }
 }
