@@ -39,7 +39,7 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
-    /// Returns once it is ready. Each of its tiers has room for twice `data_bytes`.
+    /// Returns once it is ready. Its memory has room for twice `data_bytes`, and its disk for twice that.
     pub(super) fn start(folder: &Folder, data_bytes: usize, has_disk: bool) -> Result<Self> {
         let (socket, process) = (folder.sockets.path().join("cache"), Partner::spawn("daemon")?);
         let capacity_bytes = (2 * data_bytes).max(64 << 20);
@@ -79,7 +79,7 @@ impl Daemon {
 pub(super) fn serve(control_socket: &ControlSocket) -> Result<()> {
     let (socket, capacity_bytes, disk): (PathBuf, usize, Option<PathBuf>) = control_socket.recv()?;
     let config =
-        disk.into_iter().fold(ServerConfig::new(capacity_bytes), |config, disk| config.disk(disk, capacity_bytes));
+        disk.into_iter().fold(ServerConfig::new(capacity_bytes), |config, disk| config.disk(disk, 2 * capacity_bytes));
     let server = Server::bind(socket, &config)?;
     control_socket.send(&())?;
     Ok(server.run(std::io::stdin().as_fd())?)

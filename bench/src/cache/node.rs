@@ -69,7 +69,7 @@ impl Node {
         }
         let mut pending = keys.len().div_ceil(part_len);
         while pending > 0 {
-            if let Some(Event::Completed(completion)) = self.lane.poll()? {
+            if let Some(Event::Completed(completion)) = self.lane.wait(None)? {
                 completion.error().map_or(Ok(()), Err)?;
                 pending -= 1;
             }
