@@ -419,6 +419,18 @@ def test_a_token_turns_nixl_on_in_a_decoder_that_may_leave_its_host(start, monke
     assert bool(listeners() - before) == has_nixl
 
 
+def test_a_loopback_address_lets_a_worker_with_both_roles_dial_no_other_host(start, monkeypatch):
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    before = listeners()
+    both, prefiller = start("kv_both", settings={"address": "127.0.0.1"}), start("kv_producer")
+    assert {address.ip for address in listeners() - before} == {"127.0.0.1"}
+    endpoints = both.ranks[0].connector._worker._endpoints
+    with pytest.raises(spinlane.Error) as refusal:
+        endpoints.pulling.connect("nixl://127.0.0.1:9", timeout=1).wait()
+    assert refusal.value.kind == "Unavailable"
+    hand_over(prefiller, both, new_prompt(40))
+
+
 def test_a_decoder_without_the_prefillers_token_is_refused(start, monkeypatch):
     decoder = start("kv_consumer")
     monkeypatch.setenv("SPINLANE_TOKEN", "a secret")

@@ -12,10 +12,13 @@ import spinlane
 from ._log import logger
 from ._settings import Settings, has_token
 
+# vLLM leaves only 512 MiB of a GPU to all that is not torch's. A direct pull needs no pool.
+_DEVICE_POOL_BYTES = "64m"
+
 
 @dataclass(frozen=True)
 class Endpoints:
-    """They are one, unless a worker with both roles needs NIXL only to pull."""
+    """They are one, unless a worker with both roles needs NIXL for only one of them."""
 
     offering: spinlane.Endpoint
     pulling: spinlane.Endpoint
@@ -31,15 +34,21 @@ class Endpoints:
             is_on_network = settings.has_network_address or pulls_from_other_hosts
             # UCX would listen on every device.
             parameters = {} if is_on_network or "UCX_NET_DEVICES" in os.environ else {"UCX_NET_DEVICES": "lo"}
-            offering = lane.open(settings.listen_address(worker_index), nixl=spinlane.Nixl(parameters=parameters))
-            return cls(offering, offering, offering, is_on_network)
+            offering = _open_offering(lane, settings.listen_address(worker_index), spinlane.Nixl(parameters=parameters))
+            # With NIXL, a pull would show the cache to any host that a client names.
+            is_local_puller = roles.is_kv_consumer and not pulls_from_other_hosts
+            return cls(offering, _open_pulling(lane) if is_local_puller else offering, offering, is_on_network)
         with_nixl = _open_with_nixl(lane, settings) if pulls_from_other_hosts else None
         offering = (
-            lane.open(settings.listen_address(worker_index))
+            _open_offering(lane, settings.listen_address(worker_index))
             if roles.is_kv_producer
             else with_nixl or _open_pulling(lane)
         )
         return cls(offering, with_nixl or offering, with_nixl, with_nixl is not None)
+
+
+def _open_offering(lane: spinlane.Lane, address: str, nixl: spinlane.Nixl | None = None) -> spinlane.Endpoint:
+    return lane.open(address, device_pool_bytes=0 if lane.device == "cpu" else _DEVICE_POOL_BYTES, nixl=nixl)
 
 
 def _open_pulling(lane: spinlane.Lane, nixl: spinlane.Nixl | None = None) -> spinlane.Endpoint:
