@@ -37,8 +37,9 @@ def install():
 def keep_forking(platform):
     """The CPU platform insists on spawning, and then each process spends most of its start on importing vLLM anew."""
     from vllm.utils import system_utils
+    from vllm.v1.executor import multiproc_executor
 
-    system_utils._maybe_force_spawn = lambda: None
+    system_utils._maybe_force_spawn = multiproc_executor._maybe_force_spawn = lambda: None
     update = platform.check_and_update_config
 
     def update_and_fork(cls, config):

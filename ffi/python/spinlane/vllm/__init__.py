@@ -1,4 +1,4 @@
-"""KV connectors with which vLLM splits prefill and decode over spinlane, and keeps KV in the host's cache.
+"""Plugins with which vLLM splits prefill and decode, keeps KV in the host's cache, and maps weights from the store.
 
 Every vLLM process calls `register`, through an entry point. A connector is imported only where it is chosen.
 """
@@ -16,10 +16,13 @@ _VLLM_SERIES = "0.35"
 
 
 def register() -> None:
-    """Makes the connectors' names ones that `--kv-transfer-config` accepts. It may be called again."""
+    """Adds our names to those that `--kv-transfer-config` and `--load-format` accept. It may be called again."""
     from vllm import __version__ as version
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from . import loader
+
+    loader.register()
     try:
         for name in _CONNECTORS:
             KVConnectorFactory.register_connector(name, __name__, name)
@@ -29,10 +32,7 @@ def register() -> None:
         cache.watch_workers()
 
 
-def __getattr__(name: str) -> type:
-    """Checks vLLM's version first, since another one may lack what the connector imports."""
-    if name not in _CONNECTORS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def _check_version(name: str) -> None:
     from vllm import __version__ as version
 
     if not version.startswith(f"{_VLLM_SERIES}."):
@@ -40,6 +40,13 @@ def __getattr__(name: str) -> type:
             f"{name} is tested with vLLM {_VLLM_SERIES} only, and this is vLLM {version}. "
             f"Install 'vllm=={_VLLM_SERIES}.*', or a spinlane that knows this version."
         )
+
+
+def __getattr__(name: str) -> type:
+    """Checks vLLM's version first, since another one may lack what the connector imports."""
+    if name not in _CONNECTORS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _check_version(name)
     connector: type = getattr(importlib.import_module(_CONNECTORS[name], __name__), name)
     _register_with_dynamo()
     return connector

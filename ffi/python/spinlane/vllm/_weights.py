@@ -7,6 +7,7 @@ So a file is known by its inode and that time, and a copy of a model counts as a
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -136,10 +137,15 @@ def _identify(path: Path, started_ns: int) -> object:
     is_download = path.is_symlink() and path.resolve().parent.name == "blobs" and file.st_ctime_ns <= link.st_ctime_ns
     if max(file.st_ctime_ns, link.st_ctime_ns) >= started_ns and not is_download:
         raise UnknownWeightsError(f"{str(path)!r} has changed since the server started")
-    if file.st_ctime_ns % 1_000_000_000:
-        # The device's number is left out, since it changes from one mount to the next.
-        return file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
+    # The device's number is left out, since it changes from one mount to the next.
+    identity = file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
     # Images and object stores make up inodes, and times of whole seconds.
+    return identity if file.st_ctime_ns % 1_000_000_000 else _hash_contents(path, identity, started_ns)
+
+
+@functools.cache
+def _hash_contents(path: Path, _identity: tuple[int, ...], _started_ns: int) -> str:
+    """The other arguments keep the result to one version of the file, and to one start."""
     contents = hashlib.sha256()
     with path.open("rb") as opened:
         while chunk := opened.read(1 << 20):
