@@ -117,11 +117,8 @@ def measure_alone(contenders: Contenders, prompts: list[list[int]]) -> tuple[boo
     for case, samples in (("miss", misses), ("hit", hits), ("longer hit", longer)):
         show(case, samples)
     ours = contenders["spinlane"][0]
-    for operation in ("load", "store"):
-        size, seconds = (
-            ours.metric(f'spinlane_cache_transfer_{name}.*"{operation}"') for name in ("bytes_total", "seconds_sum")
-        )
-        print(f"spinlane, {operation}s: {size / 2**30:.4g} GiB in {seconds:.4g} s", flush=True)
+    size, seconds = (ours.metric(f'spinlane_cache_transfer_{name}.*"load"') for name in ("bytes_total", "seconds_sum"))
+    print(f"spinlane's loads, as it reports them: {size / seconds / 1e9:.4g} GB/s", flush=True)
     return are_alike("miss", misses) & are_alike("longer hit", longer), longer["none"]
 
 

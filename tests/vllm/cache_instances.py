@@ -87,6 +87,13 @@ class CacheInstance(Instance):
         assert result.request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         return result.computed_tokens
 
+    def hit(self, prompt):
+        """How many tokens a request would load."""
+        result = self.add_with(prompt)
+        tokens, _ = self.scheduler.connector.get_num_new_matched_tokens(result.request, 0)
+        self.abort(result)
+        return tokens
+
     def forget(self):
         """Evicts all of vLLM's own cache, as other requests would."""
         manager = self.scheduler.kv_cache_manager

@@ -355,8 +355,9 @@ PRESSED = {
 
 
 @pytest.mark.parametrize("name", PRESSED)
-def test_slow_stores_keep_their_blocks_through_preemptions_and_aborts(start, daemon, name):
+def test_slow_stores_keep_their_blocks_through_preemptions_and_aborts(start, daemon, name, monkeypatch):
     """The daemon is stopped for several steps at a time, so each copy starts long after it was asked for."""
+    monkeypatch.setattr("spinlane.vllm.cache._worker._STORE_BYTES_IN_A_STEP", 1)
     rng, writer, reader = random.Random(name), start(**PRESSED[name]), start(**PRESSED[name] | {"blocks": 64})
     prompts, results = [new_prompt(20)], []
     for turn in range(9):
@@ -375,6 +376,17 @@ def test_slow_stores_keep_their_blocks_through_preemptions_and_aborts(start, dae
         computed = reader.computes(prompt + [1] * 30)
         assert writer.failures or not result.is_finished or computed < 30 + 16
     assert reader.bytes_of("load") and not reader.failures
+
+
+def test_a_long_store_is_spread_over_the_next_steps(start, monkeypatch):
+    monkeypatch.setattr("spinlane.vllm.cache._worker._STORE_BYTES_IN_A_STEP", 32 * TOKEN_BYTES)
+    writer, reader, prompt = start(max_num_batched_tokens=128), start(), new_prompt(100)
+    writer.add(prompt, max_tokens=10)
+    for stored in (0, 32, 64, 96):
+        writer.step()
+        run_until(lambda stored=stored: reader.hit(prompt) == stored)
+    run_until_idle(writer)
+    assert reader.computes(prompt) == 4 and len(writer.transfers) == 1
 
 
 def test_blocks_that_stores_hold_cause_no_preemption(start, daemon):
@@ -409,7 +421,7 @@ def test_a_failed_load_is_computed_whatever_the_policy_and_not_tried_again(start
     # The look-up goes on hitting, and the last rank's loads miss.
     worker = instance.ranks[-1].connector._worker
     submit = worker._submit
-    monkeypatch.setattr(worker, "_submit", lambda name, chain: submit(name, chain._replace(keys=chain.keys[::-1])))
+    monkeypatch.setattr(worker, "_submit", lambda load, chain: submit(load, chain._replace(keys=chain.keys[::-1])))
     assert instance.computes(prompt, max_tokens=3) == 100 - 32 + 2
     assert instance.failures == [("load", "Stale")]
 

@@ -12,6 +12,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+_KEY_BYTES = 32
+
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
@@ -36,6 +38,12 @@ class Chain(NamedTuple):
     keys: bytes
     block_ids: list[int]
     parent: bytes | None = None
+
+    def split(self, count: int) -> tuple[Chain, Chain]:
+        """Its first blocks, and the rest."""
+        cut = count * _KEY_BYTES
+        head = Chain(self.group, self.keys[:cut], self.block_ids[:count], self.parent)
+        return head, Chain(self.group, self.keys[cut:], self.block_ids[count:], head.keys[-_KEY_BYTES:])
 
 
 class Transfer(NamedTuple):

@@ -35,6 +35,7 @@ class Shard:
     namespace: str
     layers: list[list[torch.Tensor]]
     """Views whose first dimension is the scheduler's block id."""
+    block_bytes: int
     copies: int
     """How many ranks have the same bytes."""
     copy: int
@@ -77,7 +78,8 @@ def shards(config: VllmConfig, cache_config: KVCacheConfig, views: dict[str, tor
         layers = {name: _by_block(views[name], cache_config.num_blocks) for name in sorted(group.kv_cache_specs)}
         formats = [(name, group.kv_cache_specs[name], _format(layer)) for name, layer in layers.items()]
         namespace = f"vllm-{kind}-{digest(model, parts, formats)}-group{index}-shard{tp_rank // copies}"
-        found[index] = Shard(namespace, list(layers.values()), copies, tp_rank % copies)
+        block_bytes = sum(view[0].nbytes for layer in layers.values() for view in layer)
+        found[index] = Shard(namespace, list(layers.values()), block_bytes, copies, tp_rank % copies)
     return found
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import socket
+import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,8 +21,6 @@ from ._messages import Adapter, Chain, Handshake, Report, Step, Transfer
 from ._metrics import CacheStats
 from ._namespaces import Shard
 
-_Operation = spinlane.Operation[spinlane.Completion]
-
 # It covers the wait for the model's stream and for the disk. A silent daemon is noticed far sooner.
 _TRANSFER_SECONDS = 60.0
 _PINNING_SECONDS = 600.0
@@ -28,16 +28,20 @@ _PINNING_SECONDS = 600.0
 _IDLE_WAIT_SECONDS = 0.005
 # Every running request may have stores of several steps and groups in flight.
 _MAX_OPERATIONS = 16384
+# A step's sampled tokens reach the host behind a store, so one that outlasts the next step stalls the GPU.
+_STORE_BYTES_IN_A_STEP = 64 << 20
 
 
 @dataclass(eq=False)
 class _Running:
-    """One load or store, which has an operation for each group."""
+    """One load or store. It has an operation for each chain, or for each part of one."""
 
     operation: str
     on_end: Callable[[bool], None]
     pending: int = 0
-    completions: list[spinlane.Completion] = field(default_factory=list)
+    """Its operations in flight, and its chains that wait for a step."""
+    nbytes: int = 0
+    started: float = field(default_factory=time.monotonic)
     failure: str | None = None
 
 
@@ -47,6 +51,7 @@ class Worker:
         self._caches: dict[int, spinlane.KvCache] = {}
         self._running: set[_Running] = set()
         self._loading: set[str] = set()
+        self._unstored: deque[tuple[_Running, Chain]] = deque()
         self._step = Step(resets=0, has_tokens=False)
         self._is_idle = False
         self._resets_at_last_write = 0
@@ -95,24 +100,30 @@ class Worker:
         self._client.close()
 
     def before_forward(self, step: Step) -> None:
-        """A load follows the model's stream, since an earlier step may still write to blocks that were freed."""
+        """Every copy follows the model's stream, where earlier steps write stored blocks, and may write freed ones."""
         self._is_idle = not step.has_tokens and not self._step.has_tokens
         self._step = step
         if step.has_tokens or step.loads:
             self._resets_at_last_write = step.resets
         for request_id, load in step.loads.items():
             self._loading.add(request_id)
-            self._start(_Running("load", partial(self._load_ended, request_id)), load, load.chains)
+            running = self._begin("load", partial(self._load_ended, request_id), load)
+            for chain in load.chains:
+                if chain.group in self._shards:
+                    self._submit(running, chain)
+            self._end_if_done(running)
+        if self._unstored:
+            # A step that fills many blocks is long. Storing as many keeps the queue within one step's worth.
+            filled = sum(self._bytes_of(chain) for number in step.stores for chain in self._our_chains(number))
+            self._store(_STORE_BYTES_IN_A_STEP + filled if step.has_tokens else sys.maxsize)
 
     def after_forward(self) -> None:
-        """A store follows the model's stream, so its blocks are written. Ranks with the same bytes take turns."""
         for number, store in self._step.stores.items():
-            ours = [
-                chain
-                for chain in store.chains
-                if (shard := self._shards.get(chain.group)) and number % shard.copies == shard.copy
-            ]
-            self._start(_Running("store", partial(self._store_ended, number)), store, ours)
+            running = self._begin("store", partial(self._store_ended, number), store)
+            for chain in self._our_chains(number):
+                self._unstored.append((running, chain))
+                running.pending += 1
+            self._end_if_done(running)
         deadline = time.monotonic() + _IDLE_WAIT_SECONDS
         while self._is_idle and self._loading and not self._results.finished_recving:
             if (seconds := deadline - time.monotonic()) <= 0:
@@ -154,38 +165,66 @@ class Worker:
         names = (adapter.number, (adapter.name, adapter.path))
         return all(self._adapters.get(name, adapter.digest) == adapter.digest for name in names)
 
-    def _start(self, running: _Running, transfer: Transfer, chains: list[Chain]) -> None:
+    def _our_chains(self, number: int) -> list[Chain]:
+        """Ranks with the same bytes take turns."""
+        return [
+            chain
+            for chain in self._step.stores[number].chains
+            if (shard := self._shards.get(chain.group)) and number % shard.copies == shard.copy
+        ]
+
+    def _bytes_of(self, chain: Chain) -> int:
+        return len(chain.block_ids) * self._shards[chain.group].block_bytes
+
+    def _begin(self, operation: str, on_end: Callable[[bool], None], transfer: Transfer) -> _Running:
+        running = _Running(operation, on_end)
         self._running.add(running)
         if self._step.resets < self._needed_resets or (transfer.adapter and not self._has(transfer.adapter)):
             running.failure = "WeightsChanged"
-        else:
-            try:
-                for chain in chains:
-                    if chain.group in self._shards:
-                        self._submit(running.operation, chain).track(running)
-                        running.pending += 1
-            except spinlane.Error as error:
-                self._fail(running, error)
-        self._end_if_done(running)
+        return running
 
-    def _submit(self, operation: str, chain: Chain) -> _Operation:
+    def _store(self, nbytes: int) -> None:
+        """Starts about so many bytes of the oldest stores."""
+        while self._unstored and nbytes > 0:
+            running, chain = self._unstored.popleft()
+            count = -(-nbytes // self._shards[chain.group].block_bytes)
+            if count < len(chain.block_ids):
+                chain, rest = chain.split(count)
+                self._unstored.appendleft((running, rest))
+            else:
+                running.pending -= 1
+            nbytes -= self._bytes_of(chain)
+            self._submit(running, chain)
+            self._end_if_done(running)
+
+    def _submit(self, running: _Running, chain: Chain) -> None:
+        if running.failure is not None:
+            return
         namespace, cache = self._shards[chain.group].namespace, self._caches[chain.group]
         arguments = (self._client, namespace, chain.keys, cache, chain.block_ids)
-        if operation == "load":
-            return self._lane.load_blocks(*arguments, timeout=_TRANSFER_SECONDS)
-        return self._lane.store_blocks(*arguments, parent=chain.parent, timeout=_TRANSFER_SECONDS)
+        try:
+            if running.operation == "load":
+                operation = self._lane.load_blocks(*arguments, timeout=_TRANSFER_SECONDS)
+            else:
+                operation = self._lane.store_blocks(*arguments, parent=chain.parent, timeout=_TRANSFER_SECONDS)
+        except spinlane.Error as error:
+            self._fail(running, error)
+        else:
+            operation.track(running)
+            running.pending += 1
 
     def _collect(self, seconds: float | None) -> None:
         """The lane gives an operation back only when nothing touches its blocks any more, also after a failure."""
         for running, operation in self._lane.finished(timeout=seconds):
             running.pending -= 1
             try:
-                running.completions.append(operation.wait())
+                running.nbytes += operation.wait().nbytes
             except spinlane.Error as error:
                 self._fail(running, error)
             self._end_if_done(running)
 
     def _drain(self) -> None:
+        self._store(sys.maxsize)
         while self._running:
             self._collect(None)
 
@@ -199,9 +238,8 @@ class Worker:
         self._running.remove(running)
         if running.failure is not None:
             self._stats.add_failure(running.operation, running.failure)
-        elif nbytes := sum(completion.nbytes for completion in running.completions):
-            seconds = max(completion.duration or 0 for completion in running.completions)
-            self._stats.add_transfer(running.operation, seconds, nbytes)
+        elif running.nbytes:
+            self._stats.add_transfer(running.operation, time.monotonic() - running.started, running.nbytes)
         running.on_end(running.failure is None)
 
     def _load_ended(self, request_id: str, has_succeeded: bool) -> None:
