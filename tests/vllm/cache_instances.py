@@ -21,7 +21,12 @@ class ModelessWorker:
     def __init__(self, config):
         self.vllm_config = config
         self.model = SimpleNamespace(load_weights=lambda weights: None)
-        self.model_runner = SimpleNamespace(lora_manager=SimpleNamespace(_load_adapter=lambda request: None))
+        self.adapters = set()
+        manager = SimpleNamespace(_load_adapter=lambda request: self.adapters.add(request.lora_int_id))
+        self.model_runner = SimpleNamespace(lora_manager=manager)
+
+    def list_loras(self):
+        return self.adapters
 
     def get_model(self):
         return self.model

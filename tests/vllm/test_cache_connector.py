@@ -148,6 +148,13 @@ def test_a_load_leaves_out_the_local_hit_and_what_lies_before_the_window(start):
     assert reader.bytes_of("store") == 32 * TOKEN_BYTES
 
 
+def test_a_hit_ends_at_the_last_state_that_was_stored(start):
+    writer, reader, prompt = start(kinds=MAMBA), start(kinds=MAMBA), new_prompt(200)
+    writer.computes(prompt[:40])
+    writer.computes(prompt)
+    assert reader.computes(prompt[:150]) == 150 - 32
+
+
 def test_mla_is_kept_once_for_any_number_of_ranks(start):
     alone, writer, reader = (start(kinds=("mla",), tp=tp) for tp in (1, 4, 2))
     check_hits(writer, reader)
@@ -214,7 +221,7 @@ def test_media_are_part_of_the_keys_from_their_block_on():
 
     assert shared(keys("content:a"), keys("content:a")) == 5
     assert shared(keys("content:a"), keys("content:b")) == shared(keys("content:a"), keys("content:a", 41)) == 2
-    assert len(keys("uuid:a")) == 2
+    assert [len(keys(name)) for name in ("uuid:a", "img0", "uuid:content:a", "1f:content:a")] == [2, 2, 2, 5]
     # A draft's KV depends on the token after its block.
     assert shared(keys("content:a", 48, lookahead=1), keys("content:b", 48, lookahead=1)) == 2
     assert shared(keys("content:a", lookahead=1), keys("content:a", lookahead=1, last_token=6)) == 4
@@ -249,6 +256,18 @@ def test_an_adapter_is_known_by_its_files_and_not_by_its_name(start, tmp_path):
     assert reader.computes(prompt) == 100
     assert reader.computes(prompt, lora_request=load_adapter(reader, LoRARequest("sql", 1, other))) == 100
     assert reader.computes(prompt, lora_request=load_adapter(reader, LoRARequest("renamed", 2, one))) == 4
+    in_part = start(enable_lora=True, lora_target_modules=["o_proj"])
+    assert in_part.computes(prompt, lora_request=load_adapter(in_part, LoRARequest("sql", 1, one))) == 100
+
+
+def test_an_evicted_adapter_whose_files_have_changed_loads_nothing(start, tmp_path):
+    instance, prompt = start(enable_lora=True, enable_prefix_caching=False), new_prompt(100)
+    lora = load_adapter(instance, LoRARequest("sql", 1, write_adapter(tmp_path / "adapter", b"old")))
+    instance.computes(prompt, lora_request=lora)
+    instance.ranks[0].worker.adapters.clear()
+    assert instance.computes(prompt, lora_request=lora) == 4
+    write_adapter(tmp_path / "adapter", b"newer")
+    assert instance.computes(prompt, lora_request=lora) == 100
 
 
 @pytest.mark.parametrize("reloads", [False, True], ids=["on disk", "in the worker too"])

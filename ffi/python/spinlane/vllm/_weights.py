@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 import huggingface_hub
@@ -91,7 +92,9 @@ def adapter_digest(config: VllmConfig, lora: LoRARequest, since_ns: int) -> byte
         files = {path.name: _identify(path, since_ns) for path in folder.glob("adapter_*")}
     except (OSError, ValueError, UnknownWeightsError):
         return None
-    return _digest(files, lora.is_3d_lora_weight, config.lora_config.lora_dtype) if files else None
+    # Some settings make vLLM apply only a part of an adapter.
+    settings = {name: value for name, value in asdict(config.lora_config).items() if not name.startswith("max_")}
+    return _digest(files, lora.is_3d_lora_weight, settings) if files else None
 
 
 def _digest(*facts: object) -> bytes:

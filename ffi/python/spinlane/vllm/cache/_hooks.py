@@ -13,6 +13,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 import spinlane
 
 from .._weights import adapter_digest
+from ._messages import Adapter
 from ._settings import Settings
 
 _WEIGHT_METHODS = ("reload_weights", "reset_weights", "start_weight_update", "update_weights", "finish_weight_update")
@@ -61,6 +62,12 @@ class WorkerHooks:
             return adapter
 
         manager._load_adapter = load_and_tell
+
+    def would_read_other_files(self, adapter: Adapter) -> bool:
+        """vLLM reads an adapter that it lacks, or has evicted, only after the request's KV has been loaded."""
+        if adapter.request.lora_int_id in self._worker.list_loras():
+            return False
+        return adapter_digest(self._worker.vllm_config, adapter.request, time.time_ns()) != adapter.digest
 
 
 def _preceded(method: Callable[..., object], callback: Callable[[], None]) -> Callable[..., object]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 
 from vllm.v1.request import Request
@@ -16,6 +17,8 @@ from .._model import digest
 from ._messages import Adapter, Chain
 
 _TOKEN_BYTES = 4
+# vLLM tags the hashes that it has made itself, and may put an adapter's before them.
+_HASH_OF_CONTENT = re.compile("([0-9a-f]+:)?content:")
 
 
 class Keys:
@@ -32,7 +35,7 @@ class Keys:
             index = max(0, place.offset - lookahead) // unit
             self._media[index] += json.dumps([feature.identifier, place.offset, place.length]).encode()
             # A client that names its media may use the name for others at another server, or after a restart.
-            if "uuid:" in feature.identifier:
+            if not _HASH_OF_CONTENT.match(feature.identifier):
                 self._first_unhashed = min(self._first_unhashed, place.offset)
 
     def covered(self, tokens: int) -> int:

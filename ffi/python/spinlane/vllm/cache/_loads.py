@@ -22,23 +22,23 @@ class Loads:
         groups = manager.kv_cache_config.kv_cache_groups
         self._block_sizes: list[int] = [group.block_size for group in groups]
         self._alignment = math.lcm(*self._block_sizes)
-        is_full = [group.manager_cls is FullAttentionManager for group in groups]
-        self._has_only_full_attention = all(is_full)
-        # One look-up in full attention rules out what would take many in a window or a state.
-        self._order = sorted(range(len(groups)), key=lambda group: not is_full[group])
+        self._full = [index for index, group in enumerate(groups) if group.manager_cls is FullAttentionManager]
+        self._others = [index for index in range(len(groups)) if index not in self._full]
 
     def longest_hit(self, request: Request, keys: Keys, local_tokens: int) -> int:
         """The most tokens after which every group has all that the next token reads. It counts vLLM's own hit too."""
         # vLLM computes the last token again, which a window or a state would be past. Nor is one block worth a load.
-        may_load_all = self._has_only_full_attention and request.num_tokens - local_tokens > self._alignment
+        may_load_all = not self._others and request.num_tokens - local_tokens > self._alignment
         tokens = min(keys.covered(request.num_tokens), request.num_tokens - (not may_load_all))
-        while (tokens := tokens // self._alignment * self._alignment) > local_tokens:
-            gap = self._first_gap(keys, self._wanted(local_tokens, tokens))
-            if gap is None:
-                return tokens
-            # Every longer hit would need the missing block as well.
-            tokens = gap
-        return local_tokens
+        # Full attention has every start of its hit, so one look-up does. A window or a state must be sought.
+        for group in self._full:
+            tokens = self._before_gap(group, keys, local_tokens, tokens)
+        previous = None
+        while tokens != previous:
+            previous = tokens
+            for group in self._others:
+                tokens = self._before_gap(group, keys, local_tokens, tokens)
+        return max(tokens, local_tokens)
 
     def chains(self, keys: Keys, tables: tuple[list[int], ...], local_tokens: int, tokens: int) -> list[Chain]:
         return [
@@ -53,12 +53,12 @@ class Loads:
             for places, size in zip(live_ranges(self._manager, tokens), self._block_sizes, strict=True)
         ]
 
-    def _first_gap(self, keys: Keys, wanted: list[range]) -> int | None:
-        """The token at which a missing block starts."""
-        for group in self._order:
-            places, size = wanted[group], self._block_sizes[group]
-            joined = keys.join(size, places)
-            found = min(self._client.lookup(namespace, joined) for namespace in self._namespaces[group])
-            if found < len(places):
-                return (places.start + found) * size
-        return None
+    def _before_gap(self, group: int, keys: Keys, local_tokens: int, tokens: int) -> int:
+        """Where the first block starts that a hit of `tokens` would miss. Every longer hit needs that block too."""
+        tokens -= tokens % self._alignment
+        if tokens <= local_tokens:
+            return tokens
+        places, size = self._wanted(local_tokens, tokens)[group], self._block_sizes[group]
+        joined = keys.join(size, places)
+        found = min(self._client.lookup(namespace, joined) for namespace in self._namespaces[group])
+        return (places.start + found) * size // self._alignment * self._alignment

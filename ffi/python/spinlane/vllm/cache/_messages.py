@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
+from vllm.lora.request import LoRARequest
 
 _KEY_BYTES = 32
 
@@ -25,9 +26,7 @@ class Handshake(KVConnectorHandshakeMetadata):
 class Adapter(NamedTuple):
     """A request's LoRA adapter, with the digest of the files that the scheduler found at its path."""
 
-    number: int
-    name: str
-    path: str
+    request: LoRARequest
     digest: bytes
 
 

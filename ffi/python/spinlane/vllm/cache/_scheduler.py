@@ -95,6 +95,7 @@ class Scheduler:
             return
         adapter = None
         if lora := request.lora_request:
+            # Two requests for adapters compare equal whatever their paths.
             adapter = self._adapter(lora, lora.lora_path)
             if adapter is None:
                 return
@@ -215,7 +216,7 @@ class Scheduler:
             tracked.keys = Keys(tracked.request, tracked.adapter, self._epoch, self._unit, lookahead)
         return tracked.keys
 
-    def _find_adapter(self, lora: LoRARequest, path: str) -> Adapter | None:
+    def _find_adapter(self, lora: LoRARequest, _path: str) -> Adapter | None:
         """The answer is remembered, although the files may change: each worker compares it with what it has loaded."""
         digest = adapter_digest(self._config, lora, time.time_ns())
-        return None if digest is None else Adapter(lora.lora_int_id, lora.lora_name, path, digest)
+        return None if digest is None else Adapter(lora, digest)

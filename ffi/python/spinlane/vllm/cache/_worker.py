@@ -47,7 +47,7 @@ class _Running:
 
 class Worker:
     def __init__(self, hooks: WorkerHooks, shards: dict[int, Shard]) -> None:
-        self._client, self._shards = hooks.client, shards
+        self._hooks, self._client, self._shards = hooks, hooks.client, shards
         self._caches: dict[int, spinlane.KvCache] = {}
         self._running: set[_Running] = set()
         self._loading: set[str] = set()
@@ -161,8 +161,10 @@ class Worker:
         self._adapters[known_as] = digest if self._adapters.get(known_as, digest) == digest else None
 
     def _has(self, adapter: Adapter) -> bool:
-        """Whether the keys name the adapter that this worker uses. One that it has yet to load has written no KV."""
-        names = (adapter.number, (adapter.name, adapter.path))
+        """Whether the keys name the adapter that this worker uses."""
+        if self._hooks.would_read_other_files(adapter):
+            return False
+        names = (adapter.request.lora_int_id, (adapter.request.lora_name, adapter.request.lora_path))
         return all(self._adapters.get(name, adapter.digest) == adapter.digest for name in names)
 
     def _our_chains(self, number: int) -> list[Chain]:
