@@ -43,6 +43,10 @@ pub(crate) enum ToEndpoint {
     StillDialing(DialPurpose, Error),
     /// The other side has not answered within `SILENCE_NS`. The dial goes on.
     Silent(DialPurpose),
+    /// It has answered after all, and the handshake goes on.
+    Answered(DialPurpose),
+    /// The endpoint that a waiting connect had found on this host is gone. Another may listen at its address.
+    DialAgain(DialPurpose, Error),
     /// All that the endpoint has registered with NIXL.
     Registered(Arc<RegisteredRanges>),
     /// This memory is to be unregistered. The answer is false if an operation still uses it.

@@ -1,6 +1,7 @@
 //! Handles that stand for addresses on the network.
 
-use std::net::SocketAddr;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -23,6 +24,10 @@ on_both_drivers!(
     a_connect_need_not_wait_for_a_listener,
     the_scheme_chooses_the_transport,
     an_endpoint_without_nixl_reaches_auto_on_its_own_host,
+    a_connect_without_nixl_does_not_wait_for_a_listener,
+    an_owner_that_answers_late_is_silent_no_longer,
+    a_waiting_connect_reaches_the_successor_of_an_owner_that_dies_in_the_handshake,
+    an_owner_that_dies_after_its_answer_is_not_taken_for_another_host,
 );
 
 pub fn any_address() -> String {
@@ -85,6 +90,115 @@ fn an_endpoint_without_nixl_reaches_auto_on_its_own_host(driver: Driver) {
     ];
     assert_eq!(refusals.map(|refusal| refusal.unwrap_err().kind()), [ErrorKind::Unavailable; 2]);
     check_silent_owner(new_reader(), "auto://127.0.0.1:0");
+}
+
+fn a_connect_without_nixl_does_not_wait_for_a_listener(driver: Driver) {
+    let ((port, _held), mut node) = (closed_port(), Node::open(driver));
+    for (host, options) in [("127.0.0.1", patient()), ("localhost", patient().wait_for_listener(false))] {
+        let address = format!("auto://{host}:{port}");
+        let error = node.lane.connect_blocking(node.endpoint, &address, &options).unwrap_err();
+        let text = error.to_string();
+        assert!(error.kind() == ErrorKind::Unavailable && text.contains(&address) && text.contains("NIXL"), "{error}");
+    }
+}
+
+/// Passes handshakes over TCP on to owners, at the pace of the test.
+struct Proxy {
+    listener: TcpListener,
+    address: String,
+}
+
+impl Proxy {
+    const GREETING_BYTES: usize = 22;
+    const REQUEST_BYTES: usize = 54;
+
+    fn new() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        Self { address: format!("auto://{}", listener.local_addr().unwrap()), listener }
+    }
+
+    /// Takes the reader's next call as far as the owner's reply, which is returned and not passed on.
+    fn hold_reply(&self, reader: &mut Node, owner: &Prefiller) -> (TcpStream, Vec<u8>) {
+        let mut caller = None;
+        reader.drive_until("the reader calls", |_| {
+            caller = self.listener.accept().ok();
+            caller.is_some()
+        });
+        let mut caller = caller.unwrap().0;
+        let mut callee = TcpStream::connect(owner.address.trim_start_matches("auto://")).unwrap();
+        let (mut greeting, mut request, mut reply) = ([0; Self::GREETING_BYTES], [0; Self::REQUEST_BYTES], Vec::new());
+        callee.read_exact(&mut greeting).unwrap();
+        caller.write_all(&greeting).unwrap();
+        caller.read_exact(&mut request).unwrap();
+        callee.write_all(&request).unwrap();
+        callee.read_to_end(&mut reply).unwrap();
+        (caller, reply)
+    }
+
+    fn pass_on(&self, reader: &mut Node, owner: &Prefiller) {
+        let (mut caller, reply) = self.hold_reply(reader, owner);
+        caller.write_all(&reply).unwrap();
+    }
+}
+
+fn owner_on_this_host(seed: u64) -> Prefiller {
+    Prefiller::start("auto://127.0.0.1:0", seed)
+}
+
+fn an_owner_that_answers_late_is_silent_no_longer(driver: Driver) {
+    let (mut reader, owner, proxy) = (Side::reader(driver), owner_on_this_host(1), Proxy::new());
+    let (peer, at_once) = (reader.peer_at(&proxy.address), patient().offer_timeout(Duration::ZERO));
+    reader.pull(1, peer, &at_once);
+    reader.expect_failure(1, ErrorKind::TimedOut, &proxy.address);
+    let (mut caller, reply) = proxy.hold_reply(&mut reader.node, &owner);
+    reader.node.catch_up();
+    reader.pull(2, peer, &at_once);
+    // Once this one has timed out, the other's time to find an offer has passed too.
+    reader.pull(3, peer, &hasty());
+    reader.expect_failure(3, ErrorKind::TimedOut, &proxy.address);
+    caller.write_all(&reply).unwrap();
+    reader.expect_blocks(2, 1);
+}
+
+fn a_waiting_connect_reaches_the_successor_of_an_owner_that_dies_in_the_handshake(driver: Driver) {
+    let (successor, proxy) = (owner_on_this_host(2), Proxy::new());
+    // Each connection that waits at a Unix socket is listed under that socket's name.
+    let has_caller = |owner: &Prefiller| {
+        let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", owner.child.id())).unwrap();
+        let files = Vec::from_iter(descriptors.filter_map(|entry| entry.ok()?.path().read_link().ok()));
+        let name = sockets.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
+            [.., inode, name] if name.starts_with("@spinlane/~") => {
+                files.contains(&format!("socket:[{inode}]").into()).then_some(name)
+            }
+            _ => None,
+        });
+        // The listener, the reader's look at who listens, and its connection.
+        name.is_some_and(|name| sockets.matches(name).count() >= 3)
+    };
+    for mut reader in [Node::open(driver), node_at(driver, ANY_PORT)] {
+        let mut owner = owner_on_this_host(1);
+        reader.lane.connect(1, reader.endpoint, &proxy.address, &patient()).unwrap();
+        let (mut caller, reply) = proxy.hold_reply(&mut reader, &owner);
+        owner.child.stop();
+        caller.write_all(&reply).unwrap();
+        reader.drive_until("the reader has connected to the owner's socket", |_| has_caller(&owner));
+        owner.child.kill();
+        proxy.pass_on(&mut reader, &successor);
+        reader.success(1);
+    }
+}
+
+fn an_owner_that_dies_after_its_answer_is_not_taken_for_another_host(driver: Driver) {
+    let (mut reader, mut owner, proxy) = (Side::new(Node::open(driver), 0), owner_on_this_host(1), Proxy::new());
+    let peer = reader.peer_at(&proxy.address);
+    reader.pull(1, peer, &patient());
+    let (mut caller, reply) = proxy.hold_reply(&mut reader.node, &owner);
+    owner.child.kill();
+    drop(proxy);
+    caller.write_all(&reply).unwrap();
+    reader.expect_failure(1, ErrorKind::Unreachable, "nothing listens");
 }
 
 /// Taking a handle looks nothing up and connects to nothing.

@@ -72,6 +72,9 @@ impl Lane {
 
     /// Connects to the endpoint at `address`, waiting until something listens there or the
     /// time-out passes, unless [`wait_for_listener`](Options::wait_for_listener) is off. The completion has the `peer`.
+    ///
+    /// An endpoint without NIXL does not wait at `auto://`: it fails with `Unavailable` unless an owner on this
+    /// host answers.
     pub fn connect(&mut self, token: u64, endpoint: Endpoint, address: &str, options: &Options) -> Result<Operation> {
         let draft = self.0.draft_connect(endpoint, address, options)?;
         Ok(self.0.submit(token, draft))

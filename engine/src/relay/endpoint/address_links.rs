@@ -166,21 +166,32 @@ impl AddressLinks {
         (!std::mem::replace(&mut request.has_had_grace, true) && !is_silent).then_some(timeout_ns)
     }
 
-    /// Ends the grace of the requests that wait for this dial.
+    /// Takes back the grace of the requests that wait for this dial. They ask for it again at once, and get it if
+    /// the mail has brought an answer too.
     pub(super) fn on_silence(&mut self, cx: &mut LinkContext<'_>, purpose: DialPurpose) {
-        let DialPurpose::Address { index, number: dial } = purpose else { return };
-        let entry = self.entry(index);
-        match &mut entry.state {
-            AddressState::Dialing { number, is_silent, .. } if *number == dial => *is_silent = true,
-            _ => return,
-        }
-        let mut next = entry.waiting.front();
+        let mut next = self.set_silent(purpose, true).and_then(|entry| entry.waiting.front());
         while let Some(op) = next {
             next = cx.lane.ops.queues.after(op);
-            if cx.lane.ops.arguments(op).deferred.as_ref().is_some_and(|request| request.has_had_grace) {
+            let request = cx.lane.ops.arguments(op).deferred.as_mut();
+            if request.is_some_and(|request| std::mem::take(&mut request.has_had_grace)) {
                 cx.lane.ops.restart_timeout(op, 0);
             }
         }
+    }
+
+    pub(super) fn on_answer(&mut self, purpose: DialPurpose) {
+        self.set_silent(purpose, false);
+    }
+
+    /// None unless that dial is an address's, and still under way.
+    fn set_silent(&mut self, purpose: DialPurpose, value: bool) -> Option<&AddressEntry> {
+        let DialPurpose::Address { index, number: dial } = purpose else { return None };
+        let entry = self.entry(index);
+        match &mut entry.state {
+            AddressState::Dialing { number, is_silent, .. } if *number == dial => *is_silent = value,
+            _ => return None,
+        }
+        Some(entry)
     }
 
     /// Lets go of an operation that is about to fail for this reason. False if it does not wait here.

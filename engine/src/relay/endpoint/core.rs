@@ -302,6 +302,8 @@ impl EndpointParts {
             ToEndpoint::DialFailed(purpose, error) => self.end_dial(cx, purpose, Err(error)),
             ToEndpoint::StillDialing(purpose, error) => Dialer::on_try_failed(cx, purpose, &error),
             ToEndpoint::Silent(purpose) => self.addresses.on_silence(cx, purpose),
+            ToEndpoint::Answered(purpose) => self.addresses.on_answer(purpose),
+            ToEndpoint::DialAgain(purpose, error) => self.dialer.dial_again(cx, purpose, error),
             ToEndpoint::Registered(ranges) => self.nixl.iter_mut().for_each(|nixl| nixl.on_registered(cx, &ranges)),
             ToEndpoint::StopUsing(span, answer) => {
                 // The caller has gone only if its lane has.

@@ -71,7 +71,7 @@ impl Dialer {
         if let DialTarget::Listener(address) = target {
             may_use_shm &= address.allows_shm();
             if !address.is_on_network() || (may_use_shm && self.nixl.is_none()) {
-                cx.links.control.post(ToControl::Dial(cx.links.endpoint, Dial { address, purpose }));
+                cx.links.control.post(ToControl::Dial(cx.links.endpoint, Dial { address, purpose, is_found: false }));
                 return Ok(());
             }
         }
@@ -91,6 +91,21 @@ impl Dialer {
             && Self::is_wanted(cx, purpose)
         {
             explain_time_out(cx, op, &format!(": {error}"));
+        }
+    }
+
+    /// Starts a connect over, at the address that its caller gave. It needs no pause, since each time follows
+    /// the end of an endpoint that was listening.
+    pub(crate) fn dial_again(&self, cx: &mut LinkContext<'_>, purpose: DialPurpose, error: Error) {
+        if let DialPurpose::Connect { op, .. } = purpose
+            && Self::is_wanted(cx, purpose)
+        {
+            // Metadata names one incarnation, which has no successor.
+            if matches!(cx.lane.ops.arguments(op).subject, Subject::Metadata(_)) {
+                return cx.fail(op, error);
+            }
+            Self::on_try_failed(cx, purpose, &error);
+            self.dial(cx, op, purpose).unwrap_or_else(|error| cx.fail(op, error));
         }
     }
 

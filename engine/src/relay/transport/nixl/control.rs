@@ -1,14 +1,16 @@
 //! The thread that does an endpoint's slow NIXL work: handshakes, heartbeats, and adding staging buffers.
 //! It needs nothing of the lane, which may not be polled for a long time.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::agent::SharedAgent;
 use super::handshake;
 use super::liveness::HEARTBEAT_NS;
 use super::reads::STAGING_BUFFER_BYTES;
-use super::rendezvous::{self, MetadataListener};
+use super::rendezvous::{self, ListenerThread, MetadataListener};
 use super::same_host::socket_of;
+use super::silence::SilenceTimer;
 use super::to_control::{DialTarget, ToNixlControl};
 use super::token::Token;
 use crate::copy::StagingPool;
@@ -20,7 +22,7 @@ use crate::relay::wire::address::Address;
 use crate::relay::wire::metadata::Metadata;
 use crate::sys::cpu::CpuMask;
 use crate::sys::nixl::MemorySite;
-use crate::sys::poll::{Interest, Poller, Waker};
+use crate::sys::poll::{Waker, wait_readable};
 use crate::sys::{NEVER, now_ns, random};
 use crate::threads::Mailbox;
 
@@ -64,7 +66,7 @@ pub(super) struct NixlControlSettings {
 
 pub(super) struct NixlControl {
     settings: NixlControlSettings,
-    poller: Poller,
+    _listener: Option<ListenerThread>,
     attempts: Vec<DialAttempt>,
     heartbeat_at_ns: u64,
     polls_often_until_ns: u64,
@@ -73,12 +75,13 @@ pub(super) struct NixlControl {
 }
 
 impl NixlControl {
-    pub(super) fn new(settings: NixlControlSettings) -> Result<Self> {
-        let poller = Poller::new()?;
-        poller.add(&*settings.waker, 0, Interest::IN)?;
+    pub(super) fn new(mut settings: NixlControlSettings) -> Result<Self> {
+        let NixlControlSettings { listener, agent, token, mailbox, cores, .. } = &mut settings;
+        let start = |listener: MetadataListener| listener.start(agent.clone(), token.clone(), mailbox.clone(), *cores);
+        let listener = listener.take().map(start).transpose()?;
         Ok(Self {
             settings,
-            poller,
+            _listener: listener,
             attempts: Vec::new(),
             heartbeat_at_ns: 0,
             polls_often_until_ns: 0,
@@ -95,13 +98,8 @@ impl NixlControl {
                 }
                 self.on_message(message);
             }
-            let NixlControlSettings { listener, agent, token, mailbox, cores, .. } = &mut self.settings;
-            if listener.as_mut().is_some_and(|listener| listener.serve(&self.poller, agent, token, mailbox, cores)) {
-                self.polls_often_until_ns = now_ns() + HANDSHAKE_POLLING_NS;
-            }
-            let resume_at_ns = listener.as_mut().map_or(NEVER, |listener| listener.acceptor.watch(&self.poller));
-            let wake_at_ns = self.on_time().min(resume_at_ns);
-            self.poller.ready(wake_at_ns);
+            let wake_at_ns = self.on_time();
+            wait_readable(self.settings.waker.as_fd(), wake_at_ns);
         }
     }
 
@@ -121,6 +119,7 @@ impl NixlControl {
                     self.settings.core.post(ToEndpoint::Refused(error.logged()));
                 }
             }
+            ToNixlControl::Called => self.polls_often_until_ns = now_ns() + HANDSHAKE_POLLING_NS,
             ToNixlControl::Refused(reason) => self.settings.core.post(ToEndpoint::Refused(reason)),
             ToNixlControl::Stop => {}
         }
@@ -214,7 +213,8 @@ impl NixlControl {
             && let Some(address) = socket_of(incarnation)?
         {
             self.end_attempt(purpose);
-            self.settings.shm_control.post(ToControl::Dial(self.settings.core.endpoint, Dial { address, purpose }));
+            let dial = Dial { address, purpose, is_found: true };
+            self.settings.shm_control.post(ToControl::Dial(self.settings.core.endpoint, dial));
             return Ok(true);
         }
         Ok(false)
@@ -230,8 +230,9 @@ impl NixlControl {
         let (mailbox, token) = (self.settings.mailbox.clone(), self.settings.token.clone());
         let core = self.settings.core.clone();
         let fetch = move || {
-            let on_silence = || core.post(ToEndpoint::Silent(purpose));
-            match address.host_port().resolve().and_then(|places| rendezvous::fetch(&places, &token, &on_silence)) {
+            let post = |message| core.post(message);
+            let timer = SilenceTimer::start(purpose, &post);
+            match timer.resolve(address.host_port()).and_then(|places| rendezvous::fetch(&places, &token, &timer)) {
                 Ok(metadata) => mailbox.post(ToNixlControl::Fetched(purpose, Arc::new(metadata))),
                 Err(error) => mailbox.post(ToNixlControl::Failed(purpose, error)),
             }

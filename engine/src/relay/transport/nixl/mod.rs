@@ -24,6 +24,7 @@ pub(crate) mod receive;
 pub(crate) mod rendezvous;
 pub(crate) mod same_host;
 pub(crate) mod sent_state;
+mod silence;
 pub(crate) mod to_control;
 mod token;
 pub(crate) mod transmit;

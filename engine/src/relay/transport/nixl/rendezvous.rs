@@ -1,42 +1,57 @@
 //! The listener at which peers fetch an endpoint's metadata over TCP, and the call to it.
 
-use std::cell::Cell;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use super::agent::{AgentState, SharedAgent};
 use super::config::NixlConfig;
+use super::silence::SilenceTimer;
 use super::to_control::ToNixlControl;
 use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{self, Acceptor};
-use crate::relay::limits::SILENCE_NS;
 use crate::relay::wire::address::Address;
 use crate::relay::wire::metadata::{Metadata, Secret};
 use crate::relay::wire::rendezvous::{self as wire, wrong_token};
 use crate::sys::cpu::CpuMask;
-use crate::sys::poll::{Poller, wait_for};
+use crate::sys::poll::{Interest, Poller, Waker, wait_for};
 use crate::sys::tcp::{TcpListener, TcpStream};
-use crate::sys::{NEVER, now_ns, random};
+use crate::sys::{now_ns, random};
 use crate::threads::Mailbox;
 
 const TIMEOUT_NS: u64 = 5_000_000_000;
-/// The listener's key in the poller of the endpoint's NIXL thread.
-const POLLER_KEY: u64 = 1;
+/// The keys in the poller of the listener's thread.
+const STOP_KEY: u64 = 0;
+const LISTENER_KEY: u64 = 1;
 /// Further callers wait in the kernel's queue.
 const MAX_CALLERS: usize = 64;
 
 pub(crate) struct MetadataListener {
-    pub(super) acceptor: Acceptor<TcpListener>,
+    acceptor: Acceptor<TcpListener>,
     /// Where peers are told to come.
     pub(crate) address: Address,
     /// Each caller's thread has a clone.
     callers: Arc<()>,
+}
+
+/// Accepts callers, until it is dropped. It never takes the agent's lock, so a busy endpoint still greets at once.
+pub(super) struct ListenerThread {
+    stop: Arc<Waker>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for ListenerThread {
+    fn drop(&mut self) {
+        self.stop.wake();
+        // A panic there has been reported already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
 }
 
 pub(super) fn secret() -> Result<Secret> {
@@ -54,23 +69,39 @@ impl MetadataListener {
             None => address.host_port().host.into(),
         };
         let address = address.with_host(&host, bound.port())?;
-        Ok(Self { acceptor: Acceptor::new(listener, POLLER_KEY), address, callers: Arc::default() })
+        Ok(Self { acceptor: Acceptor::new(listener, LISTENER_KEY), address, callers: Arc::default() })
     }
 
-    /// Starts a thread for each caller that waits, and says whether there was one.
-    pub(super) fn serve(
+    pub(super) fn start(
+        mut self,
+        agent: Arc<SharedAgent>,
+        token: Token,
+        control: Arc<Mailbox<ToNixlControl>>,
+        cores: CpuMask,
+    ) -> Result<ListenerThread> {
+        let (poller, stop) = (Poller::new()?, Arc::new(Waker::new()?));
+        poller.add(&*stop, STOP_KEY, Interest::IN)?;
+        let thread = cores.spawn("spinlane-listen", move || {
+            while !poller.ready(self.acceptor.watch(&poller)).contains(&STOP_KEY) {
+                self.serve(&poller, &agent, &token, &control, &cores);
+            }
+        })?;
+        Ok(ListenerThread { stop, thread: Some(thread) })
+    }
+
+    /// Starts a thread for each caller that waits.
+    fn serve(
         &mut self,
         poller: &Poller,
         agent: &Arc<SharedAgent>,
         token: &Token,
         control: &Arc<Mailbox<ToNixlControl>>,
         cores: &CpuMask,
-    ) -> bool {
-        let mut has_accepted = false;
+    ) {
         while self.has_room()
             && let Some(socket) = self.acceptor.accept(poller)
         {
-            has_accepted = true;
+            control.post(ToNixlControl::Called);
             let (agent, token, control, caller) = (agent.clone(), token.clone(), control.clone(), self.callers.clone());
             let answer_caller = move || {
                 let refusal = answer_caller(TimedStream::new(socket), &agent, &token).err().map(|error| error.kind());
@@ -87,7 +118,6 @@ impl MetadataListener {
         if !self.has_room() {
             self.acceptor.pause(poller);
         }
-        has_accepted
     }
 
     fn has_room(&self) -> bool {
@@ -106,29 +136,23 @@ fn answer_caller(mut stream: TimedStream, agent: &SharedAgent, token: &Token) ->
     stream.write(&wire::reply(token, callers_nonce, &metadata))
 }
 
-/// `on_silence` is called if the listener is slow to greet, and the wait goes on.
-pub(super) fn fetch(places: &[SocketAddr], token: &Token, on_silence: &dyn Fn()) -> Result<Metadata> {
+pub(super) fn fetch(places: &[SocketAddr], token: &Token, timer: &SilenceTimer<'_>) -> Result<Metadata> {
     let is_refused = |fetched: &Result<_>| fetched.as_ref().is_err_and(|error| *error == wrong_token());
-    let mut attempts = token.forms().map(|form| fetch_with(places, form, on_silence));
+    let mut attempts = token.forms().map(|form| fetch_with(places, form, timer));
     attempts.find(|fetched| !is_refused(fetched)).unwrap_or_else(|| Err(wrong_token()))
 }
 
-fn fetch_with(places: &[SocketAddr], token: &[u8], on_silence: &dyn Fn()) -> Result<Metadata> {
-    let silent_at_ns = Cell::new(now_ns() + SILENCE_NS);
+fn fetch_with(places: &[SocketAddr], token: &[u8], timer: &SilenceTimer<'_>) -> Result<Metadata> {
     let goes_on = || {
-        if silent_at_ns.get() <= now_ns() {
-            silent_at_ns.set(NEVER);
-            on_silence();
-        }
+        timer.check();
         true
     };
     let socket = net::dial(places, None, TIMEOUT_NS, goes_on).map_err(broken)?;
     // The kernel accepts connections for a process that is stopped.
-    while silent_at_ns.get() != NEVER && !wait_for(socket.as_fd(), PollFlags::IN, silent_at_ns.get()) {
-        goes_on();
-    }
+    timer.await_bytes(socket.as_fd());
     let (mut stream, nonce) = (TimedStream::new(socket), secret()?);
     let listeners_nonce = wire::read_greeting(&mut |len| stream.read(len))?;
+    timer.on_greeting();
     stream.write(&wire::request(token, nonce, listeners_nonce))?;
     Metadata::decode(&wire::read_reply(&mut |len| stream.read(len), token, nonce)?)
 }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
+use super::config::lacks_nixl;
 use super::rendezvous;
+use super::silence::SilenceTimer;
 use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{check_peer_user, is_this_host};
-use crate::relay::to_endpoint::DialPurpose;
+use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::relay::wire::address::Address;
 use crate::sys::socket::Socket;
 
@@ -25,20 +27,37 @@ impl SocketFinder {
     }
 
     /// It blocks. Nothing is sent to another host, since no link could follow.
-    pub(crate) fn find(&self, listener: &Address, purpose: DialPurpose, on_silence: &dyn Fn()) -> Result<Address> {
+    pub(crate) fn find(&self, listener: &Address, purpose: DialPurpose, post: &dyn Fn(ToEndpoint)) -> Result<Address> {
         if let DialPurpose::Get { owner } = purpose
             && let Some(socket) = socket_of(owner)?
         {
             return Ok(socket);
         }
-        let mut places = listener.host_port().resolve()?;
+        let timer = SilenceTimer::start(purpose, post);
+        let mut places = timer.resolve(listener.host_port())?;
         places.retain(|place| is_this_host(place.ip()));
         if places.is_empty() {
             return Err(needs_nixl());
         }
         let token = self.token.as_ref().as_ref().map_err(Error::clone)?;
-        socket_of(rendezvous::fetch(&places, token, on_silence)?.profile.incarnation)?.ok_or_else(needs_nixl)
+        // An owner that has died since it answered has no socket either. Asking again tells that from another user.
+        for _ in 0..2 {
+            if let Some(socket) = socket_of(rendezvous::fetch(&places, token, &timer)?.profile.incarnation)? {
+                return Ok(socket);
+            }
+        }
+        Err(needs_nixl())
     }
+}
+
+/// What a connect or a get says if `find` has failed with `error`.
+pub(crate) fn no_owner_here(listener: Address, error: &Error) -> Error {
+    let text = match error.kind() {
+        ErrorKind::Unavailable => format!("{listener}: {error}"),
+        ErrorKind::PeerGone => format!("nothing listens at {listener}, and {}", lacks_nixl()),
+        _ => format!("{listener}: {error}; {}", lacks_nixl()),
+    };
+    Error::new(ErrorKind::Unavailable, text)
 }
 
 fn needs_nixl() -> Error {

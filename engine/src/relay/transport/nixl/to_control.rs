@@ -27,6 +27,8 @@ pub(crate) enum ToNixlControl {
         id: u64,
         metadata: Vec<u8>,
     },
+    /// The listener has a caller, whose `Hello` may follow.
+    Called,
     /// The listener turned a process away.
     Refused(ErrorKind),
     Stop,

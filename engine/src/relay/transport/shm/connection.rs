@@ -61,6 +61,8 @@ pub(super) struct ShmConnection {
     /// The number under which the peer claims our parcels.
     pub(super) claimant: u16,
     stage: HandshakeStage,
+    /// The lane has been told that the peer does not answer.
+    pub(super) was_silent: bool,
     /// The link of a peer that connected to us, while it lies in the lane's mail.
     pub(super) arrival: Weak<PendingArrival>,
     /// Packets about regions that the socket had no room for.
@@ -78,6 +80,16 @@ fn socket_error(cause: Errno) -> Error {
         Errno::BADMSG => malformed("a packet has too many descriptors"),
         _ => Error::system("talk to the peer", cause),
     }
+}
+
+fn refused(reason: ErrorKind) -> Error {
+    let cure = match reason {
+        ErrorKind::PermissionDenied => "; it must allow this user",
+        ErrorKind::Full => "; it has as many peers as it allows",
+        ErrorKind::System => "; it may be short of descriptors",
+        _ => "",
+    };
+    Error::new(reason, format!("the peer refused the connection: {reason}{cure}"))
 }
 
 /// Whether descriptors or memory may have run out, so that a later try can succeed.
@@ -104,6 +116,7 @@ impl ShmConnection {
             dial,
             claimant,
             stage: HandshakeStage::AwaitingHello(None),
+            was_silent: false,
             arrival: Weak::new(),
             backlog: VecDeque::new(),
             lent: HashMap::new(),
@@ -175,13 +188,7 @@ impl ShmConnection {
                 self.on_ready(control, reads_device_pool, features, &fds?)
             }
             (Packet::Refusal(reason), HandshakeStage::AwaitingHello(_) | HandshakeStage::AwaitingReady(_)) => {
-                let cure = match reason {
-                    ErrorKind::PermissionDenied => "; it must allow this user",
-                    ErrorKind::Full => "; it has as many peers as it allows",
-                    ErrorKind::System => "; it may be short of descriptors",
-                    _ => "",
-                };
-                Err(Error::new(reason, format!("the peer refused the connection: {reason}{cure}")))
+                Err(refused(reason))
             }
             // It could not take our last packet in, after it had sent its own.
             (Packet::Refusal(reason), HandshakeStage::Linked) if is_shortage(reason) => Err(ErrorKind::PeerGone.into()),
@@ -221,6 +228,7 @@ impl ShmConnection {
             Some(Dial { purpose: DialPurpose::Get { owner }, .. }) if owner != profile.incarnation => {
                 return Err(ErrorKind::Stale.into());
             }
+            Some(dial) if self.was_silent => control.core.post(ToEndpoint::Answered(dial.purpose)),
             Some(_) => {}
             None => control.check_room(control.claimants.len())?,
         }
@@ -233,21 +241,32 @@ impl ShmConnection {
             SharedMemory::join_gpu(fd.as_fd(), profile.device_pool_bytes, context).map_err(Error::logged).ok()
         };
         let parcels = ParcelTable::join(descriptors, claims, profile.slots).map_err(blame_peer)?;
-        let pool = SharedMemory::join_host(pool.as_fd(), profile.pool_bytes, control.gpu).map_err(blame_peer)?;
-        let gpu = control.gpu.filter(|gpu| gpu.can_read(profile.gpu));
-        let device_pool =
-            gpu.zip(device_pool.first()).and_then(map_device_pool).map(|pool| self.imports.keep_pool(pool));
+        let pool = SharedMemory::map_host(pool.as_fd(), profile.pool_bytes).map_err(blame_peer)?;
         let (our_segment, segment_fd) = LinkSegment::create(profile.slots)?;
+        // The slow steps come after our first word, or the connector would take us for stopped.
         if self.dial.is_none() {
             self.say_hello(control, None)?;
         }
         control.live_claimants.insert(self.claimant);
+        let pool = SharedMemory::prepare_host(pool, control.gpu).map_err(blame_peer)?;
+        let gpu = control.gpu.filter(|gpu| gpu.can_read(profile.gpu));
+        let device_pool =
+            gpu.zip(device_pool.first()).and_then(map_device_pool).map(|pool| self.imports.keep_pool(pool));
         let ready = Packet::Ready { reads_device_pool: device_pool.is_some(), features: Features::OURS };
-        self.socket.send(&ready.encode(), &[segment_fd.as_fd()]).map_err(socket_error)?;
+        self.socket.send(&ready.encode(), &[segment_fd.as_fd()]).map_err(|cause| self.explain(cause))?;
         let transport = ShmLink { connection: self.id, wake_socket, pool, device_pool, regions: Default::default() };
         let half = HalfLink { profile, parcels, our_claimant: claimant, our_segment, transport };
         self.stage = HandshakeStage::AwaitingReady(Box::new(half));
         Ok(())
+    }
+
+    /// Why our `Ready` could not be sent. A peer that fails after its `Hello` says why, and closes.
+    fn explain(&self, cause: Errno) -> Error {
+        let mut bytes = [0; MAX_PACKET_BYTES + 1];
+        match self.socket.receive_parts(&mut bytes).map(|(len, _)| Packet::decode(&bytes[..len])) {
+            Ok(Ok(Packet::Refusal(reason))) if self.dial.is_some() => refused(reason),
+            _ => socket_error(cause),
+        }
     }
 
     fn on_ready(

@@ -12,6 +12,7 @@ use crate::net::Acceptor;
 use crate::ops::Endpoint;
 use crate::relay::limits::SILENCE_NS;
 use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
+use crate::relay::transport::nixl::same_host::no_owner_here;
 use crate::relay::wire::address::Address;
 use crate::sys::poll::{Interest, Poller};
 use crate::sys::socket::{Socket, UnixListener};
@@ -19,8 +20,6 @@ use crate::sys::{NEVER, now_ns};
 use crate::threads::Reaper;
 
 const REDIAL_NS: u64 = 5_000_000;
-/// Each try at `auto://` costs a thread.
-const SEARCH_AGAIN_NS: u64 = 50_000_000;
 const HOUSEKEEPING_NS: u64 = 250_000_000;
 const HANDSHAKE_TIMEOUT_NS: u64 = 30_000_000_000;
 /// Connections past an endpoint's limit that are kept long enough to be told so.
@@ -129,9 +128,10 @@ impl ShmConnector {
             self.greeted.pop_front();
             // The answer may have come while this thread was mapping another peer's memory.
             self.on_ready(id);
-            if let Some(connection) = self.connections.get(&id).filter(|connection| connection.awaits_hello())
+            if let Some(connection) = self.connections.get_mut(&id).filter(|connection| connection.awaits_hello())
                 && let Some((dial, control)) = connection.dial.zip(self.endpoints.get(&connection.endpoint))
             {
+                connection.was_silent = true;
                 control.core.post(ToEndpoint::Silent(dial.purpose));
             }
         }
@@ -180,7 +180,10 @@ impl ShmConnector {
         match Socket::connect(&dial.address.location()) {
             Ok(socket) => {
                 let id = self.add(endpoint, socket, Some(dial));
-                self.greeted.push_back((id, now_ns() + SILENCE_NS));
+                // An owner that was found has just answered over TCP, so if it is slow here, it is only busy.
+                if !dial.is_found {
+                    self.greeted.push_back((id, now_ns() + SILENCE_NS));
+                }
                 self.drive(id, |connection, control| match connection.greet(control) {
                     // It may have refused us already, and said why.
                     Err(error) if error.kind() == ErrorKind::PeerGone => connection.read(control).and(Err(error)),
@@ -197,7 +200,7 @@ impl ShmConnector {
         let search = self.searches.iter().position(|&(dialer, dial)| (dialer, dial.purpose) == (endpoint, purpose));
         let Some((_, dial)) = search.map(|index| self.searches.swap_remove(index)) else { return };
         match socket {
-            Ok(address) => self.dial(endpoint, Dial { address, purpose }),
+            Ok(address) => self.dial(endpoint, Dial { address, purpose, is_found: true }),
             Err(error) => self.on_dial_failed(endpoint, dial, error),
         }
     }
@@ -210,16 +213,25 @@ impl ShmConnector {
 
     fn redial(&mut self, endpoint: Endpoint, dial: Dial) {
         self.redials.push((endpoint, dial));
-        let pause_ns = if dial.address.is_on_network() { SEARCH_AGAIN_NS } else { REDIAL_NS };
-        self.redial_at_ns = self.redial_at_ns.min(now_ns() + pause_ns);
+        self.redial_at_ns = self.redial_at_ns.min(now_ns() + REDIAL_NS);
     }
 
     fn on_dial_failed(&mut self, endpoint: Endpoint, dial: Dial, error: Error) {
-        if dial.purpose.redials_after(error.kind()) {
-            return self.redial(endpoint, dial);
-        }
-        let error = Error::new(error.kind(), format!("{}: {error}", dial.address));
-        self.endpoints.get(&endpoint).inspect(|control| control.core.post(ToEndpoint::DialFailed(dial.purpose, error)));
+        let Dial { address, purpose, is_found } = dial;
+        let kind = error.kind();
+        let message = match purpose {
+            // Only an endpoint without NIXL searches. The first release refused its connects and gets at once,
+            // and programs fall back on that error.
+            DialPurpose::Connect { .. } | DialPurpose::Get { .. } if address.is_on_network() => {
+                ToEndpoint::DialFailed(purpose, no_owner_here(address, &error))
+            }
+            _ if !purpose.redials_after(kind) => {
+                ToEndpoint::DialFailed(purpose, Error::new(kind, format!("{address}: {error}")))
+            }
+            _ if is_found => ToEndpoint::DialAgain(purpose, error),
+            _ => return self.redial(endpoint, dial),
+        };
+        self.endpoints.get(&endpoint).inspect(|control| control.core.post(message));
     }
 
     fn add(&mut self, endpoint: Endpoint, socket: Socket, dial: Option<Dial>) -> u64 {

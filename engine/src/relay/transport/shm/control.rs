@@ -11,7 +11,7 @@ use crate::net::{Acceptor, check_peer_user};
 use crate::ops::Endpoint;
 use crate::relay::limits::FIRST_NIXL_CLAIMANT;
 use crate::relay::parcel::claimants::LiveClaimants;
-use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox, ToEndpoint};
+use crate::relay::to_endpoint::{DialPurpose, EndpointMailbox};
 use crate::relay::transport::nixl::same_host::SocketFinder;
 use crate::relay::wire::address::Address;
 use crate::relay::wire::packet::EndpointProfile;
@@ -42,6 +42,8 @@ pub(crate) enum ToControl {
 pub(crate) struct Dial {
     pub(crate) address: Address,
     pub(crate) purpose: DialPurpose,
+    /// The address is one incarnation's socket, which was found through a listener, a ticket or metadata.
+    pub(crate) is_found: bool,
 }
 
 /// One endpoint, as the control thread sees it.
@@ -67,10 +69,10 @@ pub(crate) struct EndpointControl {
 
 impl EndpointControl {
     /// Resolving and connecting may block, so each dial at `auto://` has a thread, which posts `Found`.
-    pub(super) fn find_socket(&self, Dial { address, purpose }: Dial) -> Result<()> {
+    pub(super) fn find_socket(&self, Dial { address, purpose, .. }: Dial) -> Result<()> {
         let (core, mailbox, finder) = (self.core.clone(), self.mailbox.clone(), self.finder.clone());
         let find = move || {
-            let found = finder.find(&address, purpose, &|| core.post(ToEndpoint::Silent(purpose)));
+            let found = finder.find(&address, purpose, &|message| core.post(message));
             mailbox.post(ToControl::Found(core.endpoint, purpose, found));
         };
         self.cores.spawn("spinlane-dial", find).map(drop)
