@@ -379,15 +379,23 @@ def test_slow_stores_keep_their_blocks_through_preemptions_and_aborts(start, dae
     monkeypatch.setattr("spinlane.vllm.cache._worker._STORE_BYTES_IN_A_STEP", 1)
     rng, writer, reader = random.Random(name), start(**PRESSED[name]), start(**PRESSED[name] | {"blocks": 64})
     prompts, results = [new_prompt(20)], []
-    for turn in range(9):
+    for turn in range(6):
         prompts.append(rng.choice(prompts)[: rng.randrange(40)] + new_prompt(rng.randrange(5, 40)))
         results.append(writer.add(prompts[-1], max_tokens=30))
         with daemon.stopped():
             for step in range(6):
-                if step == 1 and turn % 4 == 3:
+                if step == 1 and turn % 3 == 2:
                     writer.abort(results[-2])
                 writer.step()
         run_until(lambda: not writer.has_stores(), writer)
+    # These start together and cannot all end so, however quick the stores are.
+    run_until_idle(writer)
+    for _ in range(4):
+        prompts.append(new_prompt(28))
+        results.append(writer.add(prompts[-1], max_tokens=30))
+    with daemon.stopped():
+        for _ in range(12):
+            writer.step()
     run_until_idle(writer)
     assert any(result.request.num_preemptions for result in results)
     for prompt, result in zip(prompts[1:], results, strict=True):
