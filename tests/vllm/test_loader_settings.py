@@ -1,5 +1,8 @@
 """What the loader refuses before it asks the store, and which settings share weights."""
 
+import subprocess
+import sys
+
 import pytest
 from vllm.config import LoadConfig, WeightTransferConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -30,6 +33,21 @@ def test_bad_settings_are_named(extra, error):
     spinlane.vllm.register()
     with pytest.raises(ValueError, match=error):
         get_model_loader(LoadConfig(load_format="Spinlane", model_loader_extra_config=extra))
+
+
+def test_registering_imports_no_loader_and_another_version_is_refused_only_where_it_is_chosen():
+    program = """
+import sys, pytest, vllm, spinlane.vllm
+vllm.__version__ = "0.31.0"
+spinlane.vllm.register()
+assert not {"vllm.model_executor.model_loader", "spinlane.vllm.connector"} & set(sys.modules)
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader import get_model_loader
+get_model_loader(LoadConfig(load_format="auto"))
+with pytest.raises(RuntimeError, match="0.35 only, and this is vLLM 0.31.0"):
+    get_model_loader(LoadConfig(load_format="spinlane"))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_what_writes_to_the_weights_or_moves_them_is_refused(model):

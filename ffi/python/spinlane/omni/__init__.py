@@ -3,8 +3,8 @@
 import importlib.util
 import sys
 
+from .._imports import ImportWatcher
 from .._settings import Nixl
-from ._imports import ImportWatcher
 
 __all__ = ["install"]
 

@@ -1,6 +1,6 @@
 """Plugins with which vLLM splits prefill and decode, keeps KV in the host's cache, and maps weights from the store.
 
-Every vLLM process calls `register`, through an entry point. A connector is imported only where it is chosen.
+Every vLLM process calls `register`, through an entry point. A plugin is imported only where it is chosen.
 """
 
 from __future__ import annotations
@@ -8,7 +8,8 @@ from __future__ import annotations
 import importlib
 import sys
 
-from . import cache
+from .._imports import when_imported
+from . import cache, loader
 
 _NAME = "SpinlaneConnector"
 _CONNECTORS = {_NAME: ".connector", cache.NAME: ".cache.connector"}
@@ -20,16 +21,15 @@ def register() -> None:
     from vllm import __version__ as version
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    from . import loader
-
-    loader.register()
     try:
         for name in _CONNECTORS:
             KVConnectorFactory.register_connector(name, __name__, name)
     except ValueError:
         return  # The names are registered already.
+    # Only a worker needs these parts of vLLM, which are slow to import.
+    when_imported("vllm.model_executor.model_loader", loader.register)
     if version.startswith(f"{_VLLM_SERIES}."):
-        cache.watch_workers()
+        when_imported("vllm.v1.worker.worker_base", cache.watch_workers)
 
 
 def _check_version(name: str) -> None:

@@ -9,6 +9,14 @@ from types import ModuleType
 from typing import Any
 
 
+def when_imported(module: str, act: Callable[[], None]) -> None:
+    """Acts now if the module has been imported, and otherwise as soon as it is."""
+    if module in sys.modules:
+        act()
+    else:
+        sys.meta_path.insert(0, ImportWatcher(module, lambda name: act() if name == module else None))
+
+
 class ImportWatcher:
     """An entry of `sys.meta_path` that reports the name of a package, and of each module in it, after it has run."""
 
