@@ -71,17 +71,8 @@ impl SharedMemory {
 
     /// Maps a peer's host memory for reading, and pins it if the GPU can pin what it may not write.
     pub(crate) fn join_host(fd: BorrowedFd<'_>, len: usize, gpu: Option<&'static Context>) -> Result<Self> {
-        Self::prepare_host(Self::map_host(fd, len)?, gpu)
-    }
-
-    /// The quick half of `join_host`, which makes every check of what the peer sent.
-    pub(crate) fn map_host(fd: BorrowedFd<'_>, len: usize) -> Result<Segment> {
-        join_segment(fd, len, Access::Read)
-    }
-
-    /// The slow half of `join_host`: it touches the pages, and pins them, which may wait for running kernels.
-    pub(crate) fn prepare_host(segment: Segment, gpu: Option<&'static Context>) -> Result<Self> {
-        if segment.len() <= MAX_PREFAULT_BYTES {
+        let segment = join_segment(fd, len, Access::Read)?;
+        if len <= MAX_PREFAULT_BYTES {
             segment.prefault();
         }
         let pinned_for = gpu.filter(|gpu| gpu.abilities.pins_read_only);

@@ -14,7 +14,6 @@ use crate::impostor::*;
 on_both_drivers!(
     a_connector_of_another_version_is_told_so,
     a_listener_of_another_version_is_named,
-    a_listener_that_refuses_after_its_greeting_is_heard,
     a_malformed_greeting_is_refused,
     memory_that_could_fault_is_refused,
     junk_at_any_step_ends_only_that_connection,
@@ -58,24 +57,6 @@ fn a_listener_of_another_version_is_named(driver: Driver) {
     for answer in [&of_version(7, 100)[..], b"HTTP/1.1 400 Bad Request\r\n"] {
         Impostor::answer(&listener, 1).send(answer, &[]);
     }
-    child.finish();
-}
-
-/// A listener pins the connector's pool after it has greeted, and that can fail.
-fn a_listener_that_refuses_after_its_greeting_is_heard(driver: Driver) {
-    let address = unique_address();
-    let listener = listen(&address);
-    let child = Child::spawn((driver, address), |_, (driver, address)| {
-        let mut node = Node::open(driver);
-        let result = node.lane.connect_blocking(node.endpoint, &address, &patient().wait_for_listener(false));
-        assert_fails(result, ErrorKind::System, &["refused"]);
-    });
-    let impostor = Impostor::answer(&listener, 1);
-    child.stop();
-    impostor.send(&packet(HELLO, &PROFILE), &impostor.greeting()[..3]);
-    impostor.send(&packet(REFUSAL, &[ErrorKind::System.code() as u64]), &[]);
-    drop(impostor);
-    child.resume();
     child.finish();
 }
 

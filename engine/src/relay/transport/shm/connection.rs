@@ -82,16 +82,6 @@ fn socket_error(cause: Errno) -> Error {
     }
 }
 
-fn refused(reason: ErrorKind) -> Error {
-    let cure = match reason {
-        ErrorKind::PermissionDenied => "; it must allow this user",
-        ErrorKind::Full => "; it has as many peers as it allows",
-        ErrorKind::System => "; it may be short of descriptors",
-        _ => "",
-    };
-    Error::new(reason, format!("the peer refused the connection: {reason}{cure}"))
-}
-
 /// Whether descriptors or memory may have run out, so that a later try can succeed.
 fn is_shortage(reason: ErrorKind) -> bool {
     matches!(reason, ErrorKind::System | ErrorKind::OutOfMemory)
@@ -188,7 +178,13 @@ impl ShmConnection {
                 self.on_ready(control, reads_device_pool, features, &fds?)
             }
             (Packet::Refusal(reason), HandshakeStage::AwaitingHello(_) | HandshakeStage::AwaitingReady(_)) => {
-                Err(refused(reason))
+                let cure = match reason {
+                    ErrorKind::PermissionDenied => "; it must allow this user",
+                    ErrorKind::Full => "; it has as many peers as it allows",
+                    ErrorKind::System => "; it may be short of descriptors",
+                    _ => "",
+                };
+                Err(Error::new(reason, format!("the peer refused the connection: {reason}{cure}")))
             }
             // It could not take our last packet in, after it had sent its own.
             (Packet::Refusal(reason), HandshakeStage::Linked) if is_shortage(reason) => Err(ErrorKind::PeerGone.into()),
@@ -241,32 +237,21 @@ impl ShmConnection {
             SharedMemory::join_gpu(fd.as_fd(), profile.device_pool_bytes, context).map_err(Error::logged).ok()
         };
         let parcels = ParcelTable::join(descriptors, claims, profile.slots).map_err(blame_peer)?;
-        let pool = SharedMemory::map_host(pool.as_fd(), profile.pool_bytes).map_err(blame_peer)?;
+        let pool = SharedMemory::join_host(pool.as_fd(), profile.pool_bytes, control.gpu).map_err(blame_peer)?;
+        let gpu = control.gpu.filter(|gpu| gpu.can_read(profile.gpu));
+        let device_pool =
+            gpu.zip(device_pool.first()).and_then(map_device_pool).map(|pool| self.imports.keep_pool(pool));
         let (our_segment, segment_fd) = LinkSegment::create(profile.slots)?;
-        // The slow steps come after our first word, or the connector would take us for stopped.
         if self.dial.is_none() {
             self.say_hello(control, None)?;
         }
         control.live_claimants.insert(self.claimant);
-        let pool = SharedMemory::prepare_host(pool, control.gpu).map_err(blame_peer)?;
-        let gpu = control.gpu.filter(|gpu| gpu.can_read(profile.gpu));
-        let device_pool =
-            gpu.zip(device_pool.first()).and_then(map_device_pool).map(|pool| self.imports.keep_pool(pool));
         let ready = Packet::Ready { reads_device_pool: device_pool.is_some(), features: Features::OURS };
-        self.socket.send(&ready.encode(), &[segment_fd.as_fd()]).map_err(|cause| self.explain(cause))?;
+        self.socket.send(&ready.encode(), &[segment_fd.as_fd()]).map_err(socket_error)?;
         let transport = ShmLink { connection: self.id, wake_socket, pool, device_pool, regions: Default::default() };
         let half = HalfLink { profile, parcels, our_claimant: claimant, our_segment, transport };
         self.stage = HandshakeStage::AwaitingReady(Box::new(half));
         Ok(())
-    }
-
-    /// Why our `Ready` could not be sent. A peer that fails after its `Hello` says why, and closes.
-    fn explain(&self, cause: Errno) -> Error {
-        let mut bytes = [0; MAX_PACKET_BYTES + 1];
-        match self.socket.receive_parts(&mut bytes).map(|(len, _)| Packet::decode(&bytes[..len])) {
-            Ok(Ok(Packet::Refusal(reason))) if self.dial.is_some() => refused(reason),
-            _ => socket_error(cause),
-        }
     }
 
     fn on_ready(
