@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-BUCKET_SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10]
+_BUCKET_SECONDS = [0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10]
 
 
 class Stats(KVConnectorStats):
@@ -47,41 +47,52 @@ class Stats(KVConnectorStats):
         return summary
 
 
-class PromMetrics(KVConnectorPromMetrics):
+class TransferMetrics(KVConnectorPromMetrics):
+    """The series that both connectors have: transfers by one label, failures, and one gauge."""
+
+    prefix: str
+    transfer_label: str
+    gauge: str
+    """Its name after the prefix, and in the stats."""
+    descriptions: dict[str, str]
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        labels = self._labelnames
-        self._seconds = self._histogram_cls(
-            name="vllm:spinlane_transfer_seconds",
-            documentation="How long one rank took to pull a request's KV.",
-            labelnames=[*labels, "path"],
-            buckets=BUCKET_SECONDS,
-        )
-        self._bytes = self._counter_cls(
-            name="vllm:spinlane_transfer_bytes",
-            documentation="Bytes of KV that were pulled.",
-            labelnames=[*labels, "path"],
-        )
-        self._failures = self._counter_cls(
-            name="vllm:spinlane_failures",
-            documentation="Pulls that failed and offers that were not released, for each rank.",
-            labelnames=[*labels, "operation", "kind"],
-        )
-        self._open_leases = self._gauge_cls(
-            name="vllm:spinlane_open_leases",
-            documentation="Finished prefills whose blocks are held for a decoder.",
-            labelnames=labels,
-            multiprocess_mode="mostrecent",
-        )
-        for engine in self.per_engine_labelvalues.values():
-            self._open_leases.labels(*engine).set(0)
+
+        def make(kind: Any, name: str, *labels: str, **options: Any) -> Any:
+            return kind(
+                name=f"{self.prefix}_{name}",
+                documentation=self.descriptions[name],
+                labelnames=[*self._labelnames, *labels],
+                **options,
+            )
+
+        self._seconds = make(self._histogram_cls, "transfer_seconds", self.transfer_label, buckets=_BUCKET_SECONDS)
+        self._bytes = make(self._counter_cls, "transfer_bytes", self.transfer_label)
+        self._failures = make(self._counter_cls, "failures", "operation", "kind")
+        self._gauge = make(self._gauge_cls, self.gauge, multiprocess_mode="mostrecent")
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
-        for path, seconds, nbytes in transfer_stats_data.get("transfers", ()):
-            self._seconds.labels(*engine, path).observe(seconds)
-            self._bytes.labels(*engine, path).inc(nbytes)
+        for label, seconds, nbytes in transfer_stats_data.get("transfers", ()):
+            self._seconds.labels(*engine, label).observe(seconds)
+            self._bytes.labels(*engine, label).inc(nbytes)
         for operation, kind in transfer_stats_data.get("failures", ()):
             self._failures.labels(*engine, operation, kind).inc()
-        if counts := transfer_stats_data.get("open_leases"):
-            self._open_leases.labels(*engine).set(counts[-1])
+        if values := transfer_stats_data.get(self.gauge):
+            self._gauge.labels(*engine).set(values[-1])
+
+
+class PromMetrics(TransferMetrics):
+    prefix, transfer_label, gauge = "vllm:spinlane", "path", "open_leases"
+    descriptions = {
+        "transfer_seconds": "How long one rank took to pull a request's KV.",
+        "transfer_bytes": "Bytes of KV that were pulled.",
+        "failures": "Pulls that failed and offers that were not released, for each rank.",
+        "open_leases": "Finished prefills whose blocks are held for a decoder.",
+    }
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        for engine in self.per_engine_labelvalues.values():
+            self._gauge.labels(*engine).set(0)
