@@ -42,7 +42,7 @@
 
 // The ABI that this header describes. It rises when functions or fields are added; none is ever
 // changed or removed.
-#define SPL_ABI_VERSION 4
+#define SPL_ABI_VERSION 2
 
 // A time-out that never passes.
 #define SPL_FOREVER 18446744073709551615ull
@@ -89,7 +89,7 @@
 // Lets every other block copy or pull overtake this one, as an offload should.
 #define SPL_OPTION_BACKGROUND 1
 
-// Has a connect try once, and fail with `SPL_ERROR_UNREACHABLE` if nothing listens. Since ABI 3.
+// Has a connect try once, and fail with `SPL_ERROR_UNREACHABLE` if nothing listens. Since ABI 2.
 #define SPL_OPTION_CONNECT_ONCE 2
 
 // Opening fails if the pool cannot be locked in memory. Otherwise locking is best effort.
@@ -128,11 +128,11 @@
 // A tensor of MLA latents at each of `layer_bases`, ordered [block, piece].
 #define SPL_KV_MLA 5
 
-// Strided tensors, given by `views`. Since ABI 3.
+// Strided tensors, given by `views`. Since ABI 2.
 #define SPL_KV_VIEWS 7
 
 // Lets readers on this host copy offered blocks straight out of the cache, by `SPL_PATH_DIRECT`. Each
-// of them can then reach all of the allocations that the cache lies in. Since ABI 3.
+// of them can then reach all of the allocations that the cache lies in. Since ABI 2.
 //
 // The memory must be from `cudaMalloc`, from a `cuMemCreate` that allows descriptors, or a shareable
 // buffer. Otherwise registering it fails with `SPL_ERROR_PATH_UNAVAILABLE`. It must stay allocated
@@ -143,7 +143,7 @@
 #define SPL_LEASE_BY_LAYER 1
 
 // Retires the key when the offer ends. A later pull then fails at once with `SPL_ERROR_STALE`, rather
-// than wait for the key's next offer, and a later offer fails with `SPL_ERROR_KEY_IN_USE`. Since ABI 3.
+// than wait for the key's next offer, and a later offer fails with `SPL_ERROR_KEY_IN_USE`. Since ABI 2.
 #define SPL_LEASE_ONCE 4
 
 // `o1tcp://HOST:PORT`
@@ -173,7 +173,7 @@
 // Each connection has a thread that is not pinned, so that its handler may block.
 #define SPL_RPC_SERVER_THREAD_PER_CONNECTION 1
 
-// The length of an entry's key. Since ABI 4, as is all of the cache's client.
+// The length of an entry's key. Since ABI 2, as is all of the cache's client.
 #define SPL_CACHE_KEY_BYTES 32
 
 // An allocation in host or GPU memory. It belongs to no lane.
@@ -244,10 +244,10 @@ typedef struct spl_lane_config {
     // are split.
     size_t copy_batch_pieces;
     // How many threads share each large copy of blocks within host memory, the lane's own among them: 1
-    // unless set, and at most 64. Since ABI 3.
+    // unless set, and at most 64. Since ABI 2.
     size_t copy_threads;
     // How many offers may be open at once, besides the `max_operations`: 4,096 unless set. The two together
-    // are 32,768 at most. Since ABI 3.
+    // are 32,768 at most. Since ABI 2.
     size_t max_offers;
 } spl_lane_config;
 
@@ -336,7 +336,7 @@ typedef struct spl_event {
     // How long an rpc server had the request, by its own clock.
     uint64_t server_ns;
     // The time from the call until the lane completed it. Leases' operations, block copies, fences and
-    // connects have one. Since ABI 3.
+    // connects have one. Since ABI 2.
     uint64_t duration_ns;
 } spl_event;
 
@@ -405,7 +405,7 @@ typedef struct spl_nixl_config {
     // At most one of the `SPL_NIXL_GPU_` bits.
     uint64_t flags;
     // How many threads make the endpoint's large reads, beside the lane: none unless set, and at most 16.
-    // They pay where the CPU moves the bytes, as over TCP. Since ABI 3.
+    // They pay where the CPU moves the bytes, as over TCP. Since ABI 2.
     size_t threads;
 } spl_nixl_config;
 
@@ -488,7 +488,7 @@ typedef struct spl_options {
     size_t max_sms;
     // Fails a pull, a renewal or a release with `SPL_ERROR_TIMED_OUT` if its key has no offer within this
     // time. With 1, the offer must be there already. `timeout_ns` then counts from when it is found.
-    // Since ABI 3, as the next is.
+    // Since ABI 2, as the next is.
     uint64_t offer_timeout_ns;
     // Has `spl_release_lease` say how many releases the offer gets in all, from all its readers. One
     // peer may make several of them.
@@ -617,7 +617,7 @@ typedef struct spl_kv_region {
     uint32_t group;
 } spl_kv_region;
 
-// One tensor of a KV cache, as a framework describes it. Since ABI 3.
+// One tensor of a KV cache, as a framework describes it. Since ABI 2.
 //
 // Without `dims`, the first dimension is the block, and a block is dense in some order of the others.
 // Only the second of four dimensions may lie outside it. Such a view exchanges whole blocks with one of
@@ -673,7 +673,7 @@ typedef struct spl_kv_layout {
     size_t block_count;
     // The keys, or the values, of one block in one layer: tokens * heads * head size * dtype size.
     size_t piece_bytes;
-    // For `SPL_KV_VIEWS`. Since ABI 3, as the next two are.
+    // For `SPL_KV_VIEWS`. Since ABI 2, as the next two are.
     const struct spl_kv_view *views;
     // Together they make at most 65,536 regions.
     size_t view_count;
@@ -1097,7 +1097,7 @@ typedef struct spl_cache_entries {
 // A call over RDMA whose reply is copied to ranges that are not registered, or on a GPU.
 #define SPL_PATH_RPC_RDMA_STAGED 13
 
-// A pull that copies straight out of the owner's cache. Since ABI 3.
+// A pull that copies straight out of the owner's cache. Since ABI 2.
 #define SPL_PATH_DIRECT 14
 
 // Host memory.
@@ -1236,7 +1236,7 @@ spl_status spl_cancel(struct spl_lane *lane, spl_operation operation);
 spl_status spl_poll(struct spl_lane *lane, struct spl_event *event);
 
 // Takes every event that is there, but at most `capacity`, and gives their `count`. Only the first of
-// `events` needs its `size` set. Since ABI 3.
+// `events` needs its `size` set. Since ABI 2.
 spl_status spl_poll_all(struct spl_lane *lane, struct spl_event *events, size_t capacity, size_t *count);
 
 // Takes the next event, waiting as the lane's idle policy says for `timeout_ns`, which may be 0 or
@@ -1315,7 +1315,7 @@ spl_status spl_connect_blocking(struct spl_lane *lane,
                                 spl_peer *peer);
 
 // Gives a number for whoever listens at `address`, for `spl_pull`, `spl_renew` and `spl_release_lease`.
-// It returns at once, and the same address gives the same number. Since ABI 3.
+// It returns at once, and the same address gives the same number. Since ABI 2.
 //
 // The first operation connects, later ones share that connection, and the next one after its end connects
 // again. If nothing listens, they fail at once with `SPL_ERROR_UNREACHABLE`. Events name the connection, by
@@ -1377,7 +1377,7 @@ spl_status spl_register_memory(struct spl_lane *lane,
 spl_status spl_register_buffer(struct spl_lane *lane, spl_endpoint endpoint, const struct spl_buffer *buffer);
 
 // Undoes every registration within `len` bytes at `data`. After a success neither NIXL nor an honest peer
-// touches that memory. It waits until no peer over NIXL has a read in flight. Since ABI 3.
+// touches that memory. It waits until no peer over NIXL has a read in flight. Since ABI 2.
 //
 // It fails with `SPL_ERROR_INVALID_ARGUMENT` if a registration lies only partly within the memory, with
 // `SPL_ERROR_NOT_READY` while an operation uses it, with `SPL_ERROR_INCOMPATIBLE` while a peer of the first
@@ -1385,7 +1385,7 @@ spl_status spl_register_buffer(struct spl_lane *lane, spl_endpoint endpoint, con
 // After any of those the memory must stay allocated.
 spl_status spl_unregister_memory(struct spl_lane *lane, spl_endpoint endpoint, void *data, size_t len);
 
-// `spl_unregister_memory` for a shareable buffer, whose memory the endpoint then no longer keeps. Since ABI 3.
+// `spl_unregister_memory` for a shareable buffer, whose memory the endpoint then no longer keeps. Since ABI 2.
 spl_status spl_unregister_buffer(struct spl_lane *lane,
                                  spl_endpoint endpoint,
                                  const struct spl_buffer *buffer);

@@ -15,7 +15,7 @@ use crate::memory::{spl_device, to_device};
 use crate::options::{read_options, spl_options};
 use crate::status::spl_status;
 
-/// The length of an entry's key. Since ABI 4, as is all of the cache's client.
+/// The length of an entry's key. Since ABI 2, as is all of the cache's client.
 pub const SPL_CACHE_KEY_BYTES: usize = 32;
 
 const _: () = assert!(SPL_CACHE_KEY_BYTES == size_of::<Key>());

@@ -249,7 +249,7 @@ pub unsafe extern "C" fn spl_connect_blocking(
 }
 
 /// Gives a number for whoever listens at `address`, for `spl_pull`, `spl_renew` and `spl_release_lease`.
-/// It returns at once, and the same address gives the same number. Since ABI 3.
+/// It returns at once, and the same address gives the same number. Since ABI 2.
 ///
 /// The first operation connects, later ones share that connection, and the next one after its end connects
 /// again. If nothing listens, they fail at once with `SPL_ERROR_UNREACHABLE`. Events name the connection, by

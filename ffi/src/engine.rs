@@ -10,7 +10,7 @@ use crate::status::spl_status;
 
 /// The ABI that this header describes. It rises when functions or fields are added; none is ever
 /// changed or removed.
-pub const SPL_ABI_VERSION: u32 = 4;
+pub const SPL_ABI_VERSION: u32 = 2;
 
 /// Makes lanes, and runs the control thread that does their slow work.
 pub struct spl_engine;

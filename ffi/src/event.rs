@@ -76,7 +76,7 @@ pub struct spl_event {
     /// How long an rpc server had the request, by its own clock.
     pub server_ns: u64,
     /// The time from the call until the lane completed it. Leases' operations, block copies, fences and
-    /// connects have one. Since ABI 3.
+    /// connects have one. Since ABI 2.
     pub duration_ns: u64,
 }
 
@@ -199,7 +199,7 @@ pub unsafe extern "C" fn spl_poll(lane: *mut spl_lane, event: *mut spl_event) ->
 }
 
 /// Takes every event that is there, but at most `capacity`, and gives their `count`. Only the first of
-/// `events` needs its `size` set. Since ABI 3.
+/// `events` needs its `size` set. Since ABI 2.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_poll_all(
     lane: *mut spl_lane,

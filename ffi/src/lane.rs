@@ -74,10 +74,10 @@ pub struct spl_lane_config {
     /// are split.
     pub copy_batch_pieces: usize,
     /// How many threads share each large copy of blocks within host memory, the lane's own among them: 1
-    /// unless set, and at most 64. Since ABI 3.
+    /// unless set, and at most 64. Since ABI 2.
     pub copy_threads: usize,
     /// How many offers may be open at once, besides the `max_operations`: 4,096 unless set. The two together
-    /// are 32,768 at most. Since ABI 3.
+    /// are 32,768 at most. Since ABI 2.
     pub max_offers: usize,
 }
 

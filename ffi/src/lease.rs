@@ -18,7 +18,7 @@ use crate::status::spl_status;
 /// No layer of the offer may be read until `spl_offer_layers` says so.
 pub const SPL_LEASE_BY_LAYER: u32 = 1;
 /// Retires the key when the offer ends. A later pull then fails at once with `SPL_ERROR_STALE`, rather
-/// than wait for the key's next offer, and a later offer fails with `SPL_ERROR_KEY_IN_USE`. Since ABI 3.
+/// than wait for the key's next offer, and a later offer fails with `SPL_ERROR_KEY_IN_USE`. Since ABI 2.
 // The first release's tests expect 2 to be refused.
 pub const SPL_LEASE_ONCE: u32 = 4;
 

@@ -54,7 +54,7 @@ pub struct spl_nixl_config {
     /// At most one of the `SPL_NIXL_GPU_` bits.
     pub flags: u64,
     /// How many threads make the endpoint's large reads, beside the lane: none unless set, and at most 16.
-    /// They pay where the CPU moves the bytes, as over TCP. Since ABI 3.
+    /// They pay where the CPU moves the bytes, as over TCP. Since ABI 2.
     pub threads: usize,
 }
 
@@ -217,7 +217,7 @@ pub unsafe extern "C" fn spl_register_buffer(
 }
 
 /// Undoes every registration within `len` bytes at `data`. After a success neither NIXL nor an honest peer
-/// touches that memory. It waits until no peer over NIXL has a read in flight. Since ABI 3.
+/// touches that memory. It waits until no peer over NIXL has a read in flight. Since ABI 2.
 ///
 /// It fails with `SPL_ERROR_INVALID_ARGUMENT` if a registration lies only partly within the memory, with
 /// `SPL_ERROR_NOT_READY` while an operation uses it, with `SPL_ERROR_INCOMPATIBLE` while a peer of the first
@@ -239,7 +239,7 @@ pub unsafe extern "C" fn spl_unregister_memory(
     }
 }
 
-/// `spl_unregister_memory` for a shareable buffer, whose memory the endpoint then no longer keeps. Since ABI 3.
+/// `spl_unregister_memory` for a shareable buffer, whose memory the endpoint then no longer keeps. Since ABI 2.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_unregister_buffer(
     lane: *mut spl_lane,

@@ -39,12 +39,12 @@ pub const SPL_PATH_RPC_TCP: spl_path = 11;
 pub const SPL_PATH_RPC_RDMA: spl_path = 12;
 /// A call over RDMA whose reply is copied to ranges that are not registered, or on a GPU.
 pub const SPL_PATH_RPC_RDMA_STAGED: spl_path = 13;
-/// A pull that copies straight out of the owner's cache. Since ABI 3.
+/// A pull that copies straight out of the owner's cache. Since ABI 2.
 pub const SPL_PATH_DIRECT: spl_path = 14;
 
 /// Lets every other block copy or pull overtake this one, as an offload should.
 pub const SPL_OPTION_BACKGROUND: u32 = 1;
-/// Has a connect try once, and fail with `SPL_ERROR_UNREACHABLE` if nothing listens. Since ABI 3.
+/// Has a connect try once, and fail with `SPL_ERROR_UNREACHABLE` if nothing listens. Since ABI 2.
 pub const SPL_OPTION_CONNECT_ONCE: u32 = 2;
 
 /// A CUDA stream, made by `spl_stream_of`. All zeros means no stream, which is not the null stream.
@@ -98,7 +98,7 @@ pub struct spl_options {
     pub max_sms: usize,
     /// Fails a pull, a renewal or a release with `SPL_ERROR_TIMED_OUT` if its key has no offer within this
     /// time. With 1, the offer must be there already. `timeout_ns` then counts from when it is found.
-    /// Since ABI 3, as the next is.
+    /// Since ABI 2, as the next is.
     pub offer_timeout_ns: u64,
     /// Has `spl_release_lease` say how many releases the offer gets in all, from all its readers. One
     /// peer may make several of them.

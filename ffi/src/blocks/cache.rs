@@ -41,12 +41,12 @@ pub const SPL_KV_BLOCK_THEN_KV: u32 = 3;
 pub const SPL_KV_KV_THEN_BLOCK: u32 = 4;
 /// A tensor of MLA latents at each of `layer_bases`, ordered [block, piece].
 pub const SPL_KV_MLA: u32 = 5;
-/// Strided tensors, given by `views`. Since ABI 3.
+/// Strided tensors, given by `views`. Since ABI 2.
 // The first release's tests expect 6 to be refused.
 pub const SPL_KV_VIEWS: u32 = 7;
 
 /// Lets readers on this host copy offered blocks straight out of the cache, by `SPL_PATH_DIRECT`. Each
-/// of them can then reach all of the allocations that the cache lies in. Since ABI 3.
+/// of them can then reach all of the allocations that the cache lies in. Since ABI 2.
 ///
 /// The memory must be from `cudaMalloc`, from a `cuMemCreate` that allows descriptors, or a shareable
 /// buffer. Otherwise registering it fails with `SPL_ERROR_PATH_UNAVAILABLE`. It must stay allocated
@@ -73,7 +73,7 @@ pub struct spl_kv_region {
     pub group: u32,
 }
 
-/// One tensor of a KV cache, as a framework describes it. Since ABI 3.
+/// One tensor of a KV cache, as a framework describes it. Since ABI 2.
 ///
 /// Without `dims`, the first dimension is the block, and a block is dense in some order of the others.
 /// Only the second of four dimensions may lie outside it. Such a view exchanges whole blocks with one of
@@ -150,7 +150,7 @@ pub struct spl_kv_layout {
     pub block_count: usize,
     /// The keys, or the values, of one block in one layer: tokens * heads * head size * dtype size.
     pub piece_bytes: usize,
-    /// For `SPL_KV_VIEWS`. Since ABI 3, as the next two are.
+    /// For `SPL_KV_VIEWS`. Since ABI 2, as the next two are.
     pub views: *const spl_kv_view,
     /// Together they make at most 65,536 regions.
     pub view_count: usize,
