@@ -15,11 +15,16 @@ mod prometheus;
 mod status;
 mod wire;
 
-pub use admin::{clear, on_host, status};
 pub use client::{Client, ClientConfig, Entries};
-pub use daemon::{Server, ServerConfig};
-pub use prometheus::prometheus;
-pub use status::{NamespaceStatus, Status, TierStatus};
 pub use wire::Key;
+
+// Users run and inspect the daemon through `spinlane cache`, so these are no part of the stable API.
+#[doc(hidden)]
+pub use {
+    admin::{clear, on_host, status},
+    daemon::{Server, ServerConfig},
+    prometheus::prometheus,
+    status::{NamespaceStatus, Status, TierStatus},
+};
 
 pub(crate) use client::CacheTransfers;

@@ -72,11 +72,13 @@ impl DType {
 
     /// What a store's manifest calls it, such as `BF16`. That is safetensors' name too, if it
     /// [has one](Self::is_in_safetensors).
+    #[doc(hidden)]
     pub fn short_name(self) -> Option<&'static str> {
         self.names()?.2
     }
 
     /// Whether a safetensors file can hold it.
+    #[doc(hidden)]
     pub fn is_in_safetensors(self) -> bool {
         self.short_name().is_some() && ![C32, C128].contains(&self)
     }
@@ -87,6 +89,7 @@ impl DType {
     }
 
     /// The type that has exactly this [`short_name`](Self::short_name).
+    #[doc(hidden)]
     pub fn from_short_name(short_name: &str) -> Option<Self> {
         NAMES.iter().find(|names| names.2 == Some(short_name)).map(|names| names.0)
     }

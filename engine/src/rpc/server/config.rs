@@ -101,6 +101,8 @@ impl ServerConfig {
     }
 
     /// With a thread for each connection, what those of TCP connections do, in place of [`idle`](Self::idle).
+    /// Only the drop-in for ofl needs it, and it is no part of the stable API.
+    #[doc(hidden)]
     pub fn tcp_idle(self, idle: Idle) -> Self {
         Self { tcp_idle: Some(idle), ..self }
     }
