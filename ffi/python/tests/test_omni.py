@@ -561,7 +561,7 @@ def test_a_failed_pull_leaves_the_pages_for_another():
 
 
 def test_the_start_up_hook_waits_for_sglang_omnis_own_import(tmp_path):
-    manual = (Path(__file__).parent.parent / "docs/python.md").read_text()
+    manual = (Path(__file__).parent.parent / "docs/sglang-omni.md").read_text()
     (tmp_path / "hook.pth").write_text(re.search("^echo '(import .*SPINLANE_OMNI.*)'", manual, re.MULTILINE)[1])
     code = """
 import site, sys

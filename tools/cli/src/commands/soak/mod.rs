@@ -1,4 +1,18 @@
 //! `spinlane soak`: every service at once, between this process and peers that it kills and stops.
+//!
+//! The faults come at the start, and again every few seconds.
+//!
+//! | Fault | What must hold |
+//! |---|---|
+//! | Five of six peers are stopped, and each is sent more than its quota | A long message still reaches the sixth |
+//! | At most three descriptors are free while new peers connect | Standing connections last, and afterwards the new peers get through |
+//! | Two peers are killed, stopped and replaced at random | Only their own operations fail |
+//! | An offer expires or is cancelled, and its owner overwrites the blocks at once | A pull that succeeds has the offer's bytes |
+//! | A single-use key is used again | A late pull fails with `Stale`, and a second offer with `KeyInUse` |
+//! | A cache replaces one that was dropped | Pulls are direct again, and the old mapping goes |
+//!
+//! At the end all credit must be back, the descriptors and shared mappings as many as after the first peers, and
+//! private memory within 32 MiB of what it was then.
 
 mod actor;
 mod cache;

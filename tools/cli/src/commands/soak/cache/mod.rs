@@ -1,4 +1,12 @@
 //! `spinlane soak --cache`: a daemon and its clients, which are killed and stopped while both tiers evict.
+//!
+//! Three clients load and store chains of four sizes. These checks come after each 2,000 loads, and at the end.
+//!
+//! | After | What must hold |
+//! |---|---|
+//! | Every client has been killed | No slot stays reserved, the disk has had no error and is within its capacity, and after a `clear` new entries fill all of the memory |
+//! | A `clear`, and a kill of the daemon | No entry comes back |
+//! | A client is killed while it stores | All that it had published loads. It does so again after the daemon is killed, and from disk after every process has gone |
 
 mod processes;
 mod rounds;
