@@ -82,7 +82,7 @@ pub mod bindings {
     pub use crate::threads::{LineLog, flush_warnings, forward_warnings, parse_seconds, printable};
 }
 
-/// Runs the Rust programs of the README and of the manual's first page.
+/// Runs the manual's Rust blocks. `tools/test-manual` fails if a page that has one is missing here.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/start.md"))]
+#[doc = include_str!("../../docs/start.md")]
 struct Manual;
