@@ -1,16 +1,20 @@
-"""Times round trips through sglang-omni's NIXL relay, for `spinlane bench nixl`.
+"""Times messages through sglang-omni's NIXL relay, for `spinlane bench nixl`.
 
 Arguments: BYTES SECONDS CORE CORE [CORE...]. It prints the times in nanoseconds, as JSON.
-A round trip is put, the ticket over a pipe, get, and the put's completion.
+The calls come in the order of sglang-omni's pipeline: put, the ticket over a pipe, get, an acknowledgement over the
+pipe, and then the put's completion. A put that was awaited at once would sleep for a millisecond instead.
 """
 
 import asyncio
+import contextlib
 import json
 import multiprocessing
 import os
+import select
 import sys
 import time
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 from sglang_omni.relay.nixl import NIXL_AVAILABLE, NixlRelay
@@ -25,14 +29,22 @@ def relay_on(core: int, name: str) -> NixlRelay:
     return relay
 
 
+def hear(pipe: Connection) -> Any:
+    """It spins, as the reader of spinlane's tickets does."""
+    while not select.select([pipe], [], [], 0)[0]:
+        pass
+    return pipe.recv()
+
+
 async def receive(pipe: Connection, size: int, core: int) -> None:
     relay = relay_on(core, "receiver")
     tensor = torch.zeros(size, dtype=torch.uint8)
     view = tensor.numpy()
     pipe.send(None)
-    while (message := pipe.recv()) is not None:
+    while (message := hear(pipe)) is not None:
         stamp, ticket = message
         await (await relay.get_async(ticket, tensor)).wait_for_completion()
+        pipe.send(None)
         if view[0] != stamp or view[-1] != stamp:
             raise RuntimeError("wrong bytes arrived")
 
@@ -55,6 +67,9 @@ async def send(pipe: Connection, size: int, seconds: float, core: int) -> list[i
         start_ns = time.perf_counter_ns()
         put = await relay.put_async(tensor)
         pipe.send((stamp, put.metadata))
+        hear(pipe)
+        with contextlib.suppress(NotImplementedError):
+            put.mark_receiver_done()
         await put.wait_for_completion()
         times_ns.append(time.perf_counter_ns() - start_ns)
     pipe.send(None)

@@ -2,9 +2,11 @@
 
     python bench/peers/python_relays.py [--device cuda:0] [--spinlane PROGRAM] [CASE...]
 
-Contenders take turns in short rounds. A relay's round trip is the same for both: put, the metadata as msgpack over a
-pipe, get, an acknowledgement over the pipe, and the put's completion. The case nixl-direct has no acknowledgement, so
-the put waits for NIXL's own notification. It prints one JSON object a line.
+Contenders take turns in short rounds. Both relays are called in the order of sglang-omni's pipeline: put, the metadata
+as msgpack over a pipe, get, an acknowledgement over the pipe, and the put's completion. It prints one JSON object a line.
+
+The case nixl-direct runs only if it is named. It has no acknowledgement, which that pipeline always sends, and so
+measures a sleep of a millisecond in sglang-omni's relay.
 """
 
 import argparse
@@ -38,6 +40,7 @@ SIZES = {
 }
 ROUNDS = 6
 ROUND_SECONDS = 0.1
+TIMEOUT_SECONDS = 30
 Step = Callable[[], Awaitable[None]]
 
 
@@ -74,7 +77,7 @@ def native_steps(line: Line, is_sender: bool, tensor: torch.Tensor) -> dict[str,
 
     def step_with(message: object) -> Step:
         async def step() -> None:
-            call(message).wait()
+            call(message, timeout=TIMEOUT_SECONDS).wait()
 
         return step
 
@@ -158,7 +161,7 @@ def main() -> None:
     parser.add_argument("--spinlane", metavar="PROGRAM", help="also print Rust's figure, from this spinlane command")
     arguments = parser.parse_args()
     possible = [case for case in SIZES if case != "cuda_ipc" or arguments.device != "cpu"]
-    arguments.cases = arguments.cases or possible
+    arguments.cases = arguments.cases or [case for case in possible if case != "nixl-direct"]
     if not set(arguments.cases) <= set(possible):
         parser.error(f"on {arguments.device} the cases are {', '.join(possible)}")
     if arguments.spinlane:

@@ -1,16 +1,18 @@
 //! `bench decode`: a decode step's small call and 4 KiB put, while the first process pulls KV
 //! blocks from the second as fast as it can, on another lane of each engine or on the same one.
+//!
+//! The caches lie on `--device`, and the small messages in host memory.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use spinlane::rpc::{Call, Client, ClientConfig, OP_ECHO, Request, ServerConfig};
-use spinlane::{Blocks, Buffer, Device, Engine, Event, Idle, KvCache, KvLayout, KvShape, LaneConfig, Offer, Ticket};
+use spinlane::{Blocks, Buffer, Device, Event, Idle, KvCache, KvLayout, KvShape, LaneConfig, Offer, Options, Ticket};
 
-use crate::harness::{Common, ControlSocket, Partner, Report, Row, Samples, pin};
-use crate::relay::floor::Slot;
-use crate::relay::forms::{Link, PLAIN};
+use crate::harness::{Common, ControlSocket, DeviceOption, Partner, Report, Row, Samples, pin};
+use crate::relay::link::Link;
+use crate::relay::slot::Slot;
 use crate::relay::{Pair, Payload};
 
 const CALL_BYTES: usize = 64;
@@ -30,9 +32,8 @@ const BULK: u64 = 1;
 pub struct Decode {
     #[command(flatten)]
     common: Common,
-    /// Where the KV caches lie: cpu or cuda:N. The small messages are in host memory
-    #[arg(long, default_value = "cpu")]
-    device: Device,
+    #[command(flatten)]
+    data: DeviceOption,
 }
 
 /// A link on which the second process offers its cache, and the first may keep pulling it.
@@ -54,7 +55,7 @@ impl Puller {
         let cache = unsafe { link.lane.register(&KvLayout::contiguous(device, memory.as_ptr(), LAYERS, SHAPE)?) }?;
         let ids: Vec<u32> = (0..SHAPE.block_count as u32).rev().collect();
         if !pair.is_sender {
-            link.lane.offer(BULK, link.endpoint, KEY, &Offer::new(&cache, &ids), &PLAIN)?;
+            link.lane.offer(BULK, link.endpoint, KEY, &Offer::new(&cache, &ids), &Options::new())?;
         }
         Ok(Self { link, cache, ids, is_loaded: false, is_pulling: false, pulled_bytes: 0, _memory: memory })
     }
@@ -63,7 +64,8 @@ impl Puller {
     #[inline(always)]
     fn poll(&mut self) -> Result<bool> {
         if self.is_loaded && !std::mem::replace(&mut self.is_pulling, true) {
-            self.link.lane.pull(BULK, self.link.peer, KEY, &self.cache, &Blocks::new(&self.ids, &self.ids), &PLAIN)?;
+            let (link, blocks) = (&mut self.link, Blocks::new(&self.ids, &self.ids));
+            link.lane.pull(BULK, link.peer, KEY, &self.cache, &blocks, &link.options)?;
         }
         match self.link.lane.poll()? {
             Some(Event::Completed(done)) => {
@@ -117,10 +119,10 @@ impl DecodeSteps {
         let start = Instant::now();
         // SAFETY: each operation is waited for, and after an error the lane is dropped first.
         let (request, tensor) = unsafe { (self.request.lend(0, CALL_BYTES), self.tensor.lend(0, PUT_BYTES)) };
-        link.lane.rpc_call(SMALL, self.client, Call::new(OP_ECHO).part_in(0..CALL_BYTES), request, &PLAIN)?;
+        link.lane.rpc_call(SMALL, self.client, Call::new(OP_ECHO).part_in(0..CALL_BYTES), request, &link.options)?;
         self.puller.complete()?;
         let (called, link) = (Instant::now(), &mut self.puller.link);
-        let ticket = link.lane.put(SMALL, link.endpoint, tensor, &PLAIN)?.1;
+        let ticket = link.lane.put(SMALL, link.endpoint, tensor, &link.options)?.1;
         let bytes = ticket.as_bytes();
         // SAFETY: any ticket fits, and the last one has been read since its put has completed.
         unsafe { self.mailbox.slot.data(Ticket::MAX_BYTES).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -166,7 +168,8 @@ impl DecodeSteps {
             let unloaded = unloaded.timing()?;
             let row = Row::new(format!("{what}-{name}"), len, loaded.timing()?).beside("unloaded", unloaded);
             let row = row.with("p999_ns", tail_ns as u64).with("unloaded_p999_ns", unloaded_tail_ns as u64);
-            let row = row.with("p999_over_unloaded_p99", tail_ns / unloaded.p99_ns);
+            let row = row.with("p999_ratio", tail_ns / unloaded_tail_ns);
+            let row = row.with_in_json("p999_over_unloaded_p99", tail_ns / unloaded.p99_ns);
             report.row(&row.with("bulk_gb_per_s", bytes as f64 / loaded_time.as_nanos() as f64))?;
         }
         Ok(())
@@ -224,16 +227,16 @@ impl Decode {
         if !report.has_cores("decode", 5, &cores)? {
             return Ok(());
         }
-        Buffer::zeroed(self.device, 1)?;
+        self.data.open()?;
+        self.data.describe(&mut report)?;
         let partner = Partner::spawn("owner")?;
         self.play(&partner.control_socket, &cores, Some(&mut report))?;
         partner.finish()
     }
 
     fn play(&self, control_socket: &ControlSocket, cores: &[usize], report: Option<&mut Report>) -> Result<()> {
-        let pair =
-            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
-        let (puller, mut bulk) = (Puller::new(&pair, self.device)?, Puller::new(&pair, self.device)?);
+        let pair = Pair::new(control_socket, report.is_some(), cores, self.common.time)?;
+        let (puller, mut bulk) = (Puller::new(&pair, self.data.device)?, Puller::new(&pair, self.data.device)?);
         let (mailbox, flags) =
             (TicketMailbox { slot: Slot::new(&pair, Ticket::MAX_BYTES)?, count: 0 }, ThreadFlags::default());
         let bulk_core = pair.core(1);
@@ -265,7 +268,7 @@ fn lead(
         .link
         .lane
         .rpc_open(&ClientConfig::new(pair.control_socket.recv::<String>()?, "decode").max_request_bytes(CALL_BYTES))?;
-    puller.link.lane.rpc_connect_blocking(client, &PLAIN)?;
+    puller.link.lane.rpc_connect_blocking(client, &puller.link.options)?;
     let (request, tensor) = (Payload::new(Device::Cpu, CALL_BYTES)?, Payload::new(Device::Cpu, PUT_BYTES)?);
     let mut steps = DecodeSteps { puller, client, mailbox, request, tensor };
     steps.measure(report, "other-lane", pair.time, |_, is_loaded| flags.set(is_loaded))?;
@@ -298,7 +301,7 @@ fn follow(pair: &Pair<'_>, puller: Puller, mailbox: &TicketMailbox) -> Result<Pu
         // SAFETY: the first process leaves the mailbox alone until the get has ended, and that is waited for.
         let (ticket, room) =
             unsafe { (std::slice::from_raw_parts(mailbox.slot.data(len), len), tensor.lend(0, PUT_BYTES)) };
-        puller.link.lane.get(SMALL, puller.link.endpoint, &Ticket::from_bytes(ticket)?, room, &PLAIN)?;
+        puller.link.lane.get(SMALL, puller.link.endpoint, &Ticket::from_bytes(ticket)?, room, &puller.link.options)?;
         puller.complete()?;
         ensure!(tensor.has_stamp(count), "a put arrived with wrong bytes");
     }

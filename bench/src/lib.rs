@@ -1,6 +1,7 @@
 //! Benchmarks of spinlane beside floors and peers.
 
 mod blocks;
+mod c_api;
 mod cache;
 mod decode;
 pub mod harness;

@@ -7,7 +7,7 @@ use spinlane::{Device, Path};
 
 use super::name_of;
 use super::setup::{CopySetup, Direction, Load, Method};
-use crate::harness::{Report, alternate};
+use crate::harness::{Choice, Report, alternate};
 
 const PIECE_BYTES: usize = 4096;
 /// 256 blocks in 32 layers.
@@ -16,7 +16,7 @@ pub(super) const SUBMITTED_BYTES: usize = SUBMITTED_PIECES * PIECE_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Case {
-    /// The engine's own choice
+    /// The engine's own choice, beside one contiguous copy (the floor), a copy for each piece, and the driver's batch
     Default,
     /// The gather kernel, with each cap on SMs
     Kernel,
@@ -30,11 +30,13 @@ pub(super) enum Case {
     Product,
 }
 
-impl Case {
-    pub(super) fn suits(self, device: Device) -> bool {
+impl Choice for Case {
+    fn suits(self, device: Device) -> bool {
         device != Device::Cpu || matches!(self, Self::Default | Self::Latency | Self::Submit)
     }
+}
 
+impl Case {
     /// The lane's settings in this case, each with the name of its row.
     pub(super) fn settings(self, caps: &[u32]) -> Vec<(String, Method)> {
         let kernel = |cap| Method::Lane(Some(Path::Kernel), cap);
@@ -57,7 +59,10 @@ pub(super) fn throughput(
     caps: &[u32],
     report: &mut Report,
 ) -> Result<()> {
-    let settings: Vec<_> = cases.iter().flat_map(|case| case.settings(caps)).collect();
+    let mut settings: Vec<_> = cases.iter().flat_map(|case| case.settings(caps)).collect();
+    if setup.has_c_api() && cases.contains(&Case::Default) {
+        settings.push((name_of(Case::Default), Method::C));
+    }
     if settings.is_empty() {
         return Ok(());
     }
@@ -68,14 +73,15 @@ pub(super) fn throughput(
     methods.push(Method::Contiguous);
     let timings = setup.race(&scatter, &methods)?;
     let floor = timings[methods.len() - 1];
-    for (((name, _), &timing), path) in settings.iter().zip(&timings).zip(paths) {
+    for (((name, method), &timing), path) in settings.iter().zip(&timings).zip(paths) {
         let mut row = load.row(name, timing).floor(floor);
         for ((name, _), &timing) in peers.iter().zip(&timings[settings.len()..]) {
             row = row.beside(name, timing);
         }
-        let row = row.with("path", path.map(|path| path.to_string()));
+        let row =
+            if *method == Method::C { row.through_c() } else { row.with("path", path.map(|path| path.to_string())) };
         let row = row.with("gb_per_s", load.bytes() as f64 / timing.p50_ns);
-        report.row(&row.with("of_floor_percent", 100.0 * floor.p50_ns / timing.p50_ns))?;
+        report.row(&row.with_in_json("of_floor_percent", 100.0 * floor.p50_ns / timing.p50_ns))?;
     }
     Ok(())
 }

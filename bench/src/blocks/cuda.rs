@@ -2,22 +2,11 @@
 
 use std::ptr::null_mut;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 
 use crate::harness::spin_until;
-
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        check(stringify!($function), sys::$function($($argument),*))
-    };
-}
-
-#[inline(always)]
-fn check(function: &str, result: CUresult) -> Result<()> {
-    ensure!(result == CUresult::CUDA_SUCCESS, "{function} failed with {result:?}");
-    Ok(())
-}
+use crate::relay::gpu::{call, check};
 
 /// Makes a GPU's primary context current. The engine must have loaded the driver.
 pub(crate) fn enter(ordinal: u32) -> Result<()> {

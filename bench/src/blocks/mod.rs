@@ -1,15 +1,20 @@
 //! `bench blocks`: scattered copies, beside one contiguous copy and the driver's own ways.
+//!
+//! A copy takes every other block of a cache in a random order, so no pieces merge. The floor is one contiguous copy of
+//! as many bytes. `each` is a `memcpy` or `cuMemcpyAsync` for each piece, and `batch` is `cuMemcpyBatchAsync`; both get
+//! their addresses ready-made.
 
+mod c;
 mod cases;
 pub(crate) mod cuda;
 mod product;
 mod setup;
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
+use anyhow::{Context, Result, ensure};
 use spinlane::Device;
 
-use crate::harness::{Common, Report, name_of, pin};
+use crate::c_api::{self, CLibraryOption};
+use crate::harness::{Cases, Common, DeviceOption, Report, name_of, pin, select};
 use crate::{format_size, parse_size};
 use cases::Case;
 use setup::{CopySetup, Direction, Load, MAX_BYTES};
@@ -19,12 +24,10 @@ use setup::{CopySetup, Direction, Load, MAX_BYTES};
 pub struct Blocks {
     #[command(flatten)]
     common: Common,
-    /// The GPU to copy to, from and within, as cuda:N; or cpu, for copies within host memory
-    #[arg(long, default_value = "cpu")]
-    device: Device,
-    /// Run only these cases [default: all that suit the device]
-    #[arg(long, alias = "case", value_name = "CASE,...", value_delimiter = ',', ignore_case = true)]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    data: DeviceOption,
+    #[command(flatten)]
+    cases: Cases<Case>,
     /// Copy only in these directions [default: all that suit the device]
     #[arg(long, alias = "direction", value_name = "DIRECTION,...", value_delimiter = ',', ignore_case = true)]
     directions: Vec<Direction>,
@@ -41,6 +44,8 @@ pub struct Blocks {
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "4")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     sms: Vec<u32>,
+    #[command(flatten)]
+    c_library: CLibraryOption,
 }
 
 fn parse_piece_size(text: &str) -> Result<usize> {
@@ -49,29 +54,21 @@ fn parse_piece_size(text: &str) -> Result<usize> {
     Ok(len)
 }
 
-/// Those that were asked for, or else all that suit the device.
-fn select<T: ValueEnum + Copy>(asked: &[T], device: Device, suits: fn(T, Device) -> bool) -> Result<Vec<T>> {
-    if let Some(&value) = asked.iter().find(|&&value| !suits(value, device)) {
-        bail!("{} does not run on {device}; change --device", name_of(value));
-    }
-    let listed = if asked.is_empty() { T::value_variants() } else { asked };
-    Ok(listed.iter().copied().filter(|&value| suits(value, device)).collect())
-}
-
 impl Blocks {
     pub(crate) fn run(self) -> Result<()> {
-        let cores = self.common.cores()?;
-        let cases = select(&self.cases, self.device, Case::suits)?;
-        let directions = select(&self.directions, self.device, Direction::suits)?;
+        let (cores, device) = (self.common.cores()?, self.data.device);
+        let cases = self.cases.on(device)?;
+        let directions = select(&self.directions, device)?;
         let loads = self.loads(&directions);
         let largest = loads.iter().map(Load::bytes).chain([cases::SUBMITTED_BYTES]).max().unwrap_or(0);
-        let mut setup = CopySetup::new(self.device, largest, self.common.time)
-            .with_context(|| format!("cannot use {}", self.device))?;
+        let c_api = if device == Device::Cpu { self.c_library.open()? } else { None };
+        let mut setup =
+            CopySetup::new(device, c_api, largest, self.common.time).with_context(|| format!("cannot use {device}"))?;
         pin(cores[0])?;
         let mut report = self.common.report()?;
-        if let Device::Cuda(ordinal) = self.device {
-            let gpu = spinlane::gpus()?.into_iter().find(|gpu| gpu.ordinal == ordinal);
-            report.note(format_args!("{}: {}", self.device, gpu.map(|gpu| gpu.name).unwrap_or_default()))?;
+        self.data.describe(&mut report)?;
+        if device == Device::Cpu {
+            c_api::note_absence(c_api, &mut report)?;
         }
         self.run_cases(&mut setup, &cases, &directions, &loads, &mut report)
     }
@@ -99,6 +96,7 @@ impl Blocks {
         for &load in loads {
             cases::throughput(setup, load, cases, &self.sms, report)?;
         }
+        report.end_tables()?;
         for &direction in directions {
             if cases.contains(&Case::Latency) {
                 cases::latency(setup, direction, report)?;
@@ -108,7 +106,8 @@ impl Blocks {
             }
         }
         if cases.contains(&Case::Product) {
-            product::run(setup, self.device, loads, &self.sms, report)?;
+            report.end_tables()?;
+            product::run(setup, self.data.device, loads, &self.sms, report)?;
         }
         Ok(())
     }

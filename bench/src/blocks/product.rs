@@ -123,8 +123,7 @@ pub(super) fn run(
     report: &mut Report,
 ) -> Result<()> {
     let Some(product) = MatrixProduct::load(setup, device)? else {
-        return report
-            .note(format_args!("{:<20} skipped: put the folder of libcublas.so on LD_LIBRARY_PATH", "product"));
+        return report.skip("product", "put the folder of libcublas.so on LD_LIBRARY_PATH");
     };
     let settings = [Case::Default, Case::Kernel, Case::CopyEngine].into_iter().flat_map(|case| case.settings(caps));
     let peers = setup.peers().into_iter().chain([("contiguous", Method::Contiguous)]);

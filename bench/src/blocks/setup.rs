@@ -7,9 +7,11 @@ use spinlane::{
     Blocks, Buffer, Device, Engine, Event, Idle, KvCache, KvLayout, KvShape, Lane, LaneConfig, Options, Path,
 };
 
+use super::c::CCache;
 use super::cuda::{self, Queue};
 use super::name_of;
-use crate::harness::{Row, Timing, alternate};
+use crate::c_api::{CApi, CLane, header};
+use crate::harness::{Choice, Row, Timing, alternate, timed_options};
 
 /// The most that one copy moves.
 pub(super) const MAX_BYTES: usize = 256 << 20;
@@ -27,11 +29,13 @@ pub(super) enum Direction {
     WithinHost,
 }
 
-impl Direction {
-    pub(super) fn suits(self, device: Device) -> bool {
+impl Choice for Direction {
+    fn suits(self, device: Device) -> bool {
         (self == Self::WithinHost) == (device == Device::Cpu)
     }
+}
 
+impl Direction {
     /// Which of the setup's buffers are the source and the destination.
     fn ends(self) -> [usize; 2] {
         match self {
@@ -68,6 +72,8 @@ impl Load {
 pub(super) enum Method {
     /// spinlane, with the path and the cap on SMs that it is held to.
     Lane(Option<Path>, Option<u32>),
+    /// spinlane through the C API, within host memory.
+    C,
     /// As many bytes in one piece.
     Contiguous,
     /// A call for each piece.
@@ -79,6 +85,7 @@ pub(super) enum Method {
 /// One side of a load: every other block of a cache, in a random order, so that no pieces merge.
 struct Side {
     cache: KvCache,
+    c_cache: Option<CCache>,
     ids: Vec<u32>,
     addresses: Vec<u64>,
     base: u64,
@@ -93,11 +100,13 @@ pub(super) struct Scatter {
 }
 
 pub(super) struct CopySetup {
-    /// These two come first, so that their copies have ended when the buffers are freed.
+    /// These three come first, so that their copies have ended when the buffers are freed.
     lane: Lane,
+    c_lane: Option<CLane>,
     queue: Option<Queue>,
     /// One in host memory, then those on the device.
     buffers: Vec<Buffer>,
+    options: Options,
     pub(super) time: Duration,
     /// The path of the lane's last copy.
     pub(super) path: Option<Path>,
@@ -105,8 +114,10 @@ pub(super) struct CopySetup {
 }
 
 impl CopySetup {
-    pub(super) fn new(device: Device, max_bytes: usize, time: Duration) -> Result<Self> {
+    pub(super) fn new(device: Device, c_api: Option<CApi>, max_bytes: usize, time: Duration) -> Result<Self> {
         let lane = Engine::new()?.lane(&LaneConfig::new().device(device).idle(Idle::Spin))?;
+        let c_config = header::LaneConfig { idle: header::IDLE_SPIN, ..Default::default() };
+        let c_lane = c_api.map(|api| CLane::new(api, &c_config)).transpose()?;
         let len = 2 * max_bytes;
         let (queue, buffers) = if let Device::Cuda(ordinal) = device {
             cuda::enter(ordinal)?;
@@ -117,7 +128,11 @@ impl CopySetup {
             // Pages of zeros that were never written would all be one page.
             (None, vec![vec![1; len].into(), vec![2; len].into()])
         };
-        Ok(Self { lane, queue, buffers, time, path: None, random: 1 })
+        Ok(Self { lane, c_lane, queue, buffers, options: timed_options(), time, path: None, random: 1 })
+    }
+
+    pub(super) fn has_c_api(&self) -> bool {
+        self.c_lane.is_some()
     }
 
     /// The contenders that do without spinlane, with their names.
@@ -150,7 +165,9 @@ impl CopySetup {
         let addresses = bases.iter().flat_map(pieces_of).collect();
         // SAFETY: the layout lies in a buffer that outlives the lane, and one copy runs at a time.
         let cache = unsafe { self.lane.register(&KvLayout::mla(device, &bases, shape)?) }?;
-        Ok(Side { cache, ids, addresses, base: base as u64 })
+        // SAFETY: the same.
+        let c_cache = self.c_lane.as_ref().map(|lane| unsafe { CCache::register(lane, &bases, shape) }).transpose()?;
+        Ok(Side { cache, c_cache, ids, addresses, base: base as u64 })
     }
 
     /// Starts a copy, which must be finished before the next.
@@ -168,10 +185,16 @@ impl CopySetup {
         };
         match (method, &self.queue) {
             (Method::Lane(path, max_sms), _) => {
-                let options = path.map_or(Options::new(), |path| Options::new().path(path));
+                let options = path.map_or(self.options, |path| self.options.path(path));
                 let options = max_sms.map_or(options, |max_sms| options.max_sms(max_sms));
                 self.lane.copy_blocks(0, &from.cache, &to.cache, &Blocks::new(&from.ids, &to.ids), &options)?;
                 return Ok(());
+            }
+            (Method::C, _) => {
+                let (Some(lane), Some(source), Some(destination)) = (&self.c_lane, &from.c_cache, &to.c_cache) else {
+                    bail!("there is no C API")
+                };
+                return source.copy(lane, &from.ids, destination, &to.ids);
             }
             (Method::Contiguous, _) => copy(to.base, from.base, load.bytes())?,
             (Method::Each, _) => to
@@ -188,6 +211,9 @@ impl CopySetup {
 
     #[inline]
     pub(super) fn finish(&mut self, method: Method) -> Result<()> {
+        if let (Method::C, Some(lane)) = (method, &mut self.c_lane) {
+            return lane.complete();
+        }
         if !matches!(method, Method::Lane(..)) {
             return self.queue.as_ref().map_or(Ok(()), Queue::await_end);
         }

@@ -8,10 +8,9 @@ mod node;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use spinlane::{Buffer, Device};
+use anyhow::{Result, ensure};
 
-use crate::harness::{Common, ControlSocket};
+use crate::harness::{Cases, Choice, Common, ControlSocket, DeviceOption};
 use crate::{format_size, parse_size};
 use daemon::Folder;
 use node::{LAYERS, Node};
@@ -26,17 +25,17 @@ enum Case {
     Index,
 }
 
+impl Choice for Case {}
+
 /// The options of `bench cache`.
 #[derive(Debug, clap::Args)]
 pub struct Cache {
     #[command(flatten)]
     common: Common,
-    /// Where the engine's own KV cache lies: cpu or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: Device,
-    /// Run only these cases [default: all]
-    #[arg(long, alias = "case", value_name = "CASE,...", value_delimiter = ',', ignore_case = true)]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    data: DeviceOption,
+    #[command(flatten)]
+    cases: Cases<Case>,
     /// How much one load or store moves
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: usize,
@@ -62,15 +61,14 @@ impl Cache {
             return daemon::serve(&control_socket);
         }
         // This also makes the CUDA context, which the time of pinning does not count.
-        Buffer::zeroed(self.device, 1).with_context(|| format!("cannot use {}", self.device))?;
+        self.data.open()?;
         let mut report = self.common.report()?;
-        if let Device::Cuda(ordinal) = self.device {
-            report.note(format_args!("{}: {}", self.device, spinlane::gpus()?[ordinal as usize].name))?;
-        }
-        let is_wanted = |case| self.cases.is_empty() || self.cases.contains(&case);
+        self.data.describe(&mut report)?;
+        let cases = self.cases.on(self.data.device)?;
+        let is_wanted = |case| cases.contains(&case);
         let folder = || Folder::new(&self.folder.clone().unwrap_or_else(std::env::temp_dir));
         for &chunk_bytes in &self.chunks {
-            let node = || Node::new(self.device, self.size / chunk_bytes, chunk_bytes);
+            let node = || Node::new(self.data.device, self.size / chunk_bytes, chunk_bytes);
             if is_wanted(Case::Copy) {
                 copies::measure(&folder()?, node()?, self.common.time, &mut report)?;
             }
@@ -78,6 +76,7 @@ impl Cache {
                 disk::measure(&folder()?, node()?, &mut report)?;
             }
         }
+        report.end_tables()?;
         for &entries in self.entries.iter().filter(|_| is_wanted(Case::Index)) {
             index::measure(entries as usize, &folder()?, self.common.time, &mut report)?;
         }

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use spinlane::cache::{Client, Entries};
-use spinlane::{Buffer, Device, Engine, Event, Idle, KvCache, KvLayout, KvShape, Lane, LaneConfig, Options};
+use spinlane::{Buffer, Device, Engine, Event, Idle, KvCache, KvLayout, KvShape, Lane, LaneConfig};
 
-use crate::harness::{Row, Timing};
+use crate::harness::{Row, Timing, timed_options};
 
 pub(super) const LAYERS: usize = 32;
 pub(super) const NAMESPACE: &str = "bench";
@@ -56,7 +56,7 @@ impl Node {
 
     pub(super) fn store(&mut self, client: &Client, keys: &[Key]) -> Result<()> {
         let entries = Entries::new(NAMESPACE, keys, &self.ids);
-        let stored_bytes = self.lane.store_blocks_blocking(client, &self.cache, &entries, &Options::new())?.len;
+        let stored_bytes = self.lane.store_blocks_blocking(client, &self.cache, &entries, &timed_options())?.len;
         ensure!(stored_bytes == self.bytes(), "the cache took {stored_bytes} of {} bytes", self.bytes());
         Ok(())
     }
@@ -65,7 +65,7 @@ impl Node {
     pub(super) fn load(&mut self, client: &Client, keys: &[Key], parts: usize) -> Result<()> {
         let part_len = keys.len().div_ceil(parts);
         for (keys, ids) in keys.chunks(part_len).zip(self.ids.chunks(part_len)) {
-            self.lane.load_blocks(0, client, &self.cache, &Entries::new(NAMESPACE, keys, ids), &Options::new())?;
+            self.lane.load_blocks(0, client, &self.cache, &Entries::new(NAMESPACE, keys, ids), &timed_options())?;
         }
         let mut pending = keys.len().div_ceil(part_len);
         while pending > 0 {
@@ -102,6 +102,6 @@ impl Node {
             .floor(floor)
             .with("chunk_bytes", self.chunk_bytes)
             .with("gb_per_s", self.bytes() as f64 / timing.p50_ns)
-            .with("of_floor_percent", 100.0 * floor.p50_ns / timing.p50_ns)
+            .with_in_json("of_floor_percent", 100.0 * floor.p50_ns / timing.p50_ns)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::report::time;
+use super::table::time;
 use crate::size::format_size;
 
 const PANEL_PIXELS: (u32, u32) = (440, 330);

@@ -60,20 +60,30 @@ pub fn pin(core: usize) -> Result<()> {
     sched_setaffinity(None, &mask).with_context(|| format!("cannot run on core {core}"))
 }
 
-/// Spins until `poll` has a value. It gives up after ten seconds, since a bare loop cannot tell
+/// Calls `poll` until it has a value. It gives up after ten seconds, since a bare loop cannot tell
 /// that its peer has died.
 #[inline(always)]
-pub fn spin_until<T>(mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+pub fn poll_until<T>(mut poll: impl FnMut() -> Option<T>) -> Result<T> {
     let mut since = None;
     loop {
         for _ in 0..SPINS_PER_CLOCK_READ {
             if let Some(value) = poll() {
                 return Ok(value);
             }
-            std::hint::spin_loop();
         }
         ensure!(since.get_or_insert_with(Instant::now).elapsed() < PATIENCE, "the other side has stopped answering");
     }
+}
+
+/// The same with a pause after each try. It sees a change later, but takes a cache line from its writer less often.
+#[inline(always)]
+pub fn spin_until<T>(mut poll: impl FnMut() -> Option<T>) -> Result<T> {
+    poll_until(|| {
+        poll().or_else(|| {
+            std::hint::spin_loop();
+            None
+        })
+    })
 }
 
 #[cfg(test)]

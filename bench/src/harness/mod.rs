@@ -29,22 +29,35 @@
 //! ```
 
 mod chart;
+mod contenders;
 mod cores;
+mod library;
 mod machine;
+mod options;
 mod process;
 mod report;
 mod rounds;
+mod row;
+mod table;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-pub use cores::{choose_cores, pin, spin_until};
+pub(crate) use contenders::{Contenders, Results};
+pub use cores::{choose_cores, pin, poll_until, spin_until};
+pub(crate) use library::Library;
+pub use options::name_of;
+pub(crate) use options::{Cases, Choice, DeviceOption, help_of, select};
 pub use process::{ControlSocket, Partner};
-pub use report::{Report, Row, time as format_time};
+pub use report::Report;
 pub use rounds::{Samples, Timing, alternate};
+pub use row::Row;
+pub use table::time as format_time;
 
+/// Of every call that is timed.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_SECONDS: f64 = 60.0;
 
 /// The options of every benchmark, to be flattened into its own.
@@ -76,9 +89,9 @@ impl Common {
     }
 }
 
-/// How a case, or another value of an option, is written on the command line.
-pub fn name_of(value: impl clap::ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+/// The options of a call that is timed. They have a time-out, since a program's should.
+pub fn timed_options() -> spinlane::Options {
+    spinlane::Options::new().timeout(TIMEOUT)
 }
 
 fn parse_case_time(text: &str) -> Result<Duration> {

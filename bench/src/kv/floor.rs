@@ -36,7 +36,7 @@ impl Floor {
         let floor = match run.job.path {
             #[cfg(feature = "nixl")]
             super::PathKind::Nixl => Self::Nixl(super::bare_nixl::BareReader::new(reader, run.job.threads)?),
-            _ if run.options.device == Device::Cpu => Self::Memcpy {
+            _ if run.options.data.device == Device::Cpu => Self::Memcpy {
                 source: Cache::filled(Device::Cpu, block_count, PIECE_BYTES)?,
                 cores: run.cores[..run.job.threads].to_vec(),
             },

@@ -9,7 +9,8 @@ use cudarc::driver::sys;
 use spinlane::{Buffer, Device};
 
 use super::cache::{BLOCK_BYTES, PIECE_BYTES, Pairs, REGIONS};
-use crate::relay::gpu::{Event, Stream, call, enter};
+use crate::blocks::cuda::enter;
+use crate::relay::gpu::{Event, Stream, call};
 
 const PTX: &str = concat!(include_str!("../../kernels/kv.ptx"), "\0");
 const THREADS: usize = 256;

@@ -57,7 +57,7 @@ pub(super) fn measure(run: &Run<'_>) -> Result<()> {
 
 fn sample(run: &Run<'_>, engine: &Engine, contender: Contender) -> Result<Duration> {
     let config = if contender == Contender::Worker { LaneConfig::new().worker_unpinned() } else { LaneConfig::new() };
-    let node = Node::new(engine, config, run.job, Cache::zeroed(run.options.device, BLOCKS, PIECE_BYTES)?)?;
+    let node = Node::new(engine, config, run.job, Cache::zeroed(run.options.data.device, BLOCKS, PIECE_BYTES)?)?;
     let free_before = settled_free_bytes()?;
     let owner = Role::Owner { job: run.job, block_count: BLOCKS }.spawn()?;
     if contender == Contender::Floor {

@@ -2,6 +2,36 @@
 //!
 //! The first process only prints. Each job has a new reader, which starts its owner, so a job that
 //! fails, even by a CUDA fault, does not stop the others.
+//!
+//! A block is 32 layers × K/V × 32 KiB. Each sample takes new random block ids on both sides, and every byte is checked
+//! after the clock has stopped. Every block is pulled once beforehand, so no sample maps a cache or first touches a page.
+//! The caches come from `cudaMalloc` on a GPU, and are shareable memory on the host. The owner's lane has a worker, and
+//! the reader drives its own. `--threads` sets `copy_threads`, and above 1 also NIXL's `threads`.
+//!
+//! | Case | The time is | Its floor is |
+//! |---|---|---|
+//! | `pull` | From `pull` to its completion. The offer is open, and the owner's lane is awake | a bare copy of as many pieces |
+//! | `busy` | The same while the owner keeps four kernels of 2 ms queued. Both contenders start at the same moments of its time slice | the same bare copy |
+//! | `many` | From the first call to the last completion of `--leases` pulls | one bare copy of all their pieces |
+//! | `overtake` | From the first call of four large pulls to the completion of a small one that is made right after them | the small pull alone |
+//! | `killed` | From `kill -9` of an owner until its GPU memory is free. Nothing else may use the GPU | the same with no reader |
+//! | `waiting` | The CPU time of a pull, its offer and its release, while `--waiting` pulls wait | the same with a tenth as many |
+//! | `peers` | The same with `--peers` idle peers on each side | the same with a hundredth as many |
+//!
+//! | A bare copy | Is |
+//! |---|---|
+//! | on a GPU | One kernel that reads the owner's cache through CUDA IPC, with the block ids already on the GPU. It is the quickest of 16 variants |
+//! | on the host | A `memcpy` of each piece, by `--threads` pinned threads that are already running |
+//! | over NIXL | One READ from prepared lists, with the relay's TCP segment size and a pool of `--threads` threads |
+//!
+//! | Field | Means |
+//! |---|---|
+//! | `cpu_ms`, `floor_cpu_ms` | The CPU time of both processes for one sample, spinning included, from before the offer until the owner's lane has parked |
+//! | `parked_owner_p50_ns` | A direct pull that must first wake the owner's lane |
+//! | `share_percent` | The row's time over that of the four large pulls |
+//! | `later_share_percent` | The same for a second small pull, which is made a quarter of the way through |
+//! | `times_kept` | How often a killed owner's memory was not free within 3 s. Such a sample counts as 3 s |
+//! | `lanes` | `sleeping` if both lanes arm their doorbells between requests, so that the time includes the system calls that wake them |
 
 #[cfg(feature = "nixl")]
 mod bare_nixl;
@@ -21,7 +51,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use spinlane::Device;
 
-use crate::harness::{Common, ControlSocket, Partner, Report, Row, name_of};
+use crate::harness::{Cases, Choice, Common, ControlSocket, DeviceOption, Partner, Report, Row, help_of, name_of};
 
 /// An offer's ids must fit in one message of the control socket.
 const MAX_BLOCKS_AT_ONCE: usize = 8192;
@@ -31,7 +61,7 @@ const MAX_BLOCKS_AT_ONCE: usize = 8192;
 enum Case {
     /// One pull of each size, beside the floor
     Pull,
-    /// The same while the owner runs kernels back to back (GPU)
+    /// One pull of each size while the owner runs kernels back to back (GPU)
     Busy,
     /// Many pulls of the smallest size at once
     Many,
@@ -44,6 +74,9 @@ enum Case {
     /// The CPU time of a request, with few and with many idle peers (host)
     Peers,
 }
+
+// Which cases suit a device depends on the path too, so `Job` decides.
+impl Choice for Case {}
 
 /// What the pulls of a job are held to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -107,12 +140,10 @@ enum Progress {
 pub struct Kv {
     #[command(flatten)]
     common: Common,
-    /// Where both caches lie: cpu or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: Device,
-    /// Run only these cases [default: all that suit the device]
-    #[arg(long, alias = "case", value_name = "CASE,...", value_delimiter = ',', ignore_case = true)]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    data: DeviceOption,
+    #[command(flatten)]
+    cases: Cases<Case>,
     /// Pull only by these paths [default: all that suit the device]
     #[arg(long, alias = "path", value_name = "PATH,...", value_delimiter = ',', ignore_case = true)]
     paths: Vec<PathKind>,
@@ -141,12 +172,12 @@ impl Kv {
     pub(crate) fn run(mut self) -> Result<()> {
         let cores = self.common.cores()?;
         if self.blocks.is_empty() {
-            self.blocks = vec![8, 64, if self.device == Device::Cpu { 256 } else { 512 }];
+            self.blocks = vec![8, 64, if self.data.device == Device::Cpu { 256 } else { 512 }];
         }
         self.blocks.sort_unstable();
         let Some((role, parent)) = ControlSocket::to_parent()? else { return self.lead(&cores) };
         match serde_json::from_str(&role)? {
-            Role::Owner { job, block_count } => owner::serve(&parent, self.device, job, block_count, &cores),
+            Role::Owner { job, block_count } => owner::serve(&parent, self.data.device, job, block_count, &cores),
             Role::Reader(job) => {
                 let result = Run { options: &self, job, cores: &cores, parent: &parent }.measure();
                 parent.send(&Progress::Ended(result.map_err(|error| format!("{error:#}"))))
@@ -164,19 +195,23 @@ impl Kv {
 
     fn jobs(&self) -> Result<Vec<Job>> {
         let mut jobs = Vec::new();
-        for &case in Case::value_variants().iter().filter(|case| self.cases.is_empty() || self.cases.contains(case)) {
-            let has_threads = self.device == Device::Cpu && matches!(case, Case::Pull | Case::Many | Case::Overtake);
+        for case in self.cases.on(self.data.device)? {
+            let has_threads =
+                self.data.device == Device::Cpu && matches!(case, Case::Pull | Case::Many | Case::Overtake);
             let paths = if self.paths.is_empty() { PathKind::value_variants() } else { &self.paths };
             for &path in paths {
                 let counts = if has_threads { &self.threads[..] } else { &[1] };
                 jobs.extend(counts.iter().map(|&threads| Job { case, path, threads }));
             }
         }
-        jobs.retain(|job| job.suits(self.device));
-        let cases = self.cases.iter().filter(|&&case| jobs.iter().all(|job| job.case != case));
+        jobs.retain(|job| job.suits(self.data.device));
+        let cases = self.cases.asked.iter().filter(|&&case| jobs.iter().all(|job| job.case != case));
         let paths = self.paths.iter().filter(|&&path| jobs.iter().all(|job| job.path != path));
         if let Some(name) = paths.map(|&path| name_of(path)).chain(cases.map(|&case| name_of(case))).next() {
-            bail!("{name} does not run on {} with these options; change --device, --cases or --paths", self.device);
+            bail!(
+                "{name} does not run on {} with these options; change --device, --cases or --paths",
+                self.data.device
+            );
         }
         ensure!(
             self.leases * self.smallest() <= MAX_BLOCKS_AT_ONCE || jobs.iter().all(|job| job.case != Case::Many),
@@ -188,26 +223,24 @@ impl Kv {
     fn lead(&self, cores: &[usize]) -> Result<()> {
         let mut jobs = self.jobs()?;
         let mut report = self.common.report()?;
-        if let Device::Cuda(ordinal) = self.device {
-            let gpus = spinlane::gpus().with_context(|| format!("cannot use {}", self.device))?;
-            let gpu = gpus.into_iter().find(|gpu| gpu.ordinal == ordinal);
-            let gpu = gpu.with_context(|| format!("cannot use {}: there is no such GPU", self.device))?;
-            report.note(format_args!("{}: {}", self.device, gpu.name))?;
-        }
+        self.data.describe(&mut report)?;
         if jobs.iter().any(|job| job.path == PathKind::Nixl)
             && let Err(error) = spinlane::nixl_library()
         {
             ensure!(self.paths.is_empty(), error);
-            report.note(format_args!("{:<20} skipped: {error}", "nixl"))?;
+            report.skip("nixl", error)?;
             jobs.retain(|job| job.path != PathKind::Nixl);
         }
         let mut failed = Vec::new();
-        for job in jobs {
-            if report.has_cores(&job.name(), job.threads.max(2), cores)?
-                && let Err(error) = run_job(job, &mut report)
-            {
-                report.note(format_args!("{:<20} failed: {error:#}", job.name()))?;
-                failed.push(job.name());
+        for jobs in jobs.chunk_by(|a, b| a.case == b.case) {
+            report.title(help_of(jobs[0].case))?;
+            for &job in jobs {
+                if report.has_cores(&job.name(), job.threads.max(2), cores)?
+                    && let Err(error) = run_job(job, &mut report)
+                {
+                    report.note(format_args!("{} failed: {error:#}", job.name()))?;
+                    failed.push(job.name());
+                }
             }
         }
         failed.dedup();

@@ -11,6 +11,7 @@ use spinlane::{
 
 use super::cache::Cache;
 use super::{Job, PathKind};
+use crate::harness::timed_options;
 
 /// Far longer than any step of a run takes.
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
@@ -87,10 +88,10 @@ impl Node {
     #[inline]
     pub(super) fn pull(&mut self, peer: Peer, key: u64, ids: &[u32]) -> Result<()> {
         let options = match self.path {
-            PathKind::Direct => Options::new().path(Path::Direct),
-            PathKind::Pooled if self.cache.memory.device() == Device::Cpu => Options::new().path(Path::HostSlot),
-            PathKind::Pooled => Options::new().path(Path::DeviceSlot),
-            PathKind::Nixl => Options::new(),
+            PathKind::Direct => timed_options().path(Path::Direct),
+            PathKind::Pooled if self.cache.memory.device() == Device::Cpu => timed_options().path(Path::HostSlot),
+            PathKind::Pooled => timed_options().path(Path::DeviceSlot),
+            PathKind::Nixl => timed_options(),
         };
         let blocks = Blocks::new(&self.positions[..ids.len()], ids);
         self.lane.pull(key, peer, &key.to_le_bytes(), &self.registered, &blocks, &options)?;

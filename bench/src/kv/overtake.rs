@@ -49,7 +49,7 @@ pub(super) fn measure(run: &Run<'_>) -> Result<()> {
         .with("large_bytes", LARGE_PULLS * large * BLOCK_BYTES)
         .with("large_ms", large_ns / 1e6)
         .with("path", reader.path_name());
-    run.report(if run.options.device == Device::Cpu { row.with("threads", run.job.threads) } else { row })
+    run.report(if run.options.data.device == Device::Cpu { row.with("threads", run.job.threads) } else { row })
 }
 
 /// The later small pull is made `delay` after the first call.

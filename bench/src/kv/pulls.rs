@@ -54,7 +54,7 @@ pub(super) fn measure(run: &Run<'_>, leases: usize, sizes: &[usize]) -> Result<(
 
 impl Comparison<'_> {
     fn row(&mut self, blocks: usize) -> Result<Row> {
-        let (job, is_on_host) = (self.run.job, self.run.options.device == Device::Cpu);
+        let (job, is_on_host) = (self.run.job, self.run.options.data.device == Device::Cpu);
         let mut contenders = vec![Contender::Pull, Contender::Floor];
         if !is_on_host && (job.case, job.path) == (Case::Pull, PathKind::Direct) {
             contenders.push(Contender::ParkedOwner);
@@ -124,7 +124,7 @@ impl Comparison<'_> {
 
     /// The system counts a running thread's time only now and then, so this waits for the threads to park.
     fn cpu_time_at_rest(&self) -> Result<Duration> {
-        if self.run.options.device != Device::Cpu {
+        if self.run.options.data.device != Device::Cpu {
             return Ok(Duration::ZERO);
         }
         std::thread::sleep(PARKING_TIME);

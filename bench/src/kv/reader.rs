@@ -27,7 +27,7 @@ impl Reader {
     /// Both caches have this many blocks.
     pub(super) fn start(run: &Run<'_>, block_count: usize) -> Result<Self> {
         let owner = Role::Owner { job: run.job, block_count }.spawn()?;
-        let cache = Cache::zeroed(run.options.device, block_count, PIECE_BYTES)?;
+        let cache = Cache::zeroed(run.options.data.device, block_count, PIECE_BYTES)?;
         Self::connect(Node::new(&Engine::new()?, LaneConfig::new(), run.job, cache)?, owner)
     }
 

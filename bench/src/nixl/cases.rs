@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
-use spinlane::{Buffer, Device, Engine};
+use spinlane::Device;
 
-use super::floor::{BareNixl, Ping};
+use super::floor::{BareNixl, BareRead, Ping};
 use super::forms::{Channel, Control, Fetcher, Gets, Link, Pages, Tickets};
 use super::{Case, Nixl, omni};
-use crate::harness::{ControlSocket, Partner, Report, Row, Timing, pin};
+use crate::blocks::cuda;
+use crate::harness::{ControlSocket, Partner, Report, Row, Timing, help_of, name_of, pin};
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
-use crate::relay::{gpu, usage};
+use crate::relay::usage;
 
 const CACHE_BYTES: usize = 16 << 20;
 const PAGE_SIZES: [usize; 2] = [32 << 10, 4 << 10];
@@ -24,21 +24,16 @@ const PARKED_TIME: Duration = Duration::from_millis(500);
 impl Nixl {
     pub(super) fn measure(&self) -> Result<()> {
         let cores = self.common.cores()?;
-        let is_suited = self.device == Device::Cpu || !self.cases.contains(&Case::Wake);
-        ensure!(is_suited, "the case wake does not run on {}; change --device", self.device);
-        // Now, so that a bad device is reported once, and the driver's threads are not pinned.
-        Buffer::zeroed(self.device, 1).with_context(|| format!("cannot use {}", self.device))?;
+        let cases = self.cases.on(self.data.device)?;
+        self.data.open()?;
         if let Some((_, control_socket)) = ControlSocket::to_parent()? {
-            return self.run_cases(&control_socket, &cores, None);
+            return self.run_cases(&control_socket, &cores, &cases, None);
         }
         let mut report = self.common.report()?;
         if !report.has_cores("nixl", 2, &cores)? {
             return Ok(());
         }
-        if let Device::Cuda(ordinal) = self.device {
-            let gpu = spinlane::gpus()?.into_iter().find(|gpu| gpu.ordinal == ordinal);
-            report.note(format_args!("{}: {}", self.device, gpu.map(|gpu| gpu.name).unwrap_or_default()))?;
-        }
+        self.data.describe(&mut report)?;
         let setting = |name| std::env::var(name).unwrap_or("all".into()).escape_debug().to_string();
         report.note(format_args!(
             "NIXL between cores {} and {}, with UCX_TLS={} and UCX_NET_DEVICES={}, and the bytes checked",
@@ -48,7 +43,7 @@ impl Nixl {
             setting("UCX_NET_DEVICES")
         ))?;
         let partner = Partner::spawn("second")?;
-        self.run_cases(&partner.control_socket, &cores, Some(&mut report))?;
+        self.run_cases(&partner.control_socket, &cores, &cases, Some(&mut report))?;
         partner.finish()
     }
 
@@ -57,44 +52,44 @@ impl Nixl {
         &self,
         control_socket: &ControlSocket,
         cores: &[usize],
+        cases: &[Case],
         mut report: Option<&mut Report>,
     ) -> Result<()> {
-        let pair =
-            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
-        if let Device::Cuda(ordinal) = self.device {
-            gpu::enter(ordinal)?;
+        let pair = Pair::new(control_socket, report.is_some(), cores, self.common.time)?;
+        if let Device::Cuda(ordinal) = self.data.device {
+            cuda::enter(ordinal)?;
         }
         pin(pair.core(0))?;
-        let mut print =
-            |row: Result<Row>| row.and_then(|row| report.as_mut().map_or(Ok(()), |report| report.row(&row)));
-        for case in Case::value_variants().iter().filter(|case| self.cases.is_empty() || self.cases.contains(case)) {
+        for &case in cases {
+            report.as_mut().map_or(Ok(()), |report| report.title(help_of(case)))?;
+            let mut print =
+                |row: Result<Row>| row.and_then(|row| report.as_mut().map_or(Ok(()), |report| report.row(&row)));
             match case {
-                Case::Get => self.sizes.iter().try_for_each(|&len| print(get(&pair, self.device, len))),
+                Case::Get => self.sizes.iter().try_for_each(|&len| print(get(&pair, self.data.device, len))),
                 Case::Ticket => self.sizes.iter().try_for_each(|&len| print(self.ticket(&pair, len))),
-                Case::Pages => PAGE_SIZES.iter().try_for_each(|&len| print(pages(&pair, self.device, len))),
-                Case::Wake if self.device == Device::Cpu => print(wake(&pair)),
-                Case::Wake => Ok(()),
+                Case::Pages => PAGE_SIZES.iter().try_for_each(|&len| print(pages(&pair, self.data.device, len))),
+                Case::Wake => print(wake(&pair)),
             }
-            .with_context(|| format!("the case {} failed", format!("{case:?}").to_lowercase()))?;
+            .with_context(|| format!("the case {} failed", name_of(case)))?;
         }
         Ok(())
     }
 
     fn ticket(&self, pair: &Pair<'_>, len: usize) -> Result<Row> {
-        let mut payload = Payload::new(self.device, len)?;
-        let tickets = Tickets::new(pair, self.device, &payload)?;
-        let (path, bare) = (tickets.link.path.clone(), BareNixl::new(pair, self.device, &payload)?);
+        let mut payload = Payload::new(self.data.device, len)?;
+        let tickets = Tickets::new(pair, self.data.device, &payload)?;
+        let (path, bare) = (tickets.link.path.clone(), BareNixl::new(pair, self.data.device, &payload)?);
         let mut carriers: [Box<dyn Carrier>; 2] = [Box::new((Control::new(pair)?, bare)), Box::new(tickets)];
         let timings = pair.compare(&mut carriers, &mut payload, None)?;
         drop(carriers);
         let mut row = Row::new("ticket", len, timings[1]).floor(timings[0]);
-        if let Some(python) = self.python.as_ref().filter(|_| (self.device, len) == (Device::Cpu, omni::BYTES))
+        if let Some(python) = self.python.as_ref().filter(|_| (self.data.device, len) == (Device::Cpu, omni::BYTES))
             && pair.is_sender
         {
             let omni = omni::measure(python, pair)?;
-            row = row.beside("sglang_omni", omni).with("speedup", omni.p50_ns / timings[1].p50_ns);
-        } else if self.device != Device::Cpu {
-            row = row.with("speedup", timings[0].p50_ns / timings[1].p50_ns);
+            row = row.beside("sglang_omni", omni).with_in_json("speedup", omni.p50_ns / timings[1].p50_ns);
+        } else if self.data.device != Device::Cpu {
+            row = row.with_in_json("speedup", timings[0].p50_ns / timings[1].p50_ns);
         }
         Ok(row.with("path", pair.control_socket.swap::<_, String>(&path.name())?))
     }
@@ -102,20 +97,20 @@ impl Nixl {
 
 fn get(pair: &Pair<'_>, device: Device, len: usize) -> Result<Row> {
     let mut payload = Payload::new(device, len)?;
-    let (mut gets, mut bare) = (Gets::new(pair, device, &payload)?, BareNixl::new(pair, device, &payload)?);
+    let (mut gets, mut bare) = (Gets::new(pair, device, &payload)?, BareRead::new(pair, device, &payload)?);
     let mut ping = Ping(BareNixl::new(pair, device, &payload)?);
     let timings = compare(pair, &mut [&mut gets, &mut bare, &mut ping], &mut payload)?;
     Ok(Row::new("get", len, timings[0])
         .floor(timings[1])
         .beside("notification_round_trip", timings[2])
-        .with("ratio_to_both", timings[0].p50_ns / (timings[1].p50_ns + timings[2].p50_ns))
+        .with_in_json("ratio_to_both", timings[0].p50_ns / (timings[1].p50_ns + timings[2].p50_ns))
         .with("path", gets.link.path.name()))
 }
 
 fn pages(pair: &Pair<'_>, device: Device, page_bytes: usize) -> Result<Row> {
     let mut payload = Payload::new(device, CACHE_BYTES)?;
     let (mut pages, mut gets) = (Pages::new(pair, device, &payload, page_bytes)?, Gets::new(pair, device, &payload)?);
-    let mut bare = BareNixl::new(pair, device, &payload)?;
+    let mut bare = BareRead::new(pair, device, &payload)?;
     let timings = compare(pair, &mut [&mut pages, &mut bare, &mut gets], &mut payload)?;
     Ok(Row::new("pages", CACHE_BYTES, timings[0])
         .floor(timings[1])

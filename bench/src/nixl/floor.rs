@@ -10,16 +10,19 @@ use nixl_sys::{
 use spinlane::Device;
 
 use super::forms::{Control, Fetcher};
-use crate::harness::spin_until;
+use crate::harness::poll_until;
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 
 /// The relay's own. With UCX's, a floor would be four times slower over TCP.
 pub(crate) const SEGMENT_SIZES: &str = "TCP_TX_SEG_SIZE=256K,TCP_RX_SEG_SIZE=256K";
 
-/// An agent on each side, and a prepared READ of the other side's payload into this side's.
+/// An agent on each side, which reads the other side's payload into this side's.
 pub(super) struct BareNixl {
-    read: XferRequest,
+    /// The same READ, prepared once, with a notification at its end.
+    notifying_read: XferRequest,
+    memory: Memory,
+    far_address: usize,
     _registration: RegistrationHandle,
     agent: Agent,
     remote: String,
@@ -69,23 +72,13 @@ impl BareNixl {
             pair.control_socket.swap(&(agent.get_local_md()?, memory.address))?;
         let remote = agent.load_remote_md(&metadata)?;
 
-        let list = |address| {
-            let mut list = XferDescList::new(memory.mem_type())?;
-            list.add_desc(address, memory.len, memory.device_id());
-            anyhow::Ok(list)
-        };
         let mut options = OptArgs::new()?;
         options.set_has_notification(true)?;
         options.set_notification_message(b"read")?;
-        let read = agent.create_xfer_req(
-            XferOp::Read,
-            &list(memory.address)?,
-            &list(far_address)?,
-            &remote,
-            Some(&options),
-        )?;
         Ok(Self {
-            read,
+            notifying_read: create_read(&agent, &memory, far_address, &remote, Some(&options))?,
+            memory,
+            far_address,
             _registration: registration,
             agent,
             remote,
@@ -94,12 +87,12 @@ impl BareNixl {
         })
     }
 
-    /// Reads the other side's payload, and notifies it.
+    /// Posts a request, and polls it until it has ended.
     #[inline]
-    fn read(&mut self) -> Result<()> {
-        if self.agent.post_xfer_req(&self.read, None)? {
+    fn run(&self, request: &XferRequest) -> Result<()> {
+        if self.agent.post_xfer_req(request, None)? {
             let has_ended = |status: &Result<_, _>| !matches!(status, Ok(nixl_sys::XferStatus::InProgress));
-            spin_until(|| Some(self.agent.get_xfer_status(&self.read)).filter(has_ended))??;
+            poll_until(|| Some(self.agent.get_xfer_status(request)).filter(has_ended))??;
         }
         Ok(())
     }
@@ -113,7 +106,7 @@ impl BareNixl {
     #[inline]
     fn await_notification(&mut self) -> Result<()> {
         if self.unclaimed == 0 {
-            spin_until(|| {
+            poll_until(|| {
                 let polled = self.agent.get_notifications(&mut self.notifications, None);
                 Some(polled.and_then(|()| self.notifications.is_empty()))
                     .filter(|is_empty| !matches!(is_empty, Ok(true)))
@@ -125,14 +118,49 @@ impl BareNixl {
     }
 }
 
-impl Fetcher for BareNixl {
+fn create_read(
+    agent: &Agent,
+    memory: &Memory,
+    far_address: usize,
+    remote: &str,
+    options: Option<&OptArgs>,
+) -> Result<XferRequest> {
+    let list = |address| {
+        let mut list = XferDescList::new(memory.mem_type())?;
+        list.add_desc(address, memory.len, memory.device_id());
+        anyhow::Ok(list)
+    };
+    Ok(agent.create_xfer_req(XferOp::Read, &list(memory.address)?, &list(far_address)?, remote, options)?)
+}
+
+/// The floor of a get: the calls with which the relay reads, and nothing else. It creates a READ with no notification,
+/// posts it and polls it. The owner's word before and the reader's notification afterwards are not timed.
+pub(super) struct BareRead {
+    nixl: BareNixl,
+    control: Control,
+}
+
+impl BareRead {
+    /// The payload must outlive the result.
+    pub(super) fn new(pair: &Pair<'_>, device: Device, payload: &Payload) -> Result<Self> {
+        Ok(Self { nixl: BareNixl::new(pair, device, payload)?, control: Control::new(pair)? })
+    }
+}
+
+impl Fetcher for BareRead {
     fn serve(&mut self, _: &mut Payload) -> Result<()> {
-        self.await_notification()
+        self.control.tell(b"go")?;
+        self.nixl.await_notification()
     }
 
     fn fetch(&mut self, _: &mut Payload) -> Result<Duration> {
+        let nixl = &mut self.nixl;
+        self.control.hear(&mut [0; 2])?;
         let start = Instant::now();
-        self.read().map(|()| start.elapsed())
+        let read = create_read(&nixl.agent, &nixl.memory, nixl.far_address, &nixl.remote, None)?;
+        nixl.run(&read)?;
+        let time = start.elapsed();
+        nixl.notify().map(|()| time)
     }
 }
 
@@ -145,7 +173,7 @@ impl Carrier for (Control, BareNixl) {
 
     fn recv(&mut self, _: &mut Payload) -> Result<()> {
         self.0.hear(&mut [0; 2])?;
-        self.1.read()
+        self.1.run(&self.1.notifying_read)
     }
 }
 

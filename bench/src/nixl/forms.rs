@@ -1,4 +1,4 @@
-//! The relay over NIXL, through its public calls and with its default settings.
+//! The relay over NIXL, through its public calls and with its default settings. Every operation has a time-out.
 
 use std::cell::Cell;
 use std::io::{ErrorKind::WouldBlock, Result as IoResult};
@@ -13,12 +13,10 @@ use spinlane::{
     Options, Path, Peer, Ticket,
 };
 
-use crate::harness::spin_until;
+use crate::harness::{TIMEOUT, spin_until, timed_options};
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-const PLAIN: Options = Options::new();
 /// It is odd, so its multiples visit each of a power of two of pages, and never two neighbours in a row.
 const SCATTERING_STEP: u32 = 197;
 
@@ -96,9 +94,9 @@ impl Link {
         unsafe { lane.register_memory(endpoint, payload.as_ptr(), payload.len(), device) }?;
         let metadata: Vec<u8> = pair.control_socket.swap(&lane.metadata(endpoint)?)?;
         let peer = if pair.is_sender {
-            lane.connect_by_metadata_blocking(endpoint, &metadata, &PLAIN.path(Path::Nixl).timeout(CONNECT_TIMEOUT))?
+            lane.connect_by_metadata_blocking(endpoint, &metadata, &timed_options().path(Path::Nixl))?
         } else {
-            lane.accept_blocking(endpoint, Some(CONNECT_TIMEOUT))?
+            lane.accept_blocking(endpoint, Some(TIMEOUT))?
         };
         Ok(Self { lane, path: LastPath::default(), endpoint, peer, control: Control::new(pair)? })
     }
@@ -122,7 +120,7 @@ impl Link {
 
     fn get(&mut self, ticket: &Ticket, destination: &mut Payload) -> Result<()> {
         // SAFETY: as in `put`.
-        self.lane.get(0, self.endpoint, ticket, unsafe { destination.lend(0, destination.len()) }, &PLAIN)?;
+        self.lane.get(0, self.endpoint, ticket, unsafe { destination.lend(0, destination.len()) }, &timed_options())?;
         self.complete().map(|path| self.path.0.set(path))
     }
 }
@@ -140,7 +138,7 @@ impl Tickets {
 
 impl Carrier for Tickets {
     fn send(&mut self, source: &mut Payload) -> Result<()> {
-        self.link.put(source, &PLAIN)
+        self.link.put(source, &timed_options())
     }
 
     fn recv(&mut self, destination: &mut Payload) -> Result<()> {
@@ -158,7 +156,7 @@ impl Gets {
     pub(super) fn new(pair: &Pair<'_>, device: Device, payload: &Payload) -> Result<Self> {
         let link = Link::new(pair, device, payload)?;
         let is_registered = device == Device::Cpu || link.lane.endpoint_info(link.endpoint)?.gpu_direct;
-        Ok(Self { link, options: if is_registered { PLAIN.path(Path::InPlace) } else { PLAIN } })
+        Ok(Self { link, options: if is_registered { timed_options().path(Path::InPlace) } else { timed_options() } })
     }
 }
 
@@ -202,7 +200,7 @@ impl Pages {
 impl Fetcher for Pages {
     fn serve(&mut self, _: &mut Payload) -> Result<()> {
         let (key, link) = (self.next_key(), &mut self.link);
-        link.lane.offer(0, link.endpoint, &key, &Offer::new(&self.cache, &self.ids), &PLAIN)?;
+        link.lane.offer(0, link.endpoint, &key, &Offer::new(&self.cache, &self.ids), &timed_options())?;
         link.control.tell(&key)?;
         link.complete().map(drop)
     }
@@ -211,10 +209,10 @@ impl Fetcher for Pages {
         let (key, link) = (self.next_key(), &mut self.link);
         link.control.hear(&mut [0; 8])?;
         let start = Instant::now();
-        link.lane.pull(0, link.peer, &key, &self.cache, &Blocks::new(&self.positions, &self.ids), &PLAIN)?;
+        link.lane.pull(0, link.peer, &key, &self.cache, &Blocks::new(&self.positions, &self.ids), &timed_options())?;
         let (path, time) = (link.complete()?, start.elapsed());
         link.path.0.set(path);
-        link.lane.release_lease_blocking(link.peer, &key, &PLAIN)?;
+        link.lane.release_lease_blocking(link.peer, &key, &timed_options())?;
         Ok(time)
     }
 }
@@ -225,13 +223,13 @@ pub(super) struct Channel(pub(super) Link);
 impl Carrier for Channel {
     fn send(&mut self, source: &mut Payload) -> Result<()> {
         // SAFETY: as in `Link::put`.
-        self.0.lane.send(0, self.0.peer, unsafe { source.lend(0, source.len()) }, 0, &PLAIN)?;
+        self.0.lane.send(0, self.0.peer, unsafe { source.lend(0, source.len()) }, 0, &timed_options())?;
         self.0.complete().map(drop)
     }
 
     fn recv(&mut self, destination: &mut Payload) -> Result<()> {
         // SAFETY: as in `Link::put`.
-        self.0.lane.recv(0, self.0.peer, unsafe { destination.lend(0, destination.len()) }, &PLAIN)?;
+        self.0.lane.recv(0, self.0.peer, unsafe { destination.lend(0, destination.len()) }, &timed_options())?;
         self.0.complete().map(drop)
     }
 }

@@ -14,20 +14,26 @@ use std::path::PathBuf;
 use anyhow::Result;
 use spinlane::Device;
 
-use crate::harness::Common;
+use crate::harness::{Cases, Choice, Common, DeviceOption};
 use crate::relay::parse_message_size;
 
 /// In the order in which they run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum Case {
-    /// A get into a registered buffer, from the call to its completion
+    /// A get into a registered buffer, from the call to its completion, beside a bare READ
     Get,
-    /// A whole round trip: put, the ticket over a socket, get, and the put's completion
+    /// A put, its ticket over a socket, the get, and the put's completion
     Ticket,
-    /// A pull of 16 MiB in scattered pages of 32 KiB and of 4 KiB
+    /// A pull of 16 MiB in scattered pages of 32 KiB and of 4 KiB, beside one contiguous READ
     Pages,
     /// A message to a parked lane; also CPU use while parked
     Wake,
+}
+
+impl Choice for Case {
+    fn suits(self, device: Device) -> bool {
+        self != Self::Wake || device == Device::Cpu
+    }
 }
 
 /// The options of `bench nixl`.
@@ -35,12 +41,10 @@ enum Case {
 pub struct Nixl {
     #[command(flatten)]
     common: Common,
-    /// Where the tensors lie: cpu or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: Device,
-    /// Run only these cases [default: all that suit the device]
-    #[arg(long, alias = "case", value_name = "CASE,...", value_delimiter = ',', ignore_case = true)]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    data: DeviceOption,
+    #[command(flatten)]
+    cases: Cases<Case>,
     /// The message sizes of `get` and `ticket`, from 16 B to 1 GiB
     #[arg(long, alias = "size", value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_message_size)]
     #[arg(default_value = "4KiB,64KiB,1MiB,16MiB")]

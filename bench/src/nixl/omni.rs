@@ -1,4 +1,6 @@
 //! sglang-omni's NIXL relay, in two Python processes on the benchmark's cores.
+//!
+//! The calls come in the order of its pipeline, which acknowledges a get over the control plane before the put is awaited.
 
 use std::path::Path;
 use std::process::{Command, Stdio};

@@ -1,115 +1,215 @@
-//! Bare loops over shared memory, with no checks, credits or queues.
+//! Bare loops over shared memory, with no checks, credits or queues. Which of them is quickest depends on the size and
+//! on the machine, so several run and the quickest is the floor.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use rustix::event::EventfdFlags;
-use spinlane_ring::segment::Segment;
-use spinlane_ring::sync::Padded;
 
 use super::pair::{Carrier, Pair};
 use super::payload::Payload;
-use crate::harness::spin_until;
+use super::ping_pong::Duplex;
+use super::slot::{Flag, Slot};
 
-const DATA_OFFSET: usize = 4096;
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const FLAG_BYTES: usize = 8;
+/// Processors fetch cache lines in pairs.
+const ENTRY_ALIGNMENT_BYTES: usize = 128;
 
-/// Shared bytes, and a rising count for each side to write.
-pub(crate) struct Slot {
-    pub(crate) segment: Segment,
-    len: usize,
-}
-
-impl Slot {
-    pub(crate) fn new(pair: &Pair<'_>, len: usize) -> Result<Self> {
-        Ok(Self { segment: pair.share(DATA_OFFSET + len)?, len })
-    }
-
-    #[inline(always)]
-    fn flag(&self, index: usize) -> Flag<'_> {
-        // SAFETY: the segment starts with a page that holds only these atomics.
-        Flag(unsafe { &*self.segment.as_ptr().cast::<Padded<AtomicU64>>().add(index) })
-    }
-
-    #[inline(always)]
-    pub(crate) fn written(&self) -> Flag<'_> {
-        self.flag(0)
-    }
-
-    #[inline(always)]
-    pub(crate) fn read(&self) -> Flag<'_> {
-        self.flag(1)
-    }
-
-    /// The start of `len` bytes, which the flags hand from side to side.
-    #[inline(always)]
-    pub(crate) fn data(&self, len: usize) -> *mut u8 {
-        assert!(len <= self.len);
-        self.segment.as_ptr().wrapping_add(DATA_OFFSET)
-    }
-}
-
+/// How a bare loop lays out its messages.
 #[derive(Clone, Copy)]
-pub(crate) struct Flag<'a>(pub(crate) &'a AtomicU64);
+enum Layout {
+    /// A ring of whole messages, each with its flag in front. The acknowledgement is written to that flag.
+    FlagFirst { entries: usize },
+    /// The same with the flag behind the message, and the acknowledgement on a line of its own.
+    FlagLast { entries: usize },
+    /// A ring of chunks, so that the receiver copies one while the sender copies the next.
+    Pipelined { chunk_bytes: usize, chunks: usize },
+}
 
-impl Flag<'_> {
-    #[inline(always)]
-    pub(crate) fn set(self, count: u64) {
-        self.0.store(count, Ordering::Release);
-    }
-
-    /// Spins until the count is at least `count`, and returns it.
-    #[inline(always)]
-    pub(crate) fn reach(self, count: u64) -> Result<u64> {
-        spin_until(|| Some(self.0.load(Ordering::Acquire)).filter(|&seen| seen >= count))
+impl Layout {
+    fn worth_trying(len: usize) -> Vec<Self> {
+        let pipelined = |(chunk_bytes, ring_bytes): (usize, usize)| Self::Pipelined {
+            chunk_bytes,
+            chunks: ring_bytes.div_ceil(chunk_bytes).next_power_of_two(),
+        };
+        if len <= 8 * KIB {
+            vec![Self::FlagFirst { entries: 64 }, Self::FlagLast { entries: 64 }, Self::FlagLast { entries: 1 }]
+        } else if len <= 256 * KIB {
+            [(4 * KIB, len), (8 * KIB, len), (16 * KIB, len), (16 * KIB, 8 * MIB)].map(pipelined).into()
+        } else {
+            [(16 * KIB, MIB), (64 * KIB, 256 * KIB), (64 * KIB, MIB), (64 * KIB, 4 * MIB)].map(pipelined).into()
+        }
     }
 }
 
-/// The floor of a round trip: two `memcpy` calls and two flags.
+/// One direction of a bare loop. Its rings have a power of two of places.
 pub(crate) struct Floor {
     slot: Slot,
+    layout: Layout,
+    ring_bytes: usize,
+    /// Of the messages so far, or of the chunks.
     count: u64,
 }
 
 impl Floor {
-    pub(crate) fn new(pair: &Pair<'_>, len: usize) -> Result<Self> {
-        Ok(Self { slot: Slot::new(pair, len)?, count: 0 })
+    /// The loops that may be the quickest for messages of `len` bytes.
+    pub(crate) fn candidates(pair: &Pair<'_>, len: usize) -> Result<Vec<Self>> {
+        Layout::worth_trying(len).into_iter().map(|layout| Self::new(pair, len, layout)).collect()
+    }
+
+    /// The same for a ping-pong.
+    pub(crate) fn duplex_candidates(pair: &Pair<'_>, len: usize) -> Result<Vec<Box<dyn Duplex>>> {
+        let both_ways = |(there, back)| -> Box<dyn Duplex> {
+            let (outgoing, incoming) = if pair.is_sender { (there, back) } else { (back, there) };
+            Box::new(BothWays { outgoing, incoming })
+        };
+        Ok(Self::candidates(pair, len)?.into_iter().zip(Self::candidates(pair, len)?).map(both_ways).collect())
+    }
+
+    fn new(pair: &Pair<'_>, len: usize, layout: Layout) -> Result<Self> {
+        let ring_bytes = match layout {
+            Layout::FlagFirst { entries } | Layout::FlagLast { entries } => entries * entry_bytes(len),
+            Layout::Pipelined { chunk_bytes, chunks } => chunks * chunk_bytes,
+        };
+        Ok(Self { slot: Slot::new(pair, ring_bytes)?, layout, ring_bytes, count: 0 })
+    }
+
+    /// Where the latest message or chunk lies, in a ring of this many places.
+    #[inline(always)]
+    fn place(&self, places: usize, place_bytes: usize) -> *mut u8 {
+        self.slot.data(self.ring_bytes).wrapping_add((self.count as usize & (places - 1)) * place_bytes)
+    }
+
+    /// The latest message's flag and bytes, if it lies whole in the ring. The flag is twice its number once it is there.
+    #[inline(always)]
+    fn entry(&self, entries: usize, len: usize) -> (Flag<'_>, *mut u8) {
+        let entry = self.place(entries, entry_bytes(len));
+        let (flag, bytes) = match self.layout {
+            Layout::FlagFirst { .. } => (entry, entry.wrapping_add(FLAG_BYTES)),
+            _ => (entry.wrapping_add(len.next_multiple_of(FLAG_BYTES)), entry),
+        };
+        // SAFETY: every message has the length that the ring was made for. So the word is aligned and mapped, and is only
+        // used as an atomic.
+        (Flag(unsafe { AtomicU64::from_ptr(flag.cast()) }), bytes)
+    }
+
+    /// The flag that acknowledges the latest message, and the value with which it does.
+    #[inline(always)]
+    fn acknowledgement(&self, len: usize) -> (Flag<'_>, u64) {
+        match self.layout {
+            Layout::FlagFirst { entries } => (self.entry(entries, len).0, 2 * self.count + 1),
+            _ => (self.slot.read(), self.count),
+        }
+    }
+
+    /// The receiver must be known to have the last message.
+    #[inline(always)]
+    fn write(&mut self, source: &Payload) -> Result<()> {
+        let (from, len) = (source.host_ptr(), source.len());
+        match self.layout {
+            Layout::FlagFirst { entries } | Layout::FlagLast { entries } => {
+                self.count += 1;
+                let (flag, bytes) = self.entry(entries, len);
+                // SAFETY: the entry is free, and both ranges have that length.
+                unsafe { bytes.copy_from_nonoverlapping(from, len) };
+                flag.set(2 * self.count);
+            }
+            Layout::Pipelined { chunk_bytes, chunks } => {
+                for offset in (0..len).step_by(chunk_bytes) {
+                    self.count += 1;
+                    if offset >= self.ring_bytes {
+                        self.slot.read().reach(self.count - chunks as u64)?;
+                    }
+                    let chunk = self.place(chunks, chunk_bytes);
+                    // SAFETY: the place is free, and the chunk is within it and the source.
+                    unsafe { chunk.copy_from_nonoverlapping(from.add(offset), chunk_bytes.min(len - offset)) };
+                    self.slot.written().set(self.count);
+                }
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]
-    fn publish(&mut self, source: &Payload) {
-        self.count += 1;
-        // SAFETY: the receiver has acknowledged the last message, and both ranges have that length.
-        unsafe { self.slot.data(source.len()).copy_from_nonoverlapping(source.host_ptr(), source.len()) };
-        self.slot.written().set(self.count);
+    fn read(&mut self, destination: &mut Payload) -> Result<()> {
+        let (to, len) = (destination.host_ptr(), destination.len());
+        match self.layout {
+            Layout::FlagFirst { entries } | Layout::FlagLast { entries } => {
+                self.count += 1;
+                let (flag, bytes) = self.entry(entries, len);
+                flag.reach_eagerly(2 * self.count)?;
+                // SAFETY: the sender leaves the entry alone until it hears from us, and both ranges have that length.
+                unsafe { bytes.copy_to_nonoverlapping(to, len) };
+            }
+            Layout::Pipelined { chunk_bytes, chunks } => {
+                for offset in (0..len).step_by(chunk_bytes) {
+                    self.count += 1;
+                    self.slot.written().reach(self.count)?;
+                    let chunk = self.place(chunks, chunk_bytes);
+                    // SAFETY: the sender leaves the place alone until it hears from us, and the chunk is within both.
+                    unsafe { chunk.copy_to_nonoverlapping(to.add(offset), chunk_bytes.min(len - offset)) };
+                    if offset + self.ring_bytes < len {
+                        self.slot.read().set(self.count);
+                    }
+                }
+            }
+        }
+        Ok(())
     }
+
+    #[inline(always)]
+    fn await_acknowledgement(&self, len: usize) -> Result<()> {
+        let (flag, value) = self.acknowledgement(len);
+        flag.reach_eagerly(value).map(drop)
+    }
+}
+
+#[inline(always)]
+fn entry_bytes(len: usize) -> usize {
+    (len + FLAG_BYTES).next_multiple_of(ENTRY_ALIGNMENT_BYTES)
 }
 
 impl Carrier for Floor {
     fn send(&mut self, source: &mut Payload) -> Result<()> {
-        self.publish(source);
-        self.slot.read().reach(self.count).map(drop)
+        self.write(source)?;
+        self.await_acknowledgement(source.len())
     }
 
     fn recv(&mut self, destination: &mut Payload) -> Result<()> {
-        self.count += 1;
-        self.slot.written().reach(self.count)?;
-        let len = destination.len();
-        // SAFETY: the sender waits for our flag, and both ranges have that length.
-        unsafe { destination.host_ptr().copy_from_nonoverlapping(self.slot.data(len), len) };
-        self.slot.read().set(self.count);
+        self.read(destination)?;
+        let (flag, value) = self.acknowledgement(destination.len());
+        flag.set(value);
         Ok(())
     }
 }
 
-/// The floor of a wake-up: the same, with the receiver asleep in a read of an eventfd.
-pub(crate) struct SleepingFloor {
+/// The floor of a ping-pong, in which an answer is the only acknowledgement.
+struct BothWays {
+    outgoing: Floor,
+    incoming: Floor,
+}
+
+impl Duplex for BothWays {
+    fn post(&mut self, source: &mut Payload) -> Result<()> {
+        self.outgoing.write(source)
+    }
+
+    fn take(&mut self, destination: &mut Payload) -> Result<()> {
+        self.incoming.read(destination)
+    }
+}
+
+/// The floor of a wake-up: a small message whose receiver is asleep in a read of an eventfd.
+pub(super) struct SleepingFloor {
     floor: Floor,
     bell: OwnedFd,
 }
 
 impl SleepingFloor {
-    pub(crate) fn new(pair: &Pair<'_>, len: usize) -> Result<Self> {
+    pub(super) fn new(pair: &Pair<'_>, len: usize) -> Result<Self> {
         let bell = if pair.is_sender {
             rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?
         } else {
@@ -118,15 +218,15 @@ impl SleepingFloor {
         if pair.is_sender {
             pair.control_socket.send_fd(bell.as_fd())?;
         }
-        Ok(Self { floor: Floor::new(pair, len)?, bell })
+        Ok(Self { floor: Floor::new(pair, len, Layout::FlagLast { entries: 1 })?, bell })
     }
 }
 
 impl Carrier for SleepingFloor {
     fn send(&mut self, source: &mut Payload) -> Result<()> {
-        self.floor.publish(source);
+        self.floor.write(source)?;
         rustix::io::write(&self.bell, &1u64.to_ne_bytes())?;
-        self.floor.slot.read().reach(self.floor.count).map(drop)
+        self.floor.await_acknowledgement(source.len())
     }
 
     fn recv(&mut self, destination: &mut Payload) -> Result<()> {

@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use cudarc::driver::sys::{self, CUresult};
 
-use super::floor::Slot;
 use super::pair::{Carrier, Pair};
 use super::payload::Payload;
+use super::slot::Slot;
+use crate::blocks::cuda::enter;
 use crate::harness::{pin, spin_until};
 
 macro_rules! call_driver {
@@ -23,18 +24,6 @@ pub(crate) use call_driver as call;
 pub(crate) fn check(function: &str, result: CUresult) -> Result<()> {
     ensure!(result == CUresult::CUDA_SUCCESS, "{function} failed with {result:?}");
     Ok(())
-}
-
-/// Makes a GPU's primary context current, as a program that uses CUDA has it. The engine must
-/// have loaded the driver.
-pub(crate) fn enter(ordinal: u32) -> Result<()> {
-    let (mut device, mut context) = (0, null_mut());
-    // SAFETY: the driver writes one handle in each of the first two calls.
-    unsafe {
-        call!(cuDeviceGet(&mut device, ordinal as i32))?;
-        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
-        call!(cuCtxSetCurrent(context))
-    }
 }
 
 pub(crate) struct Stream(pub(crate) sys::CUstream);

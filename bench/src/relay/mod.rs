@@ -1,26 +1,33 @@
 //! `bench relay`: the same-host relay between two pinned processes.
 //!
-//! A round trip is copy in, copy out, and the completion seen by the sender. Every contender of a
+//! A message is copied in and out, and its acknowledgement is the completion that the sender sees. Every contender of a
 //! case has the same cores and the same source and destination.
 
 mod cases;
 pub(crate) mod floor;
-pub(crate) mod forms;
+mod forms;
 pub(crate) mod gpu;
+pub(crate) mod link;
 pub(crate) mod pair;
 pub(crate) mod payload;
+pub(crate) mod ping_pong;
+mod rival;
+pub(crate) mod slot;
 mod stream;
 pub(crate) mod usage;
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
-use spinlane::{Buffer, Device, Engine};
+use anyhow::{Context, Result, ensure};
+use spinlane::Device;
 
-use crate::harness::{Common, ControlSocket, Partner, Report, name_of, pin};
+use crate::blocks::cuda;
+use crate::c_api::{self, CLibraryOption};
+use crate::harness::{Cases, Common, ControlSocket, DeviceOption, Partner, Report, help_of, name_of, pin};
 use crate::{format_size, parse_size};
-use cases::Case;
-pub use pair::{Carrier, Pair, Rival};
+use cases::{Case, Run};
+pub use pair::Pair;
 pub use payload::Payload;
+pub use ping_pong::Duplex;
+pub use rival::Rival;
 
 const MAX_BYTES: usize = 1 << 30;
 
@@ -29,16 +36,16 @@ const MAX_BYTES: usize = 1 << 30;
 pub struct Relay {
     #[command(flatten)]
     common: Common,
-    /// Where the tensors lie: cpu or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: Device,
-    /// Run only these cases [default: all that suit the device]
-    #[arg(long, alias = "case", value_name = "CASE,...", value_delimiter = ',', ignore_case = true)]
-    cases: Vec<Case>,
-    /// The message sizes of `copy` and `busy`, from 16 B to 1 GiB
+    #[command(flatten)]
+    data: DeviceOption,
+    #[command(flatten)]
+    cases: Cases<Case>,
+    /// The message sizes of `copy`, `busy` and the ping-pongs, from 16 B to 1 GiB
     #[arg(long, alias = "size", value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_message_size)]
     #[arg(default_value = "64,4KiB,64KiB,1MiB,16MiB")]
     sizes: Vec<usize>,
+    #[command(flatten)]
+    c_library: CLibraryOption,
 }
 
 pub(crate) fn parse_message_size(text: &str) -> Result<usize> {
@@ -50,55 +57,45 @@ pub(crate) fn parse_message_size(text: &str) -> Result<usize> {
 impl Relay {
     /// Runs the benchmark and prints its results.
     pub fn run(self, rival: Option<Rival>) -> Result<()> {
-        let cores = self.common.cores()?;
-        if let Some(&case) = self.cases.iter().find(|case| !case.runs_on(self.device)) {
-            bail!("the case {} does not run on {}; change --device", name_of(case), self.device);
-        }
-        // Now, so that a bad device is reported once, and the driver's threads are not pinned.
-        Buffer::zeroed(self.device, 1).with_context(|| format!("cannot use {}", self.device))?;
+        let (cores, device) = (self.common.cores()?, self.data.device);
+        let (cases, is_on_host) = (self.cases.on(device)?, device == Device::Cpu);
+        self.data.open()?;
+        let (c_api, rival) = if is_on_host { (self.c_library.open()?, rival) } else { (None, None) };
+        // The sender is the process that has the report.
+        let play = |control_socket: &ControlSocket, mut report: Option<&mut Report>| {
+            let pair = Pair::new(control_socket, report.is_some(), &cores, self.common.time)?;
+            let run = Run { pair, device, c_api, rival };
+            if let Device::Cuda(ordinal) = device {
+                cuda::enter(ordinal)?;
+            }
+            cases.iter().try_for_each(|&case| self.run_case(&run, case, report.as_deref_mut()))
+        };
         if let Some((_, control_socket)) = ControlSocket::to_parent()? {
-            return self.run_cases(&control_socket, &cores, rival, None);
+            return play(&control_socket, None);
         }
         let mut report = self.common.report()?;
-        if let Device::Cuda(ordinal) = self.device {
-            let gpu = spinlane::gpus()?.into_iter().find(|gpu| gpu.ordinal == ordinal);
-            report.note(format_args!("{}: {}", self.device, gpu.map(|gpu| gpu.name).unwrap_or_default()))?;
-        }
+        self.data.describe(&mut report)?;
         if let [sender, receiver, ..] = cores[..] {
-            report.note(format_args!("Round trips from core {sender} to core {receiver}, with the bytes checked"))?;
+            report.note(format_args!("From core {sender} to core {receiver}, with the bytes checked"))?;
+        }
+        if is_on_host {
+            c_api::note_absence(c_api, &mut report)?;
         }
         let receiver = Partner::spawn("receiver")?;
-        self.run_cases(&receiver.control_socket, &cores, rival, Some(&mut report))?;
+        play(&receiver.control_socket, Some(&mut report))?;
         receiver.finish()
     }
 
-    /// The sender is the process that has the report.
-    fn run_cases(
-        &self,
-        control_socket: &ControlSocket,
-        cores: &[usize],
-        rival: Option<Rival>,
-        mut report: Option<&mut Report>,
-    ) -> Result<()> {
-        let pair =
-            Pair { control_socket, is_sender: report.is_some(), engine: Engine::new()?, cores, time: self.common.time };
-        if let Device::Cuda(ordinal) = self.device {
-            gpu::enter(ordinal)?;
+    fn run_case(&self, run: &Run<'_>, case: Case, mut report: Option<&mut Report>) -> Result<()> {
+        if let Some(report) = &mut report {
+            report.title(help_of(case))?;
+            report.has_cores(&name_of(case), case.cores_needed(), run.pair.cores)?;
         }
-        let is_wanted =
-            |case: &&Case| case.runs_on(self.device) && (self.cases.is_empty() || self.cases.contains(case));
-        for &case in Case::value_variants().iter().filter(is_wanted) {
-            let has_cores = match &mut report {
-                Some(report) => report.has_cores(&name_of(case), case.cores_needed(), cores)?,
-                None => cores.len() >= case.cores_needed(),
-            };
-            if has_cores {
-                pin(pair.core(0))?;
-                let mut print = |row| report.as_mut().map_or(Ok(()), |report| report.row(&row));
-                case.run(&pair, self.device, &self.sizes, rival, &mut print)
-                    .with_context(|| format!("the case {} failed", name_of(case)))?;
-            }
+        if run.pair.cores.len() < case.cores_needed() {
+            return Ok(());
         }
-        Ok(())
+        pin(run.pair.core(0))?;
+        run.measure(case, &self.sizes, |row| report.as_mut().map_or(Ok(()), |report| report.row(&row)))
+            .with_context(|| format!("the case {} failed", name_of(case)))
     }
 }

@@ -12,25 +12,13 @@ use super::payload::Payload;
 use crate::harness::{ControlSocket, Samples, Timing, alternate};
 
 /// One way to get a payload from the first process to the second.
-pub trait Carrier {
+pub(crate) trait Carrier {
     /// Returns when the receiver is known to have all of it.
     fn send(&mut self, source: &mut Payload) -> Result<()>;
 
     /// Returns when all of it is in `destination`.
     fn recv(&mut self, destination: &mut Payload) -> Result<()>;
 }
-
-/// Another project's way, which a program that links it adds to the cases `copy` and `stream`.
-#[derive(Clone, Copy, Debug)]
-pub struct Rival {
-    /// What its figures are called.
-    pub name: &'static str,
-    /// Called in both processes.
-    pub connect: Connect,
-}
-
-/// Makes a carrier that cuts a payload into messages, of which `depth` may be in flight.
-type Connect = fn(&Pair<'_>, message_bytes: usize, depth: usize) -> Result<Box<dyn Carrier>>;
 
 /// What the sender tells the receiver before a round.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
@@ -79,7 +67,17 @@ pub struct Pair<'a> {
     pub(crate) time: Duration,
 }
 
-impl Pair<'_> {
+impl<'a> Pair<'a> {
+    /// Call it before pinning, since it makes the engine.
+    pub(crate) fn new(
+        control_socket: &'a ControlSocket,
+        is_sender: bool,
+        cores: &'a [usize],
+        time: Duration,
+    ) -> Result<Self> {
+        Ok(Self { control_socket, is_sender, engine: Engine::new()?, cores, time })
+    }
+
     /// The core for this process's thread number `thread`.
     pub(crate) fn core(&self, thread: usize) -> usize {
         self.cores[2 * thread + usize::from(!self.is_sender)]
@@ -99,7 +97,7 @@ impl Pair<'_> {
         Ok(segment)
     }
 
-    /// Times round trips by each carrier, back to back or after a `pause` each.
+    /// Times a message and its acknowledgement by each carrier, back to back or after a `pause` each.
     pub(crate) fn compare(
         &self,
         carriers: &mut [Box<dyn Carrier>],

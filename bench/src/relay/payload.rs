@@ -44,7 +44,7 @@ impl Payload {
 
     /// The payload itself, in host memory.
     #[inline(always)]
-    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+    pub fn bytes(&mut self) -> &mut [u8] {
         &mut self.memory.as_mut_slice().expect("the payload is in host memory")[self.offset..][..self.len]
     }
 

@@ -1,64 +1,56 @@
 //! Small messages one after another, on one pair of lanes and on several at once.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use spinlane::{Device, LaneConfig};
 
-use super::floor::Slot;
-use super::forms::{Link, PLAIN};
+use super::link::{Api, Link};
 use super::pair::{Carrier, Pair, Round};
 use super::payload::Payload;
+use super::slot::Slot;
 use crate::harness::{Timing, pin, spin_until};
 
 pub(super) const MESSAGE_BYTES: usize = 64;
 /// The carriers here cut a payload into this many messages, so that every one of them is checked.
 pub(super) const MESSAGES: usize = 4096;
 /// How many messages every contender may have in flight.
-pub(super) const DEPTH: usize = 256;
+const DEPTH: usize = 256;
 
 pub(super) fn payload() -> Result<Payload> {
     Payload::new(Device::Cpu, MESSAGES * MESSAGE_BYTES)
 }
 
 /// A send and a receive for each message, and a completion for each of those.
-pub(super) struct Stream(Link);
+pub(super) struct Stream<L>(pub(super) L);
 
-impl Stream {
-    pub(super) fn new(pair: &Pair<'_>) -> Result<Self> {
-        Link::new(pair, &LaneConfig::new()).map(Self)
-    }
-
+impl<L: Api> Stream<L> {
     #[inline(always)]
-    fn keep_full(&mut self, count: usize, mut submit: impl FnMut(&mut Link, usize) -> Result<()>) -> Result<()> {
+    fn keep_full(&mut self, len: usize, mut submit: impl FnMut(&mut L, Range<usize>) -> Result<()>) -> Result<()> {
+        let count = len / MESSAGE_BYTES;
         for number in 0..count + DEPTH {
             if number >= DEPTH {
                 self.0.complete()?;
             }
             if number < count {
-                submit(&mut self.0, number * MESSAGE_BYTES)?;
+                submit(&mut self.0, number * MESSAGE_BYTES..(number + 1) * MESSAGE_BYTES)?;
             }
         }
         Ok(())
     }
 }
 
-impl Carrier for Stream {
+impl<L: Api> Carrier for Stream<L> {
     fn send(&mut self, source: &mut Payload) -> Result<()> {
-        self.keep_full(source.len() / MESSAGE_BYTES, |link, offset| {
-            // SAFETY: the parts do not overlap, and otherwise as for `Link`.
-            link.lane.send(0, link.peer, unsafe { source.lend(offset, MESSAGE_BYTES) }, 0, &PLAIN)?;
-            Ok(())
-        })
+        // SAFETY: the parts do not overlap, and we wait for all completions.
+        self.keep_full(source.len(), |link, bytes| unsafe { link.send(source, bytes) })
     }
 
     fn recv(&mut self, destination: &mut Payload) -> Result<()> {
-        self.keep_full(destination.len() / MESSAGE_BYTES, |link, offset| {
-            // SAFETY: as in `send`.
-            link.lane.recv(0, link.peer, unsafe { destination.lend(offset, MESSAGE_BYTES) }, &PLAIN)?;
-            Ok(())
-        })
+        // SAFETY: as in `send`.
+        self.keep_full(destination.len(), |link, bytes| unsafe { link.recv(destination, bytes) })
     }
 }
 
@@ -124,7 +116,7 @@ struct ThreadStreams {
 pub(super) fn scale(pair: &Pair<'_>, pairs: usize) -> Result<Vec<Timing>> {
     let streams = |_| -> Result<ThreadStreams> {
         Ok(ThreadStreams {
-            carriers: [Box::new(BareRing::new(pair)?), Box::new(Stream::new(pair)?)],
+            carriers: [Box::new(BareRing::new(pair)?), Box::new(Stream(Link::new(pair, &LaneConfig::new())?))],
             payload: payload()?,
         })
     };

@@ -24,7 +24,8 @@ pub(crate) fn cpu_time_of(process: u32) -> Result<Duration> {
     Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
-/// All resident memory, the program's code included, except the pools and the floors' memory.
+/// All resident memory, the program's code included, except the pools, the floors' memory and the C library, which
+/// is a second copy of the engine.
 pub(crate) fn resident_bytes_beyond_pools() -> Result<u64> {
     let smaps = std::fs::read("/proc/self/smaps").context("cannot read /proc/self/smaps")?;
     Ok(sum_resident(&String::from_utf8_lossy(&smaps)))
@@ -37,7 +38,8 @@ fn sum_resident(smaps: &str) -> u64 {
         match words.next() {
             Some("Rss:") if is_counted => kib += words.next().and_then(|kib| kib.parse().ok()).unwrap_or(0),
             Some(first) if !first.ends_with(':') => {
-                is_counted = !words.any(|word| ["/memfd:spinlane-pool", "/memfd:bench"].contains(&word));
+                is_counted = !words.any(|word| ["/memfd:spinlane-pool", "/memfd:bench"].contains(&word))
+                    && !line.ends_with("/libspinlane.so");
             }
             _ => {}
         }
@@ -48,9 +50,10 @@ fn sum_resident(smaps: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn leaves_out_the_pools_alone() {
+    fn leaves_out_the_pools_and_the_c_library_alone() {
         let smaps = "1000-2000 rw-p 0 00:00 0 [heap]\nSize: 99 kB\nRss: 4 kB\n\
                      2000-3000 rw-s 0 00:01 7 /memfd:spinlane-pool (deleted)\nRss: 65536 kB\n\
+                     5000-6000 r-xp 0 08:01 9 /my lib/libspinlane.so\nRss: 900 kB\n\
                      3000-4000 rw-s 0 00:01 8 /memfd:spinlane-link (deleted)\nRss: 8 kB\n";
         assert_eq!(super::sum_resident(smaps), 12 << 10);
     }

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Result, bail};
 
-use super::{Exchange, stamp_reply};
+use crate::relay::ping_pong::{Exchange, stamp_reply};
 use crate::relay::{Pair, Payload};
 
 pub(super) struct Socket(TcpStream);

@@ -1,13 +1,13 @@
 //! Echoes through `libofl.so` on both sides, by its C ABI.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::{Exchange, SMALL_BYTES};
+use super::SMALL_BYTES;
+use crate::harness::Library;
+use crate::relay::ping_pong::Exchange;
 use crate::relay::{Pair, Payload};
 
 const TCP: c_int = 1;
@@ -32,36 +32,6 @@ struct Range([u32; 2], u64, u64);
 type Handle = *mut c_void;
 type CallFn = unsafe extern "C" fn(Handle, u16, u64, *const u8, u32, *const Range, u32, *mut [u64; 5], i64) -> c_int;
 
-/// It is never closed.
-pub(super) struct Library(Handle);
-
-impl Library {
-    /// None if no path is given and none is found.
-    pub(super) fn find(given: Option<&Path>) -> Result<Option<Self>> {
-        let program = std::env::current_exe().context("cannot find this program's file")?;
-        let near = ["libofl.so", "../ofl/libofl.so"].map(|name| program.with_file_name(name));
-        let Some(path) = given.or(near.iter().map(AsRef::as_ref).find(|path: &&Path| path.is_file())) else {
-            return Ok(None);
-        };
-        let name = CString::new(std::path::absolute(path)?.as_os_str().as_bytes())?;
-        // SAFETY: the name is a C string, and the library is ours or the user's choice.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
-        ensure!(!handle.is_null(), "cannot load {path:?}");
-        Ok(Some(Self(handle)))
-    }
-
-    /// # Safety
-    /// `F` is the function's type in `ofl.h`.
-    unsafe fn function<F>(&self, name: &CStr) -> Result<F> {
-        // SAFETY: the handle is open, and the caller vouches for the type.
-        unsafe {
-            let address = libc::dlsym(self.0, name.as_ptr());
-            ensure!(!address.is_null(), "the library has no {name:?}");
-            Ok(std::mem::transmute_copy(&address))
-        }
-    }
-}
-
 /// The client in the first process, and its server in the second.
 pub(super) struct Connection {
     handle: Handle,
@@ -72,12 +42,12 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(pair: &Pair<'_>, library: &Library) -> Result<Self> {
+    pub(super) fn new(pair: &Pair<'_>, library: Library) -> Result<Self> {
         let (mut reason, len) = ([0u8; 256], SMALL_BYTES as u32);
         // SAFETY: the types and structs are those of `ofl.h`, and each pointer outlasts its call.
         unsafe {
-            let (call, register) = (library.function(c"ofl_client_call")?, library.function(c"ofl_client_reg")?);
-            let close = library.function(if pair.is_sender { c"ofl_client_close" } else { c"ofl_server_destroy" })?;
+            let (call, register) = (library.function("ofl_client_call")?, library.function("ofl_client_reg")?);
+            let close = library.function(if pair.is_sender { "ofl_client_close" } else { "ofl_server_destroy" })?;
             let handle = if pair.is_sender {
                 let config = ClientConfig(
                     TCP,
@@ -91,7 +61,7 @@ impl Connection {
                     0,
                 );
                 let connect: unsafe extern "C" fn(&ClientConfig, *mut u8, usize) -> Handle =
-                    library.function(c"ofl_client_connect")?;
+                    library.function("ofl_client_connect")?;
                 connect(&config, reason.as_mut_ptr(), reason.len())
             } else {
                 // The ABI cannot choose a port.
@@ -99,8 +69,8 @@ impl Connection {
                 let config =
                     ServerConfig(LOOPBACK, port, 1 << TCP, null(), [0, -1], SERVICE, [len, len, 0, 0], SPIN_US);
                 let create: unsafe extern "C" fn(&ServerConfig, Handle, Handle, *mut u8, usize) -> Handle =
-                    library.function(c"ofl_server_create")?;
-                let start: unsafe extern "C" fn(Handle) -> c_int = library.function(c"ofl_server_start")?;
+                    library.function("ofl_server_create")?;
+                let start: unsafe extern "C" fn(Handle) -> c_int = library.function("ofl_server_start")?;
                 let server = create(&config, null_mut(), null_mut(), reason.as_mut_ptr(), reason.len());
                 ensure!(server.is_null() || start(server) == 0, "libofl's server did not start");
                 pair.control_socket.send(&port)?;

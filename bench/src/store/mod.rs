@@ -9,9 +9,8 @@ mod weights;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use spinlane::{Buffer, Device};
 
-use crate::harness::{Common, ControlSocket};
+use crate::harness::{Cases, Choice, Common, ControlSocket, DeviceOption};
 use crate::parse_size;
 use model::Model;
 
@@ -25,17 +24,17 @@ enum Case {
     Growth,
 }
 
+impl Choice for Case {}
+
 /// The options of `bench store`.
 #[derive(Debug, clap::Args)]
 pub struct Store {
     #[command(flatten)]
     common: Common,
-    /// Where the store's memory lies: cpu or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: Device,
-    /// Run only these cases [default: all]
-    #[arg(long, alias = "case", value_name = "CASE,...", value_delimiter = ',', ignore_case = true)]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    data: DeviceOption,
+    #[command(flatten)]
+    cases: Cases<Case>,
     /// The model's size
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: usize,
@@ -59,26 +58,27 @@ impl Store {
         ensure!(self.size / self.tensors as usize >= model::WORD_BYTES, "--size must give each tensor 8 bytes or more");
         if let Some((role, control_socket)) = ControlSocket::to_parent()? {
             return match role.as_str() {
-                daemon::ROLE => daemon::serve(&control_socket, self.device),
+                daemon::ROLE => daemon::serve(&control_socket, self.data.device),
                 requests::ECHO_ROLE => requests::echo(&control_socket),
-                weights::READER_ROLE => weights::attach_once(&control_socket, self.device),
+                weights::READER_ROLE => weights::attach_once(&control_socket, self.data.device),
                 _ => bail!("the benchmark has no role {role:?}"),
             };
         }
         // This also makes the CUDA context, which no case counts but `load-command`.
-        Buffer::zeroed(self.device, 1).with_context(|| format!("cannot use {}", self.device))?;
+        self.data.open()?;
         let mut report = self.common.report()?;
-        if let Device::Cuda(ordinal) = self.device {
-            report.note(format_args!("{}: {}", self.device, spinlane::gpus()?[ordinal as usize].name))?;
-        }
-        let is_wanted = |case| self.cases.is_empty() || self.cases.contains(&case);
+        self.data.describe(&mut report)?;
+        let cases = self.cases.on(self.data.device)?;
+        let is_wanted = |case| cases.contains(&case);
         // First, since the others pin this thread, and the loader's threads would inherit that.
         if is_wanted(Case::Model) {
             let folder = self.folder.clone().unwrap_or_else(std::env::temp_dir);
             let model = Model::generate(&folder, self.size, self.tensors as usize)
                 .with_context(|| format!("cannot write the model in {}; choose another --folder", folder.display()))?;
-            let torch = self.torch.then(|| torch::Torch::start(model.path(), self.device, &mut report)).transpose()?;
+            let torch =
+                self.torch.then(|| torch::Torch::start(model.path(), self.data.device, &mut report)).transpose()?;
             weights::measure(&model, self.rounds, torch, &mut report)?;
+            report.end_tables()?;
         }
         if is_wanted(Case::Metadata) {
             requests::measure_metadata(self.common.time, &cores, &mut report)?;

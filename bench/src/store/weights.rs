@@ -46,7 +46,7 @@ pub(super) fn measure(model: &Model, rounds: u32, mut torch: Option<Torch>, repo
             row = row.with("rate_gb_per_s", model.data_bytes as f64 / timing.p50_ns);
         }
         if let Some(torch) = torch_timing {
-            row = row.beside("torch", torch).with("times_faster", torch.p50_ns / timing.p50_ns);
+            row = row.beside("torch", torch).with_in_json("times_faster", torch.p50_ns / timing.p50_ns);
         }
         report.row(&row)?;
     }

@@ -4,9 +4,10 @@
 //! cargo run --release --manifest-path bench/peers/iceoryx2/Cargo.toml
 //! ```
 //!
-//! It uses publish-subscribe: loan, copy in and send; receive and copy out. The acknowledgement
-//! comes back as a sample of a second service.
+//! It uses publish-subscribe, with a service for each direction and ports that are not thread-safe. A subscriber polls
+//! without a pause, and never waits for an event.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
@@ -14,9 +15,14 @@ use clap::Parser;
 use iceoryx2::port::publisher::Publisher;
 use iceoryx2::port::subscriber::Subscriber;
 use iceoryx2::prelude::{Alignment, LogLevel, Node, NodeBuilder, ServiceName, SignalHandlingMode, ipc, set_log_level};
+use iceoryx2::sample::Sample;
+use iceoryx2::sample_mut_uninit::SampleMutUninit;
 
-use spinlane_bench::harness::spin_until;
-use spinlane_bench::relay::{Carrier, Pair, Payload, Relay, Rival};
+use spinlane_bench::harness::poll_until;
+use spinlane_bench::relay::{Duplex, Pair, Payload, Relay, Rival};
+
+/// How many messages spinlane's stream has in flight.
+const STREAM_DEPTH: usize = 256;
 
 #[derive(Parser)]
 struct Program {
@@ -25,20 +31,41 @@ struct Program {
 }
 
 fn main() -> Result<()> {
-    Program::parse().relay.run(Some(Rival { name: "iceoryx2", connect: Iceoryx2::connect }))
+    set_log_level(LogLevel::Error);
+    Program::parse().relay.run(Some(Rival { name: "iceoryx2", connect }))
+}
+
+#[derive(Clone, Copy)]
+struct Setting {
+    /// How many samples a subscriber's buffer holds.
+    depth: usize,
+    /// Whether the next sample is loaned, and the last one dropped, while the other side works. That saves time, but
+    /// takes more memory in turn.
+    works_ahead: bool,
+}
+
+fn connect(pair: &Pair<'_>, message_bytes: usize, payload_bytes: usize) -> Result<Vec<Box<dyn Duplex>>> {
+    let settings = match payload_bytes.div_ceil(message_bytes) {
+        1 => [false, true].map(|works_ahead| Setting { depth: 1, works_ahead }),
+        // With room for all of them, the publisher never yields its core.
+        messages => [STREAM_DEPTH, messages].map(|depth| Setting { depth, works_ahead: false }),
+    };
+    settings.into_iter().map(|setting| Ok(Box::new(Iceoryx2::new(pair, message_bytes, setting)?) as _)).collect()
 }
 
 struct Iceoryx2 {
+    next: Option<SampleMutUninit<ipc::Service, [MaybeUninit<u8>], ()>>,
+    last: Option<Sample<ipc::Service, [u8], ()>>,
     publisher: Publisher<ipc::Service, [u8], ()>,
     subscriber: Subscriber<ipc::Service, [u8], ()>,
     message_bytes: usize,
+    works_ahead: bool,
     _node: Node<ipc::Service>,
 }
 
 impl Iceoryx2 {
-    fn connect(pair: &Pair<'_>, message_bytes: usize, depth: usize) -> Result<Box<dyn Carrier>> {
+    fn new(pair: &Pair<'_>, message_bytes: usize, Setting { depth, works_ahead }: Setting) -> Result<Self> {
         static MADE: AtomicUsize = AtomicUsize::new(0);
-        set_log_level(LogLevel::Error);
         let node = NodeBuilder::new().signal_handling_mode(SignalHandlingMode::Disabled).create::<ipc::Service>()?;
         let service = |name: &str| -> Result<_> {
             let builder = node.service_builder(&ServiceName::new(name)?).publish_subscribe::<[u8]>();
@@ -48,40 +75,43 @@ impl Iceoryx2 {
             Ok(builder.payload_alignment(Alignment::new(64).expect("64 is a power of two")).open_or_create()?)
         };
         let name = format!("spinlane-bench/{}/{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
-        let max_len = if pair.is_sender { message_bytes } else { 1 };
-        let publisher = service(&name)?.publisher_builder().initial_max_slice_len(max_len).create()?;
+        let publisher = service(&name)?.publisher_builder().initial_max_slice_len(message_bytes).create()?;
         let subscriber = service(&pair.control_socket.swap::<_, String>(&name)?)?.subscriber_builder().create()?;
         // A sample that is sent before its subscriber exists is lost.
         pair.control_socket.swap::<_, ()>(&())?;
-        Ok(Box::new(Self { publisher, subscriber, message_bytes, _node: node }))
-    }
-
-    #[inline(always)]
-    fn publish(&self, bytes: &[u8]) -> Result<()> {
-        let receivers = self.publisher.loan_slice_uninit(bytes.len())?.write_from_slice(bytes).send()?;
-        ensure!(receivers == 1, "iceoryx2 dropped a sample");
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn take(&self, bytes: &mut [u8]) -> Result<()> {
-        bytes.copy_from_slice(spin_until(|| self.subscriber.receive().transpose())??.payload());
-        Ok(())
+        Ok(Self { next: None, last: None, publisher, subscriber, message_bytes, works_ahead, _node: node })
     }
 }
 
-impl Carrier for Iceoryx2 {
-    fn send(&mut self, source: &mut Payload) -> Result<()> {
-        // SAFETY: the payload is ours for the call.
-        let bytes = unsafe { std::slice::from_raw_parts(source.host_ptr(), source.len()) };
-        bytes.chunks(self.message_bytes).try_for_each(|message| self.publish(message))?;
-        self.take(&mut [0])
+impl Duplex for Iceoryx2 {
+    fn post(&mut self, source: &mut Payload) -> Result<()> {
+        for bytes in source.bytes().chunks(self.message_bytes) {
+            let mut sample = match self.next.take() {
+                Some(sample) => sample,
+                None => self.publisher.loan_slice_uninit(self.message_bytes)?,
+            };
+            // SAFETY: the bytes fit, and the rest of a sample is shared memory that nobody reads.
+            let sample = unsafe {
+                sample.payload_mut().as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                sample.assume_init()
+            };
+            ensure!(sample.send()? == 1, "iceoryx2 dropped a sample");
+        }
+        if self.works_ahead {
+            self.next = Some(self.publisher.loan_slice_uninit(self.message_bytes)?);
+        }
+        Ok(())
     }
 
-    fn recv(&mut self, destination: &mut Payload) -> Result<()> {
-        // SAFETY: as in `send`.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(destination.host_ptr(), destination.len()) };
-        bytes.chunks_mut(self.message_bytes).try_for_each(|message| self.take(message))?;
-        self.publish(&[0])
+    fn take(&mut self, destination: &mut Payload) -> Result<()> {
+        self.last = None;
+        for bytes in destination.bytes().chunks_mut(self.message_bytes) {
+            let sample = poll_until(|| self.subscriber.receive().transpose())??;
+            bytes.copy_from_slice(&sample.payload()[..bytes.len()]);
+            if self.works_ahead {
+                self.last = Some(sample);
+            }
+        }
+        Ok(())
     }
 }

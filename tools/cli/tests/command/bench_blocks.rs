@@ -2,14 +2,12 @@
 
 use serde_json::Value;
 
+use crate::bench::{bench, column, rows};
 use crate::running::{Start, spinlane};
 
 /// The rows, and the remarks.
 fn measure(options: &[&str]) -> (Vec<Value>, String) {
-    let (code, out, err) =
-        spinlane(&["bench", "blocks", "--json", "--seconds", "0.001"]).args(options).start().finish();
-    assert_eq!(code, Some(0), "{err}");
-    let rows: Vec<Value> = out.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let (rows, err) = rows(bench(&["blocks"]).args(options));
     for row in &rows {
         let [p50, p99, bytes, pieces, piece_bytes] =
             ["p50_ns", "p99_ns", "bytes", "pieces", "piece_bytes"].map(|name| row[name].as_u64().expect(name));
@@ -18,15 +16,12 @@ fn measure(options: &[&str]) -> (Vec<Value>, String) {
     (rows, err)
 }
 
-fn column(rows: &[Value], case: &str, name: &str) -> Vec<Value> {
-    rows.iter().filter(|row| row["case"] == case).map(|row| row[name].clone()).collect()
-}
-
 #[test]
 fn every_size_and_count_is_measured_beside_its_floor() {
-    let (rows, _) = measure(&["--sizes", "1,5K", "--counts", "1,96"]);
+    let (rows, remarks) = measure(&["--sizes", "1,5K", "--counts", "1,96"]);
     assert_eq!(column(&rows, "default", "bytes"), [1, 96, 5120, 96 * 5120]);
     assert_eq!(column(&rows, "default", "path"), ["cpu"; 4]);
+    assert_eq!(column(&rows, "default-c", "bytes").len(), if remarks.contains("The C API is skipped") { 0 } else { 4 });
     for name in ["floor_p50_ns", "each_p50_ns"] {
         assert!(column(&rows, "default", name).iter().all(|ns| ns.as_u64() > Some(0)), "{name}");
     }

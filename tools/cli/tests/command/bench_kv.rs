@@ -2,21 +2,16 @@
 
 use serde_json::Value;
 
+use crate::bench::{bench, column, rows};
 use crate::running::{Start, spinlane};
 
 fn measure(options: &[&str]) -> Vec<Value> {
-    let (code, out, err) = spinlane(&["bench", "kv", "--json", "--seconds", "0.001"]).args(options).start().finish();
-    assert_eq!(code, Some(0), "{err}");
-    let rows: Vec<Value> = out.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let (rows, _) = rows(bench(&["kv"]).args(options));
     for row in &rows {
         let [p50, p99, floor] = ["p50_ns", "p99_ns", "floor_p50_ns"].map(|name| row[name].as_u64().expect(name));
         assert!(0 < p50 && p50 <= p99 && floor > 0, "{row}");
     }
     rows
-}
-
-fn column(rows: &[Value], case: &str, name: &str) -> Vec<Value> {
-    rows.iter().filter(|row| row["case"] == case).map(|row| row[name].clone()).collect()
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! Runs the `spinlane` binary as a user would.
 
+mod bench;
 mod bench_blocks;
 mod bench_cache;
 mod bench_kv;
+#[cfg(feature = "nixl")]
+mod bench_nixl;
+mod bench_relay;
 mod bench_rpc;
 mod cache;
 mod containers;
