@@ -1,4 +1,4 @@
-//! What `spinlane doctor` reports and the API does not show. Nothing here is stable.
+//! What `spinlane doctor` and `spinlane check` report and the API does not show. Nothing here is stable.
 
 use super::cuda::Abilities;
 use crate::error::Result;
@@ -22,6 +22,11 @@ pub fn ucx_patch() -> Option<UcxPatch> {
 /// Whether a lane on this GPU pins its peers' pools.
 pub fn pins_read_only(ordinal: u32) -> Result<bool> {
     Ok(Abilities::of(ordinal)?.pins_read_only)
+}
+
+/// Whether a lane on this GPU maps memory of the GPU `uuid`, as direct pulls and device slots need.
+pub fn can_read(ordinal: u32, uuid: [u8; 16]) -> Result<bool> {
+    super::cuda::can_read(ordinal, uuid)
 }
 
 /// What rules GPUDirect RDMA out for this GPU, with UCX as the environment sets it up.

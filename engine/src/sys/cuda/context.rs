@@ -77,6 +77,22 @@ fn uuid_of(device: CUdevice) -> Result<Uuid> {
     Ok(uuid.bytes.map(|byte| byte as _))
 }
 
+/// A GPU that this process does not see is out of reach, whatever the hardware could do.
+fn has_peer_access(device: CUdevice, uuid: Uuid) -> bool {
+    let reaches = |other| {
+        let mut answer = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut answer, device, other)) }.is_ok() && answer != 0
+    };
+    devices().unwrap_or_default().into_iter().any(|other| uuid_of(other) == Ok(uuid) && reaches(other))
+}
+
+/// [`Context::can_read`], without the cost of a context.
+pub(crate) fn can_read(ordinal: u32, uuid: Uuid) -> Result<bool> {
+    let device = device_numbered(ordinal)?;
+    Ok(uuid == uuid_of(device)? || has_peer_access(device, uuid))
+}
+
 /// A GPU that this process can see.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -141,13 +157,7 @@ impl Context {
 
     /// Whether this GPU can read the memory of the GPU `uuid`.
     pub(crate) fn can_read(&self, uuid: Uuid) -> bool {
-        let reaches = |other| {
-            let mut answer = 0;
-            // SAFETY: the driver writes one integer.
-            unsafe { call!(cuDeviceCanAccessPeer(&mut answer, self.device, other)) }.is_ok() && answer != 0
-        };
-        uuid == self.uuid
-            || devices().unwrap_or_default().into_iter().any(|other| uuid_of(other) == Ok(uuid) && reaches(other))
+        uuid == self.uuid || has_peer_access(self.device, uuid)
     }
 
     /// Makes the context current until the guard drops. Meanwhile this thread's calls cannot

@@ -14,7 +14,7 @@ pub use context::{GpuInfo, gpus};
 pub use stream::Stream;
 
 pub(crate) use abilities::Abilities;
-pub(crate) use context::{Context, MAX_GPUS, Uuid};
+pub(crate) use context::{Context, MAX_GPUS, Uuid, can_read};
 #[cfg(feature = "nixl")]
 pub(crate) use context::{Entered, driver_major_version};
 pub(crate) use copy::{CopyList, Residence, has_batched_copy};

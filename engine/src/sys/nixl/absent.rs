@@ -7,7 +7,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::cuda::Context;
 
 pub(super) fn not_built() -> Error {
-    Error::fixed(ErrorKind::Unavailable, "this build of spinlane has no NIXL; build it with `--features nixl`")
+    let text = "this build of spinlane has no NIXL; build it with `--features nixl`, \
+                or install g++, libclang-dev, cmake and make, and then have pip build it again";
+    Error::fixed(ErrorKind::Unavailable, text)
 }
 
 /// Not an empty enum, so that the compiler does not call the code that uses one unreachable.

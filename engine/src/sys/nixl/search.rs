@@ -51,11 +51,23 @@ pub(super) fn file_at(address: usize) -> Option<PathBuf> {
     }
 }
 
-/// The folder of Python packages that this code was installed into, if any.
-fn own_packages() -> Option<PathBuf> {
-    let file = file_at(own_packages as fn() -> _ as usize)?;
+/// The folders of Python packages that this code was installed into or, as a wheel's command is, beside.
+fn own_packages() -> Vec<PathBuf> {
+    let file = file_at(own_packages as fn() -> _ as usize).unwrap_or_default();
     let is_packages = |folder: &&Path| folder.ends_with("site-packages") || folder.ends_with("dist-packages");
-    file.ancestors().find(is_packages).map(Path::to_path_buf)
+    match file.ancestors().find(is_packages) {
+        Some(folder) => vec![folder.into()],
+        None => packages_beside_program().unwrap_or_default(),
+    }
+}
+
+/// For a program in the `bin` of a virtual environment, which need not be active.
+fn packages_beside_program() -> Option<Vec<PathBuf>> {
+    let program = env::current_exe().ok()?;
+    let prefix = program.parent().filter(|folder| folder.ends_with("bin"))?.parent()?;
+    let versions = fs::read_dir(prefix.join("lib")).ok()?.flatten();
+    let versions = versions.filter(|entry| entry.file_name().as_bytes().starts_with(b"python3"));
+    prefix.join("pyvenv.cfg").is_file().then(|| versions.map(|entry| entry.path().join("site-packages")).collect())
 }
 
 fn python_packages() -> Vec<PathBuf> {

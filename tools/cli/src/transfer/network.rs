@@ -10,6 +10,8 @@ use crate::commands::parse_seconds;
 
 /// There is no option for the token itself, since any user can read a command line.
 pub const TOKEN_VARIABLE: &str = "SPINLANE_TOKEN";
+/// Without it, UCX listens on every device. It is a parameter too.
+pub const DEVICES_VARIABLE: &str = "UCX_NET_DEVICES";
 
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Over nixl:// and auto://")]
@@ -19,10 +21,10 @@ pub struct Network {
     token_file: Option<PathBuf>,
     /// How long the peer may be silent before it counts as gone [default: 5]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_hyphen_values = true)]
-    peer_timeout: Option<Duration>,
+    pub peer_timeout: Option<Duration>,
     /// The NIXL backend [default: UCX]
     #[arg(long, value_name = "NAME")]
-    backend: Option<String>,
+    pub backend: Option<String>,
     /// A parameter of the backend, such as UCX_NET_DEVICES=eth0; it may be repeated
     #[arg(long = "parameter", value_name = "NAME=VALUE", value_parser = parse_parameter)]
     parameters: Vec<(String, String)>,
@@ -44,10 +46,24 @@ impl Network {
             );
             return Ok(config);
         }
+        Ok(config.nixl(self.nixl()?))
+    }
+
+    pub fn nixl(&self) -> Result<NixlConfig> {
         let mut nixl = self.token_file.iter().try_fold(NixlConfig::new(), NixlConfig::token_file)?;
         nixl = self.backend.iter().fold(nixl, NixlConfig::backend);
         nixl = self.peer_timeout.into_iter().fold(nixl, NixlConfig::peer_timeout);
-        Ok(config.nixl(self.parameters.iter().fold(nixl, |nixl, (name, value)| nixl.parameter(name, value))))
+        Ok(self.parameters.iter().fold(nixl, |nixl, (name, value)| nixl.parameter(name, value)))
+    }
+
+    pub fn has_token(&self) -> bool {
+        self.token_file.is_some() || std::env::var_os(TOKEN_VARIABLE).is_some()
+    }
+
+    /// Whether a parameter or the environment sets this variable of UCX's.
+    pub fn sets(&self, variable: &str) -> bool {
+        std::env::var_os(variable).is_some()
+            || self.parameters.iter().any(|(name, _)| name.eq_ignore_ascii_case(variable))
     }
 }
 

@@ -15,11 +15,7 @@ pub(super) fn cuda() -> Finding {
                 gpus.iter().map(|gpu| format!("cuda:{} is {} ({})", gpu.ordinal, gpu.name, size(gpu.memory_bytes)));
             Finding::present(gpus.collect::<Vec<_>>().join("; "))
         }
-        // The engine's errors give the cause, then the cure.
-        Err(error) => match error.to_string().split_once("; ") {
-            Some((cause, cure)) => Finding::lacking(cause, cure),
-            None => Finding::lacking(error.to_string(), "check `nvidia-smi`"),
-        },
+        Err(error) => Finding::from_error(&error, "check `nvidia-smi`"),
     }
 }
 
@@ -44,7 +40,7 @@ pub(super) fn gpu_direct() -> impl Iterator<Item = Finding> {
 }
 
 /// Asks about each GPU, and names together the neighbours that have the same answer.
-fn by_answer<T: Copy + PartialEq>(ask: fn(u32) -> spinlane::Result<T>) -> impl Iterator<Item = (String, T)> {
+pub(super) fn by_answer<T: Copy + PartialEq>(ask: fn(u32) -> spinlane::Result<T>) -> impl Iterator<Item = (String, T)> {
     let gpus = spinlane::gpus().unwrap_or_default();
     let answers: Vec<_> =
         gpus.iter().filter_map(|gpu| Some((format!("cuda:{}", gpu.ordinal), ask(gpu.ordinal).ok()?))).collect();

@@ -1,8 +1,10 @@
 //! `spinlane doctor`.
 
 mod gpu;
+mod hand_over;
 mod network;
 mod nixl;
+mod vllm;
 
 use std::time::Duration;
 
@@ -32,33 +34,60 @@ impl Finding {
         Self { text: text.into(), cure: Some(cure.into()) }
     }
 
-    fn print(&self, topic: &str) -> Result<()> {
-        print(format_args!("{topic:<14} {:<8} {}", if self.cure.is_none() { "ok" } else { "lacking" }, self.text))?;
-        self.cure.iter().try_for_each(|cure| print(format_args!("{:<14} {:<8} {cure}", "", "cure")))
+    /// The engine's errors give the cause, and then the cure if they know one.
+    fn from_error(error: &spinlane::Error, usual_cure: &str) -> Self {
+        let text = error.to_string();
+        let (cause, cure) = text.rsplit_once("; ").unwrap_or((&text, usual_cure));
+        Self::lacking(cause, cure)
+    }
+
+    fn lines(self, topic: &str) -> impl Iterator<Item = String> + use<> {
+        let line = |topic, state, text| format!("{topic:<14} {state:<8} {text}");
+        let finding = line(topic, if self.cure.is_none() { "ok" } else { "lacking" }, self.text);
+        [finding].into_iter().chain(self.cure.map(|cure| line("", "cure", cure)))
     }
 }
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
         let pool = try_relay();
-        relay(&pool).print("relay")?;
-        cores()?.print("cores")?;
-        if let Ok(pool) = &pool {
-            locked_memory(pool).print("locked memory")?;
-            huge_pages(pool).print("huge pages")?;
-        }
-        gpu::cuda().print("CUDA")?;
-        gpu::read_only_pinning().try_for_each(|finding| finding.print("GPU pinning"))?;
-        nixl::nixl().print("NIXL")?;
-        nixl::ucx_patch().iter().try_for_each(|finding| finding.print("UCX patch"))?;
-        gpu::gpu_direct().try_for_each(|finding| finding.print("GPUDirect"))?;
-        network::rdma().print("RDMA")?;
-        network::gids().try_for_each(|gid| gid.print("RoCE v2 GID"))?;
+        examine(&pool, print)?;
         print("")?;
-
         pool.context("the same-host relay does not work here")?;
         print("The same-host relay works here. Anything lacking above is optional.")
     }
+}
+
+/// The lines that the command prints about this machine.
+pub fn findings() -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    examine(&try_relay(), |line| {
+        lines.push(line);
+        Ok(())
+    })?;
+    Ok(lines)
+}
+
+/// Hands on each line as soon as it is known, since some take seconds.
+fn examine(pool: &Result<EndpointInfo>, mut take_line: impl FnMut(String) -> Result<()>) -> Result<()> {
+    let mut show = |topic: &str, finding: Finding| finding.lines(topic).try_for_each(&mut take_line);
+    show("relay", relay(pool))?;
+    show("cores", cores()?)?;
+    if let Ok(pool) = pool {
+        show("locked memory", locked_memory(pool))?;
+        show("huge pages", huge_pages(pool))?;
+    }
+    show("CUDA", gpu::cuda())?;
+    gpu::read_only_pinning().try_for_each(|finding| show("GPU pinning", finding))?;
+    let nixl = nixl::nixl();
+    let has_nixl = nixl.cure.is_none();
+    show("NIXL", nixl)?;
+    nixl::ucx_patch().into_iter().try_for_each(|finding| show("UCX patch", finding))?;
+    gpu::gpu_direct().try_for_each(|finding| show("GPUDirect", finding))?;
+    show("RDMA", network::rdma())?;
+    network::gids().try_for_each(|gid| show("RoCE v2 GID", gid))?;
+    show("vLLM", vllm::vllm())?;
+    hand_over::findings(has_nixl).into_iter().try_for_each(|(topic, finding)| show(topic, finding))
 }
 
 /// Passes a message between two endpoints, and describes the pool that the defaults gave.

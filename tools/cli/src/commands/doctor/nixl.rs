@@ -7,16 +7,13 @@ use spinlane::diagnosis::UcxPatch;
 use spinlane::{EndpointConfig, Engine, LaneConfig, NixlConfig, Options};
 
 use super::Finding;
+use crate::transfer::DEVICES_VARIABLE;
 use crate::unique_name;
 
 pub(super) fn nixl() -> Finding {
     let library = match spinlane::nixl_library() {
         Ok(library) => library,
-        Err(error) => {
-            let text = error.to_string();
-            let (cause, cure) = text.rsplit_once("; ").unwrap_or((&text, "`pip install nixl`"));
-            return Finding::lacking(cause, cure);
-        }
+        Err(error) => return Finding::from_error(&error, "`pip install nixl`"),
     };
     match try_loopback() {
         Ok(()) => Finding::present(format!("a test message crossed {}, over loopback", library.display())),
@@ -47,7 +44,11 @@ pub(super) fn ucx_patch() -> Option<Finding> {
 fn try_loopback() -> Result<()> {
     const MESSAGE: &[u8] = b"spinlane doctor";
     let (engine, options) = (Engine::new()?, Options::new().timeout(Duration::from_secs(10)));
-    let nixl = NixlConfig::new().parameter("UCX_NET_DEVICES", "lo").token(unique_name());
+    let mut nixl = NixlConfig::new().token(unique_name());
+    // The variable would override the parameter, with a warning.
+    if std::env::var_os(DEVICES_VARIABLE).is_none() {
+        nixl = nixl.parameter(DEVICES_VARIABLE, "lo");
+    }
     let config = EndpointConfig::new().pool_bytes(4096).nixl(nixl);
     // The owner confirms the read while this thread waits for it.
     let (mut writer, mut reader) = (engine.lane(&LaneConfig::new().worker())?, engine.lane(&LaneConfig::new())?);
