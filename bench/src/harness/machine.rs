@@ -1,6 +1,7 @@
 //! What a figure was measured on.
 
-pub(super) fn describe() -> String {
+/// The processor, its count and the kernel.
+pub fn describe() -> String {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let cpuinfo = read("/proc/cpuinfo");
     let model = cpuinfo.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));

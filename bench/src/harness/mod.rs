@@ -48,6 +48,7 @@ use anyhow::{Context, Result};
 pub(crate) use contenders::{Contenders, Results};
 pub use cores::{choose_cores, pin, poll_until, spin_until};
 pub(crate) use library::Library;
+pub use machine::describe as describe_machine;
 pub use options::name_of;
 pub(crate) use options::{Cases, Choice, DeviceOption, help_of, select};
 pub use process::{ControlSocket, Partner};

@@ -6,6 +6,7 @@ mod commands;
 mod file;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod pattern;
 mod placement;
 mod signals;
 mod terminal;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use clap::Parser;
 use spinlane::bindings::{flush_warnings, forward_warnings};
 
-use commands::{cache, demo, doctor, observe, recv, rpc, send, soak, store};
+use commands::{cache, check, demo, doctor, observe, recv, rpc, send, soak, store};
 
 /// How long the exit waits for a standard error that does not take the last warnings.
 const LOG_TIMEOUT: Duration = Duration::from_secs(1);
@@ -42,6 +43,7 @@ enum Command {
     #[command(subcommand)]
     Bench(spinlane_bench::Command),
     Doctor(doctor::Doctor),
+    Check(check::Check),
     Top(observe::Top),
     Metrics(observe::Metrics),
     Soak(soak::Soak),
@@ -75,6 +77,7 @@ pub fn main() -> ExitCode {
         Command::Cache(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Doctor(command) => command.run(),
+        Command::Check(command) => command.run(),
         Command::Top(command) => command.run(),
         Command::Metrics(command) => command.run(),
         Command::Soak(command) => command.run(),

@@ -1,6 +1,7 @@
 //! One module for each subcommand.
 
 pub mod cache;
+pub mod check;
 mod daemon;
 pub mod demo;
 pub mod doctor;

@@ -9,6 +9,7 @@ mod bench_nixl;
 mod bench_relay;
 mod bench_rpc;
 mod cache;
+mod check;
 mod containers;
 mod demo;
 mod doctor;

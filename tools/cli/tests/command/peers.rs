@@ -21,7 +21,7 @@ fn terms(version: u32, sizes: [u64; 3]) -> Vec<u8> {
     [&b"SPLF"[..], &version.to_le_bytes(), sizes.map(u64::to_le_bytes).as_flattened()].concat()
 }
 
-struct Stranger(Lane, Peer);
+pub struct Stranger(Lane, Peer);
 
 impl Stranger {
     fn open(config: EndpointConfig) -> (Lane, spinlane::Endpoint) {
@@ -36,18 +36,18 @@ impl Stranger {
         Self(lane, peer)
     }
 
-    fn accept(scene: &Scene) -> Self {
+    pub fn accept(scene: &Scene) -> Self {
         let (mut lane, endpoint) = Self::open(EndpointConfig::new().address(&scene.address));
         let peer = lane.accept_blocking(endpoint, Some(PATIENCE)).unwrap();
         Self(lane, peer)
     }
 
-    fn say(&mut self, tag: u64, bytes: &[u8]) {
+    pub fn say(&mut self, tag: u64, bytes: &[u8]) {
         self.0.send(0, self.1, bytes.to_vec().into(), tag, &patient()).unwrap();
     }
 
     /// Skips messages until one has this tag.
-    fn hear(&mut self, tag: u64) -> Vec<u8> {
+    pub fn hear(&mut self, tag: u64) -> Vec<u8> {
         let mut bytes = vec![0; 1 << 20];
         loop {
             let message = self.0.recv_blocking(self.1, &mut bytes, &patient()).unwrap();

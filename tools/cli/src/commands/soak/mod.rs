@@ -21,7 +21,6 @@ mod deliveries;
 mod faults;
 mod jobs;
 mod leases;
-mod pattern;
 mod peers;
 mod side_jobs;
 mod weights;
@@ -32,6 +31,7 @@ use anyhow::{Context, Result, bail, ensure};
 use spinlane::Device;
 
 use super::parse_seconds;
+use crate::pattern;
 use crate::terminal::{count, hint, print, size};
 use actor::Actor;
 use faults::{FaultCounts, Faults};

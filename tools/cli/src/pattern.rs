@@ -8,13 +8,13 @@ fn word(seed: u64, index: usize) -> [u8; 8] {
     mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29).to_le_bytes()
 }
 
-pub(super) fn fill(bytes: &mut [u8], seed: u64) {
+pub fn fill(bytes: &mut [u8], seed: u64) {
     let (words, rest) = bytes.as_chunks_mut();
     words.iter_mut().enumerate().for_each(|(index, bytes)| *bytes = word(seed, index));
     rest.copy_from_slice(&word(seed, words.len())[..rest.len()]);
 }
 
-pub(super) fn check(bytes: &[u8], seed: u64) -> Result<()> {
+pub fn check(bytes: &[u8], seed: u64) -> Result<()> {
     let (words, rest) = bytes.as_chunks();
     let right = words.iter().enumerate().take_while(|&(index, bytes)| *bytes == word(seed, index)).count();
     if right < words.len() || !word(seed, right).starts_with(rest) {
@@ -24,7 +24,7 @@ pub(super) fn check(bytes: &[u8], seed: u64) -> Result<()> {
 }
 
 /// Fills part of a buffer in host or GPU memory.
-pub(super) fn fill_in(buffer: &mut Buffer, offset: usize, len: usize, seed: u64) -> Result<()> {
+pub fn fill_in(buffer: &mut Buffer, offset: usize, len: usize, seed: u64) -> Result<()> {
     if let Some(bytes) = buffer.as_mut_slice() {
         fill(&mut bytes[offset..][..len], seed);
         return Ok(());
@@ -34,7 +34,7 @@ pub(super) fn fill_in(buffer: &mut Buffer, offset: usize, len: usize, seed: u64)
     Ok(buffer.write(offset, &bytes)?)
 }
 
-pub(super) fn check_in(buffer: &Buffer, offset: usize, len: usize, seed: u64) -> Result<()> {
+pub fn check_in(buffer: &Buffer, offset: usize, len: usize, seed: u64) -> Result<()> {
     if let Some(bytes) = buffer.as_slice() {
         return check(&bytes[offset..][..len], seed);
     }

@@ -1,0 +1,61 @@
+//! What each side tells the other about itself, before the first case.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use spinlane::{Device, diagnosis};
+use spinlane_bench::harness::describe_machine;
+
+use super::cases::Outcome;
+
+pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// The report has only these, since any other variable may hold a secret.
+const SHOWN_VARIABLES: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "UCX_TLS"];
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Profile {
+    /// The device that is checked, in words.
+    pub(super) device: String,
+    pub(super) gpu: Option<[u8; 16]>,
+    /// The GPUs whose memory a lane on that one maps.
+    pub(super) readable_gpus: Vec<[u8; 16]>,
+    /// Whether it has an endpoint with NIXL.
+    pub(super) nixl: Outcome<()>,
+    pub(super) gpu_direct_obstacle: Option<String>,
+    /// Empty in a second process, whose machine is the first one's.
+    pub(super) findings: Vec<String>,
+}
+
+impl Profile {
+    /// `gpu_direct` is what the endpoint with NIXL has decided, if there is one.
+    pub(super) fn new(device: Device, gpu_direct: Outcome<bool>, findings: Vec<String>) -> Result<Self> {
+        let has_gpu_direct = gpu_direct == Ok(true);
+        let mut profile = Self {
+            device: device.to_string(),
+            gpu: None,
+            readable_gpus: Vec::new(),
+            nixl: gpu_direct.map(drop),
+            gpu_direct_obstacle: Some("a side has no GPU".into()),
+            findings,
+        };
+        let Device::Cuda(ordinal) = device else { return Ok(profile) };
+        for gpu in spinlane::gpus()? {
+            if gpu.ordinal == ordinal {
+                (profile.device, profile.gpu) = (format!("{device} ({})", gpu.name), Some(gpu.uuid));
+            }
+            if diagnosis::can_read(ordinal, gpu.uuid)? {
+                profile.readable_gpus.push(gpu.uuid);
+            }
+        }
+        let obstacle = diagnosis::gpu_direct_obstacle(ordinal)?;
+        profile.gpu_direct_obstacle = (!has_gpu_direct)
+            .then(|| obstacle.unwrap_or("UCX is kept from the RDMA ports; set UCX_NET_DEVICES").into());
+        Ok(profile)
+    }
+}
+
+/// The lines that describe a side in the report.
+pub(super) fn findings(of_doctor: Vec<String>) -> Vec<String> {
+    let variables = SHOWN_VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?)));
+    [format!("spinlane {RELEASE} on {}", describe_machine())].into_iter().chain(variables).chain(of_doctor).collect()
+}
