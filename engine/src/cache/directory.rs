@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::Access;
 
+use super::huge_pages::collapse;
 use super::limits::{MAX_DISK_ENTRIES, MAX_ENTRIES};
 use super::wire::Key;
 use crate::error::{Error, ErrorKind, Result};
@@ -35,8 +36,10 @@ const MAX_LEN: usize = (2 * (MAX_ENTRIES + MAX_DISK_ENTRIES)).next_power_of_two(
 const FILE_WORDS: usize = 2 * MAX_LEN;
 /// No digest has this value.
 const EMPTY: u64 = 0;
-/// How many keys' words are fetched from memory side by side.
-const BATCH: usize = 32;
+/// How many keys ahead of its probe a look-up fetches words from memory.
+const LOOKAHEAD: usize = 32;
+/// Most probes end within this many words, which may reach into the next cache line.
+const USUAL_PROBES: usize = 4;
 
 /// Makes digests. Its seeds are random, so that whoever chooses keys cannot make them collide.
 #[derive(Clone, Copy, Debug)]
@@ -88,17 +91,20 @@ impl Directory {
     /// How many of the keys, from the first, are listed.
     pub(super) fn prefix_len(&self, namespace: &str, keys: &[Key]) -> usize {
         let (digester, table) = (self.digester.namespace(namespace), self.table());
-        let mut digests = [EMPTY; BATCH];
-        for (index, batch) in keys.chunks(BATCH).enumerate() {
-            for (digest, key) in digests.iter_mut().zip(batch) {
-                *digest = digester.digest(key);
-                prefetch(&table[*digest as usize & (table.len() - 1)]);
+        let fetch = |key: &Key| {
+            let digest = digester.digest(key);
+            for step in [0, USUAL_PROBES - 1] {
+                prefetch(&table[(digest as usize).wrapping_add(step) & (table.len() - 1)]);
             }
+            digest
+        };
+        let mut digests: [u64; LOOKAHEAD] = std::array::from_fn(|index| keys.get(index).map_or(EMPTY, fetch));
+        for index in 0..keys.len() {
+            let next = keys.get(index + LOOKAHEAD).map_or(EMPTY, fetch);
+            let digest = std::mem::replace(&mut digests[index % LOOKAHEAD], next);
             // A removal may move a digest back past a probe, so a miss is looked for twice.
-            let is_missing =
-                |&digest: &u64| position(table, digest).is_none() && position(self.table(), digest).is_none();
-            if let Some(hits) = digests[..batch.len()].iter().position(is_missing) {
-                return index * BATCH + hits;
+            if position(table, digest).is_none() && position(self.table(), digest).is_none() {
+                return index;
             }
         }
         keys.len()
@@ -179,6 +185,8 @@ impl DirectoryWriter {
         let (old, len) = (self.directory.table(), (2 * (self.count + additional)).next_power_of_two().min(MAX_LEN));
         if len > old.len() {
             let new = &self.directory.words()[len..2 * len];
+            // SAFETY: the table is inside the mapping. In small pages, most probes of a large one would miss the TLB.
+            unsafe { collapse(new.as_ptr().cast_mut().cast(), size_of_val(new)) };
             let digests = old.iter().map(|word| word.load(Relaxed)).filter(|&digest| digest != EMPTY);
             digests.for_each(|digest| place(new, digest));
             self.directory.words()[LEN_WORD].store(len as u64, Release);

@@ -10,6 +10,7 @@ mod eviction;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod geometry;
+mod huge_pages;
 mod limits;
 mod prometheus;
 mod status;

@@ -11,15 +11,13 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use spinlane_ring::fork::Lineage;
-use spinlane_ring::segment::HUGE_PAGE_BYTES;
 
 use crate::cache::arena::Arena;
+use crate::cache::huge_pages::collapse;
 use crate::error::Result;
 use crate::sys::cpu::CpuMask;
 use crate::sys::host_limits::HostLimits;
 
-/// From `linux/mman.h`; not every C library has it yet.
-const MADV_COLLAPSE: libc::c_int = 25;
 const THREAD_NAME: &str = "spinlane-fill";
 const MAX_THREADS: usize = 8;
 /// What one thread fills in one round.
@@ -105,14 +103,11 @@ fn fill_round(arena: &Arena, round: Range<usize>, fill: fn(&Arena, Range<usize>)
 }
 
 fn fill_ordinary_pages(arena: &Arena, share: Range<usize>) -> Option<bool> {
-    // Collapsing works even where shared memory gets no huge pages by itself. It needs one page to start from.
-    touch(arena, share.clone(), HUGE_PAGE_BYTES);
-    let is_huge = share.len() >= HUGE_PAGE_BYTES && advise(arena, share.clone(), MADV_COLLAPSE).is_ok();
+    // SAFETY: the share is inside the mapping.
+    let is_huge = unsafe { collapse(arena.chunks().add(share.start), share.len()) };
     match advise(arena, share.clone(), libc::MADV_POPULATE_WRITE) {
         // Before Linux 5.14.
-        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
-            touch(arena, share.clone(), rustix::param::page_size())
-        }
+        Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => touch(arena, share.clone()),
         result => result.ok()?,
     }
     // The file keeps the pages. Mapped here too, they would make the daemon slow to die, and the OOM killer's choice.
@@ -120,8 +115,8 @@ fn fill_ordinary_pages(arena: &Arena, share: Range<usize>) -> Option<bool> {
     Some(is_huge)
 }
 
-fn touch(arena: &Arena, range: Range<usize>, step: usize) {
-    for offset in range.step_by(step) {
+fn touch(arena: &Arena, range: Range<usize>) {
+    for offset in range.step_by(rustix::param::page_size()) {
         // SAFETY: the offset is inside the mapping, and the value is not used. Reading shared memory allocates it.
         unsafe { arena.chunks().add(offset).read_volatile() };
     }
