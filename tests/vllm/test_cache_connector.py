@@ -6,6 +6,7 @@ import logging
 import random
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.request import Request, RequestStatus
 
 import spinlane.vllm
@@ -414,6 +416,31 @@ def test_a_long_store_is_spread_over_the_next_steps(start, monkeypatch):
         run_until(lambda stored=stored: reader.hit(prompt) == stored)
     run_until_idle(writer)
     assert reader.computes(prompt) == 4 and len(writer.transfers) == 1
+
+
+def test_the_engine_does_not_sleep_between_a_load_and_its_first_token(start, daemon, monkeypatch):
+    instance, prompt, sleeps = start(overlap=True), new_prompt(100), []
+    instance.computes(prompt)
+    instance.forget()
+
+    def step():
+        computed = result.computed_tokens
+        instance.step()
+        return None, result.computed_tokens > computed
+
+    engine = SimpleNamespace(step_fn=step, post_step=lambda _: None, scheduler=instance.scheduler)
+    monkeypatch.setattr("spinlane.vllm.cache._idle.time", SimpleNamespace(sleep=sleeps.append))
+    result = instance.add(prompt)
+    while not result.computed_tokens:
+        EngineCoreProc._process_engine_step(engine)
+    assert result.computed_tokens == 4 and set(sleeps) == {0}
+
+    # An engine that waits for anything else still sleeps.
+    with daemon.stopped():
+        result = instance.add(new_prompt(50))
+        for _ in range(4):
+            EngineCoreProc._process_engine_step(engine)
+    assert sleeps[-1] == 0.001
 
 
 def test_blocks_that_stores_hold_cause_no_preemption(start, daemon):

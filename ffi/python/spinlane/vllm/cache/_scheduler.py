@@ -21,6 +21,7 @@ import spinlane
 from .._log import logger
 from .._params import has_flag
 from .._weights import adapter_digest
+from . import _idle
 from ._keys import Keys
 from ._loads import Loads
 from ._messages import Adapter, Handshake, Report, Step, Transfer
@@ -53,6 +54,8 @@ class Scheduler:
         self._loading: dict[str, _Tracked] = {}
         self._unsent_loads: dict[str, Transfer] = {}
         self._failed_loads: set[str] = set()
+        self._only_loads = False
+        _idle.skip_sleeps_while(lambda: self._only_loads)
         self._may_store: bool = config.kv_transfer_config.is_kv_producer
         # It is part of every key. All servers share the first, and each reset of the prefix cache draws another.
         self._epoch = ""
@@ -132,6 +135,7 @@ class Scheduler:
     def plan(self, scheduled: SchedulerOutput) -> Step:
         step = Step(self._resets, scheduled.total_num_scheduled_tokens > 0, self._unsent_loads)
         self._unsent_loads = {}
+        self._only_loads = bool(self._loading) and not step.has_tokens
         self._check_connection()
         if scheduled.has_sync_kv_loads and self._may_store:
             # Such a load is known to have failed only after its blocks have been used, and stored.

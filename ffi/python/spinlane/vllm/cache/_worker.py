@@ -16,6 +16,8 @@ from vllm.lora.request import LoRARequest
 import spinlane
 
 from .._log import logger
+from . import _idle
+from ._gate import LoadGate
 from ._hooks import WorkerHooks
 from ._messages import Adapter, Chain, Handshake, Report, Step, Transfer
 from ._metrics import CacheStats
@@ -24,8 +26,6 @@ from ._namespaces import Shard
 # It covers the wait for the model's stream and for the disk. A silent daemon is noticed far sooner.
 _TRANSFER_SECONDS = 60.0
 _PINNING_SECONDS = 600.0
-# An idle step waits this long for a load, since vLLM would sleep for a millisecond before it asked again.
-_IDLE_WAIT_SECONDS = 0.005
 # Every running request may have stores of several steps and groups in flight.
 _MAX_OPERATIONS = 16384
 # A step's sampled tokens reach the host behind a store, so one that outlasts the next step stalls the GPU.
@@ -46,7 +46,7 @@ class _Running:
 
 
 class Worker:
-    def __init__(self, hooks: WorkerHooks, shards: dict[int, Shard]) -> None:
+    def __init__(self, hooks: WorkerHooks, shards: dict[int, Shard], *, loads_follow_steps: bool) -> None:
         self._hooks, self._client, self._shards = hooks, hooks.client, shards
         self._caches: dict[int, spinlane.KvCache] = {}
         self._running: set[_Running] = set()
@@ -63,6 +63,7 @@ class Worker:
         hooks.after_adapter_loads(self._adapter_loaded)
         # The lane has a thread of its own, so that copies go on during a forward pass.
         device = next(iter(shards.values())).layers[0][0].device
+        self._gate = LoadGate(device, follows_steps=loads_follow_steps)
         self._lane = spinlane.Lane(device, worker=True, max_operations=_MAX_OPERATIONS)
         try:
             self.register()
@@ -100,7 +101,7 @@ class Worker:
         self._client.close()
 
     def before_forward(self, step: Step) -> None:
-        """Every copy follows the model's stream, where earlier steps write stored blocks, and may write freed ones."""
+        """A store follows the model's stream, where earlier steps write its blocks."""
         self._is_idle = not step.has_tokens and not self._step.has_tokens
         self._step = step
         if step.has_tokens or step.loads:
@@ -124,7 +125,7 @@ class Worker:
                 self._unstored.append((running, chain))
                 running.pending += 1
             self._end_if_done(running)
-        deadline = time.monotonic() + _IDLE_WAIT_SECONDS
+        deadline = time.monotonic() + _idle.WAIT_SECONDS
         while self._is_idle and self._loading and not self._results.finished_recving:
             if (seconds := deadline - time.monotonic()) <= 0:
                 break
@@ -206,7 +207,7 @@ class Worker:
         arguments = (self._client, namespace, chain.keys, cache, chain.block_ids)
         try:
             if running.operation == "load":
-                operation = self._lane.load_blocks(*arguments, timeout=_TRANSFER_SECONDS)
+                operation = self._lane.load_blocks(*arguments, stream=self._gate.stream(), timeout=_TRANSFER_SECONDS)
             else:
                 operation = self._lane.store_blocks(*arguments, parent=chain.parent, timeout=_TRANSFER_SECONDS)
         except spinlane.Error as error:
@@ -226,6 +227,8 @@ class Worker:
             self._end_if_done(running)
 
     def _drain(self) -> None:
+        """Leaves the cache's memory to vLLM."""
+        self._gate.follow_once()
         self._store(sys.maxsize)
         while self._running:
             self._collect(None)

@@ -19,6 +19,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from ._gate import steps_touch_free_blocks
 from ._hooks import hooks_of
 from ._messages import Handshake, Report, Step
 from ._metrics import CacheStats, PromMetrics
@@ -114,8 +115,10 @@ class SpinlaneCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        configs = self._vllm_config, self._kv_cache_config
         hooks = hooks_of(self._vllm_config.parallel_config.rank, self._settings)
-        self._part = self._worker = Worker(hooks, shards(self._vllm_config, self._kv_cache_config, kv_caches))
+        worker = Worker(hooks, shards(*configs, kv_caches), loads_follow_steps=steps_touch_free_blocks(*configs))
+        self._part = self._worker = worker
 
     def on_kv_cache_ready(self) -> None:
         self._worker.wait_until_pinned()

@@ -1,0 +1,31 @@
+"""Which stream a load follows. Behind the model's, it would wait for a whole step that does not concern it."""
+
+from __future__ import annotations
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+
+def steps_touch_free_blocks(config: VllmConfig, cache_config: KVCacheConfig) -> bool:
+    """vLLM frees a request's blocks only after its last step, but that does not cover zeroing, windows or drafts."""
+    has_only_full_attention = all(group.manager_cls is FullAttentionManager for group in cache_config.kv_cache_groups)
+    return cache_config.needs_kv_cache_zeroing or not has_only_full_attention or config.speculative_config is not None
+
+
+class LoadGate:
+    def __init__(self, device: torch.device, *, follows_steps: bool) -> None:
+        self._stream = None if follows_steps or device.type != "cuda" else torch.cuda.Stream(device)
+        self._is_behind = False
+
+    def follow_once(self) -> None:
+        """The next load waits for all that is queued by then, as vLLM's own writes to the cache after a sleep."""
+        self._is_behind = False
+
+    def stream(self) -> torch.cuda.Stream | None:
+        """None stands for the model's."""
+        if self._stream is not None and not self._is_behind:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            self._is_behind = True
+        return self._stream
