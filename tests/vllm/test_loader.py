@@ -183,6 +183,15 @@ def test_a_buffer_is_bound_wherever_it_is_held_and_refused_in_another_size(tiny,
         start(tiny, daemon, before=add_a_buffer, max_num_seqs=2).state()
 
 
+def test_a_refused_model_leaves_the_store_as_it_was(tiny, daemon, start, tmp_path):
+    assert (first := start(tiny, daemon)).has_loaded()
+    first.kill()
+    allocations = daemon.listing()["allocations"]
+    with pytest.raises(RuntimeError, match="does not support a model .*(meta device|ALiBi)"):
+        start(random_model(tmp_path, "bloom", n_layer=1), daemon).state()
+    assert daemon.listing()["allocations"] == allocations
+
+
 def test_a_server_without_a_daemon_names_the_socket(tiny, socket, start):
     with pytest.raises(RuntimeError, match="the weights"):
         start(tiny, Daemon(socket), settings=AT_ONCE).state()

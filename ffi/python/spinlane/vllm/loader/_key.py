@@ -16,7 +16,7 @@ from .._model import digest
 Key = dict[str, str]
 
 # It changes with the meaning of what is stored.
-_VERSION = 1
+_VERSION = 2
 
 # Many variables choose a kernel, and so a layout. These differ between servers that can share weights.
 _UNRELATED_VARIABLE = re.compile("_(PORT|HOST|IP|TIMEOUT|LOG|PLUGINS|COMPILE|CUDAGRAPH|BIND|PROCESS_NAME|DP_RANK)(_|$)")

@@ -47,11 +47,12 @@ class SpinlaneLoader(BaseModelLoader):
     def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
         from vllm.model_executor.model_loader import bind_model_loader
 
-        from ._checkpoint import default_loader
         from ._rank import RankWeights
 
         draft = vllm_config.speculative_config and vllm_config.speculative_config.draft_model_config
         if prefix or model_config is not vllm_config.model_config or model_config is draft:
+            from ._checkpoint import default_loader
+
             # A store holds one model, so a draft is the server's own.
             return default_loader(self.load_config).load_model(vllm_config, model_config, prefix)
         self._weights = _sized.pop() if _sized else RankWeights(vllm_config, self._settings)

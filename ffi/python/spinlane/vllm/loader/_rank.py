@@ -1,4 +1,7 @@
-"""One rank's weights in the store: taking the lock, storing them if they are not there, and mapping them."""
+"""One rank's weights in the store: taking the lock, storing them if they are not there, and mapping them.
+
+`_checkpoint` is imported only where it is used, which a restart does not reach.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ import contextlib
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -18,16 +23,26 @@ import spinlane
 
 from .._log import logger
 from .._weights import UnknownWeightsError, checkpoint_digest
-from . import _checkpoint, _read_only
+from . import _read_only
 from ._built import Built
 from ._key import Key, differences, settings_key
 from ._settings import NAME, Settings, check_supported
 from ._tensors import View, bind
 
 # The names in the store's metadata.
-_KEY, _VIEWS, _BUILT = "vllm.key", "vllm.views", "vllm.built"
+_KEY, _VIEWS, _BUILT, _BYTES = "vllm.key", "vllm.views", "vllm.built", "vllm.bytes"
 
 _RETRY_SECONDS = 0.2
+
+_Value = TypeVar("_Value")
+
+
+def _from_all_ranks(value: _Value) -> list[_Value]:
+    world = get_world_group()
+    values = [value] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=world.cpu_group)
+    return values
 
 
 class RankWeights:
@@ -37,7 +52,6 @@ class RankWeights:
         check_supported(config)
         self._config, self._timeout = config, settings.timeout_seconds
         self._settings_key, self._is_asleep = settings_key(config), False
-        world = get_world_group()
         if config.device_config.device_type == "cuda":
             self._device = torch.device("cuda", torch.cuda.current_device())
             self._socket = spinlane.find_store(settings.socket, str(self._device), timeout=self._timeout)
@@ -48,34 +62,33 @@ class RankWeights:
             self._socket = f"{settings.socket}.{index}" if index else settings.socket
 
         self._key()  # A checkpoint that cannot be used must not cost the store its weights.
-        sockets = [""] * world.world_size
-        torch.distributed.all_gather_object(sockets, os.path.realpath(self._socket), group=world.cpu_group)
-        # In the order of the sockets, or two servers could each hold a lock that the other waits for.
-        for rank in sorted(range(world.world_size), key=sockets.__getitem__):
-            if rank == world.rank_in_group:
-                self._store = self._lock()
-            world.barrier()
-        is_writer = self._store.lock == "write"
-        writers = torch.tensor(int(is_writer), device="cpu")
-        torch.distributed.all_reduce(writers, group=world.cpu_group)
-        if writers:
-            self._load(is_writer)
-        self._mapped = self._store.state_dict()
+        locks = self._lock_in_turns(may_replace=False)
+        if None in locks:
+            from . import _checkpoint
+
+            # Nor must a model that will be refused.
+            self._store.close()
+            _checkpoint.check_storable(config, self._device)
+            locks = self._lock_in_turns(may_replace=True)
+        if "write" in locks:
+            self._load(self._store.lock == "write")
 
     def charge(self) -> int:
         """Enters the weights' bytes in the worker's budget, and returns them."""
-        size = sum(storage.numel() for storage in self._mapped.values())
+        size = int(self._store_metadata[_BYTES])
         record_external_weight_charge(self._socket, size)
         return size
 
     def build_model(self) -> nn.Module:
         config, metadata = self._config, self._store_metadata
         views = [View(*fields) for fields in json.loads(metadata[_VIEWS])]
-        with set_default_torch_dtype(config.model_config.dtype):
+        with set_default_torch_dtype(config.model_config.dtype), ThreadPoolExecutor(1) as thread:
+            # The driver maps the weights without the GIL, while the constructor runs.
+            mapped = thread.submit(self._store.tensors)
             model = _read_only.new_model(config)
             modules = dict(model.named_modules(remove_duplicate=False))
             Built(*json.loads(metadata[_BUILT])).check(modules)
-            parameters = bind(modules, views, self._mapped)
+            parameters = bind(modules, views, mapped.result())
             _read_only.prepare_layers(modules, parameters, config.model_config, self._device)
         _read_only.refuse_updates(model)
         logger.info("Mapped %d tensors from the store at %r", len(views), self._socket)
@@ -105,29 +118,43 @@ class RankWeights:
                 ) from error
             self._is_asleep = False
 
-    def _lock(self) -> spinlane.Store:
-        """Gives a reader of this rank's weights, or else the writer."""
+    def _lock_in_turns(self, *, may_replace: bool) -> list[str | None]:
+        """Gives every rank's lock."""
+        world, lock = get_world_group(), None
+        sockets = _from_all_ranks(os.path.realpath(self._socket))
+        # In the order of the sockets, or two servers could each hold a lock that the other waits for.
+        for rank in sorted(range(world.world_size), key=sockets.__getitem__):
+            if rank == world.rank_in_group:
+                lock = self._lock(may_replace)
+            if world.world_size > 1:
+                world.barrier()
+        return _from_all_ranks(lock)
+
+    def _lock(self, may_replace: bool) -> str | None:
+        """Becomes a reader of this rank's weights, or else the writer. None says that the store has other weights."""
         deadline = None
         while True:
-            store = self._enter()
+            self._store = store = self._enter()
             if store.lock == "write":
-                return store
+                return "write"
             self._store_metadata = store.metadata()
             stored = json.loads(self._store_metadata.get(_KEY, "{}"))
             differing = differences(self._key(), stored)
             if not differing:
-                return store
+                return "read"
             store.close()
+            if not may_replace:
+                return None
             which = f"differ in {', '.join(differing)}" if stored else "vLLM did not store"
             if deadline is None:
                 logger.warning("Replacing the weights at %r, which %s", self._socket, which)
                 deadline = time.monotonic() + self._timeout
             try:
                 # A writer that waited would keep readers out, and would clear what a server like this one had stored.
-                writer = spinlane.Store(self._socket, "write", timeout=0)
+                self._store = spinlane.Store(self._socket, "write", timeout=0)
                 if self._is_unchanged():
-                    return writer
-                writer.close()
+                    return "write"
+                self._store.close()
             except spinlane.Timeout:
                 if time.monotonic() >= deadline:
                     raise RuntimeError(
@@ -161,6 +188,8 @@ class RankWeights:
         config, model, load = self._config, self._config.model_config, self._config.load_config
         with contextlib.suppress(UnknownWeightsError):
             return self._settings_key | {"checkpoint": checkpoint_digest(config, model, load).hex()}
+        from . import _checkpoint
+
         _checkpoint.default_loader(load).download_model(model)
         try:
             return self._settings_key | {"checkpoint": checkpoint_digest(config, model, load).hex()}
@@ -169,11 +198,14 @@ class RankWeights:
 
     def _load(self, is_writer: bool) -> None:
         """Every rank loads if any must, since quantising may need them all."""
+        from . import _checkpoint
+
         logger.info("Loading the checkpoint for the store at %r", self._socket)
         loaded = _checkpoint.load(self._config, self._device)
         if is_writer:
             # This key has the files that the loading downloaded, and is refused if any has changed meanwhile.
-            described = {_KEY: self._key(), _VIEWS: loaded.views, _BUILT: loaded.built}
+            size = sum(storage.numel() for storage in loaded.storages.values())
+            described = {_KEY: self._key(), _VIEWS: loaded.views, _BUILT: loaded.built, _BYTES: size}
             self._store_metadata = {name: json.dumps(value) for name, value in described.items()}
             loaded.move_to(self._store)
             self._store.load({}, self._store_metadata)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from ._settings import NAME
+import spinlane
 
 Kind = Literal["parameter", "buffer", "attribute"]
 # A model's modules by all of their names. Walking it costs as much as mapping it, so that is done once.
@@ -64,7 +64,7 @@ def describe(model: nn.Module, built: Container[str]) -> tuple[list[View], dict[
     return list(views.values()), storages
 
 
-def bind(modules: Modules, views: list[View], mapped: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def bind(modules: Modules, views: list[View], mapped: dict[str, spinlane.Tensor]) -> dict[str, torch.Tensor]:
     """Gives a model on the meta device its tensors, and returns the parameters' data.
 
     A storage that holds no parameter is copied, since vLLM writes to buffers.
@@ -74,8 +74,9 @@ def bind(modules: Modules, views: list[View], mapped: dict[str, torch.Tensor]) -
     storages: dict[str, torch.UntypedStorage] = {}
     for view in views:
         if view.storage not in storages:
-            own = mapped[view.storage].to(view.device_type, copy=view.storage not in shared)
-            storages[view.storage] = own.untyped_storage()
+            stored = mapped[view.storage]
+            data = torch.from_dlpack(stored) if stored.nbytes else torch.empty(0, device=stored.device)
+            storages[view.storage] = data.to(view.device_type, copy=view.storage not in shared).untyped_storage()
         storage = storages[view.storage]
         tensor = torch.empty(0, dtype=getattr(torch, view.dtype), device=storage.device)
         tensor.set_(storage, view.offset, view.shape, view.strides)
@@ -84,8 +85,6 @@ def bind(modules: Modules, views: list[View], mapped: dict[str, torch.Tensor]) -
             tensor = nn.Parameter(tensor, requires_grad=False)
         for name in view.names:
             prefix, _, leaf = name.rpartition(".")
-            if prefix not in modules:
-                raise ValueError(f"{NAME} does not support a model that adds the module {prefix} while it is loaded")
             for kind in ("parameter", "buffer", "attribute"):
                 table = table_of(modules[prefix], kind)
                 old = table.get(leaf) if kind == view.kind else table.pop(leaf, None)
