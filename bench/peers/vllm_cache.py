@@ -1,9 +1,10 @@
 """Times vLLM on one GPU with SpinlaneCacheConnector, with its own OffloadingConnector, and with no connector.
 
-    python bench/peers/vllm_cache.py [--spinlane COMMAND] [--host-gib N] [--rounds N] [--OPTION=VALUE...]
+    python bench/peers/vllm_cache.py [--pegaflow] [--spinlane COMMAND] [--host-gib N] [--rounds N] [--OPTION=VALUE...]
 
-The model has the shape of Llama-3.1-8B and seeded weights. Five servers of about 20 GiB run at once and take turns: one
-with no connector, and two with each. Two of spinlane's share the host's memory, and two of vLLM's have half each.
+The model has the shape of Llama-3.1-8B and seeded weights. Each server takes about 20 GiB, and they take turns. There is
+one for each contender at first, and two for each connector in the conversations: four at once, or six with PegaFlow. Two
+of spinlane's or PegaFlow's share the host's memory, and two of vLLM's have half each.
 
 | Case | Is |
 |---|---|
@@ -11,14 +12,16 @@ with no connector, and two with each. Two of spinlane's share the host's memory,
 | hit | That prompt, after others have evicted it from the GPU |
 | longer hit | The same with one more token, so that every server computes just that one, and all must answer alike |
 | busy | Many clients with new prompts, on one server |
+| restarted | The hit, after the server was killed and started again. Its first is the server's first request |
+| new server | The same, on a server that has answered one request of one token |
 | conversations | Turns that go to either of two servers at random. They grow to three times the GPU caches |
-| restarted | The hit, after the server was killed and started again |
 
 It fails unless the hits were loaded and the tokens are equal. Other options go to `vllm serve`.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -30,7 +33,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +47,7 @@ from vllm_pairs import (
     Json,
     Sample,
     Server,
+    cuda_graphs,
     random_prompt,
     summary,
 )
@@ -60,6 +64,8 @@ CONVERSATION_CLIENTS = 8
 CONVERSATION_TOKENS = 4096
 TURNS = 8
 TURN_TOKENS = 256
+# With fewer sizes, a turn that hits would be padded to the cost of one that misses.
+GRAPH_TOKENS = range(64, 1025, 64)
 
 Contenders = dict[str, list[Server]]
 
@@ -105,14 +111,14 @@ def measure_alone(contenders: Contenders, prompts: list[list[int]]) -> tuple[boo
     """Returns whether the tokens were equal, and the answers to the longer prompts from the GPU's own cache."""
     misses, hits, longer = (defaultdict[str, list[Sample]](list) for _ in range(3))
     for turn, prompt in enumerate(prompts):
-        for name, (server, *_) in in_turns(contenders, turn):
+        for name, (server,) in in_turns(contenders, turn):
             misses[name].append(ask(server, prompt))
             if name == "none":
                 longer[name].append(ask(server, [*prompt, 1]))
     caching = {name: servers for name, servers in contenders.items() if name != "none"}
     for samples, suffix in ((hits, []), (longer, [1]), (hits, [])):
         for turn, prompt in enumerate(prompts):
-            for name, (server, *_) in in_turns(caching, turn):
+            for name, (server,) in in_turns(caching, turn):
                 samples[name].append(ask_for_hit(server, prompt + suffix))
     for case, samples in (("miss", misses), ("hit", hits), ("longer hit", longer)):
         show(case, samples)
@@ -136,7 +142,7 @@ def measure_busy(contenders: Contenders, rounds: int) -> None:
     runs = defaultdict(list)
     for turn in range(rounds + 1):
         prompts = [random_prompt(length, f"busy {turn} {index}") for index, length in enumerate(lengths)]
-        for name, (*_, server) in in_turns(contenders, turn):
+        for name, (server,) in in_turns(contenders, turn):
             start = time.perf_counter()
             with ThreadPoolExecutor(CLIENTS) as clients:
                 samples = list(clients.map(ask, [server] * len(prompts), prompts))
@@ -187,47 +193,79 @@ def converse(servers: list[Server], seed: int) -> dict[str, float]:
 
 
 def measure_conversations(contenders: Contenders, rounds: int) -> None:
-    pairs = {name: servers for name, servers in contenders.items() if len(servers) == 2}
     runs = defaultdict(list)
     for turn in range(rounds):
-        for name, servers in in_turns(pairs, turn):
+        for name, servers in in_turns(contenders, turn):
             runs[name].append(converse(servers, turn))
     for name, figures in runs.items():
         print(f"{name}, conversations: {summary(figures)}", flush=True)
 
 
-def measure_restarted(server: Server, prompts: list[list[int]], expected: list[Sample]) -> bool:
-    server.wait_until_ready()
-    show("restarted", {"spinlane": [ask_for_hit(server, prompt) for prompt in prompts]})
-    longer = [ask_for_hit(server, [*prompt, 1]) for prompt in prompts]
+def measure_restarted(contenders: Contenders, prompts: list[list[int]], expected: list[Sample]) -> bool:
+    """vLLM's own connector would miss after a restart, so its server has kept running."""
+    (restarted, new), (rival, _) = contenders["spinlane"], contenders["offloading"]
+    ask(new, [1])
+    servers = {"spinlane, restarted": restarted, "spinlane, new server": new, "offloading, not restarted": rival}
+    hits = defaultdict(list)
+    for prompt in prompts:
+        for name, server in servers.items():
+            hits[name].append(ask_for_hit(server, prompt))
+    show("hit", hits)
+    longer = [ask_for_hit(restarted, [*prompt, 1]) for prompt in prompts]
     return are_alike("restarted", {"none": expected, "spinlane": longer})
 
 
 @contextlib.contextmanager
-def daemon(command: str, capacity_gib: float, log: Path) -> Iterator[str]:
-    """Gives its socket."""
-    with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
-        socket = Path(folder, "cache")
-        arguments = ["cache", "serve", f"--socket={socket}", f"--capacity={int(capacity_gib * 2**30)}"]
-        with subprocess.Popen([command, *arguments], stdout=output, stderr=output) as process:
-            try:
-                while not socket.exists():
-                    if process.poll() is not None:
-                        raise RuntimeError(f"the daemon has ended: {log.read_text()}")
-                    time.sleep(0.1)
-                yield str(socket)
-            finally:
-                process.terminate()
+def daemon(command: list[str], is_ready: Callable[[], bool], log: Path) -> Iterator[None]:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True) as process,
+    ):
+        try:
+            while not is_ready():
+                if process.poll() is not None:
+                    raise RuntimeError(f"the daemon has ended: {log.read_text()}")
+                time.sleep(0.1)
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-def connector(name: str, **settings: object) -> Json:
+def connector(name: str, settings: Json) -> Json:
     return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
+@contextlib.contextmanager
+def spinlane_cache(command: str, capacity_bytes: int, log: Path) -> Iterator[Json]:
+    with tempfile.TemporaryDirectory() as folder:
+        socket = Path(folder, "cache")
+        arguments = ["cache", "serve", f"--socket={socket}", f"--capacity={capacity_bytes}"]
+        with daemon([command, *arguments], socket.exists, log):
+            yield connector("SpinlaneCacheConnector", {"socket": str(socket)})
+
+
+@contextlib.contextmanager
+def pegaflow(port: int, capacity_bytes: int, log: Path) -> Iterator[Json]:
+    """It needs the package pegaflow-llm-cu13. Unless told otherwise, its HTTP server listens on every interface."""
+    os.environ["PYTHONHASHSEED"] = "0"  # Its keys are vLLM's block hashes, which two servers must agree on.
+    arguments = [f"--addr=127.0.0.1:{port}", f"--http-addr=127.0.0.1:{port + 1}", "--devices=0"]
+    command = [sys.executable, "-m", "pegaflow._server", *arguments, f"--pool-size={capacity_bytes >> 20}mb"]
+    with daemon(command, lambda: True, log):
+        yield connector("PegaKVConnector", {"pegaflow.port": port}) | {"kv_connector_module_path": "vllm_pegaflow"}
+
+
+def wait_until_ready(contenders: Contenders) -> None:
+    for servers in contenders.values():
+        for server in servers:
+            server.wait_until_ready()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--pegaflow", action="store_true", help="time PegaFlow too")
     parser.add_argument("--spinlane", default="spinlane", help="the command, which runs the daemon")
-    parser.add_argument("--host-gib", type=float, default=24, help="each connector's host memory, for both servers")
+    parser.add_argument("--host-gib", type=float, default=18, help="each connector's host memory, for both servers")
     parser.add_argument("--rounds", type=int, default=2, help="how many runs with many clients to time")
     parser.add_argument("--first-port", type=int, default=8100)
     parser.add_argument("--logs", type=Path, default=Path("vllm-logs"), help="the folder for the servers' logs")
@@ -237,37 +275,42 @@ def main() -> None:
     model = args.logs / "model"
     model.mkdir(parents=True, exist_ok=True)
     (model / "config.json").write_text(json.dumps(LLAMA_3_1_8B))
-    arguments = [str(model), *SERVE_OPTIONS, "--gpu-memory-utilization=0.15", f"--kv-cache-memory-bytes={KV_GIB << 30}"]
-    ports = iter(range(args.first_port, args.first_port + 100))
+    arguments = [str(model), *SERVE_OPTIONS, cuda_graphs(*GRAPH_TOKENS)]
+    arguments += ["--gpu-memory-utilization=0.13", f"--kv-cache-memory-bytes={KV_GIB << 30}", *passed_on]
+    ports, host_bytes = itertools.count(args.first_port, 2), int(args.host_gib * 2**30)
 
     with contextlib.ExitStack() as running:
+        transfers = {
+            "none": None,
+            "offloading": connector("OffloadingConnector", {"cpu_bytes_to_use": host_bytes // 2}),
+            "spinlane": running.enter_context(spinlane_cache(args.spinlane, host_bytes, args.logs / "daemon.log")),
+        }
+        if args.pegaflow:
+            transfers["pegaflow"] = running.enter_context(pegaflow(next(ports), host_bytes, args.logs / "pegaflow.log"))
 
-        def start(name: str, transfer: Json | None) -> Server:
+        def start(name: str) -> Server:
             port = next(ports)
-            server = Server(transfer, port, arguments + passed_on, args.logs / f"{name}-{port}.log")
+            server = Server(transfers[name], port, arguments, args.logs / f"{name}-{port}.log")
             running.callback(server.stop)
             return server
 
-        socket = running.enter_context(daemon(args.spinlane, args.host_gib, args.logs / "daemon.log"))
-        ours = connector("SpinlaneCacheConnector", socket=socket)
-        theirs = connector("OffloadingConnector", cpu_bytes_to_use=int(args.host_gib * 2**29))
-        contenders = {
-            "none": [start("none", None)],
-            "offloading": [start("offloading", theirs) for _ in range(2)],
-            "spinlane": [start("spinlane", ours) for _ in range(2)],
-        }
-        for servers in contenders.values():
-            for server in servers:
-                server.wait_until_ready()
-
+        contenders = {name: [start(name)] for name in transfers}
+        wait_until_ready(contenders)
         prompts = [random_prompt(PROMPT_TOKENS, str(turn)) for turn in range(PROMPTS)]
         are_equal, expected = measure_alone(contenders, prompts)
-        os.killpg(contenders["spinlane"][0].process.pid, signal.SIGKILL)
-        contenders["spinlane"][0] = start("spinlane", ours)
-        are_equal &= measure_restarted(contenders["spinlane"][0], prompts, expected)
         if args.rounds:
-            measure_conversations(contenders, args.rounds)
             measure_busy(contenders, args.rounds)
+            for name, prompt in itertools.product(("offloading", "spinlane"), prompts):
+                ask(contenders[name][0], prompt)
+
+        contenders.pop("none")[0].stop()
+        os.killpg(contenders["spinlane"][0].process.pid, signal.SIGKILL)
+        contenders["spinlane"][0] = start("spinlane")
+        for name, servers in contenders.items():
+            servers.append(start(name))
+        wait_until_ready(contenders)
+        are_equal &= measure_restarted(contenders, prompts, expected)
+        measure_conversations(contenders, args.rounds)
     if not are_equal:
         sys.exit("the tokens differ, or were not loaded")
 

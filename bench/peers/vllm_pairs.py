@@ -63,8 +63,6 @@ SERVE_OPTIONS = [
     "--skip-tokenizer-init",
     "--max-model-len=8448",
     "--max-num-seqs=16",
-    # 1024 is captured because launching that prefill's kernels from Python takes longer than running them.
-    '--compilation-config={"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 64, 1024]}',
 ]
 ENVIRONMENT = {
     "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",  # CUDA graphs without torch.compile, which starts far sooner.
@@ -193,6 +191,11 @@ class Pair:
         return figures
 
 
+def cuda_graphs(*prefill_tokens: int) -> str:
+    """Launching a short prefill's kernels from Python takes longer than running them. It is padded to the next size."""
+    return f"--compilation-config={json.dumps({'cudagraph_capture_sizes': [1, 2, 4, 8, 16, *prefill_tokens]})}"
+
+
 def random_prompt(length: int, seed: str) -> list[int]:
     return random.Random(f"{length}/{seed}").choices(range(LLAMA_3_1_8B["vocab_size"]), k=length)
 
@@ -260,7 +263,7 @@ def main() -> None:
     model = args.logs / "model"
     model.mkdir(parents=True, exist_ok=True)
     (model / "config.json").write_text(json.dumps(LLAMA_3_1_8B))
-    arguments = [str(model), *SERVE_OPTIONS, "--gpu-memory-utilization=0.2"]
+    arguments = [str(model), *SERVE_OPTIONS, cuda_graphs(64, 1024), "--gpu-memory-utilization=0.2"]
     arguments += [f"--kv-cache-memory-bytes={args.kv_gib << 30}"] if args.kv_gib else []
 
     with contextlib.ExitStack() as running:
