@@ -2,9 +2,9 @@
 
     python bench/peers/vllm_cache.py [--pegaflow] [--spinlane COMMAND] [--host-gib N] [--rounds N] [--OPTION=VALUE...]
 
-The model has the shape of Llama-3.1-8B and seeded weights. Each server takes about 20 GiB, and they take turns. There is
-one for each contender at first, and two for each connector in the conversations: four at once, or six with PegaFlow. Two
-of spinlane's or PegaFlow's share the host's memory, and two of vLLM's have half each.
+The model has the shape of Llama-3.1-8B and seeded weights. Each server takes about 20 GiB, and they take turns. Each
+contender has one at first, and each connector two in the conversations: four at once, or six with PegaFlow. Two of
+spinlane's or PegaFlow's share the host's memory, and two of vLLM's have half each.
 
 | Case | Is |
 |---|---|

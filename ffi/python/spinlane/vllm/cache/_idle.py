@@ -1,7 +1,7 @@
 """How an engine with nothing to compute waits for a load.
 
-vLLM sleeps for a millisecond after each step without a forward pass, and two such steps lie between the end of a load and
-the request's first token. So the workers spend that millisecond waiting for the load, and the engine does not sleep.
+vLLM sleeps for a millisecond after each step without a forward pass, and two such steps lie between the end of a load
+and the request's first token. So the workers spend that millisecond waiting for the load, and the engine stays awake.
 """
 
 from __future__ import annotations
