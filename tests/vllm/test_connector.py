@@ -1,15 +1,13 @@
 """The connector between vLLM's own schedulers and caches, with checked values in place of a model."""
 
 import copy
-import random
-import socket
 import time
 from functools import partial
 
-import psutil
 import pytest
 import vllm
-from connector_instances import HEAD_SIZE, HEADS, LAYERS, WINDOW, Instance, run_until, run_until_idle, write_model
+from connector_instances import HEAD_SIZE, HEADS, LAYERS, WINDOW, run_until, run_until_idle, write_model
+from hand_overs import PREFILL, check_fails, check_pulled, hand_over, new_prompt, prefill
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from vllm.config import MultiModalConfig, SpeculativeConfig, set_current_vllm_config
 from vllm.config.kv_transfer import KVCacheAccess
@@ -19,70 +17,10 @@ from vllm.v1.request import RequestStatus
 import spinlane.vllm
 from spinlane.vllm._params import Params, Stage, prompt_digest
 
-PREFILL = {"do_remote_decode": True}
+pytest_plugins = ["hand_overs"]
+
 TOKEN_BYTES = LAYERS * HEADS * 2 * HEAD_SIZE * 4
 HYBRID, MAMBA = ("full", "window"), ("full", "mamba")
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def start(tiny, monkeypatch):
-    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    monkeypatch.delenv("SPINLANE_TOKEN", raising=False)
-    instances = []
-
-    def start(role, model=tiny, **options):
-        instances.append(Instance(model, role, **options))
-        return instances[-1]
-
-    yield start
-    for instance in instances:
-        instance.close()
-
-
-@pytest.fixture
-def pair(start):
-    def pair(prefiller=None, decoder=None, **both):
-        return start("kv_producer", **both | (prefiller or {})), start("kv_consumer", **both | (decoder or {}))
-
-    return pair
-
-
-def new_prompt(length, seed=0):
-    return random.Random(f"{length}/{seed}").choices(range(2, 1000), k=length)
-
-
-def prefill(prefiller, prompt, **options):
-    result = prefiller.add(prompt, PREFILL, **options)
-    run_until(lambda: result.is_finished, prefiller)
-    return result.params
-
-
-def check_pulled(result):
-    """The forward pass has checked the KV. This checks that the decoder did not compute it."""
-    assert result.request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-    assert result.computed_tokens == result.request.max_tokens
-
-
-def hand_over(prefiller, decoder, *prompts):
-    results = [decoder.add(prompt, prefill(prefiller, prompt), max_tokens=3) for prompt in prompts]
-    run_until_idle(prefiller, decoder)
-    for result in results:
-        check_pulled(result)
-    assert not prefiller.failures and not decoder.failures
-
-
-def check_fails(decoder, prompt, params, *kinds, **options):
-    result = decoder.add(prompt, params, **options)
-    run_until_idle(decoder)
-    assert result.request.status == RequestStatus.FINISHED_ERROR and result.computed_tokens == 0
-    assert len(decoder.failures) == len(decoder.ranks)
-    assert all(operation == "pull" and kind in kinds for operation, kind in decoder.failures)
-    decoder.failures.clear()
 
 
 def fill_decoder(decoder):
@@ -137,16 +75,6 @@ def test_one_instance_serves_both_roles(start):
     hand_over(other, one, new_prompt(50))
 
 
-@pytest.mark.parametrize("address", [None, "127.0.0.1"])
-@pytest.mark.parametrize("allowed_hosts", [None, ["127.0.0.1", "prefill-3"]])
-def test_both_roles_work_with_nixl_for_either(start, address, allowed_hosts):
-    one = start("kv_both", settings={"address": address, "allowed_hosts": allowed_hosts})
-    other = start("kv_both")
-    hand_over(one, other, new_prompt(40))
-    hand_over(other, one, new_prompt(50))
-
-
-# vLLM's connector for benchmarks claims every prompt, and fills its blocks with values that the forward pass refuses.
 FILLER = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
 
 
@@ -391,83 +319,6 @@ def test_a_sleep_ends_open_leases_and_a_wake_serves_again(pair, settings):
     assert prefiller.failures == [("offer", "Cancelled")]
     prefiller.failures.clear()
     hand_over(prefiller, decoder, new_prompt(90))
-
-
-def listeners():
-    return {each.laddr for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
-
-
-def test_a_decoder_with_no_settings_opens_no_port_and_reaches_an_address_on_its_host(start):
-    prefiller = start("kv_producer", settings={"address": "127.0.0.1"})
-    before = listeners()
-    hand_over(prefiller, start("kv_consumer"), new_prompt(40))
-    assert before and listeners() == before
-
-
-@pytest.mark.parametrize(
-    ("role", "settings", "has_nixl"),
-    [
-        ("kv_consumer", {}, True),
-        ("kv_consumer", {"allowed_hosts": ["LocalHost", "127.0.0.0/8"]}, False),
-        ("kv_producer", {}, False),
-    ],
-)
-def test_a_token_turns_nixl_on_in_a_decoder_that_may_leave_its_host(start, monkeypatch, role, settings, has_nixl):
-    monkeypatch.setenv("SPINLANE_TOKEN", "a secret")
-    before = listeners()
-    start(role, settings=settings)
-    assert bool(listeners() - before) == has_nixl
-
-
-def test_a_loopback_address_lets_a_worker_with_both_roles_dial_no_other_host(start, monkeypatch):
-    monkeypatch.delenv("UCX_NET_DEVICES")
-    before = listeners()
-    both, prefiller = start("kv_both", settings={"address": "127.0.0.1"}), start("kv_producer")
-    assert {address.ip for address in listeners() - before} == {"127.0.0.1"}
-    endpoints = both.ranks[0].connector._worker._endpoints
-    with pytest.raises(spinlane.Error) as refusal:
-        endpoints.pulling.connect("nixl://127.0.0.1:9", timeout=1).wait()
-    assert refusal.value.kind == "Unavailable"
-    hand_over(prefiller, both, new_prompt(40))
-
-
-def test_a_decoder_without_the_prefillers_token_is_refused(start, monkeypatch):
-    decoder = start("kv_consumer")
-    monkeypatch.setenv("SPINLANE_TOKEN", "a secret")
-    prefiller = start("kv_producer", settings={"address": "127.0.0.1"})
-    check_fails(decoder, new_prompt(100), prefill(prefiller, new_prompt(100)), "PermissionDenied")
-
-
-def test_a_token_needs_no_nixl_but_other_hosts_do(pair, start, monkeypatch):
-    # A process that has loaded NIXL keeps it, but a backend that is missing fails in the same way.
-    monkeypatch.setattr(spinlane, "Nixl", partial(spinlane.Nixl, backend="MISSING"))
-    monkeypatch.setenv("SPINLANE_TOKEN", "a secret")
-    hand_over(*pair(), new_prompt(40))
-    with pytest.raises(spinlane.Error, match="MISSING"):
-        start("kv_consumer", settings={"allowed_hosts": ["prefill-3"]})
-
-
-def test_a_host_that_says_nothing_fails_the_load_before_the_dial_is_given_up(pair):
-    prefiller, decoder = pair()
-    result = prefiller.add(new_prompt(100), PREFILL)
-    run_until(lambda: result.is_finished, prefiller)
-    real = Params.parse(result.params)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        stages = (Stage(0, LAYERS - 1, (f"auto://127.0.0.1:{silent.getsockname()[1]}",)),)
-        made = Params.new(prompt_digest(result.request), real.fingerprint, real.tokens, real.lease_seconds, stages)
-        check_fails(decoder, new_prompt(100), made.to_dict(), "TimedOut")
-
-
-def test_one_host_needs_no_nixl(pair, monkeypatch):
-    monkeypatch.delattr(spinlane, "Nixl")
-    hand_over(*pair(settings={"allowed_hosts": ["127.0.0.1"]}), new_prompt(40))
-
-
-def test_a_decoder_connects_only_to_allowed_hosts(pair):
-    prefiller, decoder = pair(decoder={"settings": {"allowed_hosts": ["127.0.0.2", "prefill-3"]}})
-    check_fails(decoder, new_prompt(100), prefill(prefiller, new_prompt(100)), "PermissionDenied")
-    prefiller.step()
-    assert prefiller.open_leases == 1
 
 
 UNLIKE = {

@@ -101,6 +101,10 @@ class SpinlaneConnector(KVConnectorBase_V1, SupportsHMA):
         return self._decoder.will_load(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        """A load within the step would save 3 ms, but hold up every request, for a second if the peer is silent.
+
+        vLLM would also cache its blocks before they arrived, and cannot hear of its failure with several groups.
+        """
         tokens = self._decoder.missing_tokens(request, num_computed_tokens)
         return tokens, tokens > 0
 
