@@ -68,7 +68,7 @@ impl Segment {
         let fd =
             Fd::create(|| rustix::fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
         rustix::fs::ftruncate(&fd, len as u64)?;
-        let segment = Self::map(fd.as_fd(), len, Access::ReadWrite)?;
+        let segment = Self::map(fd.as_fd(), len, Access::ReadWrite, flags.contains(MemfdFlags::HUGETLB))?;
         let mut seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
         seals.set(SealFlags::FUTURE_WRITE, others == Access::Read);
         rustix::fs::fcntl_add_seals(&fd, seals)?;
@@ -96,34 +96,46 @@ impl Segment {
         if size < len as u64 {
             return Err(io::Error::new(io::ErrorKind::InvalidData, format!("the memfd has {size} bytes, not {len}")));
         }
-        Self::map(fd, len, access)
+        Self::map(fd, len, access, is_huge)
     }
 
-    fn map(fd: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
-        let segment = Self { map: HostMapping::shared(fd, len, access)? };
-        if len >= HUGE_PAGE_BYTES {
-            // Only a hint: not every kernel has huge pages.
-            let _ = segment.advise(libc::MADV_HUGEPAGE);
+    fn map(fd: BorrowedFd<'_>, len: usize, access: Access, has_reserved_huge_pages: bool) -> io::Result<Self> {
+        if len < HUGE_PAGE_BYTES || has_reserved_huge_pages {
+            return Ok(Self { map: HostMapping::shared(fd, len, access)? });
         }
+        let segment = Self { map: HostMapping::shared_for_huge_pages(fd, len, access)? };
+        // Only a hint: not every kernel has huge pages.
+        let _ = segment.advise(libc::MADV_HUGEPAGE);
         Ok(segment)
     }
 
     /// Only for advice that leaves the contents as they are.
     fn advise(&self, advice: libc::c_int) -> io::Result<()> {
-        // SAFETY: the mapping is ours, and no caller's advice changes its contents.
-        let result = unsafe { libc::madvise(self.as_ptr().cast(), self.len(), advice) };
+        self.advise_part(0, self.len(), advice)
+    }
+
+    fn advise_part(&self, offset: usize, len: usize, advice: libc::c_int) -> io::Result<()> {
+        assert!(offset + len <= self.len());
+        // SAFETY: the range is ours, and no caller's advice changes its contents.
+        let result = unsafe { libc::madvise(self.as_ptr().add(offset).cast(), len, advice) };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Creator: backs the whole segment with memory now, so that no page fault lands on a
     /// message. Returns whether that memory is in huge pages.
     pub fn populate(&self) -> io::Result<bool> {
+        // Collapsing needs one page to start from, and would copy any others. It works even where shared memory gets
+        // no huge pages by itself.
+        let start_from = |offset| self.advise_part(offset, 1, libc::MADV_POPULATE_WRITE);
+        let is_huge = self.len() >= HUGE_PAGE_BYTES
+            && (0..self.len()).step_by(HUGE_PAGE_BYTES).try_for_each(start_from).is_ok()
+            && self.advise(MADV_COLLAPSE).is_ok();
         match self.advise(libc::MADV_POPULATE_WRITE) {
             // Before Linux 5.14.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.touch_pages(),
             other => other?,
         }
-        Ok(self.len() >= HUGE_PAGE_BYTES && self.advise(MADV_COLLAPSE).is_ok())
+        Ok(is_huge)
     }
 
     fn fill_huge_pages(&self, fd: &Fd) -> io::Result<()> {

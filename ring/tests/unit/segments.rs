@@ -31,6 +31,15 @@ fn a_reader_sees_writes_and_can_change_nothing() {
 }
 
 #[test]
+fn a_large_segment_is_mapped_where_it_can_have_huge_pages() {
+    for len in [HUGE_PAGE_BYTES, 3 * HUGE_PAGE_BYTES + LEN] {
+        let Filled { segment, fd, .. } = Segment::create_filled("test", len, |_| {}).unwrap();
+        let joined = Segment::join(fd.as_fd(), len, Access::Read).unwrap();
+        assert_eq!([&segment, &joined].map(|mapping| mapping.as_ptr().addr() % HUGE_PAGE_BYTES), [0, 0]);
+    }
+}
+
+#[test]
 fn a_writer_can_neither_resize_nor_seal() {
     let (segment, fd) = Segment::create("test", LEN, Access::ReadWrite).unwrap();
     last_word(&Segment::join(fd.as_fd(), LEN, Access::ReadWrite).unwrap()).store(7, Relaxed);
