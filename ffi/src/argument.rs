@@ -1,6 +1,7 @@
 //! Reading arguments and writing outputs. Everything that can refuse does so before a call acts.
 
 use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -38,26 +39,36 @@ pub(crate) unsafe trait Growable: Copy {
     /// `pointer` is null, or has as many bytes as its first field says.
     #[inline(always)]
     unsafe fn read(pointer: *const Self) -> Result<Self> {
-        let mut value = Self::ZERO;
         if pointer.is_null() {
-            return Ok(value);
+            return Ok(Self::ZERO);
         }
         // SAFETY: every access is within the caller's size.
         unsafe {
-            let size = stated_size(pointer)?;
-            if size == size_of::<Self>() {
-                return Ok(pointer.read_unaligned());
+            if pointer.cast::<usize>().read_unaligned() == size_of::<Self>() {
+                Ok(pointer.read_unaligned())
+            } else {
+                read_other_size(pointer)
             }
-            let bytes = std::slice::from_raw_parts(pointer.cast::<u8>(), size);
-            let (known, newer) = bytes.split_at(size.min(size_of::<Self>()));
-            if newer.iter().any(|&byte| byte != 0) {
-                let text = format_args!("{} sets a field that this library does not have; upgrade it", Self::NAME);
-                return Err(Failure::new(ErrorKind::Incompatible, text));
-            }
-            (&raw mut value).cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len());
         }
-        Ok(value)
     }
+}
+
+/// # Safety
+/// `pointer` has as many bytes as its first field says.
+#[cold]
+unsafe fn read_other_size<T: Growable>(pointer: *const T) -> Result<T> {
+    let mut value = T::ZERO;
+    // SAFETY: every access is within the caller's size.
+    unsafe {
+        let bytes = std::slice::from_raw_parts(pointer.cast::<u8>(), stated_size(pointer)?);
+        let (known, newer) = bytes.split_at(bytes.len().min(size_of::<T>()));
+        if newer.iter().any(|&byte| byte != 0) {
+            let text = format_args!("{} sets a field that this library does not have; upgrade it", T::NAME);
+            return Err(Failure::new(ErrorKind::Incompatible, text));
+        }
+        (&raw mut value).cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len());
+    }
+    Ok(value)
 }
 
 /// # Safety
@@ -66,7 +77,7 @@ pub(crate) unsafe trait Growable: Copy {
 unsafe fn stated_size<T: Growable>(pointer: *const T) -> Result<usize> {
     // SAFETY: the caller vouches for it.
     let size = unsafe { pointer.cast::<usize>().read_unaligned() };
-    if (SIZE_FIELD_BYTES..=MAX_STRUCT_BYTES).contains(&size) && size % 4 == 0 {
+    if size == size_of::<T>() || ((SIZE_FIELD_BYTES..=MAX_STRUCT_BYTES).contains(&size) && size % 4 == 0) {
         return Ok(size);
     }
     Err(Failure::invalid(format_args!("{0}.size is {size}; set it to sizeof({0})", T::NAME)))
@@ -102,6 +113,7 @@ impl<T> Output<T> {
 }
 
 /// Where a growable struct goes on success, with the size that the caller gave it.
+#[derive(Clone, Copy)]
 pub(crate) struct StructOutput<T>(Option<(NonNull<T>, usize)>);
 
 impl<T: Growable> StructOutput<T> {
@@ -132,6 +144,22 @@ impl<T: Growable> StructOutput<T> {
     pub(crate) unsafe fn element(&self, index: usize) -> Self {
         // SAFETY: the caller vouches for the array.
         Self(self.0.map(|(start, size)| (unsafe { start.byte_add(index * size) }, size)))
+    }
+
+    /// [`finish`](Self::finish) for a large struct, which `fill` makes out of zeros. If the caller's struct is this
+    /// release's, it is made where it lies.
+    #[inline(always)]
+    pub(crate) fn finish_with(self, fill: impl FnOnce(&mut T)) -> Result {
+        let mut spare = MaybeUninit::<T>::uninit();
+        let in_place = self.0.filter(|&(start, size)| size == size_of::<T>() && start.is_aligned());
+        let target = in_place.map_or(spare.as_mut_ptr(), |(start, _)| start.as_ptr());
+        // SAFETY: the target is aligned and can be written, and zeros are a valid value.
+        unsafe {
+            target.write_bytes(0, 1);
+            fill(&mut *target);
+            target.cast::<usize>().write(size_of::<T>());
+            if in_place.is_some() { Ok(()) } else { self.finish(spare.assume_init()) }
+        }
     }
 
     /// The last step of a call that has succeeded. It keeps the caller's `size`, and zeroes the

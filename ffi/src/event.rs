@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use spinlane::{Buffer, Completion, Endpoint, ErrorKind, Event, Lane, Path, Peer};
+use spinlane::{Buffer, Completion, Endpoint, ErrorKind, Event, Path, Peer};
 
-use crate::argument::{Growable, Output, StructOutput, check_array, timeout};
+use crate::argument::{Growable, Output, StructOutput, check_array};
 use crate::endpoint::{spl_endpoint, spl_peer};
 use crate::guard::Opaque;
+use crate::holdings::Holdings;
 use crate::label::{SPL_MAX_RANK, from_dtype, spl_dtype};
 use crate::lane::{LaneState, Purpose, spl_lane};
 use crate::loan::spl_loan;
@@ -91,57 +92,48 @@ impl spl_event {
     }
 }
 
+/// Describes a completion in an event that is all zeros, and keeps the reservation or the loan that it brings.
+#[inline(always)]
+fn describe(holdings: &mut Holdings, completion: Completion, (token, purpose): (u64, Purpose), event: &mut spl_event) {
+    (event.kind, event.token, event.held) = (SPL_EVENT_COMPLETED, token, completion.held.into());
+    event.status = completion.status.map_or_else(ErrorKind::code, |()| SPL_OK);
+    (event.len, event.tag, event.path) = (completion.len, completion.tag, completion.path.map_or(0, Path::code));
+    event.peer = completion.peer.map_or(0, Peer::to_raw);
+    event.duration_ns = completion.duration().map_or(0, |duration| duration.as_nanos() as u64);
+    if let Some(tensor) = completion.tensor {
+        let shape = tensor.shape();
+        (event.dtype, event.rank) = (from_dtype(tensor.dtype()), shape.len() as u32);
+        event.shape[..shape.len()].copy_from_slice(&shape);
+    }
+    if let Some(reply) = completion.reply {
+        (event.reply_status, event.server_ns) = (reply.status, reply.server_ns);
+    }
+    if let Some(loan) = completion.loan {
+        (event.data, event.device) = (loan.as_ptr().cast_mut().cast(), from_device(loan.device()));
+        event.loan = holdings.add_loan(loan);
+    }
+    if let (Some(buffer), Purpose::Reserve | Purpose::Publish(_)) = (completion.buffer, purpose) {
+        keep(holdings, buffer, purpose, event);
+    }
+}
+
+/// Keeps a buffer that is a reservation, and names it in `event`.
+pub(crate) fn keep(holdings: &mut Holdings, buffer: Buffer, purpose: Purpose, event: &mut spl_event) {
+    let (data, device) = (buffer.as_ptr(), buffer.device());
+    event.reservation = match purpose {
+        Purpose::Reserve => holdings.add_reservation(buffer),
+        Purpose::Publish(number) if holdings.restore_reservation(number, buffer) => number,
+        _ => return,
+    };
+    (event.data, event.device) = (data.cast(), from_device(device));
+}
+
 impl LaneState {
-    /// Describes a completion, and keeps the reservation or the loan that it brings.
-    #[inline(always)]
-    pub(crate) fn describe(&mut self, completion: Completion, token: u64, purpose: Purpose) -> spl_event {
-        let mut event = spl_event {
-            kind: SPL_EVENT_COMPLETED,
-            status: completion.status.map_or_else(ErrorKind::code, |()| SPL_OK),
-            token,
-            len: completion.len,
-            tag: completion.tag,
-            path: completion.path.map_or(0, Path::code),
-            held: completion.held.into(),
-            peer: completion.peer.map_or(0, Peer::to_raw),
-            duration_ns: completion.duration().map_or(0, |duration| duration.as_nanos() as u64),
-            ..spl_event::ZERO
-        };
-        if let Some(tensor) = completion.tensor {
-            let shape = tensor.shape();
-            (event.dtype, event.rank) = (from_dtype(tensor.dtype()), shape.len() as u32);
-            event.shape[..shape.len()].copy_from_slice(&shape);
-        }
-        if let Some(reply) = completion.reply {
-            (event.reply_status, event.server_ns) = (reply.status, reply.server_ns);
-        }
-        if let Some(loan) = completion.loan {
-            (event.data, event.device) = (loan.as_ptr().cast_mut().cast(), from_device(loan.device()));
-            event.loan = self.holdings.add_loan(loan);
-        }
-        self.keep(completion.buffer, purpose, &mut event);
-        event
-    }
-
-    /// Keeps a buffer that is a reservation, and names it in `event`.
-    #[inline(always)]
-    pub(crate) fn keep(&mut self, buffer: Option<Buffer>, purpose: Purpose, event: &mut spl_event) {
-        let Some(buffer) = buffer else { return };
-        let (data, device) = (buffer.as_ptr(), buffer.device());
-        event.reservation = match purpose {
-            Purpose::Reserve => self.holdings.add_reservation(buffer),
-            Purpose::Publish(number) if self.holdings.restore_reservation(number, buffer) => number,
-            _ => return,
-        };
-        (event.data, event.device) = (data.cast(), from_device(device));
-    }
-
     #[cold]
     fn keep_failure(&mut self, completion: &Completion) {
         self.last_failure = completion.error();
     }
 
-    #[inline(always)]
     fn translate(&mut self, event: Option<Event>) -> spl_event {
         match event {
             Some(Event::Completed(completion)) => {
@@ -149,13 +141,15 @@ impl LaneState {
                     self.keep_failure(&completion);
                 }
                 let key = completion.token as usize;
-                let (token, purpose) = if completion.held { self.started[key] } else { self.started.remove(key) };
-                self.describe(completion, token, purpose)
+                let started = if completion.held { self.started[key] } else { self.started.remove(key) };
+                let mut event = spl_event::ZERO;
+                describe(&mut self.holdings, completion, started, &mut event);
+                event
             }
             Some(Event::Released { token: key, buffer, .. }) => {
                 let (token, purpose) = self.started.remove(key as usize);
                 let mut event = spl_event { kind: SPL_EVENT_RELEASED, token, ..spl_event::ZERO };
-                self.keep(buffer, purpose, &mut event);
+                buffer.into_iter().for_each(|buffer| keep(&mut self.holdings, buffer, purpose, &mut event));
                 event
             }
             Some(Event::PeerJoined { endpoint, peer, .. }) => {
@@ -172,21 +166,35 @@ impl LaneState {
     }
 }
 
+/// Polls, or waits if there is a time-out.
+///
 /// # Safety
 /// The pointers keep the header's conventions.
 #[inline(always)]
-unsafe fn next_event(
-    lane: *mut spl_lane,
-    event: *mut spl_event,
-    take: impl FnOnce(&mut Lane) -> spinlane::Result<Option<Event>>,
-) -> spl_status {
+unsafe fn next_event(lane: *mut spl_lane, event: *mut spl_event, timeout_ns: Option<u64>) -> spl_status {
     // SAFETY: the caller vouches for the pointers.
     unsafe {
-        spl_lane::with_mut(lane, |state| {
-            let output = StructOutput::required(event, "event")?;
-            let next = take(&mut state.lane)?;
-            output.finish(state.translate(next))
-        })
+        spl_lane::with_mut(
+            lane,
+            #[inline(always)]
+            |state| {
+                let (output, mut other) = (StructOutput::required(event, "event")?, None);
+                let on_done = |completion: Completion| {
+                    let started = state.started.remove(completion.token as usize);
+                    Some(output.finish_with(|event| describe(&mut state.holdings, completion, started, event)))
+                };
+                let on_other = |event: Option<Event>| {
+                    let Some(event) = event else { return Some(output.finish_with(|_| {})) };
+                    other = Some(event);
+                    None
+                };
+                let finished = match timeout_ns {
+                    Some(timeout_ns) => state.lane.wait_with(timeout_ns, on_done, on_other),
+                    None => state.lane.poll_with(on_done, on_other),
+                };
+                finished?.unwrap_or_else(|| output.finish(state.translate(other)))
+            },
+        )
     }
 }
 
@@ -195,7 +203,7 @@ unsafe fn next_event(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_poll(lane: *mut spl_lane, event: *mut spl_event) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
-    unsafe { next_event(lane, event, Lane::poll) }
+    unsafe { next_event(lane, event, None) }
 }
 
 /// Takes every event that is there, but at most `capacity`, and gives their `count`. Only the first of
@@ -235,7 +243,7 @@ pub unsafe extern "C" fn spl_poll_all(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_wait(lane: *mut spl_lane, timeout_ns: u64, event: *mut spl_event) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
-    unsafe { next_event(lane, event, |lane| lane.wait(timeout(timeout_ns))) }
+    unsafe { next_event(lane, event, Some(timeout_ns)) }
 }
 
 /// Fails as the last failed completion that was taken from the queue did, so that `spl_last_error` has
@@ -264,7 +272,7 @@ pub(crate) unsafe fn complete_on(
                 ResultOutput::Always(pointer) => StructOutput::required(pointer, "result"),
             }?;
             let completion = run(state)?;
-            output.finish(state.describe(completion, 0, Purpose::Plain))
+            output.finish_with(|event| describe(&mut state.holdings, completion, (0, Purpose::Plain), event))
         })
     }
 }

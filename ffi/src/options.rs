@@ -7,6 +7,7 @@ use spinlane::{Options, Path, Stream};
 
 use crate::argument::{Growable, unknown_value};
 use crate::guard::{Failure, Result};
+use crate::lane::SPL_FOREVER;
 
 /// How a message travels: an `SPL_PATH_` constant.
 pub type spl_path = u32;
@@ -120,6 +121,24 @@ fn to_limit(limit_ns: u64) -> Option<Duration> {
 /// The pointer keeps the header's conventions, and its streams are as `spl_stream_of` asks.
 #[inline(always)]
 pub(crate) unsafe fn read_options(options: *const spl_options) -> Result<Options> {
+    // SAFETY: the caller vouches for the pointer, and for the streams.
+    unsafe {
+        let given = Growable::read(options)?;
+        let spl_options { size: _, timeout_ns, after, then, path, flags, max_sms, offer_timeout_ns, readers } = given;
+        let streams = after.is_set | then.is_set | (after.handle.addr() | then.handle.addr()) as u64;
+        let others = streams | u64::from(path | flags) | (max_sms | readers) as u64 | offer_timeout_ns;
+        // Nearly every call sets a time-out, and nothing else.
+        if others == 0 && timeout_ns != 1 {
+            return Ok(Options::new().timeout_ns(if timeout_ns == 0 { SPL_FOREVER } else { timeout_ns }));
+        }
+        read_any_options(options)
+    }
+}
+
+/// # Safety
+/// As for `read_options`.
+#[inline(never)]
+unsafe fn read_any_options(options: *const spl_options) -> Result<Options> {
     // SAFETY: the caller vouches for the pointer.
     let given = unsafe { Growable::read(options) }?;
     if given.flags & !(SPL_OPTION_BACKGROUND | SPL_OPTION_CONNECT_ONCE) != 0 {

@@ -4,7 +4,7 @@ use spinlane::{Buffer, Lane, Refused};
 
 use crate::argument::{Growable, StructOutput};
 use crate::endpoint::{spl_endpoint, spl_peer, to_endpoint, to_peer};
-use crate::event::{SPL_EVENT_COMPLETED, spl_event};
+use crate::event::{SPL_EVENT_COMPLETED, keep, spl_event};
 use crate::guard::{Failure, Opaque, Result};
 use crate::label::{read_label, spl_label};
 use crate::lane::{LaneState, Purpose, spl_lane, spl_operation, start_for, start_on};
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn spl_reserve_blocking(
             let (output, options) = (StructOutput::required(result, "result")?, read_options(options)?);
             let buffer = state.lane.reserve_blocking(to_endpoint(endpoint)?, to_device(device)?, len, &options)?;
             let mut event = spl_event { kind: SPL_EVENT_COMPLETED, len, ..spl_event::ZERO };
-            state.keep(Some(buffer), Purpose::Reserve, &mut event);
+            keep(&mut state.holdings, buffer, Purpose::Reserve, &mut event);
             output.finish(event)
         })
     }

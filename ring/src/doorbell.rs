@@ -74,6 +74,28 @@ impl Flag {
     }
 }
 
+/// Stands for any number of queues, so that their one reader finds them all empty with one load.
+///
+/// A producer publishes its work and then raises this, before any [`barrier`] or wake-up of its own.
+#[derive(Default)]
+pub struct Pending(AtomicU64);
+
+impl Pending {
+    /// Producer: says that there is work.
+    #[inline]
+    pub fn raise(&self) {
+        // Release: publishes the work to `take`. A plain store would hide that of an earlier producer.
+        self.0.swap(1, Ordering::Release);
+    }
+
+    /// Reader: lowers it, and says whether to look at the queues.
+    #[inline]
+    pub fn take(&self) -> bool {
+        // Acquire: pairs with every `raise` so far.
+        self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::Acquire) != 0
+    }
+}
+
 /// A producer's memory of the nap that it last ended, so that it rings once for each.
 #[derive(Default)]
 pub struct Ringer {

@@ -9,7 +9,7 @@ use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread::{JoinHandle, spawn, yield_now};
-use spinlane_ring::doorbell::{ANY_WORK, Doorbell, Flag, Ringer, barrier};
+use spinlane_ring::doorbell::{ANY_WORK, Doorbell, Flag, Pending, Ringer, barrier};
 use spinlane_ring::parcel::{Claim, Descriptor, OWNER, ParcelId, Placement, Sighting};
 use spinlane_ring::queue;
 use spinlane_ring::returns::{Return, ReturnSlot, Verdict};
@@ -107,6 +107,24 @@ fn no_wake_up_is_lost_in_a_burst() {
         barrier();
         let sleeps_for_ever = receiver.is_empty() && !shared.1.is_raised();
         assert!(producer.join().unwrap() || !sleeps_for_ever);
+    });
+}
+
+/// Whatever the reader's looks have missed, the word is still raised for.
+#[test]
+fn no_work_hides_behind_a_lowered_pending_word() {
+    loom::model(|| {
+        let shared = Arc::new((Pending::default(), [AtomicU64::new(0), AtomicU64::new(0)]));
+        let producers = [0, 1].map(|index| {
+            beside(&shared, move |(pending, work)| {
+                work[index].store(1, Relaxed);
+                pending.raise();
+            })
+        });
+        let look = || shared.0.take().then(|| shared.1.iter().map(|work| work.load(Relaxed)).sum::<u64>());
+        let early = look();
+        producers.into_iter().for_each(|producer| producer.join().unwrap());
+        assert_eq!(look().or(early), Some(2));
     });
 }
 

@@ -8,7 +8,7 @@ use super::slots::Waiter;
 use super::submit::Draft;
 use super::{Completion, Options};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::{Flags, Steps};
+use crate::ops::{Flags, Notice, Steps};
 use crate::sys::{NEVER, now_ns};
 
 impl LaneState {
@@ -64,6 +64,9 @@ impl LaneState {
     pub(super) fn complete(&mut self, mut draft: Draft) -> Result<Completion> {
         self.launch_and_wait(&mut draft, Steps::COMPLETED.with(Steps::BUFFER_FREE, true))?;
         let outcome = self.slots.awaited;
+        if let Notice::Done(done) = outcome.into() {
+            return Ok(self.slots.end_plainly(done));
+        }
         let completion = self.slots.completion(&outcome, &self.core);
         self.slots.pass_on(Waiter::Nobody, &self.core);
         completion.error().map_or(Ok(completion), Err)

@@ -11,7 +11,7 @@ use spinlane_ring::fork::Lineage;
 use super::calls::EndpointEntry;
 use super::options::DrivenBy;
 use super::slots::{CallerSlot, Slots};
-use super::{Engine, Event, LaneConfig, Operation};
+use super::{Completion, Engine, Event, LaneConfig, Operation};
 use crate::error::{ErrorKind, Result};
 use crate::metrics::LaneMetrics;
 use crate::ops::{Action, Command, Flags, LaneStats, Notice, reserved};
@@ -99,20 +99,19 @@ impl Lane {
     /// The next event, after at most one bounded pass over the lane's sources.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        let state = &mut *self.0;
-        state.check_alive()?;
-        if !state.backlog.is_empty() {
-            return Ok(state.backlog.pop_front());
-        }
-        while let Step::Notice(notice) = state.driver.step() {
-            if let Some(outcome) = state.slots.as_plain(&notice) {
-                return Ok(Some(Event::Completed(state.slots.end_plainly(outcome))));
-            }
-            if let Some(event) = state.on_notice(&notice) {
-                return Ok(Some(event));
-            }
-        }
-        Ok(None)
+        self.poll_with(|completion| Some(Event::Completed(completion)), |event| event)
+    }
+
+    /// For the bindings: [`poll`](Self::poll). `on_done` gets the usual completion, which has succeeded and has no
+    /// tensor, loan or reply, so that it can be converted without ever being stored.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn poll_with<T>(
+        &mut self,
+        on_done: impl FnOnce(Completion) -> T,
+        on_other: impl FnOnce(Option<Event>) -> T,
+    ) -> Result<T> {
+        self.0.next_event(None, on_done, on_other)
     }
 
     /// Appends every event that is ready to `events`, after one bounded pass over the lane's sources, and
@@ -136,21 +135,20 @@ impl Lane {
     /// ever; at the time-out it returns nothing.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let state = &mut *self.0;
-        state.check_alive()?;
-        if !state.backlog.is_empty() {
-            return Ok(state.backlog.pop_front());
-        }
-        let mut idler = Idler::new(state.idle, duration_ns(timeout));
-        while let Some(notice) = state.next_notice(&mut idler)? {
-            if let Some(outcome) = state.slots.as_plain(&notice) {
-                return Ok(Some(Event::Completed(state.slots.end_plainly(outcome))));
-            }
-            if let Some(event) = state.on_notice(&notice) {
-                return Ok(Some(event));
-            }
-        }
-        Ok(None)
+        self.wait_with(duration_ns(timeout), |completion| Some(Event::Completed(completion)), |event| event)
+    }
+
+    /// For the bindings: [`wait`](Self::wait), in the way of [`poll_with`](Self::poll_with).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn wait_with<T>(
+        &mut self,
+        timeout_ns: u64,
+        on_done: impl FnOnce(Completion) -> T,
+        on_other: impl FnOnce(Option<Event>) -> T,
+    ) -> Result<T> {
+        let mut idler = Idler::new(self.0.idle, timeout_ns);
+        self.0.next_event(Some(&mut idler), on_done, on_other)
     }
 
     /// Readies the lane's descriptor for another event loop, and says whether to sleep on it.
@@ -215,12 +213,43 @@ impl LaneState {
         if self.is_poisoned || self.driver.has_died() { Err(ErrorKind::Poisoned) } else { Ok(()) }
     }
 
+    /// With no idler, it does not wait.
+    #[inline(always)]
+    fn next_event<T>(
+        &mut self,
+        mut idler: Option<&mut Idler>,
+        on_done: impl FnOnce(Completion) -> T,
+        on_other: impl FnOnce(Option<Event>) -> T,
+    ) -> Result<T> {
+        self.check_alive()?;
+        if !self.backlog.is_empty() {
+            return Ok(on_other(self.backlog.pop_front()));
+        }
+        loop {
+            let notice = match &mut idler {
+                Some(idler) => self.next_notice(idler)?,
+                None => self.driver.step().notice(),
+            };
+            match notice {
+                Some(Notice::Done(done)) if self.slots.is_for_queue(done.op) => {
+                    return Ok(on_done(self.slots.end_plainly(done)));
+                }
+                Some(notice) => {
+                    if let Some(event) = self.on_notice(&notice) {
+                        return Ok(on_other(Some(event)));
+                    }
+                }
+                None => return Ok(on_other(None)),
+            }
+        }
+    }
+
     /// A notice that needs no pass.
     fn take_ready_notice(&mut self) -> Option<Notice> {
         if let Driver::Caller { core, .. } = &mut self.driver {
             return core.next_notice();
         }
-        if let Step::Notice(notice) = self.driver.step() { Some(notice) } else { None }
+        self.driver.step().notice()
     }
 
     /// Waits for a notice until the idler gives up.
@@ -278,6 +307,7 @@ impl LaneState {
 
     fn on_notice(&mut self, notice: &Notice) -> Option<Event> {
         match *notice {
+            Notice::Done(done) => self.slots.on_outcome(&done.into(), &self.core),
             Notice::Op(ref outcome) => self.slots.on_outcome(outcome, &self.core),
             Notice::PeerJoined(endpoint, peer) => Some(Event::PeerJoined { endpoint, peer }),
             Notice::PeerLeft(endpoint, peer, reason) => Some(Event::PeerLeft { endpoint, peer, reason }),

@@ -181,6 +181,13 @@ impl Options {
         Self { timeout_ns: duration_ns(Some(timeout)), ..self }
     }
 
+    /// For the bindings: [`timeout`](Self::timeout), where `u64::MAX` means never.
+    #[doc(hidden)]
+    #[inline]
+    pub fn timeout_ns(self, timeout_ns: u64) -> Self {
+        Self { timeout_ns, ..self }
+    }
+
     /// Touches the buffer only after the work that is on this stream now.
     #[inline]
     pub fn after(self, stream: Stream) -> Self {

@@ -6,7 +6,7 @@ use crate::error::{Cause, Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
 use crate::ops::limits::INTERNAL_OPERATIONS;
-use crate::ops::{Delivery, Endpoint, Notice, Outcome, Peer, Sink, Steps, filled};
+use crate::ops::{Delivery, Done, Endpoint, Outcome, Peer, Sink, Steps, filled};
 use crate::rpc::Reply;
 use crate::runtime::CoreHandles;
 
@@ -191,33 +191,23 @@ impl Slots {
         })
     }
 
-    /// The outcome of the usual operation: it ends in one step, and brings back only its buffer.
+    /// Whether the queue hears of an operation's end.
     #[inline(always)]
-    pub(super) fn as_plain<'a>(&self, notice: &'a Notice) -> Option<&'a Outcome> {
-        let Notice::Op(outcome) = notice else { return None };
-        let slot = &self.slots[usize::from(outcome.op)];
-        let is_plain = outcome.steps.has(Steps::ALL)
-            && !outcome.has_tensor
-            && outcome.status.is_ok()
-            && matches!(outcome.delivery, Delivery::Nothing)
-            && !slot.has_plan
-            && !slot.steps.has(Steps::COMPLETED)
-            && (slot.waiter, slot.grant) == (Waiter::Queue, Grant::Nothing);
-        is_plain.then_some(outcome)
+    pub(super) fn is_for_queue(&self, op: u16) -> bool {
+        self.slots[usize::from(op)].waiter == Waiter::Queue
     }
 
-    /// `on_outcome` for a plain outcome. With no branches the completion is built where the caller
+    /// Frees the slot of an operation that is done. With no branches the completion is built where the caller
     /// wants it. Moving it there stalls until earlier stores to shared memory have finished.
     #[inline(always)]
-    pub(super) fn end_plainly(&mut self, outcome: &Outcome) -> Completion {
-        self.free.push(outcome.op);
-        let slot = &mut self.slots[usize::from(outcome.op)];
-        slot.steps = outcome.steps;
-        let Outcome { status, len, path, peer, tag, .. } = *outcome;
+    pub(super) fn end_plainly(&mut self, Done { op, path, len, peer, tag }: Done) -> Completion {
+        self.free.push(op);
+        let slot = &mut self.slots[usize::from(op)];
+        slot.steps = Steps::ALL;
         let (token, buffer) = (slot.token, slot.buffer.take());
         Completion {
             token,
-            status,
+            status: Ok(()),
             len,
             path,
             held: false,

@@ -82,25 +82,12 @@ pub(crate) fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
     }
 }
 
-#[inline(always)]
 pub(crate) fn load_bytes(words: &[AtomicU64], bytes: &mut [u8]) {
-    // SAFETY: the slice may be written.
-    unsafe { load_raw(words, bytes.as_mut_ptr(), bytes.len()) };
-}
-
-/// Writes through a pointer, since a C caller's destination may be uninitialised.
-///
-/// # Safety
-/// `len` bytes at `to` may be written.
-#[inline(always)]
-pub(super) unsafe fn load_raw(words: &[AtomicU64], to: *mut u8, len: usize) {
-    for (index, word) in words[..len / 8].iter().enumerate() {
-        // SAFETY: the word ends within `len`.
-        unsafe { to.cast::<[u8; 8]>().add(index).write(word.load(Relaxed).to_le_bytes()) };
+    let (whole, rest) = bytes.as_chunks_mut();
+    for (chunk, word) in whole.iter_mut().zip(words) {
+        *chunk = word.load(Relaxed).to_le_bytes();
     }
-    if !len.is_multiple_of(8) {
-        let last = words[len / 8].load(Relaxed).to_le_bytes();
-        // SAFETY: these are the last bytes of `len`.
-        unsafe { to.add(len & !7).copy_from_nonoverlapping(last.as_ptr(), len % 8) };
+    if !rest.is_empty() {
+        rest.copy_from_slice(&words[whole.len()].load(Relaxed).to_le_bytes()[..rest.len()]);
     }
 }

@@ -38,14 +38,8 @@ impl LaneShared {
         })
     }
 
-    #[inline(always)]
+    /// A dropped hold raises the waker's pending word.
     pub(crate) fn next_dropped(&self) -> Option<u16> {
-        // Popping an empty queue costs a fence.
-        if self.dropped.is_empty() { None } else { self.pop_dropped() }
-    }
-
-    #[inline(never)]
-    fn pop_dropped(&self) -> Option<u16> {
         self.dropped.pop()
     }
 
@@ -94,6 +88,7 @@ impl Drop for Hold {
         } else if let Some(op) = self.op {
             let pushed = self.lane.dropped.push(op);
             debug_assert!(pushed.is_ok());
+            self.lane.waker.pending.raise();
             doorbell::barrier();
             if Ringer::default().should_ring(&self.lane.doorbell, ANY_WORK) {
                 self.lane.waker.wake();

@@ -4,7 +4,6 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 
 use super::Span;
-use super::atomic::{load_raw, store_bytes};
 
 /// A [`Span`] that its maker has vouched for. A plain span may lie in another process, or nowhere.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,22 +24,20 @@ impl ValidSpan {
         self.0.part(offset, len).map(Self)
     }
 
-    /// Copies all of this host memory into shared words.
+    /// Copies all of this host memory into shared words that only this side can write.
     #[inline(always)]
     pub(crate) fn store_into(self, words: &[AtomicU64]) {
-        if self.len > 0 {
-            assert!(!self.on_gpu);
-            // SAFETY: the span is valid, and is host memory.
-            store_bytes(words, unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) });
-        }
+        assert!(!self.on_gpu && self.len <= size_of_val(words));
+        // SAFETY: the span is valid host memory, and atomics may be written through a shared reference.
+        unsafe { std::ptr::copy(self.address as *const u8, words.as_ptr().cast_mut().cast(), self.len) };
     }
 
-    /// Fills all of this host memory from shared words.
+    /// Fills all of this host memory from shared words. As with a pool, a faulty peer can only tear its own message.
     #[inline(always)]
     pub(crate) fn load_from(self, words: &[AtomicU64]) {
-        assert!(!self.on_gpu || self.len == 0);
+        assert!((!self.on_gpu || self.len == 0) && self.len <= size_of_val(words));
         // SAFETY: the span is valid, and is host memory unless it is empty.
-        unsafe { load_raw(words, self.address as *mut u8, self.len) };
+        unsafe { std::ptr::copy(words.as_ptr().cast(), self.address as *mut u8, self.len) };
     }
 }
 

@@ -21,6 +21,12 @@ macro_rules! bit_set {
             }
 
             #[inline(always)]
+            #[allow(dead_code, reason = "not every set needs it")]
+            pub(crate) fn has_any(self, members: Self) -> bool {
+                self.0 & members.0 != 0
+            }
+
+            #[inline(always)]
             pub(crate) fn with(self, members: Self, wanted: bool) -> Self {
                 Self(if wanted { self.0 | members.0 } else { self.0 & !members.0 })
             }
@@ -36,6 +42,8 @@ bit_set! {
         GATED = 2,
         /// The stream in its arguments waits for it, so it queues its whole copy at once or fails.
         ORDERED = 4,
+        /// Those three.
+        USES_GPU = 7,
         /// The caller wants to hear when the source has been copied.
         REPORTS_COPY = 8,
         /// Its arguments have a dtype and shape to send.
@@ -237,10 +245,40 @@ impl Outcome {
     }
 }
 
+/// The usual outcome: a success that takes all its steps at once, and brings back only the operation's buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Done {
+    pub(crate) op: u16,
+    pub(crate) path: Option<Path>,
+    pub(crate) len: usize,
+    pub(crate) peer: Option<Peer>,
+    pub(crate) tag: u64,
+}
+
+impl From<Done> for Outcome {
+    #[inline]
+    fn from(Done { op, path, len, peer, tag }: Done) -> Self {
+        Self { steps: Steps::ALL, path, len, peer, tag, ..Self::new(op) }
+    }
+}
+
+impl From<Outcome> for Notice {
+    #[inline]
+    fn from(outcome: Outcome) -> Self {
+        let Outcome { op, steps, status, path, has_tensor, len, peer, tag, delivery, .. } = outcome;
+        if steps == Steps::ALL && status.is_ok() && !has_tensor && matches!(delivery, Delivery::Nothing) {
+            Self::Done(Done { op, path, len, peer, tag })
+        } else {
+            Self::Op(outcome)
+        }
+    }
+}
+
 /// A 64-bit discriminant keeps its copies aligned, which avoids stalls in store forwarding.
 #[derive(Clone, Copy, Debug)]
 #[repr(u64)]
 pub(crate) enum Notice {
+    Done(Done),
     Op(Outcome),
     PeerJoined(Endpoint, Peer),
     PeerLeft(Endpoint, Peer, ErrorKind),

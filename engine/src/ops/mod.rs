@@ -14,8 +14,8 @@ pub use counters::LaneStats;
 pub use handles::{Endpoint, Path, Peer, Sender};
 
 pub(crate) use arguments::{ArgumentTable, DeferredRequest, LeaseOptions, OpArguments, Origin, Subject, TicketFacts};
-pub(crate) use command::{Action, Command, Delivery, Flags, Notice, Outcome, Service, Sink, Steps};
+pub(crate) use command::{Action, Command, Delivery, Done, Flags, Notice, Outcome, Service, Sink, Steps};
 pub(crate) use counters::Counters;
 pub(crate) use op_map::{OpMap, filled, reserved, reserved_map};
 pub(crate) use queue::{NO_OP, OpQueue, QueueLinks};
-pub(crate) use table::Ops;
+pub(crate) use table::{Ops, Timing};

@@ -9,11 +9,22 @@ use super::deadlines::Deadlines;
 use super::limits::{INTERNAL_OPERATIONS, MAX_INLINE_BYTES};
 use super::op_map::{filled, reserved};
 use super::queue::QueueLinks;
-use super::{ArgumentTable, Command, Counters, Delivery, Flags, Notice, OpArguments, Outcome, Service, Steps, Subject};
+use super::{
+    ArgumentTable, Command, Counters, Delivery, Done, Flags, Notice, OpArguments, Outcome, Path, Service, Steps,
+    Subject,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kv::Plan;
 use crate::memory::{Span, ValidSpan};
 use crate::sys::{NEVER, now_ns};
+
+/// What the counters need in order to time an operation.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timing {
+    /// How many operations its time stands for, or 0 if it is not timed.
+    weight: u8,
+    started_ns: u64,
+}
 
 struct OpEntry {
     outcome: Outcome,
@@ -26,9 +37,24 @@ struct OpEntry {
     /// The service is done with it, but the event of its gate is still being watched.
     retires_at_gate: bool,
     has_duration: bool,
-    /// How many operations its time stands for, or 0 if it is not timed.
-    weight: u8,
-    started_ns: u64,
+    timing: Timing,
+}
+
+impl OpEntry {
+    #[inline]
+    fn new(op: u16, service: Service, flags: Flags, timing: Timing) -> Self {
+        let outcome = Outcome::new(op);
+        Self {
+            outcome,
+            service,
+            endpoint_index: 0,
+            flags,
+            copies: 0,
+            retires_at_gate: false,
+            has_duration: false,
+            timing,
+        }
+    }
 }
 
 pub(crate) struct Ops {
@@ -40,6 +66,9 @@ pub(crate) struct Ops {
     /// How many timed operations are in progress.
     timed: usize,
     until_sample: u8,
+    /// How many operations are short, and so have no entry here. None of them has an earlier deadline than this.
+    short: usize,
+    short_deadline_ns: u64,
     pub(crate) queues: QueueLinks,
     pub(crate) notices: VecDeque<Notice>,
     pub(crate) argument_table: Arc<ArgumentTable>,
@@ -53,18 +82,13 @@ impl Ops {
         let slots = internal.end + offer_slots;
         let retired = |op| OpEntry {
             outcome: Outcome { steps: Steps::ALL, ..Outcome::new(op as u16) },
-            service: Service::default(),
-            endpoint_index: 0,
-            flags: Flags::default(),
-            copies: 0,
-            retires_at_gate: false,
-            has_duration: false,
-            weight: 0,
-            started_ns: 0,
+            ..OpEntry::new(op as u16, Service::default(), Flags::default(), Timing::default())
         };
         Ok(Self {
             timed: 0,
             until_sample: 0,
+            short: 0,
+            short_deadline_ns: NEVER,
             entries: filled(slots, retired)?,
             free_internal: internal.rev().map(|op| op as u16).collect(),
             internal_shortages: 0,
@@ -88,24 +112,37 @@ impl Ops {
 
     #[inline(always)]
     pub(crate) fn begin(&mut self, command: &Command) {
-        let (op, service, flags) = (command.op, command.action.service(), command.flags);
-        let weight = self.counters.count_submission(command.len, &mut self.until_sample);
-        self.timed += usize::from(weight > 0);
-        let (outcome, started_ns) = (Outcome::new(op), if weight > 0 { now_ns() } else { 0 });
+        let (op, timing) = (command.op, self.count_start(command.len));
         let entry = &mut self.entries[usize::from(op)];
         // The release of a loan takes over its slot, and must find its endpoint.
-        let endpoint_index = entry.endpoint_index;
+        let (endpoint_index, has_duration) = (entry.endpoint_index, command.action.has_duration());
         *entry = OpEntry {
-            outcome,
-            service,
             endpoint_index,
-            flags,
-            copies: 0,
-            retires_at_gate: false,
-            has_duration: command.action.has_duration(),
-            weight,
-            started_ns,
+            has_duration,
+            ..OpEntry::new(op, command.action.service(), command.flags, timing)
         };
+    }
+
+    #[inline(always)]
+    fn count_start(&mut self, len: usize) -> Timing {
+        match self.counters.count_submission(len, &mut self.until_sample) {
+            0 => Timing::default(),
+            weight => Timing { weight, started_ns: self.start_timing() },
+        }
+    }
+
+    #[cold]
+    fn start_timing(&mut self) -> u64 {
+        self.timed += 1;
+        now_ns()
+    }
+
+    #[cold]
+    fn end_timing(&mut self, timing: Timing, path: Option<Path>, has_succeeded: bool) {
+        self.timed -= 1;
+        if has_succeeded {
+            self.counters.add_latency(path, now_ns() - timing.started_ns, timing.weight);
+        }
     }
 
     /// Takes a slot past the caller's for work of the core's own, which has a plan and of which the
@@ -164,9 +201,10 @@ impl Ops {
         }
     }
 
+    /// No operation has an earlier deadline. One has exactly this, unless there are short operations.
     #[inline(always)]
     pub(crate) fn next_deadline_ns(&self) -> u64 {
-        self.deadlines.earliest_ns()
+        self.deadlines.earliest_ns().min(self.short_deadline_ns)
     }
 
     pub(crate) fn pop_overdue(&mut self, now_ns: u64) -> Option<u16> {
@@ -271,17 +309,15 @@ impl Ops {
                 if entry.has_duration {
                     entry.outcome.delivery = Delivery::Time { completed_ns: now_ns() };
                 }
-                if entry.weight > 0 {
-                    self.timed -= 1;
-                    if entry.outcome.status.is_ok() {
-                        self.counters.add_latency(entry.outcome.path, now_ns() - entry.started_ns, entry.weight);
-                    }
+                if entry.timing.weight > 0 {
+                    let (timing, Outcome { path, status, .. }) = (entry.timing, entry.outcome);
+                    self.end_timing(timing, path, status.is_ok());
                 }
             } else if steps == Steps::BUFFER_FREE && !entry.flags.has(Flags::REPORTS_COPY) {
                 return;
             }
         }
-        self.notices.push_back(Notice::Op(entry.outcome));
+        self.notices.push_back(self.entry(op).outcome.into());
     }
 
     #[inline(always)]
@@ -308,5 +344,67 @@ impl Ops {
 
     pub(crate) fn end_copy(&mut self, op: u16) {
         self.entries[usize::from(op)].copies -= 1;
+    }
+}
+
+/// Short operations. Their service keeps their records, and promotes them all before any operation times out.
+impl Ops {
+    #[inline]
+    pub(crate) fn has_short(&self) -> bool {
+        self.short > 0
+    }
+
+    /// Counts a new one, whose buffer has this length.
+    #[inline(always)]
+    pub(crate) fn begin_short(&mut self, len: usize) -> Timing {
+        self.short += 1;
+        self.count_start(len)
+    }
+
+    /// Starts its clock, and returns its deadline.
+    #[inline(always)]
+    pub(crate) fn short_deadline_ns(&mut self, timeout_ns: u64) -> u64 {
+        let deadline_ns = if timeout_ns == NEVER { NEVER } else { now_ns().saturating_add(timeout_ns) };
+        self.short_deadline_ns = self.short_deadline_ns.min(deadline_ns);
+        deadline_ns
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish_short(&mut self, done: Done, timing: Timing) {
+        self.notices.push_back(Notice::Done(done));
+        let counters = self.counters.of(done.path);
+        counters.operations.add(1);
+        counters.bytes.add(done.len as u64);
+        self.end_short();
+        if timing.weight > 0 {
+            self.end_timing(timing, done.path, true);
+        }
+    }
+
+    /// The receive that has just finished has a dtype and shape in its arguments.
+    pub(crate) fn add_tensor_to_last_notice(&mut self) {
+        if let Some(notice) = self.notices.back_mut()
+            && let Notice::Done(done) = *notice
+        {
+            *notice = Notice::Op(Outcome { has_tensor: true, ..done.into() });
+        }
+    }
+
+    /// Enters a short operation of the relay in the table, and returns its outcome so far.
+    pub(crate) fn promote(&mut self, op: u16, flags: Flags, timing: Timing, deadline_ns: u64) -> &mut Outcome {
+        self.end_short();
+        if deadline_ns != NEVER {
+            self.deadlines.insert(op, deadline_ns);
+        }
+        self.entries[usize::from(op)] = OpEntry::new(op, Service::Relay, flags, timing);
+        self.outcome(op)
+    }
+
+    #[inline(always)]
+    fn end_short(&mut self) {
+        self.short -= 1;
+        if self.short == 0 {
+            self.short_deadline_ns = NEVER;
+        }
     }
 }

@@ -3,6 +3,7 @@
 
 use super::limits::{PASS_BYTES, STEP_COST_BYTES};
 use super::links::Links;
+use super::short::table::ShortOps;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Span, ValidSpan};
 use crate::ops::{Delivery, Flags, OpMap, Path, Sink, Steps};
@@ -49,16 +50,17 @@ pub(crate) struct ActiveOp {
 pub(crate) struct ActiveOps {
     pub(crate) by_slot: OpMap<ActiveOp>,
     count: usize,
+    /// They are not active, and have no role.
+    pub(crate) short: ShortOps,
 }
 
 impl ActiveOps {
     pub(crate) fn new(slots: usize) -> Result<Self> {
-        Ok(Self { by_slot: OpMap::new(slots)?, count: 0 })
+        Ok(Self { by_slot: OpMap::new(slots)?, count: 0, short: ShortOps::new(slots)? })
     }
 
-    #[inline(always)]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.count == 0
+    pub(crate) fn count(&self) -> usize {
+        self.count
     }
 }
 

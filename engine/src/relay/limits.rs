@@ -48,6 +48,12 @@ pub(crate) const RETURNS_PER_PASS: usize = 64;
 /// the ticket travelling meanwhile.
 pub(crate) const MAX_EAGER_PUT_BYTES: usize = 4 << 10;
 
+/// How many of an endpoint's links may have short operations at once, since every pass visits them all.
+pub(crate) const MAX_SHORT_LINKS: usize = 32;
+/// The longest parcel that a short read takes. A longer one has several chunks, and the full path follows those.
+pub(crate) const MAX_SHORT_READ_BYTES: usize = MIN_HOST_CHUNK_BYTES;
+const MIN_HOST_CHUNK_BYTES: usize = 8 << 10;
+
 /// How much of a pool one peer may hold. It is whole pages, so it divides into strides.
 pub(crate) fn quota_bytes(pool_bytes: usize, percent: usize) -> usize {
     (pool_bytes * percent / 100 / MIN_POOL_BYTES).max(1) * MIN_POOL_BYTES
@@ -63,7 +69,7 @@ pub(crate) fn is_within_quota(held: usize, more: usize, quota: usize) -> bool {
 /// How much of a message of `len` bytes the CPU writes before it lets the reader follow.
 #[inline]
 pub(crate) fn host_chunk_bytes(len: usize) -> usize {
-    (len / 8).next_power_of_two().clamp(8 << 10, 64 << 10)
+    (len / 8).next_power_of_two().clamp(MIN_HOST_CHUNK_BYTES, 64 << 10)
 }
 
 /// The same for a copy across PCIe. Each chunk costs a few microseconds, and the last one cannot

@@ -1,8 +1,10 @@
 //! One connection, as the lane's core sees it: what every form needs of it, whatever its transport.
 
 use spinlane_ring::doorbell::{self, Ringer};
+use spinlane_ring::parcel::ParcelId;
+use spinlane_ring::sync::prefetch;
 
-use super::limits::quota_bytes;
+use super::limits::{PREFETCH_FRAMES, quota_bytes};
 use super::transport::Transport;
 use super::wire::features::Features;
 use super::wire::lease_mailbox::MailboxState;
@@ -45,6 +47,12 @@ impl RemoteEndpoint {
         let features = Features::OURS.shared_with(theirs);
         Self { incarnation: profile.incarnation, parcels, quotas: PerPool::quotas(profile), our_claimant, features }
     }
+
+    /// Races its expiry and other readers for one of its parcels, and says whether we won.
+    #[inline]
+    pub(crate) fn claim(&self, id: ParcelId) -> bool {
+        self.parcels.claim(id.slot).take(self.parcels.descriptor(id.slot), id, self.our_claimant)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +82,9 @@ pub(crate) struct Link {
     /// Leases use the first of these if the link has the feature `LEASE_STREAM`, and else the second.
     pub(crate) lease_stream: LeaseStream,
     pub(crate) lease_mailbox: MailboxState,
+    /// How many short operations name its peer, and whether it is among the links that the short pass visits.
+    pub(crate) short_ops: u32,
+    pub(crate) is_in_short_pass: bool,
     ringer: Ringer,
 }
 
@@ -91,6 +102,8 @@ impl Link {
             transport,
             lease_stream: LeaseStream::default(),
             lease_mailbox: MailboxState::default(),
+            short_ops: 0,
+            is_in_short_pass: false,
             ringer,
         })
     }
@@ -103,6 +116,14 @@ impl Link {
     #[inline(always)]
     pub(crate) fn has_lease_stream(&self) -> bool {
         self.remote.features.has(Features::LEASE_STREAM)
+    }
+
+    /// For a reader that may have fallen behind.
+    #[inline]
+    pub(crate) fn prefetch_frames(&self) {
+        let ahead = self.rings.frames_in.ahead(PREFETCH_FRAMES).cast::<u8>();
+        prefetch(ahead);
+        prefetch(ahead.wrapping_add(64));
     }
 
     /// Wakes the peer if it is seen to sleep. Only a doorbell barrier before this makes that sure.

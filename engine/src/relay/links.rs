@@ -63,6 +63,8 @@ pub(crate) struct Links {
     needs_sweep: bool,
     /// When the lane must look at them again, even if no peer wakes it.
     wake_at_ns: u64,
+    /// Something other than a short operation may have work. It is lowered only at the end of a full pass.
+    pub(crate) needs_full_pass: bool,
     /// The endpoint has closed, and takes in no more links.
     pub(crate) is_closed: bool,
     /// Another thread has NIXL's agent during this pass.
@@ -89,6 +91,7 @@ impl Links {
             have_tickets_moved: false,
             needs_sweep: false,
             wake_at_ns: NEVER,
+            needs_full_pass: true,
             is_closed: false,
             lacks_agent: false,
         }
@@ -107,6 +110,13 @@ impl Links {
     #[inline(always)]
     pub(crate) fn of_peer(&self, peer: Peer) -> Option<u16> {
         self.get(peer.link()).filter(|link| link.peer == Some(peer) && !link.is_detached()).map(|_| peer.link())
+    }
+
+    /// The same, if the peer is on this host.
+    #[inline(always)]
+    pub(crate) fn on_this_host(&mut self, peer: Peer) -> Option<&mut Link> {
+        let link = self.entries.get_mut(usize::from(peer.link()))?.link.as_deref_mut()?;
+        (link.peer == Some(peer) && link.state == LinkState::Live && link.transport.shm().is_some()).then_some(link)
     }
 
     /// A live link to the endpoint that has this incarnation.
@@ -169,7 +179,7 @@ impl Links {
     }
 
     #[inline(always)]
-    fn is_crowded(&self) -> bool {
+    pub(crate) fn is_crowded(&self) -> bool {
         self.live.len() > self.scans.min_items || self.polled.has_dormant()
     }
 
@@ -364,7 +374,7 @@ impl Links {
     pub(crate) fn mark_faulty(&mut self, index: u16, reason: ErrorKind) {
         if !self[index].is_detached() {
             self[index].state = LinkState::Faulty(reason);
-            self.needs_sweep = true;
+            (self.needs_sweep, self.needs_full_pass) = (true, true);
         }
     }
 

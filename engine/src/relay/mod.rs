@@ -4,7 +4,9 @@
 //! `EndpointCore` in the lane's core, and its `EndpointControl` on the control thread.
 //!
 //! From the top down, each of these uses only those after it: `service`, `endpoint`, the forms
-//! (`channel`, `ticket` and `lease`), `parcel`, `links`, and `wire`. `transport` is in two halves:
+//! (`channel`, `ticket` and `lease`), `parcel`, `links`, and `wire`. `short` starts and polls its operations from above
+//! the forms, and keeps their records below them.
+//! `transport` is in two halves:
 //! a link's own half lies below `links`, and the threads and reads that serve links lie above `parcel`.
 
 #![deny(unsafe_code)]
@@ -20,6 +22,7 @@ mod parcel;
 mod polled;
 mod scan;
 mod service;
+mod short;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(not(test), allow(dead_code, reason = "the fuzzer uses only a part of it"))]
 pub(crate) mod simulator;

@@ -6,11 +6,12 @@ use super::context::{ActiveOp, LinkContext, Role};
 use super::endpoint::core::{EndpointCore, EndpointParts};
 use super::endpoint::inbox::RelayInbox;
 use super::lease::owner::LayersUpdate;
+use super::short;
 use super::to_endpoint::ToEndpoint;
 use crate::copy::GpuSignal;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Span, ValidSpan};
-use crate::ops::{Action, Command, Endpoint, Flags, Notice, Peer, Sender};
+use crate::ops::{Action, Command, Endpoint, Flags, Notice, Peer, Sender, Sink};
 use crate::resources::Resources;
 use crate::sys::NEVER;
 
@@ -44,9 +45,80 @@ impl Relay {
         self.enter(lane, index).filter(|(_, cx)| cx.role(op).is_some())
     }
 
+    /// Starts an operation on the [short path](short), or changes nothing and says no. With `is_call_over`, the call
+    /// that made the command may have returned.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline(always)]
+    #[expect(unsafe_code)]
+    pub(crate) unsafe fn start_short(&mut self, lane: &mut Resources, command: &Command, is_call_over: bool) -> bool {
+        if command.flags.has_any(Flags::USES_GPU) {
+            return false;
+        }
+        // SAFETY: the caller vouches for it, and an operation reports it free only after its last copy.
+        let buffer = unsafe { ValidSpan::new(Span { address: command.address, len: command.len, on_gpu: false }) };
+        match command.action {
+            Action::Send { peer, tag } => self.send_short(lane, command, (peer, tag), buffer),
+            Action::Recv(Sender::Peer(peer), Sink::Copy) => self.recv_short(lane, command, peer, buffer),
+            Action::Recv(Sender::Any(endpoint), Sink::Copy)
+            | Action::Put(endpoint)
+            | Action::Get(endpoint, Sink::Copy) => self.start_short_at(lane, command, endpoint, buffer, is_call_over),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    fn enter_short<'a>(&'a mut self, lane: &'a mut Resources, index: u8) -> Option<Entered<'a>> {
+        Some(self.endpoints.get_mut(usize::from(index))?.as_deref_mut()?.enter_short(lane))
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, lane: &mut Resources, command: &Command, to: (Peer, u64), source: ValidSpan) -> bool {
+        let Some((parts, mut cx)) = self.enter_short(lane, to.0.endpoint_index()) else { return false };
+        short::send::send(&mut parts.forms, &mut cx, command, to, source)
+    }
+
+    #[inline(always)]
+    fn recv_short(&mut self, lane: &mut Resources, command: &Command, peer: Peer, destination: ValidSpan) -> bool {
+        let Some((parts, mut cx)) = self.enter_short(lane, peer.endpoint_index()) else { return false };
+        short::receive::recv(&mut parts.forms, &mut cx, command, Some(peer), destination)
+    }
+
+    /// For the operations that name an endpoint.
+    fn start_short_at(
+        &mut self,
+        lane: &mut Resources,
+        command: &Command,
+        endpoint: Endpoint,
+        buffer: ValidSpan,
+        is_call_over: bool,
+    ) -> bool {
+        let entered = self.enter_short(lane, endpoint.endpoint_index());
+        let Some((parts, cx)) = &mut entered.filter(|(_, cx)| cx.links.endpoint == endpoint && !cx.links.is_closed)
+        else {
+            return false;
+        };
+        match command.action {
+            Action::Get(..) => short::receive::get(&mut parts.forms, cx, command, buffer),
+            _ if !parts.has_few_local_links(cx) => false,
+            Action::Put(_) => short::send::put(&mut parts.forms, cx, command, buffer, is_call_over),
+            _ => short::receive::recv(&mut parts.forms, cx, command, None, buffer),
+        }
+    }
+
+    /// Makes full operations of the short ones. It comes before [`abort`](Self::abort) and [`recall`](Self::recall).
+    pub(crate) fn promote_all(&mut self, lane: &mut Resources) {
+        for endpoint in self.endpoints.iter_mut().flatten() {
+            if !lane.ops.has_short() {
+                break;
+            }
+            short::records::promote_all(&mut endpoint.enter_short(lane).1);
+        }
+    }
+
     /// # Safety
     /// The command's buffer stays valid, and is left alone, until it is reported free.
-    #[inline(always)]
     #[expect(unsafe_code)]
     pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         let op = command.op;
@@ -178,19 +250,17 @@ impl Relay {
         }
     }
 
-    /// Makes one bounded pass, and says whether anything happened.
+    /// Makes one bounded pass, and says whether anything happened. It does not read the mail.
     #[inline(always)]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
-        let mut worked = self.read_mail(lane);
+        let mut worked = false;
         for entry in &mut self.endpoints {
             let Some(endpoint) = entry else { continue };
-            let (parts, mut cx) = endpoint.enter(lane);
-            parts.pass(&mut cx);
+            let (parts, mut cx) = endpoint.enter_short(lane);
+            short::pass::pass(&mut parts.forms, &mut cx);
             worked |= cx.worked;
-            if cx.links.is_closed && cx.active.is_empty() {
-                cx.lane.ops.notices.push_back(Notice::EndpointRetired(cx.links.endpoint));
-                lane.reaper.free(entry.take());
-                worked = true;
+            if cx.links.needs_full_pass {
+                worked |= pass_in_full(entry, lane);
             }
         }
         worked
@@ -235,7 +305,8 @@ impl Relay {
     }
 
     /// Asks the peers that something waits for to wake the lane.
-    pub(crate) fn arm(&mut self) {
+    pub(crate) fn arm(&mut self, lane: &mut Resources) {
+        self.promote_all(lane);
         self.endpoints.iter_mut().flatten().for_each(|endpoint| endpoint.arm());
     }
 
@@ -263,6 +334,20 @@ impl Relay {
             parts.close(&mut cx);
         }
     }
+}
+
+/// Says whether anything happened. It frees an endpoint that has closed, once that has no operation.
+#[inline(never)]
+fn pass_in_full(entry: &mut Option<Box<EndpointCore>>, lane: &mut Resources) -> bool {
+    let Some(endpoint) = entry else { return false };
+    let (parts, mut cx) = endpoint.enter(lane);
+    parts.pass(&mut cx);
+    if !cx.links.is_closed || cx.active.count() > 0 {
+        return cx.worked;
+    }
+    cx.lane.ops.notices.push_back(Notice::EndpointRetired(cx.links.endpoint));
+    lane.reaper.free(entry.take());
+    true
 }
 
 /// Ends an operation that no endpoint has taken in.

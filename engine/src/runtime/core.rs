@@ -18,7 +18,7 @@ use crate::resources::Resources;
 use crate::rpc;
 use crate::sys::cpu::CpuMask;
 use crate::sys::poll::{Alarm, Interest};
-use crate::sys::{NEVER, cpu, now_ns};
+use crate::sys::{NEVER, cpu, has_come, now_ns};
 use crate::threads::Mailbox;
 
 /// Aligned, so that lanes which were made on one thread share no cache line.
@@ -92,39 +92,35 @@ impl Core {
         Ok((Box::new(Self { lane, services, shared, alarm, is_armed: false }), handles))
     }
 
+    /// With `is_call_over`, the call that made the command may have returned.
+    ///
     /// # Safety
     /// The command's slot is free, or holds the operation that it is about. Its buffer stays
     /// valid, and is left alone, until a notice reports it free.
     #[inline(always)]
-    pub(crate) unsafe fn submit(&mut self, command: &Command) {
+    pub(crate) unsafe fn submit(&mut self, command: &Command, is_call_over: bool) {
+        if let Action::Get(..) = command.action {
+            // It picks a link, which unread mail may have ended.
+            self.read_mail();
+        }
         // SAFETY: the caller vouches for the command.
         unsafe {
-            match command.action {
-                Action::Send { .. } => self.submit_if(command, |action| matches!(action, Action::Send { .. })),
-                Action::Recv(..) => self.submit_if(command, |action| matches!(action, Action::Recv(..))),
-                Action::Put(_) => self.submit_if(command, |action| matches!(action, Action::Put(_))),
-                Action::Get(..) => self.submit_if(command, |action| matches!(action, Action::Get(..))),
-                _ => self.submit_if(command, |_| true),
+            if !self.services.relay.start_short(&mut self.lane, command, is_call_over) {
+                self.submit_in_full(command);
             }
         }
     }
 
-    /// Compiled once for each of the quickest actions, without the branches of the others.
-    ///
     /// # Safety
     /// As for `submit`.
     #[inline(never)]
-    unsafe fn submit_if(&mut self, command: &Command, is_expected: impl Fn(&Action) -> bool) {
-        assert!(is_expected(&command.action));
-        if let Action::Cancel = command.action {
-            return self.services.abort(&mut self.lane, command.op, ErrorKind::Cancelled);
-        }
-        if let Action::Recall = command.action {
-            return self.services.relay.recall(&mut self.lane, command.op);
-        }
-        if let Action::Get(..) = command.action {
-            // It picks a link, which unread mail may have ended.
-            self.read_mail();
+    unsafe fn submit_in_full(&mut self, command: &Command) {
+        if let Action::Cancel | Action::Recall = command.action {
+            self.services.relay.promote_all(&mut self.lane);
+            return match command.action {
+                Action::Cancel => self.services.abort(&mut self.lane, command.op, ErrorKind::Cancelled),
+                _ => self.services.relay.recall(&mut self.lane, command.op),
+            };
         }
         self.lane.begin(command);
         // SAFETY: the caller vouches for the buffer.
@@ -139,9 +135,19 @@ impl Core {
     }
 
     /// Makes one bounded pass over every source, and says whether anything happened.
+    #[inline]
     pub(crate) fn pass(&mut self) -> bool {
-        if self.is_armed {
-            self.is_armed = false;
+        if self.is_armed || self.lane.ops.has_timed_operations() {
+            self.pass_with_upkeep()
+        } else {
+            self.poll_sources()
+        }
+    }
+
+    /// A pass that follows a sleep, or is timed.
+    #[inline(never)]
+    fn pass_with_upkeep(&mut self) -> bool {
+        if std::mem::take(&mut self.is_armed) {
             self.shared.doorbell.disarm();
             self.services.disarm();
         }
@@ -153,30 +159,35 @@ impl Core {
         worked
     }
 
-    #[inline(always)]
     fn poll_sources(&mut self) -> bool {
-        let mut worked = false;
-        while let Some(op) = self.shared.next_dropped() {
-            self.services.on_hold_dropped(&mut self.lane, op);
-            worked = true;
-        }
+        let mut worked = self.shared.waker.pending.take() && self.take_pending();
         if self.lane.awaits_gpu() {
             worked |= self.poll_gpu();
         }
         worked |= self.services.pass(&mut self.lane);
         // Last, so that what has arrived by its deadline succeeds.
-        if self.lane.ops.next_deadline_ns() != NEVER {
-            let now_ns = now_ns();
-            if self.lane.ops.next_deadline_ns() <= now_ns {
-                self.time_out_overdue(now_ns);
-                worked = true;
-            }
+        let deadline_ns = self.lane.ops.next_deadline_ns();
+        if deadline_ns != NEVER && has_come(deadline_ns) {
+            self.time_out_overdue();
+            worked = true;
         }
         worked
     }
 
+    /// Takes in what other threads have left, and says whether there was anything.
     #[cold]
-    fn time_out_overdue(&mut self, now_ns: u64) {
+    fn take_pending(&mut self) -> bool {
+        let mut worked = false;
+        while let Some(op) = self.shared.next_dropped() {
+            self.services.on_hold_dropped(&mut self.lane, op);
+            worked = true;
+        }
+        self.services.read_mail(&mut self.lane) || worked
+    }
+
+    #[cold]
+    fn time_out_overdue(&mut self) {
+        let now_ns = now_ns();
         self.services.relay.catch_up(&mut self.lane);
         while let Some(op) = self.lane.ops.pop_overdue(now_ns) {
             self.services.abort(&mut self.lane, op, ErrorKind::TimedOut);
@@ -215,7 +226,7 @@ impl Core {
         }
         self.is_armed = true;
         self.shared.doorbell.arm(ANY_WORK);
-        self.services.arm();
+        self.services.arm(&mut self.lane);
         doorbell::barrier();
         if self.poll_sources() {
             return false;

@@ -22,6 +22,13 @@ pub(crate) enum Step {
     Idle,
 }
 
+impl Step {
+    #[inline(always)]
+    pub(crate) fn notice(self) -> Option<Notice> {
+        if let Self::Notice(notice) = self { Some(notice) } else { None }
+    }
+}
+
 impl Driver {
     /// # Safety
     /// As for [`Core::submit`].
@@ -30,7 +37,7 @@ impl Driver {
         // SAFETY: the caller vouches for the command.
         unsafe {
             match self {
-                Self::Caller { core, .. } => core.submit(command),
+                Self::Caller { core, .. } => core.submit(command, false),
                 Self::Worker(worker) => worker.submit(command),
             }
         }

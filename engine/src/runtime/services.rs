@@ -62,10 +62,10 @@ impl Services {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn read_mail(&mut self, lane: &mut Resources) {
-        self.relay.read_mail(lane);
-        self.rpc.read_mail(lane);
+    /// Says whether there was any.
+    #[inline]
+    pub(super) fn read_mail(&mut self, lane: &mut Resources) -> bool {
+        self.relay.read_mail(lane) | self.rpc.read_mail(lane)
     }
 
     /// Makes one bounded pass, and says whether anything happened.
@@ -85,8 +85,8 @@ impl Services {
     }
 
     /// Asks peers to wake the lane.
-    pub(super) fn arm(&mut self) {
-        self.relay.arm();
+    pub(super) fn arm(&mut self, lane: &mut Resources) {
+        self.relay.arm(lane);
         self.rpc.arm();
     }
 

@@ -211,7 +211,7 @@ impl WorkerThread {
             let Some(command) = self.commands.pop() else { return count > 0 };
             core.read_mail();
             // SAFETY: `Worker::submit` asks the same of its caller.
-            unsafe { core.submit(&command) };
+            unsafe { core.submit(&command, true) };
         }
         true
     }

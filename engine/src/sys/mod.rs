@@ -22,7 +22,24 @@ pub(crate) fn now_ns() -> u64 {
     if let Some(now_ns) = virtual_time::now_ns() {
         return now_ns;
     }
-    let now = rustix::time::clock_gettime(ClockId::Monotonic);
+    read_clock(ClockId::Monotonic)
+}
+
+/// Whether a time has come. While that is far off it reads only the coarse clock, which is several times quicker.
+#[inline]
+pub(crate) fn has_come(time_ns: u64) -> bool {
+    /// The coarse clock is behind by up to one of the kernel's ticks, which last 10 ms at most.
+    const MAX_LAG_NS: u64 = 20_000_000;
+    #[cfg(any(test, fuzzing))]
+    if let Some(now_ns) = virtual_time::now_ns() {
+        return time_ns <= now_ns;
+    }
+    time_ns <= read_clock(ClockId::MonotonicCoarse) + MAX_LAG_NS && time_ns <= now_ns()
+}
+
+#[inline]
+fn read_clock(clock: ClockId) -> u64 {
+    let now = rustix::time::clock_gettime(clock);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 

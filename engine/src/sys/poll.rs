@@ -6,7 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 pub(crate) use rustix::event::epoll::EventFlags as Interest;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use spinlane_ring::doorbell::Pending;
 use spinlane_ring::fork::Fd;
+use spinlane_ring::sync::Padded;
 
 use super::{NEVER, now_ns, timespec};
 use crate::error::{Error, Result};
@@ -69,28 +71,33 @@ impl AsFd for Poller {
 }
 
 /// A descriptor that any thread can make readable.
-pub(crate) struct Waker(Fd);
+pub(crate) struct Waker {
+    fd: Fd,
+    /// Raised with every wake-up, for a thread that spins and so never looks at the descriptor.
+    pub(crate) pending: Padded<Pending>,
+}
 
 impl Waker {
     pub(crate) fn new() -> Result<Self> {
         Fd::create(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
-            .map(Self)
+            .map(|fd| Self { fd, pending: Padded::default() })
             .map_err(|cause| Error::system("create an eventfd", cause))
     }
 
     pub(crate) fn wake(&self) {
+        self.pending.raise();
         // It fails only when the count is at its maximum, and is then readable already.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
     }
 
     pub(crate) fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        let _ = rustix::io::read(&self.fd, &mut [0; 8]);
     }
 }
 
 impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! | Promise | Where it is tested |
 //! |---|---|
-//! | An accepted operation completes once, and a refused one changes nothing | `refusals`, `random_mix` |
+//! | An accepted operation completes once, and a refused one changes nothing | `refusals`, `random_mix`, `short_path` |
 //! | Success means that all the right bytes are in place | `channel`, `tickets`, `in_place`, `dormant` |
 //! | A buffer that a peer may touch is `held` | `deadlines` |
 //! | Credits are conserved | `credit`, `deadlines`, `crashes`, `random_mix` |
@@ -38,6 +38,7 @@ mod protection;
 mod random_mix;
 mod refusals;
 mod scribbles;
+mod short_path;
 mod shortages;
 mod tickets;
 mod waiting;

@@ -1,12 +1,9 @@
 //! Receives. Each one waits in a queue, its link's or the endpoint's, until it is matched with a frame.
 
-use spinlane_ring::sync::prefetch;
-
 use crate::error::ErrorKind;
 use crate::memory::ValidSpan;
-use crate::ops::{OpQueue, Path, Sink};
+use crate::ops::{OpQueue, Path, QueueLinks, Sink};
 use crate::relay::context::{LinkContext, Role};
-use crate::relay::limits::PREFETCH_FRAMES;
 use crate::relay::links::PerLink;
 use crate::relay::parcel::reader::{Inspection, ParcelReader, ReadStep, other_path, too_small};
 use crate::relay::parcel::transfer::{CallerMemory, Flow, Transfer};
@@ -107,8 +104,38 @@ impl ChannelReceiver {
         cx.lane.ops.queues.push_back(self.queue(link), op);
     }
 
+    /// Whether a receive that copies has nothing to tell the peers.
+    #[inline]
+    pub(crate) fn has_announced_needs(&self) -> bool {
+        self.needs != ReceiverNeeds::Unknown
+    }
+
+    /// The receive that a link's next frame is for, unless an earlier one is in progress.
+    #[inline]
+    pub(crate) fn next_receive(&self, link: u16) -> Option<u16> {
+        let incoming = &self.links[link];
+        incoming.queue.front().or(self.from_any.front()).filter(|_| incoming.receiving == Receiving::Nothing)
+    }
+
+    /// Takes a receive that has been matched with a link's next message out of its queue.
     #[inline(always)]
-    fn queue(&mut self, link: Option<u16>) -> &mut OpQueue {
+    pub(crate) fn dequeue(
+        &mut self,
+        queues: &mut QueueLinks,
+        link: u16,
+        op: u16,
+        is_from_any: bool,
+        is_too_short: bool,
+    ) {
+        let was_kept = self.last_turn.is_some_and(|last| last.is_kept && last.link == link);
+        if is_from_any || was_kept {
+            self.last_turn = Some(LastTurn { link, is_kept: !was_kept && is_too_short });
+        }
+        queues.remove(self.queue((!is_from_any).then_some(link)), op);
+    }
+
+    #[inline(always)]
+    pub(crate) fn queue(&mut self, link: Option<u16>) -> &mut OpQueue {
         link.map_or(&mut self.from_any, |link| &mut self.links[link].queue)
     }
 
@@ -139,14 +166,12 @@ impl ChannelReceiver {
                 let step = reader.advance(cx, op);
                 self.on_step(cx, op, step);
             }
-            let (incoming, frames) = (&self.links[link], &cx.links[link].rings.frames_in);
-            let next = incoming.queue.front().or(self.from_any.front()).filter(|&op| !cx.lane.ops.is_gated(op));
-            let (Receiving::Nothing, Some(op)) = (incoming.receiving, next) else { break };
-            let Some(frame) = frames.peek() else { break };
+            // A receive that has no role is short, and the short pass serves it.
+            let is_ready = |&op: &u16| cx.role(op).is_some() && !cx.lane.ops.is_gated(op);
+            let Some(op) = self.next_receive(link).filter(is_ready) else { break };
+            let Some(frame) = cx.links[link].rings.frames_in.peek() else { break };
             if std::mem::replace(&mut is_behind, true) {
-                let ahead = frames.ahead(PREFETCH_FRAMES).cast::<u8>();
-                prefetch(ahead);
-                prefetch(ahead.wrapping_add(64));
+                cx.links[link].prefetch_frames();
             }
             match frame.header().map_or(FrameStep::Malformed, |header| self.offer_frame(cx, reader, link, op, header)) {
                 FrameStep::Moved => cx.spend_step(),
@@ -204,14 +229,10 @@ impl ChannelReceiver {
     /// Takes a receive out of its queue, and gives it the description of a link's next message.
     #[inline(always)]
     fn match_with(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, header: FrameHeader, len: usize) {
-        let was_kept = self.last_turn.is_some_and(|last| last.link == link && last.is_kept);
         let receive = cx.op(op);
-        if receive.link.is_none() || was_kept {
-            let is_kept = !was_kept && receive.role == Role::Recv(Sink::Copy) && len > receive.buffer.len;
-            self.last_turn = Some(LastTurn { link, is_kept });
-        }
-        let queue = self.queue(receive.link);
-        cx.lane.ops.queues.remove(queue, op);
+        let is_too_short = receive.role == Role::Recv(Sink::Copy) && len > receive.buffer.len;
+        let is_from_any = receive.link.is_none();
+        self.dequeue(&mut cx.lane.ops.queues, link, op, is_from_any, is_too_short);
         cx.bind(op, link);
         let outcome = cx.lane.ops.outcome(op);
         (outcome.len, outcome.tag, outcome.has_tensor) = (len, header.tag, header.has_tensor);

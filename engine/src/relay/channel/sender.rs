@@ -3,19 +3,21 @@
 use spinlane_ring::sync::prefetch_for_write;
 
 use crate::error::ErrorKind;
-use crate::memory::TensorInfo;
+use crate::memory::{TensorInfo, ValidSpan};
 use crate::ops::limits::MAX_INLINE_BYTES;
-use crate::ops::{Flags, NO_OP, OpQueue, Path};
+use crate::ops::{Flags, NO_OP, OpQueue, Ops, Path};
 use crate::relay::context::LinkContext;
 use crate::relay::limits::{FRAMES, PREFETCH_FRAMES};
+use crate::relay::link::Link;
 use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::transfer::CallerMemory;
+use crate::relay::short::records::finish_sent;
 use crate::relay::wire::features::Features;
-use crate::relay::wire::frame::Frame;
 use crate::relay::wire::link_segment::work;
 
-struct Outgoing {
+/// One link's sends.
+pub(crate) struct Outgoing {
     /// The sends that have not queued all their bytes yet, in order. Only the first may have begun.
     queue: OpQueue,
     /// How many frames are known to be consumed.
@@ -41,6 +43,50 @@ impl Default for Outgoing {
 }
 
 impl Outgoing {
+    /// Whether no send is ahead of a new one, and a frame is known to be free.
+    #[inline(always)]
+    pub(crate) fn may_send_at_once(&self, link: &Link) -> bool {
+        self.queue.is_empty() && self.has_free_frame(link)
+    }
+
+    #[inline(always)]
+    fn has_free_frame(&self, link: &Link) -> bool {
+        link.rings.frames_out.position() - self.acknowledged < FRAMES as u64
+    }
+
+    /// Publishes a message in a frame that is free. The send completes when that is consumed.
+    #[inline(always)]
+    pub(crate) fn write_inline(
+        &mut self,
+        link: &mut Link,
+        op: u16,
+        payload: ValidSpan,
+        tag: u64,
+        tensor: Option<&TensorInfo>,
+    ) {
+        let (position, frames) = (link.rings.frames_out.position(), &mut link.rings.frames_out);
+        frames.slot_at(position).write_inline(payload, tag, tensor);
+        frames.commit();
+        if position + PREFETCH_FRAMES - self.acknowledged < FRAMES as u64 {
+            let ahead = std::ptr::from_ref(frames.slot_at(position + PREFETCH_FRAMES)).cast::<u8>();
+            prefetch_for_write(ahead);
+            prefetch_for_write(ahead.wrapping_add(64));
+        }
+        self.inline_owners[position as usize % FRAMES] = op;
+        self.inline_sends += 1;
+    }
+
+    /// Whether the inline send that has just been written may go without a barrier, which would make
+    /// each message of a burst wait for its cache misses. The flag tells the reader so.
+    #[inline(always)]
+    pub(crate) fn is_in_burst(&mut self, link: &Link) -> bool {
+        if !self.is_in_burst && self.inline_sends > 1 && link.remote.features.has(Features::BURST_FLAG) {
+            self.is_in_burst = true;
+            link.rings.our_burst_flag().raise();
+        }
+        self.is_in_burst
+    }
+
     /// Once no inline message is left unread, the reader may sleep for as long as it likes.
     #[inline(always)]
     fn end_burst_if_over(&mut self, cx: &LinkContext<'_>, link: u16) {
@@ -62,6 +108,11 @@ impl ChannelSender {
     }
 
     #[inline(always)]
+    pub(crate) fn outgoing(&mut self, link: u16) -> &mut Outgoing {
+        &mut self.links[link]
+    }
+
+    #[inline(always)]
     fn has_queued(&self, link: u16) -> bool {
         !self.links[link].queue.is_empty()
     }
@@ -78,7 +129,7 @@ impl ChannelSender {
         cx.bind(op, link);
         let is_first = !self.has_queued(link);
         if is_first && fits_in_frame(cx, op) && self.send_inline(cx, link, op) {
-            if self.is_in_burst(cx, link) {
+            if self.links[link].is_in_burst(&cx.links[link]) {
                 return cx.links[link].wake_if_asleep(work::LINK);
             }
         } else {
@@ -88,18 +139,6 @@ impl ChannelSender {
             }
         }
         cx.links.wake_sleepers();
-    }
-
-    /// Whether the inline send that has just been written may go without a barrier, which would make
-    /// each message of a burst wait for its cache misses. The flag tells the reader so.
-    #[inline(always)]
-    fn is_in_burst(&mut self, cx: &LinkContext<'_>, link: u16) -> bool {
-        let (outgoing, link) = (&mut self.links[link], &cx.links[link]);
-        if !outgoing.is_in_burst && outgoing.inline_sends > 1 && link.remote.features.has(Features::BURST_FLAG) {
-            outgoing.is_in_burst = true;
-            link.rings.our_burst_flag().raise();
-        }
-        outgoing.is_in_burst
     }
 
     /// Works through a link's sends in order. Each queues all its bytes before the next begins.
@@ -126,51 +165,18 @@ impl ChannelSender {
     /// Whether the first send in line may write its frame.
     #[inline(always)]
     fn may_write_frame(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) -> bool {
-        let full_at = cx.links[link].rings.frames_out.position().wrapping_sub(FRAMES as u64);
-        if self.links[link].acknowledged == full_at {
+        if !self.links[link].has_free_frame(&cx.links[link]) {
             self.collect_acknowledgements(cx, link);
         }
-        self.links[link].acknowledged != full_at && !cx.lane.ops.is_gated(op)
+        self.links[link].has_free_frame(&cx.links[link]) && !cx.lane.ops.is_gated(op)
     }
 
-    /// Has `write` fill the link's next frame, publishes it, and returns its position.
-    #[inline(always)]
-    fn write_frame(
-        cx: &mut LinkContext<'_>,
-        link: u16,
-        op: u16,
-        write: impl FnOnce(&Frame, u64, Option<&TensorInfo>),
-    ) -> u64 {
-        let (ops, frames) = (&mut cx.lane.ops, &mut cx.links[link].rings.frames_out);
-        let (tag, position) = (ops.outcome(op).tag, frames.position());
-        let tensor = if ops.flags(op).has(Flags::HAS_TENSOR) { ops.arguments(op).tensor.as_ref() } else { None };
-        write(frames.slot_at(position), tag, tensor);
-        frames.commit();
-        position
-    }
-
-    #[inline(always)]
     fn send_inline(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) -> bool {
         if !self.may_write_frame(cx, link, op) {
             return false;
         }
-        let payload = cx.op(op).buffer;
-        let position = Self::write_frame(
-            cx,
-            link,
-            op,
-            #[inline(always)]
-            |frame, tag, tensor| frame.write_inline(payload, tag, tensor),
-        );
-        let outgoing = &mut self.links[link];
-        if position + PREFETCH_FRAMES - outgoing.acknowledged < FRAMES as u64 {
-            let ahead = cx.links[link].rings.frames_out.slot_at(position + PREFETCH_FRAMES);
-            let ahead = std::ptr::from_ref(ahead).cast::<u8>();
-            prefetch_for_write(ahead);
-            prefetch_for_write(ahead.wrapping_add(64));
-        }
-        outgoing.inline_owners[position as usize % FRAMES] = op;
-        outgoing.inline_sends += 1;
+        let (payload, (tag, tensor)) = (cx.op(op).buffer, label_of(&mut cx.lane.ops, op));
+        self.links[link].write_inline(&mut cx.links[link], op, payload, tag, tensor);
         cx.lane.ops.outcome(op).path = Some(Path::Inline);
         cx.spend_step();
         cx.links.owe_wake(link);
@@ -201,7 +207,9 @@ impl ChannelSender {
             owner.publish_progress(cx, op);
         }
         // Before the copy, so that the reader's misses on the frame and the claim overlap with it.
-        Self::write_frame(cx, link, op, |frame, tag, tensor| frame.write_parcel(id, tag, tensor));
+        let ((tag, tensor), frames) = (label_of(&mut cx.lane.ops, op), &mut cx.links[link].rings.frames_out);
+        frames.slot_at(frames.position()).write_parcel(id, tag, tensor);
+        frames.commit();
         cx.links.owe_wake(link);
         if is_whole { Ok(true) } else { owner.fill(cx, op) }
     }
@@ -218,9 +226,9 @@ impl ChannelSender {
             let op = std::mem::replace(&mut outgoing.inline_owners[position as usize % FRAMES], NO_OP);
             if op != NO_OP {
                 outgoing.inline_sends -= 1;
-                let len = cx.lane.ops.outcome(op).len;
-                cx.lane.ops.count_bytes(op, len);
-                cx.finish(op, Ok(()));
+                if !finish_sent(cx, link, op) {
+                    finish_inline(cx, op);
+                }
             }
         }
         outgoing.end_burst_if_over(cx, link);
@@ -254,6 +262,18 @@ impl ChannelSender {
         }
         owner.complete(cx, op);
     }
+}
+
+#[inline(never)]
+fn finish_inline(cx: &mut LinkContext<'_>, op: u16) {
+    let len = cx.lane.ops.outcome(op).len;
+    cx.lane.ops.count_bytes(op, len);
+    cx.finish(op, Ok(()));
+}
+
+fn label_of(ops: &mut Ops, op: u16) -> (u64, Option<&TensorInfo>) {
+    let (tag, has_tensor) = (ops.outcome(op).tag, ops.flags(op).has(Flags::HAS_TENSOR));
+    (tag, if has_tensor { ops.arguments(op).tensor.as_ref() } else { None })
 }
 
 #[inline(always)]

@@ -9,6 +9,7 @@ use crate::relay::context::{ActiveOps, LinkContext, Role};
 use crate::relay::limits::PASS_BYTES;
 use crate::relay::link::Link;
 use crate::relay::links::Links;
+use crate::relay::short::records::promote_all;
 use crate::relay::to_endpoint::{DialPurpose, ToEndpoint};
 use crate::relay::transport::nixl::agent::AgentState;
 use crate::relay::transport::nixl::core::NixlCore;
@@ -49,8 +50,15 @@ impl EndpointCore {
         })
     }
 
-    #[inline(always)]
+    /// For anything but the short path. It may leave work, so the next pass is a full one.
+    #[inline]
     pub(crate) fn enter<'a>(&'a mut self, lane: &'a mut Resources) -> (&'a mut EndpointParts, LinkContext<'a>) {
+        self.links.needs_full_pass = true;
+        self.enter_short(lane)
+    }
+
+    #[inline(always)]
+    pub(crate) fn enter_short<'a>(&'a mut self, lane: &'a mut Resources) -> (&'a mut EndpointParts, LinkContext<'a>) {
         let Self { parts, links, active } = self;
         (parts, LinkContext { lane, links, active, budget_bytes: PASS_BYTES, worked: false })
     }
@@ -87,6 +95,12 @@ impl EndpointCore {
 
 /// Operations.
 impl EndpointParts {
+    /// Whether the short pass can visit every link, as an operation needs that any peer may end.
+    #[inline]
+    pub(crate) fn has_few_local_links(&self, cx: &LinkContext<'_>) -> bool {
+        self.nixl.is_none() && !cx.links.is_crowded()
+    }
+
     /// Starts an operation that has been made active. `link` is its peer's, if the command names one.
     #[inline(always)]
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, command: &Command) {
@@ -165,6 +179,8 @@ impl EndpointParts {
     /// instead deadlocks as soon as the caller frees memory or loads a kernel.
     fn order_or_refuse(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         if let Some(Role::Recv(_)) = cx.role(op) {
+            // Earlier receives must take their messages first.
+            promote_all(cx);
             cx.thoroughly(|cx| self.forms.hurry_recv(cx, op));
         }
         if !cx.lane.ops.is_completed(op) {
@@ -192,12 +208,11 @@ impl EndpointParts {
 
     /// Looks at whatever the last passes have left out, so that what has arrived by its deadline succeeds.
     pub(crate) fn catch_up(&mut self, cx: &mut LinkContext<'_>) {
-        if std::mem::take(&mut cx.links.scans.has_skipped) {
+        if promote_all(cx) | std::mem::take(&mut cx.links.scans.has_skipped) {
             cx.thoroughly(|cx| self.pass(cx));
         }
     }
 
-    #[inline(always)]
     pub(crate) fn pass(&mut self, cx: &mut LinkContext<'_>) {
         if self.nixl.is_some() {
             self.pass_with_nixl(cx)
@@ -207,6 +222,7 @@ impl EndpointParts {
         if cx.links.needs_sweep() {
             self.sweep(cx);
         }
+        cx.links.needs_full_pass = cx.worked || cx.links.is_closed || self.nixl.is_some() || !self.forms.is_idle(cx);
     }
 }
 
@@ -291,6 +307,7 @@ impl EndpointParts {
 /// Peers coming and going.
 impl EndpointParts {
     pub(crate) fn on_message(&mut self, cx: &mut LinkContext<'_>, message: ToEndpoint) {
+        promote_all(cx);
         match message {
             ToEndpoint::Open => unreachable!("the relay takes a new endpoint in"),
             ToEndpoint::Linked(link, purpose) => self.admit(cx, link, purpose),
@@ -429,6 +446,7 @@ impl EndpointParts {
 
     /// Ends a connection, and takes back whatever the peer holds.
     fn disconnect(&mut self, cx: &mut LinkContext<'_>, link: u16, reason: ErrorKind) {
+        promote_all(cx);
         self.forms.detach(cx, link);
         self.forms.reclaim(cx, cx.links[link].claimant, Some(link), reason);
         self.forms.owner.pools.gauges.peers.sub(1);
@@ -448,6 +466,7 @@ impl EndpointParts {
 
     /// Drops every peer and fails every operation. Reservations and loans stay until their holders let go.
     pub(crate) fn close(&mut self, cx: &mut LinkContext<'_>) {
+        promote_all(cx);
         cx.links.is_closed = true;
         let agent = self.nixl.as_ref().map(|nixl| nixl.agent.clone());
         let mut state = agent.as_ref().map(|agent| agent.lock());

@@ -176,6 +176,11 @@ impl Forms {
 
 /// The pass.
 impl Forms {
+    /// Whether a full pass has nothing to wait for. A reservation needs none, and leases' peers may ask at any time.
+    pub(crate) fn is_idle(&self, cx: &LinkContext<'_>) -> bool {
+        cx.active.count() == self.ticket_sender.reservation_count() && !self.leases.is_in_use()
+    }
+
     /// Whether links that have no operation of their own must be polled too.
     #[inline(always)]
     pub(crate) fn listens_to_all(&self) -> bool {
@@ -280,7 +285,7 @@ impl Forms {
         self.collect_returns(cx, link, 4 * self.owner.table.slots + RETURNS_PER_PASS);
     }
 
-    fn collect_returns(&mut self, cx: &mut LinkContext<'_>, link: u16, most: usize) {
+    pub(crate) fn collect_returns(&mut self, cx: &mut LinkContext<'_>, link: u16, most: usize) {
         for _ in 0..most {
             let Some(message) = cx.links[link].rings.returns_in.pop() else { break };
             cx.worked = true;

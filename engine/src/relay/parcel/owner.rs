@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use spinlane_ring::parcel::{ParcelId, Placement};
+use spinlane_ring::parcel::ParcelId;
 use spinlane_ring::returns::{Return, Verdict};
 
 use super::claimants::LiveClaimants;
@@ -11,10 +11,11 @@ use super::placement::{CreditWait, Place, Placer};
 use super::pools::{PoolSlot, Pools};
 use super::transfer::{CallerMemory, Flow, Transfer};
 use crate::error::{ErrorKind, Result};
-use crate::memory::Span;
+use crate::memory::{Span, ValidSpan};
 use crate::ops::{OpMap, Peer, Steps};
 use crate::relay::context::{LinkContext, Role};
 use crate::relay::limits::{PASS_BYTES, gpu_chunk_bytes, host_chunk_bytes};
+use crate::relay::short::records::{finish_sent, promote};
 use crate::relay::wire::link_segment::work;
 use crate::relay::wire::parcel_table::{ParcelTable, parcel_id};
 
@@ -153,9 +154,8 @@ impl ParcelOwner {
         else {
             return Ok(false);
         };
-        let (space, offset, window, path) = (place.space, place.offset as u64, place.window.len as u64, place.path());
-        self.table.descriptor(op).place(Placement { space, offset, window, route: path.code().into() });
-        cx.lane.ops.outcome(op).path = Some(path);
+        self.table.descriptor(op).place(place.placement());
+        cx.lane.ops.outcome(op).path = Some(place.path());
         if place.slot.is_none() {
             (parcel.transfer.queued, parcel.transfer.copied) = (parcel.transfer.len, parcel.transfer.len);
         }
@@ -174,6 +174,24 @@ impl ParcelOwner {
             cx.links.owe_reader_wake(None);
         }
         parcel.id
+    }
+
+    /// For a short operation: lets a reader see the parcel that is about to lie whole at `place`, and returns its name.
+    #[inline]
+    pub(crate) fn open_descriptor(&self, op: u16, generation: u64, place: &Place) -> ParcelId {
+        let (id, descriptor) = (parcel_id(self.incarnation, op, generation), self.table.descriptor(op));
+        descriptor.place(place.placement());
+        descriptor.open(id, place.window.len as u64);
+        id
+    }
+
+    /// Enters that parcel in the ledger, once it has been filled.
+    #[inline]
+    pub(crate) fn add_filled(&mut self, id: ParcelId, link: Option<u16>, source: ValidSpan, place: Place) {
+        let (len, state, place) = (source.len, OwnedState::Open, Some(place));
+        let transfer = Transfer { queued: len, copied: len, ..Transfer::new(CallerMemory::Buffer(source), len) };
+        self.parcels.insert(id.slot, OwnedParcel { id, link, state, transfer, place, wait: None, result: None });
+        self.open_puts += usize::from(link.is_none());
     }
 
     /// Copies as much into a placed parcel as the budget and the reader allow, and says whether that was all.
@@ -231,8 +249,18 @@ impl ParcelOwner {
             parcel.link.is_none_or(|own| own == link)
                 && matches!(parcel.state, OwnedState::Open | OwnedState::Quarantined { .. })
         })?;
+        let verdict = message.verdict_on(parcel.id)?;
+        if cx.role(op).is_none() {
+            if verdict == Verdict::Read && finish_sent(cx, link, op) {
+                self.table.descriptor(op).end(parcel.id);
+                self.open_puts -= usize::from(parcel.link.is_none());
+                self.forget(op);
+                return None;
+            }
+            promote(cx, op);
+        }
         let (transfer, window) = (&mut parcel.transfer, parcel.place.as_ref().map(|place| place.window));
-        let status = match message.verdict_on(parcel.id)? {
+        let status = match verdict {
             Verdict::Drained if window.is_some_and(|window| transfer.writable_bytes(window.len) < transfer.len) => {
                 transfer.strides += 1;
                 window.inspect(|&window| self.pools.count_turnover(window));
@@ -332,17 +360,23 @@ impl ParcelOwner {
             is_over: !is_copying && !may_still_be_read,
         };
         if settlement.is_over {
-            if let Some(place) = parcel.place.take() {
-                place.slot.into_iter().for_each(|slot| self.pools.give_back(slot));
-                place.charge.into_iter().for_each(|(account, bytes)| self.pools.discharge(account, bytes));
-            }
             if settlement.status.is_ok() {
                 cx.lane.ops.count_bytes(op, settlement.len);
             }
-            self.parcels.remove(op);
+            self.forget(op);
             cx.retire(op);
         }
         settlement
+    }
+
+    /// Gives back the place of a parcel that nothing uses any more.
+    #[inline]
+    fn forget(&mut self, op: u16) {
+        if let Some(place) = self.parcels[op].place.take() {
+            place.slot.into_iter().for_each(|slot| self.pools.give_back(slot));
+            place.charge.into_iter().for_each(|(account, bytes)| self.pools.discharge(account, bytes));
+        }
+        self.parcels.remove(op);
     }
 
     /// Settles the parcel of a send or a put, and tells the caller.

@@ -1,5 +1,7 @@
 //! Where a new parcel goes: into one of the pools, or nowhere, to be read where it lies.
 
+use spinlane_ring::parcel::Placement;
+
 use super::pools::{Account, PoolSlot, Pools};
 use super::transfer::{CallerMemory, Transfer};
 use crate::error::{Error, ErrorKind};
@@ -24,6 +26,36 @@ pub(crate) struct Place {
 }
 
 impl Place {
+    /// In a slot that has been taken from a pool. It charges the account.
+    #[inline]
+    pub(crate) fn in_slot(pools: &mut Pools, slot: PoolSlot, account: Option<Account>) -> Result<Self, ErrorKind> {
+        Self::in_pool(pools, *slot.window, account, slot.credit_bytes()).map(|place| Self { slot: Some(slot), ..place })
+    }
+
+    /// Where the caller has reserved it. It charges the account.
+    #[inline]
+    pub(crate) fn in_reservation(pools: &mut Pools, window: Span, account: Option<Account>) -> Result<Self, ErrorKind> {
+        Self::in_pool(pools, window, account, window.len)
+    }
+
+    #[inline]
+    fn in_pool(pools: &mut Pools, window: Span, account: Option<Account>, bytes: usize) -> Result<Self, ErrorKind> {
+        let (space, offset) = (pool_space(window.on_gpu), window.address - pools.span(window.on_gpu)?.address);
+        let charge = account.inspect(|&account| pools.charge(account, bytes)).map(|account| (account, bytes));
+        Ok(Self { window, slot: None, charge, space, offset })
+    }
+
+    pub(crate) fn in_region(window: Span, id: u64, offset: usize) -> Self {
+        Self { window, slot: None, charge: None, space: space::FIRST_REGION + id, offset }
+    }
+
+    /// What a descriptor says of it.
+    #[inline]
+    pub(crate) fn placement(&self) -> Placement {
+        let (space, offset, window) = (self.space, self.offset as u64, self.window.len as u64);
+        Placement { space, offset, window, route: self.path().code().into() }
+    }
+
     #[inline(always)]
     pub(crate) fn path(&self) -> Path {
         match (&self.slot, self.window.on_gpu) {
@@ -124,7 +156,7 @@ impl Placer<'_, '_> {
         if let (None, Some(account), true) = (&slot, account, may_stream && !is_ordered) {
             slot = self.take_from_full_pool(account, len, room)?;
         }
-        slot.map(|slot| self.in_slot(slot, account)).transpose()
+        slot.map(|slot| Place::in_slot(self.pools, slot, account)).transpose()
     }
 
     /// The place of a lease's round, which never waits for a larger window: the pull's next round gets a new one.
@@ -132,14 +164,7 @@ impl Placer<'_, '_> {
         let on_gpu = self.cx.op(self.op).path == Some(Path::DeviceSlot);
         let account = self.account(on_gpu)?;
         let slot = self.take_at_most(on_gpu, window_bytes, self.transfer.len)?;
-        slot.map(|slot| self.in_slot(slot, account)).transpose()
-    }
-
-    #[inline(always)]
-    fn in_slot(&mut self, slot: PoolSlot, account: Option<Account>) -> Result<Place, ErrorKind> {
-        let (on_gpu, pool) = (slot.window.on_gpu, self.pools.span(slot.window.on_gpu)?);
-        let (window, charge) = (*slot.window, self.charge(account, slot.credit_bytes()));
-        Ok(Place { window, slot: Some(slot), charge, space: pool_space(on_gpu), offset: window.address - pool.address })
+        slot.map(|slot| Place::in_slot(self.pools, slot, account)).transpose()
     }
 
     /// Others hold so much that a window of `len` bytes is over the account's `room`, or cannot be had.
@@ -208,23 +233,21 @@ impl Placer<'_, '_> {
         let Subject::Origin(origin) = self.cx.lane.ops.arguments(self.op).subject else {
             return Err(ErrorKind::PathUnavailable);
         };
-        let (space, offset, charge) = match origin {
+        match origin {
             Origin::Registered if self.link().is_some_and(|link| self.cx.links[link].transport.shm().is_some()) => {
                 let text = "a peer on this host cannot read memory that is only registered; send it, or use a shareable buffer";
-                return Err(self.cx.lane.ops.explain(self.op, Error::fixed(ErrorKind::PathUnavailable, text)));
+                Err(self.cx.lane.ops.explain(self.op, Error::fixed(ErrorKind::PathUnavailable, text)))
             }
-            Origin::Registered => return Ok(Some(registered(window))),
-            Origin::Region { id, offset } => (space::FIRST_REGION + id, offset, None),
+            Origin::Registered => Ok(Some(registered(window))),
+            Origin::Region { id, offset } => Ok(Some(Place::in_region(window, id, offset))),
             Origin::Pool => {
                 let account = self.account(window.on_gpu)?;
                 if account.is_some_and(|account| !self.pools.admits(account, window.len)) {
                     return Ok(None);
                 }
-                let offset = window.address - self.pools.span(window.on_gpu)?.address;
-                (pool_space(window.on_gpu), offset, self.charge(account, window.len))
+                Place::in_reservation(self.pools, window, account).map(Some)
             }
-        };
-        Ok(Some(Place { window, slot: None, charge, space, offset }))
+        }
     }
 
     /// None for a put, whose reader is unknown.
@@ -236,11 +259,6 @@ impl Placer<'_, '_> {
             return Err(self.cx.lane.ops.explain(self.op, Error::fixed(ErrorKind::PathUnavailable, text)));
         }
         Ok(Some(Account { link, on_gpu, is_lease: self.cx.op(self.op).role == Role::Serve }))
-    }
-
-    #[inline(always)]
-    fn charge(&mut self, account: Option<Account>, bytes: usize) -> Option<(Account, usize)> {
-        account.inspect(|&account| self.pools.charge(account, bytes)).map(|account| (account, bytes))
     }
 }
 

@@ -143,6 +143,12 @@ impl ParcelReader {
         self.reads.get(op).is_some()
     }
 
+    /// Whether a get holds a part of the host pool of a link's peer.
+    #[inline]
+    pub(crate) fn has_claims_at(&mut self, link: u16) -> bool {
+        *self.claimed_bytes[link].of(false) > 0
+    }
+
     /// Whether [`advance`](Self::advance) may have something to do for an operation.
     #[inline(always)]
     pub(crate) fn is_reading(&self, op: u16) -> bool {
@@ -224,8 +230,7 @@ impl ParcelReader {
     /// winner must [`begin`](Self::begin) on it, or withdraw its claim.
     #[inline]
     pub(crate) fn claim(cx: &LinkContext<'_>, link: u16, parcel: &CheckedParcel) -> bool {
-        let (remote, id) = (&cx.links[link].remote, parcel.id);
-        remote.parcels.claim(id.slot).take(remote.parcels.descriptor(id.slot), id, remote.our_claimant)
+        cx.links[link].remote.claim(parcel.id)
     }
 
     /// Takes on a parcel that is this operation's alone. The operation is bound to the link.

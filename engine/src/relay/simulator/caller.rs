@@ -5,6 +5,7 @@ use super::ledger::{Ledger, read, with_bytes};
 use super::node::{BLOCKS_PER_OPERATION, CANARY, LAYERS, Node, OPERATIONS, PIECE_BYTES};
 use crate::kv::{BlockSet, Blocks, Plan};
 use crate::memory::Span;
+use crate::ops::limits::MAX_INLINE_BYTES;
 use crate::ops::{
     Action, Command, Delivery, Flags, LeaseOptions, Notice, Origin, Outcome, Path, Peer, Sender, Sink, Steps, Subject,
     TicketFacts,
@@ -100,6 +101,19 @@ impl Call {
         }
     }
 
+    /// Its place in the ledger's counts of short operations.
+    fn short_kind(self) -> usize {
+        match self {
+            Self::Send { len: ..=MAX_INLINE_BYTES, .. } => 0,
+            Self::Send { .. } => 1,
+            Self::Publish { .. } => 2,
+            Self::Recv { from: Sender::Peer(_), .. } => 3,
+            Self::Recv { .. } => 4,
+            Self::Put { .. } => 5,
+            _ => 6,
+        }
+    }
+
     /// The owner and the key of a pull, a renewal or a release.
     fn asks(self) -> Option<(Peer, u8)> {
         let (Self::Pull { peer, key, .. } | Self::Renew { peer, key } | Self::EndLease { peer, key, .. }) = self else {
@@ -125,6 +139,8 @@ pub(super) struct Submitted {
     lent_bytes: Vec<u8>,
     /// Of a lease's release: the offers that later pulls under its key have read meanwhile.
     overtaken_by: Vec<usize>,
+    /// It began on the short path, and has not been seen to be promoted.
+    is_short: bool,
 }
 
 #[derive(Default)]
@@ -179,6 +195,7 @@ impl Caller {
             hold: None,
             lent_bytes: Vec::new(),
             overtaken_by: Vec::new(),
+            is_short: false,
         };
         let mut command =
             Command { action: Action::Release, op, flags, path: None, generation, timeout_ns, address: 0, len: 0 };
@@ -187,8 +204,8 @@ impl Caller {
         let arguments = unsafe { node.lane.ops.argument_table.get(op) };
         (arguments.subject, arguments.lease) = (subject, call.lease_options(timeout_ns));
         let message = submitted.number;
+        submitted.is_short = node.submit(&command);
         self.ops[usize::from(op)] = Some(submitted);
-        node.submit(&command);
         let Call::Put { len } = call else { return None };
         let (incarnation, descriptor) = (node.profile.incarnation, node.table.descriptor(op));
         let parcel = parcel_id(incarnation, op, generation);
@@ -312,8 +329,18 @@ impl Caller {
         subject
     }
 
+    /// A promoted operation has an entry in the lane's table.
+    pub(super) fn count_promotions(&mut self, node: &Node, ledger: &mut Ledger) {
+        for (submitted, op) in self.ops.iter_mut().zip(0..).filter_map(|(it, op)| Some((it.as_mut()?, op))) {
+            if !node.lane.ops.is_completed(op) && std::mem::take(&mut submitted.is_short) {
+                ledger.promoted[submitted.call.short_kind()] += 1;
+            }
+        }
+    }
+
     pub(super) fn on_notice(&mut self, ledger: &mut Ledger, notice: Notice) {
         match notice {
+            Notice::Done(done) => self.on_outcome(ledger, &done.into()),
             Notice::Op(outcome) => self.on_outcome(ledger, &outcome),
             Notice::PeerJoined(_, peer) => self.peers.push((peer, None, None)),
             Notice::PeerLeft(_, peer, reason) => {
@@ -344,6 +371,9 @@ impl Caller {
     }
 
     fn on_success(&mut self, ledger: &mut Ledger, submitted: &mut Submitted, outcome: &Outcome) {
+        if submitted.is_short {
+            ledger.stayed_short[submitted.call.short_kind()] += 1;
+        }
         if let Delivery::Memory { address, on_gpu } = outcome.delivery {
             submitted.hold = Some(Span { address, len: outcome.len, on_gpu });
         }
@@ -416,6 +446,14 @@ impl Caller {
         let (taken, quarantined) =
             (node.gauges.credit_bytes.get() as usize, node.gauges.quarantined_bytes.get() as usize);
         assert!(quarantined <= taken && taken <= self.submitted().map(most).sum(), "credit has leaked");
+    }
+}
+
+pub(super) fn outcome_in(notice: Notice) -> Option<Outcome> {
+    match notice {
+        Notice::Done(done) => Some(done.into()),
+        Notice::Op(outcome) => Some(outcome),
+        _ => None,
     }
 }
 

@@ -3,6 +3,9 @@
 use crate::memory::Span;
 use crate::sys::random::mix;
 
+pub(super) const SHORT_KINDS: [&str; 7] =
+    ["inline sends", "sends of a parcel", "sends in place", "receives", "receives from any peer", "puts", "gets"];
+
 /// The bytes of the message or the layer that has this number. They start with that number.
 fn pattern(number: usize, len: usize) -> Vec<u8> {
     let mut words: Vec<u64> = (0..len.div_ceil(8) as u64).map(|index| mix(index ^ (number as u64) << 32)).collect();
@@ -51,6 +54,9 @@ pub(super) struct Ledger {
     /// How many messages and pulls have arrived and been checked.
     pub(super) arrivals: usize,
     pub(super) direct_pulls: usize,
+    /// By kind, the short operations that succeeded with no promotion seen, and those that were seen promoted.
+    pub(super) stayed_short: [usize; SHORT_KINDS.len()],
+    pub(super) promoted: [usize; SHORT_KINDS.len()],
 }
 
 impl Ledger {

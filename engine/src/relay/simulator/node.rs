@@ -64,6 +64,8 @@ pub(super) struct NodeSettings {
     pub(super) features: Features,
     /// Whether passes are partial from two links or gets on, as they are among many.
     pub(super) scans_in_parts: bool,
+    /// Without it, small messages are full operations from their start, as they are among many links.
+    pub(super) has_short_path: bool,
 }
 
 pub(super) struct Node {
@@ -142,17 +144,22 @@ impl Node {
         })
     }
 
-    /// As a lane's core does it.
-    pub(super) fn submit(&mut self, command: &Command) {
-        self.lane.begin(command);
+    /// As a lane's core does it. Says whether the operation took the short path.
+    pub(super) fn submit(&mut self, command: &Command) -> bool {
         // SAFETY: the buffer is the operation's own, and lives as long as the relay.
+        if self.settings.has_short_path && unsafe { self.relay.start_short(&mut self.lane, command, true) } {
+            return true;
+        }
+        self.lane.begin(command);
+        // SAFETY: as above.
         unsafe { self.relay.start(&mut self.lane, command) };
         self.lane.ops.set_timeout(command.op, command.timeout_ns);
+        false
     }
 
     /// As a lane's core does it.
     pub(super) fn pass(&mut self) -> bool {
-        let mut worked = self.relay.pass(&mut self.lane);
+        let mut worked = self.relay.read_mail(&mut self.lane) | self.relay.pass(&mut self.lane);
         if self.lane.ops.next_deadline_ns() <= now_ns() {
             self.relay.catch_up(&mut self.lane);
             worked = true;
@@ -165,7 +172,7 @@ impl Node {
 
     /// The pass that a lane makes before it sleeps.
     pub(super) fn last_pass(&mut self) -> bool {
-        self.relay.arm();
+        self.relay.arm(&mut self.lane);
         let worked = self.pass();
         self.relay.disarm();
         worked

@@ -1,8 +1,10 @@
 use std::hash::Hasher;
 use std::ops::Range;
 use std::panic::catch_unwind;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::ledger::SHORT_KINDS;
 use super::world::World;
 use crate::relay::wire::features::Features;
 use crate::sys::cpu::CpuMask;
@@ -11,8 +13,11 @@ use crate::threads::Reaper;
 const STEPS: usize = 600;
 const USUAL_SEEDS: Range<u64> = 0..1500;
 
-/// Returns a digest of the run, and how many arrivals and direct pulls were checked.
-fn run(seed: u64, features: Features) -> (u64, [usize; 2]) {
+/// The arrivals and the direct pulls that were checked, the operations that stayed short, and the promoted ones.
+type Counts = [usize; 2 + 2 * SHORT_KINDS.len()];
+
+/// Returns a digest of the run, and what it has covered.
+fn run(seed: u64, features: Features) -> (u64, Counts) {
     let mut world = World::new(seed, features);
     world.is_traced = std::env::var_os("SPINLANE_TRACE").is_some();
     world.connect_all();
@@ -20,11 +25,13 @@ fn run(seed: u64, features: Features) -> (u64, [usize; 2]) {
     world.finish();
     // A reader of the first release may die between its return and the confirmation.
     world.ledger.check_nothing_is_lost(if features == Features::OURS { 0 } else { world.dead_nodes() });
-    (world.digest.finish(), [world.ledger.arrivals, world.ledger.direct_pulls])
+    let ledger = &world.ledger;
+    let counts = [&[ledger.arrivals, ledger.direct_pulls][..], &ledger.stayed_short, &ledger.promoted].concat();
+    (world.digest.finish(), counts.try_into().unwrap())
 }
 
 /// What the seed's run panics with, if it does.
-fn broken_promise(seed: u64, features: Features) -> Result<[usize; 2], String> {
+fn broken_promise(seed: u64, features: Features) -> Result<Counts, String> {
     catch_unwind(|| run(seed, features).1).map_err(|panic| match panic.downcast::<String>() {
         Ok(text) => *text,
         Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or_default().into(),
@@ -39,9 +46,9 @@ fn every_seed_keeps_the_promises() {
         std::env::var("SPINLANE_SEEDS").map_or(USUAL_SEEDS, |text| parse(text).expect("SPINLANE_SEEDS is FIRST..END"));
     // It keeps the reaper's thread from being started again for each seed.
     let _reaper = Reaper::get(&CpuMask::current()).unwrap();
-    let (next, totals) = (AtomicU64::new(seeds.start), [0, 0].map(AtomicUsize::new));
+    let (next, totals) = (AtomicU64::new(seeds.start), Mutex::new(Counts::default()));
     let count =
-        |counts: [usize; 2]| totals.iter().zip(counts).for_each(|(total, count)| _ = total.fetch_add(count, Relaxed));
+        |counts: Counts| totals.lock().unwrap().iter_mut().zip(counts).for_each(|(total, count)| *total += count);
     let work = || {
         let mine = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| seeds.contains(seed));
         let outcomes = mine.map(|seed| (seed, broken_promise(seed, Features::OURS).map(count)));
@@ -53,12 +60,19 @@ fn every_seed_keeps_the_promises() {
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
     assert!(broken.is_empty(), "{}", broken.join("\n"));
-    let (count, [arrivals, direct_pulls]) = (seeds.count(), totals.map(AtomicUsize::into_inner));
+    let (count, [arrivals, direct_pulls, short @ ..]) = (seeds.count(), totals.into_inner().unwrap());
     println!("{count} seeds, with {arrivals} arrivals checked, {direct_pulls} of them direct pulls");
     assert!(
-        count < 100 || (arrivals > 3 * count && direct_pulls > count / 10),
+        count < 100 || (arrivals > 3 * count && direct_pulls > count / 15),
         "the runs move too little to prove anything"
     );
+    let (stayed_short, promoted) = short.split_at(SHORT_KINDS.len());
+    for ((kind, &stayed_short), &promoted) in SHORT_KINDS.into_iter().zip(stayed_short).zip(promoted) {
+        println!("{stayed_short} {kind} stayed short, and {promoted} were promoted");
+        // A get that is short completes as it starts.
+        let is_covered = stayed_short > count / 300 && (promoted > count / 300 || kind == "gets");
+        assert!(count < 1000 || is_covered, "too few {kind} take the short path, or leave it");
+    }
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use std::hash::{DefaultHasher, Hash};
 
-use super::caller::{Call, Caller, IssuedTicket, Submitted, check_canary};
+use super::caller::{Call, Caller, IssuedTicket, Submitted, check_canary, outcome_in};
 use super::control::ControlThreads;
 use super::ledger::Ledger;
 use super::network::SharedSwitch;
 use super::node::{LAYERS, Node, NodeSettings, OPERATIONS, PEER_TIMEOUT_NS};
 use super::random::Choices;
 use crate::error::ErrorKind;
-use crate::ops::{Flags, Notice, Path, Sender, Sink, Steps};
+use crate::ops::{Flags, Path, Sender, Sink, Steps};
 use crate::relay::to_endpoint::ToEndpoint;
 use crate::relay::transport::nixl::link::agent_name;
 use crate::relay::wire::features::Features;
@@ -48,7 +48,7 @@ impl World {
         let (count, distant_pairs, is_large) =
             (2 + choices.below(2), choices.pick(&[0, !0, !0, 0b0110]), choices.one_in(32));
         let features = if choices.one_in(4) { Features(features.0 & !Features::LEASE_STREAM.0) } else { features };
-        let mut make_node = |_| {
+        let mut make_node = |index: usize| {
             let settings = NodeSettings {
                 pool_bytes: if is_large { 512 << 10 } else { choices.pick(&[8 << 10, 16 << 10, 64 << 10]) },
                 quota_percent: choices.pick(&[25, 50, 100]),
@@ -58,6 +58,7 @@ impl World {
                 is_direct: choices.one_in(2),
                 features,
                 scans_in_parts: choices.one_in(3),
+                has_short_path: !(seed + index as u64).is_multiple_of(5),
             };
             Some(Node::new(settings, &switch).expect("a node can be made"))
         };
@@ -129,7 +130,7 @@ impl World {
         node.pass();
         let (caller, notices) = (&self.callers[index], Vec::from_iter(node.lane.ops.notices.iter().copied()));
         for notice in notices {
-            if let Notice::Op(outcome) = notice
+            if let Some(outcome) = outcome_in(notice)
                 && (outcome.status, outcome.path) == (Ok(()), Some(Path::Inline))
                 && let Some(Submitted { call: Call::Recv { .. }, steps, .. }) = caller.ops[usize::from(outcome.op)]
                 && let Some(sender) = caller.node_of(outcome.peer).filter(|_| !steps.has(Steps::COMPLETED))
@@ -141,9 +142,10 @@ impl World {
 
     /// Lets a node's caller hear what has happened.
     fn check(&mut self, index: usize) {
+        self.nodes[index].iter().for_each(|node| self.callers[index].count_promotions(node, &mut self.ledger));
         while let Some(notice) = self.nodes[index].as_mut().and_then(|node| node.lane.ops.notices.pop_front()) {
             self.trace(index, notice);
-            if let Notice::Op(outcome) = notice {
+            if let Some(outcome) = outcome_in(notice) {
                 (crate::sys::now_ns(), index, outcome.op, outcome.status, outcome.len, outcome.path)
                     .hash(&mut self.digest);
             }
@@ -250,6 +252,7 @@ impl World {
         if let Some(node) = &mut self.nodes[index]
             && self.callers[index].ops[usize::from(op)].as_ref().is_some_and(|it| !it.steps.has(Steps::COMPLETED))
         {
+            node.relay.promote_all(&mut node.lane);
             node.relay.abort(&mut node.lane, op, ErrorKind::Cancelled);
         }
         self.check(index);

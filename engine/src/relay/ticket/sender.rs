@@ -14,16 +14,26 @@ pub(crate) struct TicketSender {
     /// The puts that have a place, and bytes left to copy there.
     filling: OpQueue,
     reservations: OpMap<PoolSlot>,
+    reservation_count: usize,
 }
 
 impl TicketSender {
     pub(crate) fn new(slots: usize) -> Result<Self> {
-        Ok(Self { awaiting_credit: OpQueue::default(), filling: OpQueue::default(), reservations: OpMap::new(slots)? })
+        Ok(Self {
+            awaiting_credit: OpQueue::default(),
+            filling: OpQueue::default(),
+            reservations: OpMap::new(slots)?,
+            reservation_count: 0,
+        })
     }
 
     #[inline(always)]
     pub(crate) fn has_work(&self) -> bool {
         !self.awaiting_credit.is_empty() || !self.filling.is_empty()
+    }
+
+    pub(crate) fn reservation_count(&self) -> usize {
+        self.reservation_count
     }
 
     /// Opens a put's parcel at once, since its ticket may be on its way to a reader already.
@@ -87,6 +97,7 @@ impl TicketSender {
             Ok(Some(slot)) => {
                 cx.lane.ops.queues.remove(&mut self.awaiting_credit, op);
                 cx.lane.ops.outcome(op).path = path;
+                self.reservation_count += 1;
                 cx.hand_over(op, Role::Reservation, *self.reservations.insert(op, slot).window);
             }
             Err(reason) => self.abort(cx, owner, op, reason),
@@ -127,6 +138,7 @@ impl TicketSender {
     /// The caller has dropped a reservation.
     pub(crate) fn end_reservation(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         self.reservations.take(op).into_iter().for_each(|slot| owner.pools.give_back(slot));
+        self.reservation_count -= 1;
         cx.retire(op);
         cx.lane.ops.advance(op, Steps::ALL);
     }

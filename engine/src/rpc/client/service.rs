@@ -183,7 +183,7 @@ impl ClientService {
     /// Makes one bounded pass, and says whether anything happened.
     #[inline(always)]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
-        self.read_mail(lane) | (!self.listed.is_empty() && self.drive(lane))
+        !self.listed.is_empty() && self.drive(lane)
     }
 
     fn drive(&mut self, lane: &mut Resources) -> bool {

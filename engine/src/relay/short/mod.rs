@@ -1,0 +1,22 @@
+//! The short path: a message that can go at once is not an operation until something goes wrong.
+//!
+//! A *short* operation has one small record here. It has no entry in the lane's table, none among the endpoint's
+//! active operations, and none in the heap of deadlines. But it takes the same place as a full one wherever order or
+//! memory is at stake: in a queue of receives, beside its frame, and in the owner's ledger of parcels. So short and
+//! full operations mix freely on one link, and a peer cannot tell them apart.
+//!
+//! The contract:
+//!
+//! - `send` and `receive` either start an operation or change nothing, and the full path then starts it. They take only
+//!   host memory, on links on this host, with no stream to wait for.
+//! - A short operation can only succeed. For anything else it is first *promoted*: it gets the entries that it would
+//!   have had from the start, and the full path goes on with it. Promotion cannot fail, and is never undone.
+//! - An operation is promoted alone when its message or its return is not the usual one. All of an endpoint's are
+//!   promoted before a cancel, a deadline, mail, a disconnection or a sleep, so no code for those knows of them.
+//! - A short receive leaves no trace at its peer until it takes a whole message, which it does in one step.
+
+pub(crate) mod pass;
+pub(crate) mod receive;
+pub(crate) mod records;
+pub(crate) mod send;
+pub(crate) mod table;

@@ -1,0 +1,155 @@
+//! Small messages, which are not full operations until something goes wrong. One thread drives both lanes, so each test
+//! knows which pass meets which message.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use spinlane::{Completion, DType, ErrorKind, Event, Label, Options, Path, Peer, TensorInfo};
+use spinlane_tests::*;
+
+use crate::fixtures::*;
+
+/// Inline, and a parcel that a short receive takes.
+const LENGTHS: [usize; 2] = [64, 4096];
+
+/// Connects two nodes, and gives each one's handle of the other. An endpoint's first receive is never short.
+fn link(sender: &mut Node, reader: &mut Node) -> (Peer, Peer) {
+    let (to_reader, from_sender) = (sender.connect(&reader.info().address), reader.accept());
+    send(sender, to_reader, 0, 1, &FOREVER);
+    reader.expect_payload(from_sender, 0, 1);
+    sender.success(0);
+    (to_reader, from_sender)
+}
+
+fn linked_nodes() -> ([Node; 2], (Peer, Peer)) {
+    let [mut sender, mut reader] = [(); 2].map(|()| Node::open(Driver::Caller));
+    let peers = link(&mut sender, &mut reader);
+    ([sender, reader], peers)
+}
+
+#[track_caller]
+fn polled_once(node: &mut Node) -> Completion {
+    match node.lane.poll().unwrap() {
+        Some(Event::Completed(completion)) => completion,
+        other => panic!("the poll gave {other:?}"),
+    }
+}
+
+#[test]
+fn a_timeout_counts_from_the_call_however_seldom_the_lane_is_polled() {
+    let ([mut sender, _reader], (peer, _)) = linked_nodes();
+    let timeout = Duration::from_millis(50);
+    let options = Options::new().timeout(timeout);
+    let starts: [&dyn Fn(&mut Node); 4] = [
+        &|node| _ = send(node, peer, 1, 64, &options),
+        &|node| _ = send(node, peer, 1, 4096, &options),
+        &|node| _ = put(node, 1, 64, &options),
+        &|node| _ = node.lane.recv(1, peer, blank(64), &options).unwrap(),
+    ];
+    for start in starts {
+        start(&mut sender);
+        std::thread::sleep(timeout);
+        assert_eq!(polled_once(&mut sender).status, Err(ErrorKind::TimedOut));
+
+        let called = Instant::now();
+        start(&mut sender);
+        while sender.lane.poll().unwrap().is_none() {
+            std::thread::yield_now();
+        }
+        assert!(called.elapsed() >= timeout);
+    }
+    assert_pool_is_free(&mut sender);
+}
+
+#[test]
+fn a_cancel_or_a_timeout_spares_the_messages_around_it() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = linked_nodes();
+    for len in LENGTHS {
+        let before = sender.lane.stats();
+        let options = [patient(), FOREVER, Options::new().timeout(Duration::ZERO), FOREVER];
+        let sends = [0, 1, 2, 3].map(|seed| send(&mut sender, to_reader, seed, len, &options[seed as usize]));
+        assert_eq!(sender.completion(2).status, Err(ErrorKind::TimedOut));
+        send(&mut sender, to_reader, 4, len, &patient());
+        sender.lane.cancel(sends[1]).unwrap();
+        assert_eq!(sender.completion(1).status, Err(ErrorKind::Cancelled));
+        send(&mut sender, to_reader, 5, len, &patient());
+        for seed in [0, 3, 4, 5] {
+            reader.expect_payload(from_sender, seed, len);
+            let sent = sender.success(seed);
+            assert_eq!((sent.len, sent.tag, sent.peer, sent.buffer.is_some()), (len, seed, Some(to_reader), true));
+        }
+        let after = sender.lane.stats();
+        assert_eq!(
+            [after.submitted - before.submitted, after.succeeded - before.succeeded, after.bytes - before.bytes],
+            [6, 4, 4 * len as u64]
+        );
+    }
+    assert_pool_is_free(&mut sender);
+}
+
+/// A receive that insists on a path is a full operation.
+#[test]
+fn short_and_full_receives_take_their_messages_in_order_even_at_their_deadline() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = linked_nodes();
+    let at_once = Options::new().timeout(Duration::ZERO);
+    for (len, path) in LENGTHS.into_iter().zip([Path::Inline, Path::HostSlot]) {
+        let tensor = TensorInfo::new(DType::U8, &[len as u64]).unwrap();
+        for seed in 0..8 {
+            let label = if seed < 4 { Label::new(seed) } else { Label::new(seed).tensor(tensor) };
+            sender.lane.send(seed, to_reader, payload(seed, len).into(), label, &FOREVER).unwrap();
+            let options = if seed % 3 == 1 { at_once.path(path) } else { at_once };
+            reader.lane.recv(seed, from_sender, blank(len), &options).unwrap();
+        }
+        for seed in 0..8 {
+            let got = polled_once(&mut reader);
+            assert_eq!((got.status, got.token, got.tag, got.path), (Ok(()), seed, seed, Some(path)));
+            assert_eq!(got.tensor, (seed >= 4).then_some(tensor));
+            assert_payload(received(&got), seed, len);
+            sender.success(seed);
+        }
+    }
+}
+
+#[test]
+fn a_short_operation_wakes_the_peer_that_it_ends_a_wait_for() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = linked_nodes();
+    let fall_asleep = |node: &mut Node| eventually("the lane may sleep", || node.lane.prepare_to_sleep().unwrap());
+    let wakes_with = |node: &mut Node, token| {
+        let (fd, at_once) = (node.lane.as_fd(), Timespec::default());
+        assert_eq!(poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&at_once)), Ok(1));
+        node.success(token);
+    };
+    for len in LENGTHS {
+        reader.lane.recv(1, from_sender, blank(len), &patient()).unwrap();
+        fall_asleep(&mut reader);
+        send(&mut sender, to_reader, 1, len, &patient());
+        wakes_with(&mut reader, 1);
+        sender.success(1);
+
+        send(&mut sender, to_reader, 2, len, &patient());
+        fall_asleep(&mut sender);
+        reader.expect_payload(from_sender, 2, len);
+        wakes_with(&mut sender, 2);
+
+        let (_, ticket) = put(&mut sender, 3, len, &patient());
+        fall_asleep(&mut sender);
+        assert_payload(&reader.get(&ticket).unwrap(), 3, len);
+        wakes_with(&mut sender, 3);
+    }
+}
+
+#[test]
+fn more_links_than_the_short_pass_visits_are_all_served() {
+    let [mut sender, mut reader] = [(); 2].map(|()| Node::open(Driver::Caller));
+    let links = Vec::from_iter((0..40).map(|_| link(&mut sender, &mut reader)));
+    for len in LENGTHS {
+        for (&(to_reader, from_sender), seed) in links.iter().zip(0..) {
+            reader.lane.recv(seed, from_sender, blank(len), &patient()).unwrap();
+            send(&mut sender, to_reader, seed, len, &patient());
+        }
+        (0..40).for_each(|seed| assert_payload(received(&reader.success(seed)), seed, len));
+        (0..40).for_each(|seed| drop(sender.success(seed)));
+    }
+    assert_pool_is_free(&mut sender);
+}
