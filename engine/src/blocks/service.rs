@@ -188,7 +188,7 @@ impl BlockCopies {
     }
 
     /// Makes one bounded pass, and says whether anything happened.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
         self.waiting_jobs > 0 && self.serve_all(lane)
     }

@@ -1,14 +1,12 @@
 //! Copies that the CPU makes.
 
+use super::runs::{Runs, list_runs};
 use super::stores::Stores;
-use crate::kv::{RangeCursor, next_run};
+use crate::kv::RangeCursor;
 use crate::memory::ValidSpan;
 
-/// A tiny piece takes as long as this many bytes.
-pub(super) const MIN_RUN_COST_BYTES: usize = 256;
-
 /// Copies between two ranges of host memory that have the same length.
-#[inline(always)]
+#[inline]
 pub(crate) fn copy_span(to: ValidSpan, from: ValidSpan) {
     assert!(to.len == from.len && !to.on_gpu && !from.on_gpu);
     // SAFETY: both spans are valid host memory of this length.
@@ -19,7 +17,7 @@ pub(crate) fn copy_span(to: ValidSpan, from: ValidSpan) {
 pub(crate) fn stream_span(to: ValidSpan, from: ValidSpan) {
     assert!(to.len == from.len && !to.on_gpu && !from.on_gpu);
     // SAFETY: both spans are valid host memory of this length.
-    unsafe { Stores::Streaming.copy([from.address, to.address, from.len]) };
+    unsafe { Stores::Streaming.copy(&[[from.address, to.address, from.len]]) };
     Stores::Streaming.finish();
 }
 
@@ -32,12 +30,11 @@ pub(crate) unsafe fn copy_by_cpu(
     to: &mut impl RangeCursor,
     mut budget_bytes: usize,
 ) -> usize {
-    let (stores, mut copied) = (Stores::for_cache_bytes(to.cache_bytes()), 0);
-    while let Some(run @ [.., len]) = next_run(from, to, budget_bytes) {
+    let (stores, mut runs, mut copied) = (Stores::for_cache_bytes(to.cache_bytes()), Runs::new(), 0);
+    while let bytes @ 1.. = list_runs(from, to, &mut budget_bytes, &mut runs) {
         // SAFETY: the caller vouches for the ranges.
-        unsafe { stores.copy(run) };
-        copied += len;
-        budget_bytes = budget_bytes.saturating_sub(len.max(MIN_RUN_COST_BYTES));
+        unsafe { stores.copy(&runs) };
+        copied += bytes;
     }
     stores.finish();
     copied

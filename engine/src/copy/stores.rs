@@ -1,5 +1,9 @@
 //! How the CPU writes the destination of a copy.
 
+use spinlane_ring::sync::prefetch_for_write;
+
+const LINE_BYTES: usize = 64;
+const PREFETCHED_BYTES: usize = 512;
 /// A cache that takes less than this in one copy is likely to be read again from the CPU's own caches.
 const MIN_STREAMED_COPY_BYTES: usize = 4 << 20;
 
@@ -17,23 +21,32 @@ impl Stores {
         if cache_bytes >= MIN_STREAMED_COPY_BYTES { Self::Streaming } else { Self::Cached }
     }
 
-    /// Copies a run. The same thread must call [`finish`](Self::finish) before the destination is used.
+    /// Copies runs, in any order. The same thread must call [`finish`](Self::finish) before a destination is used.
     ///
     /// # Safety
-    /// Both ranges are host memory that may be read and written.
-    #[inline(always)]
-    pub(super) unsafe fn copy(self, [from, to, len]: [usize; 3]) {
-        #[cfg(target_arch = "x86_64")]
-        if self == Self::Streaming && len >= streaming::MIN_RUN_BYTES && from.abs_diff(to) >= len {
-            // SAFETY: the caller vouches for the ranges, and they do not overlap.
-            return unsafe { streaming::copy(from as *const u8, to as *mut u8, len) };
+    /// The ranges are host memory that may be read and written.
+    pub(super) unsafe fn copy(self, mut runs: &[[usize; 3]]) {
+        while let &[[from, to, len], ref rest @ ..] = runs {
+            #[cfg(target_arch = "x86_64")]
+            if self == Self::Streaming && streaming::suits([from, to, len]) {
+                // SAFETY: the caller vouches for the ranges.
+                runs = &runs[unsafe { streaming::copy_first(runs) }..];
+                continue;
+            }
+            if let Some(&[_, next_to, next_len]) = rest.first() {
+                // Stores take their lines in order, so without this each run would wait for its first ones. The
+                // CPU's own prefetcher takes over within a run.
+                for offset in (0..next_len.min(PREFETCHED_BYTES)).step_by(LINE_BYTES) {
+                    prefetch_for_write((next_to + offset) as *const u8);
+                }
+            }
+            // SAFETY: the caller vouches for the ranges.
+            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len) };
+            runs = rest;
         }
-        // SAFETY: the caller vouches for the ranges.
-        unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len) }
     }
 
     /// Orders this thread's copies before its next store, which a release alone does not do for streaming stores.
-    #[inline(always)]
     pub(super) fn finish(self) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Streaming {
@@ -48,27 +61,51 @@ mod streaming {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
     use std::ptr::copy_nonoverlapping;
 
+    use super::LINE_BYTES;
+
     /// A shorter run may be mostly partial lines, which cannot be streamed.
-    pub(super) const MIN_RUN_BYTES: usize = 1 << 10;
-    const LINE_BYTES: usize = 64;
+    const MIN_RUN_BYTES: usize = 1 << 10;
     /// The prefetcher follows one sequence in each page, so several pages are read side by side.
     /// Memory is then the limit, and wider vectors gain nothing.
     const PAGES_AT_ONCE: usize = 4;
     const PAGE_BYTES: usize = 4096;
 
+    pub(super) fn suits([from, to, len]: [usize; 3]) -> bool {
+        len >= MIN_RUN_BYTES && from.abs_diff(to) >= len
+    }
+
+    /// Copies the first run, and the next ones too if they can be read beside it. Returns how many it has copied.
+    ///
+    /// # Safety
+    /// The ranges may be read and written, and the first run [`suits`].
+    pub(super) unsafe fn copy_first(runs: &[[usize; 3]]) -> usize {
+        let [from, to, len] = runs[0];
+        let is_whole_lines = |&run: &[usize; 3]| suits(run) && run[2] == len && (run[1] | len) % LINE_BYTES == 0;
+        // SAFETY: the caller vouches for the ranges, and those that suit do not overlap.
+        unsafe {
+            match runs.first_chunk() {
+                Some(alike) if len < PAGES_AT_ONCE * PAGE_BYTES && alike.iter().all(is_whole_lines) => {
+                    copy_side_by_side(alike.map(|[from, to, _]| (from as *const u8, to as *mut u8)), len);
+                    PAGES_AT_ONCE
+                }
+                _ => {
+                    copy(from as *const u8, to as *mut u8, len);
+                    1
+                }
+            }
+        }
+    }
+
     /// # Safety
     /// The ranges may be read and written, do not overlap, and are at least a line long.
-    pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         let mut done = to.addr().wrapping_neg() % LINE_BYTES;
         // SAFETY: every offset stays below `len`, and each line is aligned in the destination.
         unsafe {
             copy_nonoverlapping(from, to, done);
             while len - done >= PAGES_AT_ONCE * PAGE_BYTES {
-                for line in (done..done + PAGE_BYTES).step_by(LINE_BYTES) {
-                    for page in 0..PAGES_AT_ONCE {
-                        copy_line(from.add(line + page * PAGE_BYTES), to.add(line + page * PAGE_BYTES));
-                    }
-                }
+                let page = |page| (from.add(done + page * PAGE_BYTES), to.add(done + page * PAGE_BYTES));
+                copy_side_by_side(std::array::from_fn(page), PAGE_BYTES);
                 done += PAGES_AT_ONCE * PAGE_BYTES;
             }
             while len - done >= LINE_BYTES {
@@ -80,8 +117,20 @@ mod streaming {
     }
 
     /// # Safety
+    /// Each pair of ranges may be read and written, and its destination is whole lines.
+    #[inline]
+    unsafe fn copy_side_by_side(pairs: [(*const u8, *mut u8); PAGES_AT_ONCE], len: usize) {
+        for line in (0..len).step_by(LINE_BYTES) {
+            for (from, to) in pairs {
+                // SAFETY: the caller vouches for the ranges.
+                unsafe { copy_line(from.add(line), to.add(line)) };
+            }
+        }
+    }
+
+    /// # Safety
     /// A line may be read and written there, and `to` is aligned to one.
-    #[inline(always)]
+    #[inline]
     unsafe fn copy_line(from: *const u8, to: *mut u8) {
         // SAFETY: the caller vouches for the lines, and every x86-64 has SSE2.
         unsafe {
@@ -109,11 +158,34 @@ mod tests {
                 expected[to..to + len].copy_from_slice(&source[from..from + len]);
                 // SAFETY: both runs lie in their vectors.
                 unsafe {
-                    Stores::Streaming.copy([source.as_ptr() as usize + from, copied.as_mut_ptr() as usize + to, len])
+                    Stores::Streaming.copy(&[[source.as_ptr() as usize + from, copied.as_mut_ptr() as usize + to, len]])
                 };
                 Stores::Streaming.finish();
                 assert!(copied == expected, "{len} bytes from {from} to {to}");
             }
+        }
+    }
+
+    #[test]
+    fn runs_side_by_side_copy_exactly_their_bytes_whichever_of_them_differs() {
+        let source: Vec<u8> = (0..20_000u32).map(|index| (index % 251) as u8 + 1).collect();
+        for (odd_run, (shift, odd_len)) in
+            (0..9).flat_map(|run| [(0, 1088), (0, 960), (16, 1024)].map(|odd| (run, odd)))
+        {
+            let (mut copied, mut expected) = (vec![0; 20_000], vec![0; 20_000]);
+            let (first, destination) = (copied.as_ptr().align_offset(LINE_BYTES), copied.as_mut_ptr() as usize);
+            let runs: Vec<_> = (0..9)
+                .map(|run| {
+                    let (shift, len) = if run == odd_run { (shift, odd_len) } else { (0, 1024) };
+                    let (from, to) = (run * 1999, first + (8 - run) * 2048 + shift);
+                    expected[to..][..len].copy_from_slice(&source[from..][..len]);
+                    [source.as_ptr() as usize + from, destination + to, len]
+                })
+                .collect();
+            // SAFETY: the runs lie in their vectors.
+            unsafe { Stores::Streaming.copy(&runs) };
+            Stores::Streaming.finish();
+            assert!(copied == expected, "run {odd_run} has {odd_len} bytes, {shift} past a line");
         }
     }
 }

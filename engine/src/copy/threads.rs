@@ -12,18 +12,19 @@ use std::thread::JoinHandle;
 use rustix::thread::futex;
 use spinlane_ring::sync::Padded;
 
-use super::cpu::MIN_RUN_COST_BYTES;
+use super::pace;
+use super::runs::{LISTED_RUNS, Runs, list_runs};
 use super::stores::Stores;
 use crate::error::Result;
-use crate::kv::{RangeCursor, next_run};
+use crate::kv::RangeCursor;
 use crate::sys::cpu::CpuMask;
 use crate::sys::now_ns;
 
-/// What a step copies for each thread, in 100 to 200 µs.
-const STEP_BYTES_PER_THREAD: usize = 1 << 20;
+/// Each thread copies as much in a step as a lane without threads does in this many. The longest take 100 to 200 µs.
+const LONE_STEPS: usize = 4;
 /// The lane copies a whole step itself if no thread gets a core.
 const MAX_STEP_BYTES: usize = 8 << 20;
-/// What a thread takes at a time. The others wait this long for the last share of a step.
+/// The most that a thread takes at a time. The others wait this long for the last share of a step.
 const SHARE_BYTES: usize = 64 << 10;
 /// A step wakes one thread for so many shares, which take about as long as the thread needs to wake.
 const SHARES_PER_WAKE: usize = 4;
@@ -59,7 +60,7 @@ struct CopyStep {
 impl CopyThreads {
     /// Starts `count` threads, beside the lane's own.
     pub(crate) fn start(count: usize, cores: &CpuMask) -> Result<Self> {
-        let max_shares = ((count + 1) * STEP_BYTES_PER_THREAD).min(MAX_STEP_BYTES) / SHARE_BYTES;
+        let max_shares = ((count + 1) * LONE_STEPS * pace::MAX_STEP_BYTES).min(MAX_STEP_BYTES) / SHARE_BYTES;
         let step = Arc::new(CopyStep {
             listed: Padded::default(),
             taken: Padded::default(),
@@ -80,13 +81,20 @@ impl CopyThreads {
         Ok(started)
     }
 
-    /// Copies one step of two cursors, and returns how many bytes that was.
+    /// Copies one step of two cursors, and returns how many bytes that was. A lane without threads would copy
+    /// `lone_step_bytes`.
     ///
     /// # Safety
     /// The cursors' ranges are host memory that may be read and written.
-    pub(crate) unsafe fn copy(&mut self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> usize {
-        let step = &*self.step;
-        let (shares, bytes) = step.list(from, to);
+    pub(crate) unsafe fn copy(
+        &mut self,
+        from: &mut impl RangeCursor,
+        to: &mut impl RangeCursor,
+        lone_step_bytes: usize,
+    ) -> usize {
+        let (step, share_bytes) = (&*self.step, lone_step_bytes.min(SHARE_BYTES));
+        let max_shares = (self.threads.len() + 1) * LONE_STEPS * (lone_step_bytes / share_bytes);
+        let (shares, bytes) = step.list(from, to, max_shares, share_bytes);
         let first_share = step.listed.load(Relaxed);
         step.first_share.store(first_share, Relaxed);
         step.is_streaming.store(Stores::for_cache_bytes(to.cache_bytes()) == Stores::Streaming, Relaxed);
@@ -125,17 +133,25 @@ impl Drop for CopyThreads {
 
 impl CopyStep {
     /// Lists the next runs, and returns how many shares and bytes they make.
-    fn list(&self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> (usize, usize) {
-        let (mut shares, mut runs, mut bytes) = (0, 0, 0);
-        for end in &self.bounds[1..] {
-            let mut room = SHARE_BYTES;
-            while runs < MAX_RUNS
-                && let Some(run @ [.., len]) = next_run(from, to, room)
+    fn list(
+        &self,
+        from: &mut impl RangeCursor,
+        to: &mut impl RangeCursor,
+        max_shares: usize,
+        share_bytes: usize,
+    ) -> (usize, usize) {
+        let (mut shares, mut runs, mut bytes, mut listed) = (0, 0, 0, Runs::new());
+        for end in self.bounds[1..].iter().take(max_shares) {
+            let mut room = share_bytes;
+            while runs + LISTED_RUNS <= MAX_RUNS
+                && let len @ 1.. = list_runs(from, to, &mut room, &mut listed)
             {
-                self.runs[runs].iter().zip(run).for_each(|(word, value)| word.store(value, Relaxed));
-                (runs, bytes, room) = (runs + 1, bytes + len, room.saturating_sub(len.max(MIN_RUN_COST_BYTES)));
+                for (words, run) in self.runs[runs..].iter().zip(&listed) {
+                    words.iter().zip(run).for_each(|(word, &value)| word.store(value, Relaxed));
+                }
+                (runs, bytes) = (runs + listed.len(), bytes + len);
             }
-            if room == SHARE_BYTES {
+            if room == share_bytes {
                 break;
             }
             end.store(runs, Relaxed);
@@ -154,9 +170,11 @@ impl CopyStep {
         let (first_share, mut copied) = (self.first_share.load(Relaxed), 0);
         loop {
             let index = (share - first_share) as usize;
-            for run in &self.runs[self.bounds[index].load(Relaxed)..self.bounds[index + 1].load(Relaxed)] {
+            let runs = &self.runs[self.bounds[index].load(Relaxed)..self.bounds[index + 1].load(Relaxed)];
+            for runs in runs.chunks(LISTED_RUNS) {
+                let runs: Runs = runs.iter().map(|run| run.each_ref().map(|word| word.load(Relaxed))).collect();
                 // SAFETY: the lane's caller vouches for the ranges, and the lane waits for this share.
-                unsafe { stores.copy(run.each_ref().map(|word| word.load(Relaxed))) };
+                unsafe { stores.copy(&runs) };
             }
             copied += 1;
             let Ok(next) = self.taken.fetch_update(Relaxed, Relaxed, take) else { break };

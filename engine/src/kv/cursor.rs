@@ -15,6 +15,13 @@ pub(crate) trait RangeCursor {
     /// Moves on by at most the length that `peek` gave.
     fn consume(&mut self, len: usize);
 
+    /// Writes where the next pieces of `len` bytes start, and returns how many it has found, which is one at least.
+    /// `len` is at most what `peek` gave, and `addresses` is not empty.
+    fn peek_pieces(&self, len: usize, addresses: &mut [usize]) -> usize;
+
+    /// Moves on by as many of those pieces, which is one at least.
+    fn consume_pieces(&mut self, len: usize, count: usize);
+
     /// About how much of a KV cache the cursor covers from its start. A window or a buffer is no cache.
     fn cache_bytes(&self) -> usize {
         0
@@ -27,19 +34,38 @@ pub(crate) trait RangeCursor {
 }
 
 impl RangeCursor for Span {
-    #[inline(always)]
+    #[inline]
     fn peek(&self) -> Option<(usize, usize)> {
         (self.len > 0).then_some((self.address, self.len))
     }
 
-    #[inline(always)]
+    #[inline]
     fn consume(&mut self, len: usize) {
         (self.address, self.len) = (self.address + len, self.len - len);
     }
+
+    #[inline]
+    fn peek_pieces(&self, len: usize, addresses: &mut [usize]) -> usize {
+        fill(addresses, (0..self.len / len).map(|piece| self.address + piece * len))
+    }
+
+    #[inline]
+    fn consume_pieces(&mut self, len: usize, count: usize) {
+        self.consume(len * count);
+    }
+}
+
+/// Returns how many values there was room for.
+#[inline]
+fn fill(addresses: &mut [usize], values: impl Iterator<Item = usize>) -> usize {
+    addresses.iter_mut().zip(values).fold(0, |count, (address, value)| {
+        *address = value;
+        count + 1
+    })
 }
 
 /// The next range that is contiguous on both sides, as `[from, to, len]`.
-#[inline(always)]
+#[inline]
 pub(crate) fn next_run(
     from: &mut (impl RangeCursor + ?Sized),
     to: &mut (impl RangeCursor + ?Sized),
@@ -136,6 +162,14 @@ struct Position {
     left: usize,
 }
 
+/// What changes from one piece to the next.
+enum Axis {
+    Offset,
+    Row,
+    Block,
+    Strip,
+}
+
 impl BlockCursor {
     pub(super) fn with_capacity(entries: usize) -> Self {
         Self { strips: Vec::with_capacity(entries), ids: Vec::with_capacity(entries), ..Self::default() }
@@ -168,13 +202,29 @@ impl BlockCursor {
         self.strips.iter().fold(0, |sum, strip| sum.saturating_add(strip.bytes()))
     }
 
-    #[inline(always)]
+    /// Where the first row of an id lies in a strip.
+    #[inline]
+    fn address_of(&self, strip: &Strip, id: u32) -> usize {
+        let (block, unit) = if self.units > 1 { (id / self.units, id % self.units) } else { (id, 0) };
+        strip.base + block as usize * strip.stride + unit as usize * strip.unit_bytes as usize
+    }
+
+    /// What differs between the pieces of `len` bytes that come next.
+    #[inline]
+    fn axis_of(&self, len: usize) -> Axis {
+        match self.cursor {
+            Position { left, strip, .. } if left != len || self.strips[strip].len != len => Axis::Offset,
+            Position { rows: 2.., .. } => Axis::Row,
+            _ if self.ids.len() > 1 => Axis::Block,
+            _ => Axis::Strip,
+        }
+    }
+
+    #[inline]
     fn load(&mut self) {
         if let Some(strip) = self.strips.get(self.cursor.strip) {
-            let id = self.ids[self.cursor.block];
-            let (block, unit) = if self.units > 1 { (id / self.units, id % self.units) } else { (id, 0) };
-            let within = unit as usize * strip.unit_bytes as usize + self.cursor.row * strip.pitch as usize;
-            self.cursor.address = strip.base + block as usize * strip.stride + within;
+            let first_row = self.address_of(strip, self.ids[self.cursor.block]);
+            self.cursor.address = first_row + self.cursor.row * strip.pitch as usize;
             (self.cursor.left, self.cursor.rows) = (strip.len, strip.rows as usize);
         }
     }
@@ -246,12 +296,12 @@ impl RangeCursor for BlockCursor {
         self.parts.map_or(usize::MAX, |(base, len)| len - self.cursor.address.wrapping_sub(base) % len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn peek(&self) -> Option<(usize, usize)> {
         (self.cursor.left > 0).then_some((self.cursor.address, self.cursor.left))
     }
 
-    #[inline(always)]
+    #[inline]
     fn consume(&mut self, len: usize) {
         let cursor = &mut self.cursor;
         (cursor.address, cursor.left) = (cursor.address + len, cursor.left - len);
@@ -266,6 +316,33 @@ impl RangeCursor for BlockCursor {
             }
         }
         self.load();
+    }
+
+    #[inline]
+    fn peek_pieces(&self, len: usize, addresses: &mut [usize]) -> usize {
+        let Position { strip, block, row, rows, address, left } = self.cursor;
+        let (later_strips, strip) = (&self.strips[strip..], &self.strips[strip]);
+        match self.axis_of(len) {
+            Axis::Offset => Span { address, len: left, on_gpu: false }.peek_pieces(len, addresses),
+            Axis::Row => fill(addresses, (0..rows - row).map(|row| address + row * strip.pitch as usize)),
+            Axis::Block => fill(addresses, self.ids[block..].iter().map(|&id| self.address_of(strip, id))),
+            Axis::Strip => {
+                let (alike, id) =
+                    (later_strips.iter().take_while(|strip| (strip.len, strip.rows) == (len, 1)), self.ids[0]);
+                fill(addresses, alike.map(|strip| self.address_of(strip, id)))
+            }
+        }
+    }
+
+    #[inline]
+    fn consume_pieces(&mut self, len: usize, count: usize) {
+        match self.axis_of(len) {
+            Axis::Offset => return self.consume(len * count),
+            Axis::Row => self.cursor.row += count - 1,
+            Axis::Block => self.cursor.block += count - 1,
+            Axis::Strip => self.cursor.strip += count - 1,
+        }
+        self.consume(len);
     }
 }
 

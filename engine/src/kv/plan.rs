@@ -125,6 +125,7 @@ impl Plan {
         self.destination.strips.clear();
     }
 
+    /// Out of line, its strips would go through memory, and stall as they are read back.
     #[inline(always)]
     pub(super) fn push_strips(&mut self, from: Strip, to: Strip) {
         match self.source.strips.last_mut().zip(self.destination.strips.last_mut()) {

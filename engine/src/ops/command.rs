@@ -157,6 +157,12 @@ impl Action {
         if let Self::Pull(peer) | Self::Renew { peer, .. } | Self::EndLease(peer) = *self { Some(peer) } else { None }
     }
 
+    /// Whether it is a step of a message or a call, which long copies should not keep waiting.
+    #[inline(always)]
+    pub(crate) fn is_message_or_call(&self) -> bool {
+        !self.has_duration() && !matches!(self, Self::RpcConnect { .. })
+    }
+
     /// Whether its completion says how long it took. Reading the clock would slow messages and calls down.
     #[inline(always)]
     pub(crate) fn has_duration(&self) -> bool {

@@ -2,7 +2,7 @@
 
 mod gpu;
 
-use crate::copy::{CopyThreads, GpuQueue, copy_by_cpu};
+use crate::copy::{CopyPace, CopyThreads, GpuQueue, copy_by_cpu};
 use crate::error::Result;
 use crate::kv::{Plan, RangeCursor};
 use crate::ops::{Command, Ops, filled};
@@ -11,9 +11,6 @@ use crate::sys::cuda::Stream;
 use crate::sys::poll::Poller;
 use crate::threads::Reaper;
 
-/// What a lane without copy threads copies in one step.
-const HOST_STEP_BYTES: usize = 256 << 10;
-
 pub(crate) struct Resources {
     pub(crate) ops: Ops,
     /// What the lane sleeps on.
@@ -21,6 +18,7 @@ pub(crate) struct Resources {
     pub(crate) reaper: Reaper,
     /// For the threads that a service starts.
     pub(crate) cores: CpuMask,
+    pub(crate) pace: CopyPace,
     copy_threads: Option<CopyThreads>,
     gpu: Option<GpuQueue>,
     /// By operation, on a lane with a GPU: the stream that all its copies go on, once it has one.
@@ -31,7 +29,7 @@ impl Resources {
     pub(crate) fn new(ops: Ops, gpu: Option<GpuQueue>, cores: CpuMask) -> Result<Self> {
         let streams = filled(if gpu.is_some() { ops.slots() } else { 0 }, |_| None)?;
         let (poller, reaper) = (Poller::new()?, Reaper::get(&cores)?);
-        Ok(Self { ops, poller, reaper, cores, copy_threads: None, gpu, streams })
+        Ok(Self { ops, poller, reaper, cores, pace: CopyPace::new(), copy_threads: None, gpu, streams })
     }
 
     /// Has so many threads share large copies within host memory, the lane's own among them.
@@ -44,6 +42,9 @@ impl Resources {
     #[inline(always)]
     pub(crate) fn begin(&mut self, command: &Command) {
         self.ops.begin(command);
+        if !command.action.is_message_or_call() {
+            self.pace.count_bulk_operation();
+        }
         if self.gpu.is_some() {
             self.begin_on_gpu(command.op);
         }
@@ -64,12 +65,12 @@ impl Resources {
     /// The cursors' ranges are host memory that may be read and written.
     pub(crate) unsafe fn copy_on_host(&mut self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> usize {
         // SAFETY: the caller vouches for the ranges.
-        unsafe {
+        self.pace.step(self.ops.counters.submitted.get(), |step_bytes| unsafe {
             match &mut self.copy_threads {
-                Some(threads) => threads.copy(from, to),
-                None => copy_by_cpu(from, to, HOST_STEP_BYTES),
+                Some(threads) => threads.copy(from, to, step_bytes),
+                None => copy_by_cpu(from, to, step_bytes),
             }
-        }
+        })
     }
 
     /// Lends out the plan of an operation that has one, for work that needs the resources too.

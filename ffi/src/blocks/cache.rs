@@ -24,7 +24,7 @@ pub const SPL_MEMORY_GPU: spl_memory_kind = 2;
 /// In the order of their constants.
 const MEMORY_KINDS: [MemoryKind; 3] = [MemoryKind::Host, MemoryKind::Pinned, MemoryKind::Gpu];
 
-#[inline(always)]
+#[inline]
 pub(crate) fn to_memory_kind(kind: spl_memory_kind, name: &str) -> Result<MemoryKind> {
     MEMORY_KINDS.get(kind as usize).copied().ok_or_else(|| unknown_value(name, kind))
 }
@@ -213,7 +213,7 @@ impl Opaque for spl_kv_cache {
 ///
 /// # Safety
 /// As for [`Growable::read`].
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn read_required<T: Growable>(pointer: *const T, name: &str) -> Result<T> {
     // SAFETY: the caller vouches for the pointer.
     if pointer.is_null() { Err(null_error(name)) } else { unsafe { T::read(pointer) } }

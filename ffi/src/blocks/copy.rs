@@ -63,14 +63,14 @@ unsafe impl Growable for spl_blocks {
 }
 
 /// A count of zero means all layers from the first on.
-#[inline(always)]
+#[inline]
 pub(crate) fn layer_range(first: u32, count: usize) -> Range<u32> {
     first..first.saturating_add(u32::try_from(count).ok().filter(|&count| count > 0).unwrap_or(u32::MAX))
 }
 
 /// # Safety
 /// The pointer and its arrays keep the header's conventions during `'a`.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn read_blocks<'a>(blocks: *const spl_blocks) -> Result<Blocks<'a>> {
     // SAFETY: the caller vouches for the pointers.
     let (given, blocks) = unsafe {
@@ -115,7 +115,7 @@ unsafe impl Growable for spl_pieces {
 
 /// # Safety
 /// As for `read_blocks`.
-#[inline(always)]
+#[inline]
 unsafe fn read_pieces<'a>(pieces: *const spl_pieces) -> Result<Pieces<'a>> {
     // SAFETY: the caller vouches for the pointers.
     unsafe {
@@ -207,7 +207,7 @@ pub unsafe extern "C" fn spl_copy_pieces_blocking(
 ///
 /// # Safety
 /// As for [`Stream::from_raw`].
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn required_stream(stream: spl_stream) -> Result<Stream> {
     // SAFETY: the caller vouches for the stream.
     unsafe { stream.to_rust("stream") }?

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `copies`, `gpu::copies` | Any layout, ids, slice and alignment, on every path |
 //! | `copy_threads` | Copies that threads share, and what those threads cost |
+//! | `pace` | How much a pass copies, with and without messages or calls on the lane |
 //! | `refusals` | Bad input is refused before a byte moves |
 //! | `queueing`, `gpu::queueing` | One completion, back-pressure, urgency, and the reuse of descriptors |
 //! | `gpu::streams` | Stream order, fences, and graph capture |
@@ -36,6 +37,7 @@ mod lease_endings;
 mod lease_turns;
 mod leases;
 mod offer_room;
+mod pace;
 mod queueing;
 mod refusals;
 mod scenario;

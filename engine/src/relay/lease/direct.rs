@@ -201,7 +201,7 @@ impl DirectRounds {
         round.launches += usize::from(is_launch);
         self.launches[round.queue] += usize::from(is_launch);
         if bytes > 0 {
-            cx.spend(if is_launch { GPU_STEP_COST_BYTES / 4 } else { bytes });
+            cx.spend(if is_launch { GPU_STEP_COST_BYTES / 4 } else { cx.lane.pace.cost_of(bytes) });
         }
         Ok(bytes > 0)
     }

@@ -163,7 +163,7 @@ impl Transfer {
             (_, true) => cx.spend(GPU_STEP_COST_BYTES),
             (_, false) => {
                 self.copied = self.queued;
-                cx.spend(bytes);
+                cx.spend(cx.lane.pace.cost_of(bytes));
             }
         }
         Ok(())

@@ -1,0 +1,110 @@
+//! A pass copies few host blocks while the lane has messages or calls, and many while it has not.
+
+use spinlane::rpc::{Call, ClientConfig, Request, ServerConfig};
+use spinlane::{Engine, Event, MemoryKind, Offer};
+use spinlane_tests::*;
+
+use crate::cache::{Cache, Geometry, Selection};
+use crate::leases::{Pair, first_ids};
+
+const HOST: MemoryKind = MemoryKind::Host;
+const SHORT_STEP_BYTES: usize = 16 << 10;
+const LONG_STEP_BYTES: usize = 256 << 10;
+const BLOCKS: u32 = 128;
+const PIECE_BYTES: usize = 4096;
+/// The token of the copy or the pull.
+const BULK: u64 = 1;
+
+fn geometry() -> Geometry {
+    Geometry::plain(2, BLOCKS as usize, PIECE_BYTES)
+}
+
+fn has_completed(node: &Node) -> bool {
+    node.unread.iter().any(|event| matches!(event, Event::Completed(completion) if completion.token == BULK))
+}
+
+/// The most that arrives in `to` during one call of `pass`, which says whether the copy has completed.
+fn longest_step(to: &Cache, mut pass: impl FnMut() -> bool) -> usize {
+    let arrived = || {
+        let pieces = to.buffer.as_slice().unwrap().chunks(PIECE_BYTES).zip(to.image.bytes.chunks(PIECE_BYTES));
+        PIECE_BYTES * pieces.filter(|(now, before)| now[..16] != before[..16]).count()
+    };
+    let mut longest = 0;
+    loop {
+        let (before, is_done) = (arrived(), pass());
+        longest = longest.max(arrived() - before);
+        if is_done {
+            return longest;
+        }
+    }
+}
+
+fn longest_step_of_a_copy(node: &mut Node) -> usize {
+    let [from, mut to] = [1, 2].map(|seed| Cache::new(&mut node.lane, HOST, &geometry(), seed));
+    let all = Selection::reversed(0..BLOCKS);
+    node.lane.copy_blocks(BULK, &from.handle, &to.handle, &all.blocks(), &patient()).unwrap();
+    let longest = longest_step(&to, || {
+        node.unread.extend(node.lane.poll().unwrap());
+        has_completed(node)
+    });
+    assert_eq!(node.success(BULK).len, to.expect(&from.image, &all));
+    longest
+}
+
+#[test]
+fn a_call_in_flight_shortens_a_copys_steps() {
+    let config = ServerConfig::new(format!("o1shm://{}", unique_name()), "pace");
+    let (server, (keep, _kept)) = (Engine::new().unwrap().rpc_server(&config).unwrap(), std::sync::mpsc::channel());
+    server.start(move |request: Request| drop(keep.send(request))).unwrap();
+    for (copy_threads, long_step_bytes, short_step_bytes) in
+        [(1, LONG_STEP_BYTES, SHORT_STEP_BYTES), (2, geometry().len(), 8 * SHORT_STEP_BYTES)]
+    {
+        let mut node = Node::with(&Driver::Caller.config().copy_threads(copy_threads), &small_endpoint());
+        assert_eq!(longest_step_of_a_copy(&mut node), long_step_bytes);
+        let client = node.lane.rpc_open(&ClientConfig::new(&server.urls()[0], "pace")).unwrap();
+        node.lane.rpc_connect_blocking(client, &patient()).unwrap();
+        assert_eq!(longest_step_of_a_copy(&mut node), long_step_bytes);
+        node.lane.rpc_call(2, client, Call::new(1).part(&[7; 64]), vec![0; 64].into(), &patient()).unwrap();
+        assert_eq!(longest_step_of_a_copy(&mut node), short_step_bytes);
+    }
+}
+
+#[test]
+fn so_does_a_send_a_receive_or_a_put() {
+    for form in ["send", "recv", "put"] {
+        let Pair { reader: mut node, peer, owner: _owner } = Pair::new(Driver::Caller);
+        assert_eq!(longest_step_of_a_copy(&mut node), LONG_STEP_BYTES);
+        let buffer = vec![0; 64].into();
+        match form {
+            "send" => node.lane.send(2, peer, buffer, 0, &patient()).map(drop),
+            "recv" => node.lane.recv(2, peer, buffer, &patient()).map(drop),
+            _ => node.lane.put(2, node.endpoint, buffer, &patient()).map(drop),
+        }
+        .unwrap();
+        assert_eq!(longest_step_of_a_copy(&mut node), SHORT_STEP_BYTES, "{form}");
+    }
+}
+
+/// The lane with the put makes one pass for many of the other's, so its own steps are what shows.
+#[test]
+fn either_side_of_a_pull_shortens_its_steps() {
+    for (is_direct, is_owner_busy) in [(false, false), (false, true), (true, false)] {
+        let mut pair = Pair::new(Driver::Caller);
+        let make = if is_direct { Cache::direct } else { Cache::new };
+        let from = make(&mut pair.owner.lane, HOST, &geometry(), 1);
+        let (mut to, all) = (Cache::new(&mut pair.reader.lane, HOST, &geometry(), 2), Selection::reversed(0..BLOCKS));
+        pair.offer(2, "key", &Offer::new(&from.handle, &first_ids(BLOCKS)), &patient());
+        let busy = if is_owner_busy { &mut pair.owner } else { &mut pair.reader };
+        busy.lane.put(3, busy.endpoint, vec![0; 64].into(), &patient()).unwrap();
+        pair.pull(BULK, "key", &to, &all, &patient());
+        let longest = longest_step(&to, || {
+            let Pair { owner, reader, .. } = &mut pair;
+            let (busy, other) = if is_owner_busy { (owner, reader) } else { (reader, owner) };
+            busy.unread.extend(busy.lane.poll().unwrap());
+            (0..8).for_each(|_| other.unread.extend(other.lane.poll().unwrap()));
+            has_completed(&pair.reader)
+        });
+        assert_eq!(pair.reader.success(BULK).len, to.expect(&from.image, &all));
+        assert_eq!(longest, SHORT_STEP_BYTES, "direct: {is_direct}, the owner is busy: {is_owner_busy}");
+    }
+}
