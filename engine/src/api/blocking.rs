@@ -8,7 +8,7 @@ use super::slots::Waiter;
 use super::submit::Draft;
 use super::{Completion, Options};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::{Flags, Notice, Steps};
+use crate::ops::{Delivery, Flags, Notice, Outcome, Replied, Steps};
 use crate::sys::{NEVER, now_ns};
 
 impl LaneState {
@@ -66,6 +66,11 @@ impl LaneState {
         let outcome = self.slots.awaited;
         if let Notice::Done(done) = outcome.into() {
             return Ok(self.slots.end_plainly(done));
+        }
+        if let Delivery::Reply { status, server_ns } = outcome.delivery
+            && let Notice::Done(done) = (Outcome { delivery: Delivery::Nothing, ..outcome }).into()
+        {
+            return Ok(self.slots.end_replied(Replied { done, status, server_ns }));
         }
         let completion = self.slots.completion(&outcome, &self.core);
         self.slots.pass_on(Waiter::Nobody, &self.core);

@@ -103,7 +103,7 @@ impl Lane {
     }
 
     /// For the bindings: [`poll`](Self::poll). `on_done` gets the usual completion, which has succeeded and has no
-    /// tensor, loan or reply, so that it can be converted without ever being stored.
+    /// tensor or loan, so that it can be converted without ever being stored.
     #[doc(hidden)]
     #[inline(always)]
     pub fn poll_with<T>(
@@ -234,6 +234,9 @@ impl LaneState {
                 Some(Notice::Done(done)) if self.slots.is_for_queue(done.op) => {
                     return Ok(on_done(self.slots.end_plainly(done)));
                 }
+                Some(Notice::Replied(replied)) if self.slots.is_for_queue(replied.done.op) => {
+                    return Ok(on_done(self.slots.end_replied(replied)));
+                }
                 Some(notice) => {
                     if let Some(event) = self.on_notice(&notice) {
                         return Ok(on_other(Some(event)));
@@ -308,6 +311,7 @@ impl LaneState {
     fn on_notice(&mut self, notice: &Notice) -> Option<Event> {
         match *notice {
             Notice::Done(done) => self.slots.on_outcome(&done.into(), &self.core),
+            Notice::Replied(replied) => self.slots.on_outcome(&replied.into(), &self.core),
             Notice::Op(ref outcome) => self.slots.on_outcome(outcome, &self.core),
             Notice::PeerJoined(endpoint, peer) => Some(Event::PeerJoined { endpoint, peer }),
             Notice::PeerLeft(endpoint, peer, reason) => Some(Event::PeerLeft { endpoint, peer, reason }),

@@ -6,7 +6,7 @@ use crate::error::{Cause, Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
 use crate::ops::limits::INTERNAL_OPERATIONS;
-use crate::ops::{Delivery, Done, Endpoint, Outcome, Peer, Sink, Steps, filled};
+use crate::ops::{Delivery, Done, Endpoint, Outcome, Peer, Replied, Sink, Steps, filled};
 use crate::rpc::Reply;
 use crate::runtime::CoreHandles;
 
@@ -220,6 +220,12 @@ impl Slots {
             cause: Cause::UNKNOWN,
             duration_ns: 0.0,
         }
+    }
+
+    /// The same for a call that has its reply.
+    #[inline(always)]
+    pub(super) fn end_replied(&mut self, Replied { done, status, server_ns }: Replied) -> Completion {
+        Completion { reply: Some(Reply { status, server_ns }), ..self.end_plainly(done) }
     }
 
     /// Whether the operation of this slot and generation has not been seen to retire.

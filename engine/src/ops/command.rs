@@ -268,6 +268,21 @@ impl From<Done> for Outcome {
     }
 }
 
+/// The usual outcome of an rpc call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Replied {
+    pub(crate) done: Done,
+    pub(crate) status: i32,
+    pub(crate) server_ns: u64,
+}
+
+impl From<Replied> for Outcome {
+    #[inline]
+    fn from(Replied { done, status, server_ns }: Replied) -> Self {
+        Self { delivery: Delivery::Reply { status, server_ns }, ..done.into() }
+    }
+}
+
 impl From<Outcome> for Notice {
     #[inline]
     fn from(outcome: Outcome) -> Self {
@@ -285,6 +300,7 @@ impl From<Outcome> for Notice {
 #[repr(u64)]
 pub(crate) enum Notice {
     Done(Done),
+    Replied(Replied),
     Op(Outcome),
     PeerJoined(Endpoint, Peer),
     PeerLeft(Endpoint, Peer, ErrorKind),

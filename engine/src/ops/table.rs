@@ -10,8 +10,8 @@ use super::limits::{INTERNAL_OPERATIONS, MAX_INLINE_BYTES};
 use super::op_map::{filled, reserved};
 use super::queue::QueueLinks;
 use super::{
-    ArgumentTable, Command, Counters, Delivery, Done, Flags, Notice, OpArguments, Outcome, Path, Service, Steps,
-    Subject,
+    ArgumentTable, Command, Counters, Delivery, Done, Flags, Notice, OpArguments, Outcome, Path, Replied, Service,
+    Steps, Subject,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::kv::Plan;
@@ -335,6 +335,23 @@ impl Ops {
     pub(crate) fn finish(&mut self, op: u16, status: Result<(), ErrorKind>) {
         self.outcome(op).status = status;
         self.advance(op, Steps::ALL);
+    }
+
+    /// Ends an rpc call that has succeeded, has taken no step yet, and has nothing to do with the GPU.
+    #[inline]
+    pub(crate) fn finish_replied(&mut self, op: u16, request_len: usize, len: usize, (status, server_ns): (i32, u64)) {
+        let entry = &mut self.entries[usize::from(op)];
+        let (Outcome { path, tag, .. }, timing) = (entry.outcome, entry.timing);
+        entry.outcome.steps = Steps::ALL;
+        let done = Done { op, path, len, peer: None, tag };
+        self.notices.push_back(Notice::Replied(Replied { done, status, server_ns }));
+        self.deadlines.remove(op);
+        let counters = self.counters.of(path);
+        counters.operations.add(1);
+        counters.bytes.add((request_len + len) as u64);
+        if timing.weight > 0 {
+            self.end_timing(timing, path, true);
+        }
     }
 
     /// Counts a copy that the GPU or a NIC makes, until `end_copy`.

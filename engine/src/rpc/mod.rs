@@ -44,7 +44,7 @@ pub use client::{Call, Client, ClientConfig, ClientInfo, Reply};
 pub use server::{Request, Server, ServerConfig, ServerStats};
 pub use url::Backend;
 
-pub(crate) use client::{CallMode, ClientFront, ClientFronts, ClientService, ToClients};
+pub(crate) use client::{CallMode, ClientFront, ClientFronts, ClientService, ShortSender, ToClients};
 
 pub use crate::sys::verbs::{RdmaGid, rdma_gids};
 

@@ -25,7 +25,7 @@ pub(super) fn cuts(
 }
 
 /// Splits `bytes` into stretches that are `most` long at most.
-#[inline(always)]
+#[inline]
 pub(super) fn chunks(mut bytes: Range<u32>, most: u32) -> impl Iterator<Item = Range<u32>> {
     std::iter::from_fn(move || {
         let chunk = bytes.start..bytes.end.min(bytes.start.saturating_add(most));
@@ -39,7 +39,7 @@ pub(super) fn chunks(mut bytes: Range<u32>, most: u32) -> impl Iterator<Item = R
 pub(super) struct SentPieces(ArrayVec<Range<u32>, MAX_PIECES>);
 
 impl SentPieces {
-    #[inline(always)]
+    #[inline]
     pub(super) fn clear(&mut self) {
         self.0.clear();
     }

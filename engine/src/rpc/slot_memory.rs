@@ -50,12 +50,12 @@ impl SlotMemory {
     }
 
     /// The offsets of the first `len` bytes of a body.
-    #[inline(always)]
+    #[inline]
     pub(super) fn body(&self, len: usize) -> Range<usize> {
         self.prefix_bytes..self.prefix_bytes + len
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn address(&self, slot: usize, offsets: Range<usize>) -> usize {
         let is_in_slot = offsets.start <= offsets.end && offsets.end <= self.stride;
         assert!(is_in_slot && (slot + 1) * self.stride <= self.mapping.len());
@@ -64,7 +64,7 @@ impl SlotMemory {
 
     /// # Safety
     /// No thread or device writes these bytes while the slice is used, and the process has not forked.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn bytes(&self, slot: usize, offsets: Range<usize>) -> &[u8] {
         // SAFETY: `address` has checked the bounds, and the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts(self.address(slot, offsets.clone()) as *const u8, offsets.len()) }
@@ -72,7 +72,7 @@ impl SlotMemory {
 
     /// # Safety
     /// As for [`bytes`](Self::bytes), and no other slice of them is in use.
-    #[inline(always)]
+    #[inline]
     #[expect(clippy::mut_from_ref, reason = "a slot's owner follows its call, not a borrow")]
     pub(super) unsafe fn bytes_mut(&self, slot: usize, offsets: Range<usize>) -> &mut [u8] {
         // SAFETY: as above.
@@ -80,13 +80,13 @@ impl SlotMemory {
     }
 
     /// Bytes of a slot as our NIC names them.
-    #[inline(always)]
+    #[inline]
     pub(super) fn for_nic(&self, slot: usize, offsets: Range<usize>) -> RegisteredBytes {
         let key = self.registration.as_ref().map_or(0, Registration::local_key);
         RegisteredBytes { len: offsets.len() as u32, address: self.address(slot, offsets), key }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn remote_key(&self) -> u32 {
         self.registration.as_ref().map_or(0, Registration::remote_key)
     }

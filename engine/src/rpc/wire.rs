@@ -17,6 +17,8 @@ use crate::error::{Error, ErrorKind, Result};
 const MAGIC: [u8; 4] = *b"OFL1";
 const VERSION: u16 = 1;
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+/// A header starts with so many bytes that say only what kind of message it is.
+pub(super) const KIND_BYTES: usize = std::mem::offset_of!(Header, op);
 /// The most that precedes a request's payload.
 pub(super) const PREFIX_BYTES: usize = HEADER_BYTES + MAX_RANGES * size_of::<RemoteRange>();
 
@@ -69,18 +71,18 @@ pub(super) struct RemoteRange {
 
 const _: () = assert!(HEADER_BYTES == 64 && size_of::<RemoteRange>() == 16);
 
-#[cold]
+#[inline]
 pub(super) fn violation(text: &'static str) -> Error {
     Error::fixed(ErrorKind::Protocol, text)
 }
 
-#[inline(always)]
+#[inline]
 fn require(holds: bool, otherwise: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(violation(otherwise)) }
 }
 
 impl Header {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(kind: MessageKind, len: u32) -> Self {
         Self {
             magic: MAGIC,
@@ -91,41 +93,51 @@ impl Header {
         }
     }
 
+    #[inline]
+    pub(super) fn with_id(self, id: u64) -> Self {
+        Self { id: id.into(), ..self }
+    }
+
     /// The response to this request. A failure has no reply.
-    #[inline(always)]
+    #[inline]
     pub(super) fn response(&self, status: i32, len: u32, server_ns: u64) -> Self {
         let (op, id, generation) = (self.op, self.id, self.generation);
         let blank = Self::new(MessageKind::Response, if status < 0 { 0 } else { len });
         Self { op, id, generation, status: status.into(), server_ns: server_ns.into(), ..blank }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_kind(&self, kind: MessageKind) -> Result<()> {
         require(self.magic == MAGIC, "the peer does not speak ofl")?;
         require(self.version == VERSION, "the peer speaks another version of ofl than 1")?;
         require(self.kind == kind as u16, "the peer sent a message of the wrong kind")
     }
 
-    #[inline(always)]
+    #[inline]
     fn check_request(&self, max_request_bytes: u32) -> Result<()> {
         self.check_kind(MessageKind::Request)?;
         require(self.len <= max_request_bytes, "a request is longer than the connection's limit")
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_stream_request(&self, max_request_bytes: u32) -> Result<()> {
         self.check_request(max_request_bytes)?;
         require(self.ranges == 0, "a request names ranges, which only RDMA has")
     }
 
     /// Checks that this answers `request`, and fits its ranges.
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_response(&self, request: &Self) -> Result<()> {
         self.check_kind(MessageKind::Response)?;
         require(self.id == request.id && self.op == request.op, "the server answered another request than the next")?;
         require(self.generation == request.generation, "the server echoed another generation than the request's")?;
         require(self.len <= request.capacity, "the server's reply is longer than its ranges")?;
         require(self.status >= 0 || self.len == 0, "the server sent a reply with a negative status")
+    }
+
+    #[inline]
+    pub(super) fn is_success_of(&self, request: &Self) -> bool {
+        self.status >= 0 && self.check_response(request).is_ok()
     }
 }
 

@@ -128,6 +128,12 @@ impl Core {
         self.lane.ops.set_timeout(command.op, command.timeout_ns);
     }
 
+    /// The way out for a short call of this rpc client, if one could leave at once.
+    #[inline]
+    pub(crate) fn short_sender(&mut self, client: u8) -> Option<rpc::ShortSender<'_>> {
+        self.services.rpc.short_sender(client)
+    }
+
     /// Takes in what was posted before the next command, such as the endpoint that it names.
     #[inline]
     pub(crate) fn read_mail(&mut self) {

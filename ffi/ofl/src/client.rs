@@ -28,7 +28,7 @@ pub struct ofl_client {
 
 impl ofl_client {
     /// A panic poisons the lock, so that the client stays broken.
-    #[inline(always)]
+    #[inline]
     fn run<T>(&self, body: impl FnOnce(&mut TicketClient) -> Result<T>) -> Result<T> {
         if self.lineage.is_inherited() {
             return Err(Failure::Fixed(EBROKEN, "the client was inherited through fork; connect anew in the child"));
@@ -38,7 +38,7 @@ impl ofl_client {
     }
 
     /// Has the background sender finish what is unsent when a function returns.
-    #[inline(always)]
+    #[inline]
     fn leave_nothing_unsent(&self, tickets: &TicketClient) {
         if tickets.has_unsent_requests() {
             // With no thread to be had, the rest goes out at the next wait.
@@ -54,7 +54,7 @@ impl ofl_client {
 ///
 /// # Safety
 /// `client` is null, or a client that no other thread is using.
-#[inline(always)]
+#[inline]
 unsafe fn with_client<T>(
     client: *const ofl_client,
     body: impl FnOnce(&ofl_client, &mut TicketClient) -> Result<T>,
@@ -72,7 +72,7 @@ unsafe fn with_client<T>(
 ///
 /// # Safety
 /// `output` is null or can be written.
-#[inline(always)]
+#[inline]
 unsafe fn write_result(result: ofl_result, output: *mut ofl_result) -> Result<()> {
     // SAFETY: the caller vouches for the pointer.
     unsafe { write_output(output, result) };

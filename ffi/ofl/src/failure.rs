@@ -108,7 +108,7 @@ impl From<Error> for Failure {
 }
 
 /// Keeps a panic from unwinding into C.
-#[inline(always)]
+#[inline]
 pub(crate) fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body))
         .unwrap_or(Err(Failure::Fixed(ESYS, "an internal fault, which is a bug in spinlane")))
@@ -139,7 +139,7 @@ pub(crate) unsafe fn destroy<T>(handle: *mut T) {
 ///
 /// # Safety
 /// `output` is null or can be written.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn write_output<T>(output: *mut T, value: T) {
     if !output.is_null() {
         // SAFETY: the caller vouches for the pointer.

@@ -87,7 +87,7 @@ getters! {
 ///
 /// # Safety
 /// `len` is null or can be written.
-#[inline(always)]
+#[inline]
 unsafe fn expose_bytes(bytes: Option<*const [u8]>, len: *mut u32) -> *mut c_void {
     // SAFETY: the caller vouches for the pointer.
     unsafe { write_output(len, bytes.map_or(0, |bytes| bytes.len() as u32)) };

@@ -77,7 +77,7 @@ pub(crate) struct TicketClient {
 
 /// # Safety
 /// As for [`Buffer::from_raw`].
-#[inline(always)]
+#[inline]
 unsafe fn host_memory(address: usize, len: usize) -> Buffer {
     // SAFETY: the caller vouches for the memory.
     unsafe { Buffer::from_raw(address as *mut u8, len, Device::Cpu) }
@@ -120,12 +120,12 @@ impl TicketClient {
         self.poll()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_broken(&self) -> bool {
         !self.lane.rpc_info(self.client).is_ok_and(|info| info.is_connected())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_unsent_requests(&self) -> bool {
         self.lane.rpc_info(self.client).is_ok_and(|info| info.has_unsent_requests)
     }
@@ -155,7 +155,7 @@ impl TicketClient {
         }))
     }
 
-    #[inline(always)]
+    #[inline]
     fn ticket_slot(&mut self, id: u64) -> Option<&mut Option<Ticket>> {
         let index = id.checked_rem(self.tickets.len() as u64)?;
         self.tickets.get_mut(index as usize)
@@ -215,7 +215,7 @@ impl TicketClient {
         Ok(id)
     }
 
-    #[inline(always)]
+    #[inline]
     fn locate(&self, seg: ofl_seg) -> Result<Buffer> {
         let &(start, len) = self.regions.get(seg.region as usize).ok_or(Failure::invalid("a range names no region"))?;
         if seg.offset.checked_add(seg.len).is_none_or(|end| end > len as u64) {
@@ -262,7 +262,7 @@ impl TicketClient {
     }
 
     /// Stores a completion in its ticket, and returns the time.
-    #[inline(always)]
+    #[inline]
     fn record(&mut self, completion: &Completion) -> Instant {
         let now = Instant::now();
         if let Some(Some(ticket)) = self.ticket_slot(completion.token) {

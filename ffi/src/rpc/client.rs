@@ -106,7 +106,7 @@ unsafe impl Growable for spl_rpc_client_info {
     const NAME: &str = "spl_rpc_client_info";
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn to_client(client: spl_rpc_client) -> Result<Client> {
     Client::from_raw(client).ok_or_else(|| Failure::invalid("`client` is 0, which names nothing"))
 }

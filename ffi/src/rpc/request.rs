@@ -45,7 +45,7 @@ unsafe impl Growable for spl_rpc_request_info {
 
 /// # Safety
 /// The pointer is null, or a request that has not been answered and that no other thread is using.
-#[inline(always)]
+#[inline]
 unsafe fn borrow(request: *mut spl_rpc_request) -> Result<ManuallyDrop<Request>> {
     if request.is_null() {
         return Err(null_error("request"));

@@ -21,7 +21,7 @@ on_every_backend!(
 fn every_length_comes_back(case: Case) {
     let (_service, mut caller) = case.pair();
     let mut reply = vec![0; LIMIT];
-    for len in [0, 1, 64, 184, 185, 4095, 4096, 16_320, 16_384, 32_704, 32_705, LIMIT] {
+    for len in [0, 1, 64, 184, 185, 192, 193, 4095, 4096, 16_320, 16_384, 32_704, 32_705, LIMIT] {
         for op in [OP_ECHO, COPY] {
             let seed = len as u64 + u64::from(op);
             let done = caller.call(Call::new(op).generation(seed).part(&payload(seed, len)), &mut reply).unwrap();

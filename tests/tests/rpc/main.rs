@@ -3,6 +3,7 @@
 //! | Module | Shows |
 //! |---|---|
 //! | `calls`, `answers` | The right bytes in the right places, in order |
+//! | `small_calls` | Calls that leave before they are recorded keep the same limits and order |
 //! | `refusals` | Limits, and handshakes that fail |
 //! | `causes` | A completion names the cause of its failure |
 //! | `deadlines` | No late reply lands, and abandoned calls give their room back |
@@ -62,5 +63,6 @@ mod over_verbs;
 mod rdma_device;
 mod refusals;
 mod shortages;
+mod small_calls;
 mod steady_state;
 mod threads;

@@ -181,7 +181,8 @@ fn a_malformed_frame_closes_its_connection_alone() {
         assert_closes(&mut socket, what);
     }
     service.await_open_connections(1);
-    assert_eq!(service.server.stats().errors, 11);
+    // A refused handshake is counted just after its socket has closed.
+    eventually("every fault is counted once", || service.server.stats().errors == 11);
 }
 
 #[test]

@@ -5,8 +5,9 @@ use crate::api::submit::Draft;
 use crate::api::{Completion, Lane, Operation, Options, Refused};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Buffer, Destination, Span};
-use crate::ops::Action;
+use crate::ops::{Action, Path};
 use crate::rpc::{Call, CallMode, Client, ClientConfig, ClientFront, ClientInfo, ToClients};
+use crate::runtime::Driver;
 use crate::sys::{NEVER, now_ns};
 
 /// Clients of [`rpc`](crate::rpc) servers.
@@ -117,7 +118,10 @@ impl Lane {
         buffer: Buffer,
         options: &Options,
     ) -> Result<Operation, Refused> {
-        self.0.submit_with(token, buffer, |state, _, span| state.draft_call(client, call, span, false, options))
+        self.0.submit_with(token, buffer, |state, _, span| {
+            let sent = state.send_short_call(client, call, span, false, options);
+            sent.map_or_else(|| state.draft_call(client, call, span, false, options), Ok)
+        })
     }
 
     /// [`rpc_call`](Self::rpc_call), waiting for a place among the calls in flight and then for the
@@ -131,6 +135,9 @@ impl Lane {
         options: &Options,
     ) -> Result<Completion> {
         let span = buffer.into().0?;
+        if let Some(draft) = self.0.send_short_call(client, call, span, true, options) {
+            return self.0.complete(draft);
+        }
         self.0.run(options, |state, options| {
             let options = state.wait_for_place(client, options)?;
             state.draft_call(client, call, span, true, &options)
@@ -152,15 +159,12 @@ impl LaneState {
         Ok(draft)
     }
 
-    #[inline(always)]
-    fn next_place(&self, client: Client) -> Result<u8> {
-        self.clients.get(client)?.next_slot(|op| self.slots.is_live(op))
-    }
-
     /// Returns the options with the time that is left.
-    #[inline(always)]
+    #[inline]
     fn wait_for_place(&mut self, client: Client, options: &Options) -> Result<Options> {
-        let is_full = |state: &Self| state.next_place(client).is_err_and(|error| error.kind() == ErrorKind::Full);
+        let is_full = |state: &Self| {
+            state.clients.get(client).is_ok_and(|front| front.free_slot(|op| state.slots.is_live(op)).is_none())
+        };
         if !is_full(self) {
             return Ok(*options);
         }
@@ -175,8 +179,41 @@ impl LaneState {
         Ok(Options { timeout_ns: options.timeout_ns.saturating_sub(waited_ns), ..*options })
     }
 
-    /// The draft must be launched.
+    /// Sends a small call's request at once, if it can leave and nothing could refuse the call. The draft must be
+    /// launched.
     #[inline(always)]
+    fn send_short_call(
+        &mut self,
+        client: Client,
+        call: &Call<'_>,
+        buffer: Span,
+        is_blocking: bool,
+        options: &Options,
+    ) -> Option<Draft> {
+        self.check_alive().ok()?;
+        let Driver::Caller { core, .. } = &mut self.driver else { return None };
+        let sender = core.short_sender(client.index())?;
+        let has_streams = options.after.is_some() || options.then.is_some();
+        if has_streams || options.path.is_some_and(|path| path != Path::HostSlot) || !self.slots.has_free() {
+            return None;
+        }
+        let front = self.clients.find(client)?;
+        let short = front.as_short(call, buffer, |op| self.slots.is_live(op))?;
+        // SAFETY: `call` and the buffer are borrowed, and the draft is launched next.
+        if !unsafe { sender.send(&short) } {
+            return None;
+        }
+        let op = self.slots.next_free().expect("a slot is free");
+        // SAFETY: nothing can refuse the draft any more.
+        unsafe { front.commit_short(&short, is_blocking, (op, self.slots.next_generation())) };
+        let action = Action::Call { client: client.index(), slot: short.slot };
+        match self.draft_in(op, action, Span { on_gpu: false, ..buffer }, options) {
+            Ok(draft) => Some(draft),
+            Err(_) => unreachable!("only a draft that uses the GPU can be refused"),
+        }
+    }
+
+    /// The draft must be launched.
     fn draft_call(
         &mut self,
         client: Client,

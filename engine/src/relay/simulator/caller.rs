@@ -341,6 +341,7 @@ impl Caller {
     pub(super) fn on_notice(&mut self, ledger: &mut Ledger, notice: Notice) {
         match notice {
             Notice::Done(done) => self.on_outcome(ledger, &done.into()),
+            Notice::Replied(_) => unreachable!("the simulator makes no rpc calls"),
             Notice::Op(outcome) => self.on_outcome(ledger, &outcome),
             Notice::PeerJoined(_, peer) => self.peers.push((peer, None, None)),
             Notice::PeerLeft(_, peer, reason) => {

@@ -11,7 +11,7 @@ use super::shared::{CallPlan, ClientShared, PartRoute, PlannedPart};
 use crate::error::{ErrorKind, Result};
 use crate::memory::Span;
 use crate::resources::Resources;
-use crate::rpc::pipe::Pipe;
+use crate::rpc::pipe::{MAX_SHORT_BYTES, Pipe};
 use crate::rpc::wire::{HEADER_BYTES, Header, PREFIX_BYTES, RemoteRange};
 use crate::rpc::{MAX_INFLIGHT, MAX_PARTS};
 use crate::sys::verbs::{QueuePair, Verb};
@@ -37,7 +37,7 @@ impl ActiveCalls {
     /// The slot has a call's plan. The slot is not given to another call, and the memory that the plan names
     /// stays valid, until [`end`](Self::end) and the end of the call's GPU copies. The memory of a plan that
     /// `is_detached` need last only until [`abandon`](Self::abandon).
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn begin(&mut self, slot: u8) {
         self.active |= 1 << slot;
         self.abandoned &= !(1 << slot);
@@ -48,7 +48,7 @@ impl ActiveCalls {
         self.abandoned |= 1 << slot;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn end(&mut self, slot: u8) {
         self.active &= !(1 << slot);
     }
@@ -59,7 +59,7 @@ impl ActiveCalls {
 
     /// # Panics
     /// If the slot has no active call.
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&mut self, slot: u8) -> ActiveCall<'_> {
         assert!(self.active & 1 << slot != 0);
         // SAFETY: the call is in flight, and cannot end while `self` is borrowed.
@@ -76,42 +76,50 @@ pub(super) struct ActiveCall<'a> {
 }
 
 impl ActiveCall<'_> {
-    #[inline(always)]
+    #[inline]
     fn parts_to_copy(&self, on_gpu: bool) -> impl Iterator<Item = &PlannedPart> {
         assert!(!self.is_abandoned);
         self.plan.parts.iter().filter(move |part| part.route == PartRoute::Copied && part.source.on_gpu == on_gpu)
     }
 
     /// Queues the copies of its GPU parts into the slot, as copies of the operation `op`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn copy_gpu_parts(&mut self, lane: &mut Resources, op: u16) -> Result<(), ErrorKind> {
         // SAFETY: `begin` vouched for the source and the slot, for as long as the GPU copies.
         let copy = |part: &PlannedPart| unsafe { lane.copy(op, self.shared.place_of(self.slot, part), part.source, 0) };
         self.parts_to_copy(true).try_for_each(copy)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn copy_host_parts(&mut self) {
         // SAFETY: `begin` vouched for the sources and the slot.
         self.parts_to_copy(false).for_each(|part| unsafe { self.shared.copy_part(self.slot, part) });
     }
 
     /// The last `len` bytes of the slot's prefix, which go on the wire just before the payload.
-    #[inline(always)]
+    #[inline]
     fn before_payload(&mut self, len: usize) -> &mut [u8] {
         // SAFETY: the slot is ours, and no part lies in a prefix.
         unsafe { self.shared.requests.bytes_mut(self.slot, PREFIX_BYTES - len..PREFIX_BYTES) }
     }
 
+    /// Sends the whole frame at once if the pipe takes it as a short one, and says whether it has.
+    #[inline]
+    pub(super) fn write_short(&mut self, pipe: &mut Pipe, header: &Header) -> bool {
+        let (requests, len) = (&self.shared.requests, self.plan.header.len.get() as usize);
+        // SAFETY: the slot is ours, and its copies have finished before it is sent. No part this short is direct.
+        len <= MAX_SHORT_BYTES && pipe.write_short(header, unsafe { requests.bytes(self.slot, requests.body(len)) })
+    }
+
     /// Over a stream, puts the header before the payload. Returns the length of the frame.
-    #[inline(always)]
+    #[inline]
     pub(super) fn write_header(&mut self, header: &Header) -> usize {
         self.before_payload(HEADER_BYTES).copy_from_slice(header.as_bytes());
         HEADER_BYTES + self.plan.header.len.get() as usize
     }
 
     /// Sends what there is room for of the frame's bytes from `offset` on, and returns how many that was.
-    #[inline(always)]
+    #[inline]
     pub(super) fn write_frame(&mut self, pipe: &mut Pipe, offset: usize) -> Result<usize> {
         let end = PREFIX_BYTES + self.plan.header.len.get() as usize;
         // SAFETY: the slot is ours, and its copies have finished before it is sent.
@@ -132,7 +140,7 @@ impl ActiveCall<'_> {
     }
 
     /// Over RDMA, sends the header, the reply's ranges and the payload as one message.
-    #[inline(always)]
+    #[inline]
     pub(super) fn post(&mut self, queue_pair: &QueuePair, mut header: Header) -> Result<()> {
         let (ranges, replies) = (&self.plan.ranges, &self.shared.replies);
         header.ranges = (ranges.len() as u16).into();
@@ -151,14 +159,14 @@ impl ActiveCall<'_> {
     }
 
     /// The header that an RDMA server has written. It is read once, since the server can write it again.
-    #[inline(always)]
+    #[inline]
     pub(super) fn rdma_response(&self) -> Header {
         // SAFETY: the prefix is mapped, a header needs no alignment, and any bytes are a header.
         unsafe { (self.shared.replies.address(self.slot, 0..HEADER_BYTES) as *const Header).read_volatile() }
     }
 
     /// Over a stream, where the reply goes on from `offset`, up to the end of a range. An abandoned call has no room.
-    #[inline(always)]
+    #[inline]
     pub(super) fn reply_room(&mut self, mut offset: usize) -> Option<&mut [u8]> {
         for range in self.plan.ranges.iter().filter(|_| !self.is_abandoned) {
             if offset < range.target.len {
@@ -171,8 +179,19 @@ impl ActiveCall<'_> {
         None
     }
 
+    /// Room for a whole reply of `len` bytes, if its first range has that and is not staged.
+    #[inline]
+    pub(super) fn whole_reply_room(&mut self, len: usize) -> Option<&mut [u8]> {
+        if len == 0 {
+            return Some(&mut []);
+        }
+        let range = self.plan.ranges.first().filter(|range| len <= range.target.len && !range.is_staged())?;
+        // SAFETY: that is host memory of the caller, which `begin` vouched for until the call is abandoned.
+        (!self.is_abandoned).then(|| unsafe { std::slice::from_raw_parts_mut(range.written_at as *mut u8, len) })
+    }
+
     /// Copies what has been staged of a reply of `len` bytes to its ranges. Copies to a GPU are only queued.
-    #[inline(always)]
+    #[inline]
     pub(super) fn copy_staged_reply(&mut self, lane: &mut Resources, op: u16, mut len: usize) -> Result<(), ErrorKind> {
         assert!(!self.is_abandoned);
         for range in &self.plan.ranges {

@@ -35,6 +35,18 @@ pub(super) enum CallBytes {
     },
 }
 
+impl CallBytes {
+    /// Where they lie if the call is given `buffer`. None if that lacks them, or they are in the payload area.
+    #[inline]
+    pub(super) fn within(self, buffer: Span) -> Option<Span> {
+        match self {
+            Self::Borrowed(span) | Self::Lent(span) => Some(span),
+            Self::InBuffer { start, end } => buffer.part(start, end.checked_sub(start)?),
+            Self::InPayloadArea { .. } => None,
+        }
+    }
+}
+
 /// Describes a call: its request, as up to 16 parts, and up to 16 ranges that the reply fills in
 /// order. With no range, the reply goes to the start of the buffer that the call is given.
 ///
@@ -125,27 +137,32 @@ impl<'a> Call<'a> {
         self.add_range(destination.span().map(CallBytes::Lent))
     }
 
-    #[inline(always)]
+    #[inline]
     fn add_part(&mut self, place: Result<CallBytes, ErrorKind>) -> &mut Self {
         let added = append(&mut self.parts, place, "a request has at most 16 parts");
         self.fault = self.fault.or(added.err());
         self
     }
 
-    #[inline(always)]
+    #[inline]
     fn add_range(&mut self, place: Result<CallBytes, ErrorKind>) -> &mut Self {
         let added = append(&mut self.ranges, place, "a reply has at most 16 ranges");
         self.fault = self.fault.or(added.err());
         self
     }
 
-    #[inline(always)]
+    #[inline]
+    pub(super) fn is_well_formed(&self) -> bool {
+        self.fault.is_none()
+    }
+
+    #[inline]
     pub(super) fn check(&self) -> Result<()> {
         self.fault.map_or(Ok(()), |(kind, text)| Err(Error::fixed(kind, text)))
     }
 }
 
-#[inline(always)]
+#[inline]
 fn append<const LIMIT: usize>(
     places: &mut ArrayVec<CallBytes, LIMIT>,
     place: Result<CallBytes, ErrorKind>,

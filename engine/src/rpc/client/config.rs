@@ -18,7 +18,7 @@ impl Client {
     }
 
     /// Its place in its lane's table.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn index(self) -> u8 {
         self.0.get() as u8
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use zerocopy::FromZeros;
 
+use super::ShortSender;
 use super::active::ActiveCalls;
 use super::link::{AwaitedCall, ClientLink};
 use super::shared::ClientShared;
@@ -88,12 +89,12 @@ impl ClientCore {
     }
 
     /// Whether a pass has anything to do for it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_busy(&self) -> bool {
         self.link.is_some() && (self.must_look || !self.sent.is_empty() || !self.queued.is_empty())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_connected(&self) -> bool {
         self.link.is_some()
     }
@@ -107,7 +108,7 @@ impl ClientCore {
         self.calls.iter().position(|call| call.op == op && call.phase != CallPhase::Free).map(|slot| slot as u8)
     }
 
-    #[inline(always)]
+    #[inline]
     fn call(&mut self, slot: u8) -> &mut CallProgress {
         &mut self.calls[usize::from(slot)]
     }
@@ -155,14 +156,32 @@ impl ClientCore {
 
     /// # Safety
     /// The slot has this operation's plan, whose memory stays valid until it is reported free.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn start(&mut self, lane: &mut Resources, op: u16, slot: u8) {
         // SAFETY: the caller vouches for the memory. Only `end` and `abort` report it free, and they tell `active` first.
         unsafe { self.active.begin(slot) };
         (self.call(slot).op, self.call(slot).phase) = (op, CallPhase::Gated);
-        self.queued.push_back(slot);
         let (plan, outcome) = (self.active.get(slot).plan, lane.ops.outcome(op));
         (outcome.path, outcome.tag) = (Some(plan.path), plan.header.generation.get());
+        if plan.has_left {
+            return self.mark_sent(slot);
+        }
+        if lane.ops.flags(op).has_any(Flags::USES_GPU) || !self.queued.is_empty() {
+            return self.enqueue(lane, op, slot);
+        }
+        self.finish_gathering(slot);
+        match self.try_begin(slot) {
+            Ok(true) => {}
+            Ok(false) => self.queued.push_back(slot),
+            Err(error) => return self.fail(lane, error),
+        }
+        self.note_unsent();
+    }
+
+    /// Starts a call that has to wait for the GPU, or for earlier calls.
+    #[inline(never)]
+    fn enqueue(&mut self, lane: &mut Resources, op: u16, slot: u8) {
+        self.queued.push_back(slot);
         if !lane.ops.is_gated(op) {
             self.gather(lane, slot);
         }
@@ -172,8 +191,16 @@ impl ClientCore {
         }
     }
 
+    /// The way out for a short call, if one could leave at once.
+    #[inline]
+    pub(super) fn short_sender(&mut self) -> Option<ShortSender<'_>> {
+        let pipe = self.link.as_mut()?.between_frames()?;
+        (self.queued.is_empty() && self.sent.len() < self.granted_inflight)
+            .then(|| ShortSender::new(pipe, self.next_id))
+    }
+
     /// Copies a call's parts into its slot, once the call may start.
-    #[inline(always)]
+    #[inline]
     fn gather(&mut self, lane: &mut Resources, slot: u8) {
         let op = self.call(slot).op;
         let mut status = self.active.get(slot).copy_gpu_parts(lane, op);
@@ -188,7 +215,7 @@ impl ClientCore {
     }
 
     /// Host parts come last: only the end of an ordered call's GPU copies shows that its gate has opened.
-    #[inline(always)]
+    #[inline]
     fn finish_gathering(&mut self, slot: u8) {
         self.active.get(slot).copy_host_parts();
         self.call(slot).phase = CallPhase::Ready;
@@ -235,7 +262,7 @@ impl ClientCore {
     }
 
     /// Retires a call that is in neither queue, as soon as the GPU is done with it. Its first failure stands.
-    #[inline(always)]
+    #[inline]
     fn end(&mut self, lane: &mut Resources, slot: u8, status: Result<(), ErrorKind>) {
         let op = self.call(slot).op;
         let status = lane.ops.outcome(op).status.and(status);
@@ -252,10 +279,14 @@ impl ClientCore {
     }
 
     /// Takes one bounded turn, and says whether anything happened.
-    #[inline(always)]
+    #[inline]
     pub(super) fn drive(&mut self, lane: &mut Resources) -> bool {
-        // Replies first: those that came before the server left count, though sending would fail.
-        let moved = self.receive(lane).and_then(|received| Ok(self.send()? | received));
+        let is_quiet = !self.has_unsent() && self.link.as_ref().is_some_and(|link| link.is_empty());
+        if !is_quiet && self.take_short_reply(lane).is_some() {
+            self.probe_at_ns = None;
+            return true;
+        }
+        let moved = if is_quiet { Ok(false) } else { self.receive_and_send(lane) };
         match moved {
             Ok(true) => self.probe_at_ns = None,
             Ok(false) if self.server_is_gone => self.fail(lane, peer_gone()),
@@ -274,7 +305,7 @@ impl ClientCore {
     }
 
     /// Probes the server now and then, and says whether it has.
-    #[inline(always)]
+    #[inline]
     fn count_idle_turn(&mut self) -> bool {
         self.must_look = false;
         self.idle_turns = self.idle_turns.wrapping_add(1);
@@ -292,44 +323,87 @@ impl ClientCore {
         false
     }
 
-    #[inline(always)]
+    /// Completes the oldest call if its reply is next, in a short slot, and nothing about either is unusual. Otherwise
+    /// it changes nothing, and leaves the frame to `receive`.
+    #[inline]
+    fn take_short_reply(&mut self, lane: &mut Resources) -> Option<()> {
+        let (slot, pipe) = (*self.sent.front()?, self.link.as_mut()?.between_frames()?);
+        let (progress, response) = (&mut self.calls[usize::from(slot)], pipe.peek_short()?);
+        let is_usual = progress.phase == CallPhase::Sent
+            && self.queued.is_empty()
+            && response.is_success_of(&progress.request)
+            && !lane.ops.flags(progress.op).has_any(Flags::USES_GPU);
+        let len = is_usual.then_some(response.len.get() as usize)?;
+        pipe.take_short(self.active.get(slot).whole_reply_room(len)?);
+        let reply = (response.status.get(), response.server_ns.get());
+        lane.ops.finish_replied(progress.op, progress.request.len.get() as usize, len, reply);
+        progress.phase = CallPhase::Free;
+        self.active.end(slot);
+        self.sent.pop_front();
+        Some(())
+    }
+
+    /// Replies come first: those that came before the server left count, though sending would fail.
+    #[inline(never)]
+    fn receive_and_send(&mut self, lane: &mut Resources) -> Result<bool> {
+        Ok(self.receive(lane)? | (self.has_unsent() && self.send()?))
+    }
+
     fn send(&mut self) -> Result<bool> {
         let mut moved = false;
-        if let Some(link) = &mut self.link {
-            if let Some(&slot) = self.sent.back().filter(|_| link.is_sending()) {
-                moved = link.send_more(self.active.get(slot))?;
+        if let (Some(link), Some(&slot)) = (self.link.as_mut().filter(|link| link.is_sending()), self.sent.back()) {
+            moved = link.send_more(self.active.get(slot))?;
+        }
+        while let Some(slot) = self.queued.pop_front() {
+            if self.call(slot).phase != CallPhase::Ready || !self.try_begin(slot)? {
+                self.queued.push_front(slot);
+                break;
             }
-            while let Some(&slot) = self.queued.front() {
-                let (progress, call) = (&mut self.calls[usize::from(slot)], self.active.get(slot));
-                if progress.phase != CallPhase::Ready
-                    || self.sent.len() == self.granted_inflight
-                    || !link.can_begin()?
-                {
-                    break;
-                }
-                (progress.phase, progress.request) = (CallPhase::Sent, call.plan.header);
-                progress.request.id = self.next_id.into();
-                self.next_id += 1;
-                self.queued.pop_front();
-                self.sent.push_back(slot);
-                link.begin(call, &progress.request)?;
-                (moved, self.idle_turns) = (true, 0);
-            }
+            moved = true;
         }
         self.note_unsent();
         Ok(moved)
     }
 
-    #[inline(always)]
+    /// Begins to send a ready call that is in neither queue, if there is room for it. After an error it is in one.
+    fn try_begin(&mut self, slot: u8) -> Result<bool> {
+        let Some(link) = self.link.as_mut().filter(|_| self.sent.len() < self.granted_inflight) else {
+            return Ok(false);
+        };
+        if !link.can_begin().inspect_err(|_| self.queued.push_front(slot))? {
+            return Ok(false);
+        }
+        let call = self.active.get(slot);
+        let header = call.plan.header.with_id(self.next_id);
+        let begun = link.begin(call, &header);
+        self.mark_sent(slot);
+        begun.map(|()| true)
+    }
+
+    /// A call's request has begun to leave, with the next id.
+    #[inline]
+    fn mark_sent(&mut self, slot: u8) {
+        let request = self.active.get(slot).plan.header.with_id(self.next_id);
+        (self.call(slot).phase, self.call(slot).request) = (CallPhase::Sent, request);
+        (self.next_id, self.idle_turns) = (self.next_id + 1, 0);
+        self.sent.push_back(slot);
+    }
+
+    #[inline]
+    fn has_unsent(&self) -> bool {
+        !self.queued.is_empty() || self.link.as_ref().is_some_and(|link| link.is_sending())
+    }
+
+    #[inline]
     fn note_unsent(&self) {
-        let has_unsent = !self.queued.is_empty() || self.link.as_ref().is_some_and(|link| link.is_sending());
+        let has_unsent = self.has_unsent();
         // Storing the same value would take the cache line from a worker's caller.
         if self.shared.has_unsent_requests.load(Ordering::Relaxed) != has_unsent {
             self.shared.has_unsent_requests.store(has_unsent, Ordering::Relaxed);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&mut self, lane: &mut Resources) -> Result<bool> {
         let (oldest, Some(link)) = (self.sent.front().copied(), &mut self.link) else { return Ok(false) };
         // A reply may overwrite its own request's parts, so none is read until that request has wholly left.
@@ -346,7 +420,7 @@ impl ClientCore {
         Ok(progress != FrameProgress::Idle)
     }
 
-    #[inline(always)]
+    #[inline]
     fn deliver(&mut self, lane: &mut Resources, slot: u8, response: &Header) {
         let CallProgress { op, phase, .. } = *self.call(slot);
         if phase == CallPhase::Abandoned {

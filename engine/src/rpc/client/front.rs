@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use super::call::CallBytes;
 use super::shared::{CallPlan, ClientShared, PartRoute, PlannedPart, PlannedRange};
+use super::short::ShortCall;
 use super::{Call, Client, ClientConfig};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::ops::Path;
 use crate::rpc::Backend;
+use crate::rpc::pipe::MAX_SHORT_BYTES;
 use crate::rpc::wire::{Header, MessageKind};
 use crate::sys::cuda::Context;
 use crate::sys::verbs::{Domain, Registration, Writer};
 
 /// A shorter part is cheaper to copy beside its header than to send from where it lies.
 const MIN_DIRECT_BYTES: usize = 4096;
+const _: () = assert!(MIN_DIRECT_BYTES > MAX_SHORT_BYTES);
 
 /// An operation, as its index in the lane's table and its generation. Each `is_live` says whether
 /// such an operation has yet to retire.
@@ -52,7 +55,7 @@ impl ClientFront {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn handle(&self) -> Client {
         self.shared.handle
     }
@@ -62,13 +65,23 @@ impl ClientFront {
     }
 
     /// The slot that the next call gets: the lowest, whose memory is likeliest to be in the cache.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_slot(&self, is_live: impl Fn(OpId) -> bool) -> Result<u8> {
-        let free = || self.last_calls.iter().position(|call_id| !call_id.is_some_and(&is_live)).map(|slot| slot as u8);
         let count = self.last_calls.len();
-        self.reserved_slot
-            .or_else(free)
+        self.free_slot(is_live)
             .ok_or_else(|| Error::limit(ErrorKind::Full, "the client's max_inflight", count + 1, count))
+    }
+
+    #[inline]
+    pub(crate) fn free_slot(&self, is_live: impl Fn(OpId) -> bool) -> Option<u8> {
+        let free = || self.last_calls.iter().position(|call_id| !call_id.is_some_and(&is_live)).map(|slot| slot as u8);
+        self.reserved_slot.or_else(free)
+    }
+
+    /// Whether the caller can know where the next call's payload area is.
+    #[inline]
+    fn is_payload_area_known(&self) -> bool {
+        self.reserved_slot.is_some() || self.last_calls.len() == 1
     }
 
     /// The payload area of the next call, which keeps its slot from now on.
@@ -112,7 +125,7 @@ impl ClientFront {
 
     /// Checks a call and writes its plan into the next slot. Returns that slot, and whether the call has GPU
     /// memory. Nothing else changes until [`commit`](Self::commit).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn plan(
         &mut self,
         call: &Call<'_>,
@@ -124,7 +137,7 @@ impl ClientFront {
         call.check()?;
         // SAFETY: the slot is free, and `&mut self` rules out a second reference.
         let plan = unsafe { self.shared.free_plan(slot) };
-        (plan.abandons, plan.is_detached) = (call.abandons, call.abandons && mode.is_blocking);
+        (plan.abandons, plan.is_detached, plan.has_left) = (call.abandons, call.abandons && mode.is_blocking, false);
         plan.header = Header::new(MessageKind::Request, self.plan_parts(plan, call, buffer, mode)?);
         (plan.header.op, plan.header.generation) = (call.op.into(), call.generation.into());
         plan.header.capacity = self.plan_ranges(plan, slot, call, buffer, mode)?.into();
@@ -143,14 +156,14 @@ impl ClientFront {
     }
 
     /// Returns the request's length.
-    #[inline(always)]
+    #[inline]
     fn plan_parts(&self, plan: &mut CallPlan, call: &Call<'_>, buffer: Span, mode: CallMode) -> Result<u32> {
         let may_go_direct = self.shared.domain.is_none() && !plan.is_detached;
         let mut offset = 0usize;
         plan.parts.clear();
         for &place in &call.parts {
             if let CallBytes::InPayloadArea { len } = place {
-                if self.reserved_slot.is_none() && self.last_calls.len() > 1 {
+                if !self.is_payload_area_known() {
                     let text = "the payload area moves with each call; ask for it before each one that is in place";
                     return Err(Error::fixed(ErrorKind::InvalidArgument, text));
                 }
@@ -176,7 +189,7 @@ impl ClientFront {
     }
 
     /// Returns the reply's capacity.
-    #[inline(always)]
+    #[inline]
     fn plan_ranges(&self, plan: &mut CallPlan, slot: u8, call: &Call<'_>, buffer: Span, mode: CallMode) -> Result<u32> {
         let ClientShared { limits, replies, domain, stages_replies, .. } = &*self.shared;
         let whole = [CallBytes::InBuffer { start: 0, end: buffer.len.min(limits.reply_bytes as usize) }];
@@ -219,7 +232,7 @@ impl ClientFront {
     ///
     /// # Safety
     /// The plan's call is still borrowed, and `call_id` is launched next.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn commit(&mut self, slot: u8, call_id: OpId) {
         // SAFETY: the slot is free until the launch, and the caller vouches for the sources.
         unsafe {
@@ -230,21 +243,36 @@ impl ClientFront {
         }
         (self.last_calls[usize::from(slot)], self.reserved_slot) = (Some(call_id), None);
     }
-}
 
-#[inline(always)]
-fn locate(place: CallBytes, buffer: Span) -> Result<Span> {
-    match place {
-        CallBytes::Borrowed(span) | CallBytes::Lent(span) => Ok(span),
-        CallBytes::InBuffer { start, end } => end
-            .checked_sub(start)
-            .and_then(|len| buffer.part(start, len))
-            .ok_or_else(|| Error::limit(ErrorKind::InvalidArgument, "the buffer's length", start.max(end), buffer.len)),
-        CallBytes::InPayloadArea { .. } => Ok(Span::default()),
+    /// The call as a short one, if it is and a slot is free.
+    #[inline(always)]
+    pub(crate) fn as_short(&self, call: &Call<'_>, buffer: Span, is_live: impl Fn(OpId) -> bool) -> Option<ShortCall> {
+        ShortCall::new(&self.shared, (self.free_slot(is_live)?, self.is_payload_area_known()), call, buffer)
+    }
+
+    /// Gives its slot to a short call whose request has left.
+    ///
+    /// # Safety
+    /// The call is what [`as_short`](Self::as_short) gave last, and `call_id` is launched next.
+    #[inline]
+    pub(crate) unsafe fn commit_short(&mut self, call: &ShortCall, is_blocking: bool, call_id: OpId) {
+        // SAFETY: the slot is free until the launch.
+        call.write_plan(unsafe { self.shared.free_plan(call.slot) }, is_blocking);
+        (self.last_calls[usize::from(call.slot)], self.reserved_slot) = (Some(call_id), None);
     }
 }
 
-#[inline(always)]
+#[inline]
+fn locate(place: CallBytes, buffer: Span) -> Result<Span> {
+    match (place.within(buffer), place) {
+        (None, CallBytes::InBuffer { start, end }) => {
+            Err(Error::limit(ErrorKind::InvalidArgument, "the buffer's length", start.max(end), buffer.len))
+        }
+        (span, _) => Ok(span.unwrap_or_default()),
+    }
+}
+
+#[inline]
 fn within(len: usize, limit: u32, name: &'static str) -> Result<u32> {
     if len > limit as usize {
         Err(Error::limit(ErrorKind::TooLarge, name, len, limit as usize))

@@ -43,7 +43,7 @@ impl ClientFronts {
         self.get(client)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(&self, client: Client) -> Result<&ClientFront> {
         match self.0.get(usize::from(client.index())) {
             Some(FrontEntry::Open { front, .. }) if front.handle() == client => Ok(front),
@@ -51,11 +51,16 @@ impl ClientFronts {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get_mut(&mut self, client: Client) -> Result<&mut ClientFront> {
+        self.find(client).ok_or_else(not_open)
+    }
+
+    #[inline]
+    pub(crate) fn find(&mut self, client: Client) -> Option<&mut ClientFront> {
         match self.0.get_mut(usize::from(client.index())) {
-            Some(FrontEntry::Open { front, .. }) if front.handle() == client => Ok(front),
-            _ => Err(not_open()),
+            Some(FrontEntry::Open { front, .. }) if front.handle() == client => Some(front),
+            _ => None,
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::active::ActiveCall;
 use super::shared::ClientShared;
 use crate::error::{Error, ErrorKind, Result};
-use crate::rpc::pipe::{FrameProgress, FrameReader, FrameSink, Pipe, peer_gone};
+use crate::rpc::pipe::{FrameProgress, FrameReader, FrameSink, Pipe, ShmPipe, peer_gone};
 use crate::rpc::wire::{Header, violation};
 use crate::sys::poll::Interest;
 use crate::sys::tcp;
@@ -40,19 +40,19 @@ pub(super) struct RdmaLink {
 pub(super) struct AwaitedCall<'a>(pub(super) Option<(ActiveCall<'a>, &'a Header)>);
 
 impl AwaitedCall<'_> {
-    #[inline(always)]
+    #[inline]
     fn get(&self) -> Result<&(ActiveCall<'_>, &Header)> {
         self.0.as_ref().ok_or_else(|| violation("the server sent a response that nobody had asked for"))
     }
 }
 
 impl FrameSink for AwaitedCall<'_> {
-    #[inline(always)]
+    #[inline]
     fn check(&self, response: &Header) -> Result<()> {
         response.check_response(self.get()?.1)
     }
 
-    #[inline(always)]
+    #[inline]
     fn room(&mut self, offset: usize) -> Option<&mut [u8]> {
         self.0.as_mut()?.0.reply_room(offset)
     }
@@ -81,12 +81,12 @@ impl ClientLink {
     }
 
     /// Whether the last request has not wholly left.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_sending(&self) -> bool {
         matches!(self, Self::Stream { unsent, .. } if !unsent.is_empty())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn can_begin(&mut self) -> Result<bool> {
         match self {
             Self::Rdma(link) => Ok(link.credits > 0 || link.reclaim()?),
@@ -94,11 +94,33 @@ impl ClientLink {
         }
     }
 
+    /// Its shared memory, while no frame is partly written or read.
+    #[inline]
+    pub(super) fn between_frames(&mut self) -> Option<&mut ShmPipe> {
+        match self {
+            Self::Stream { pipe: Pipe::Shm(pipe), reader, unsent }
+                if Range::is_empty(unsent) && reader.is_between_frames() =>
+            {
+                Some(pipe)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it is known, without a system call, that `receive` would find nothing.
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        matches!(self, Self::Stream { pipe, .. } if pipe.is_empty())
+    }
+
     /// Starts to send a call whose parts have been copied, after `can_begin`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn begin(&mut self, mut call: ActiveCall<'_>, header: &Header) -> Result<()> {
         match self {
-            Self::Stream { unsent, .. } => {
+            Self::Stream { pipe, unsent, .. } => {
+                if call.write_short(pipe, header) {
+                    return Ok(());
+                }
                 *unsent = 0..call.write_header(header);
                 self.send_more(call).map(drop)
             }
@@ -111,7 +133,7 @@ impl ClientLink {
     }
 
     /// Sends more of `call`, which is the last that was begun, and says whether any of it left.
-    #[inline(always)]
+    #[inline]
     pub(super) fn send_more(&mut self, mut call: ActiveCall<'_>) -> Result<bool> {
         let Self::Stream { pipe, unsent, .. } = self else { return Ok(false) };
         let len = call.write_frame(pipe, unsent.start)?;
@@ -120,7 +142,7 @@ impl ClientLink {
     }
 
     /// Takes a turn at the next response. With no call awaited, it looks for the end of the connection.
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive(&mut self, mut awaited: AwaitedCall<'_>) -> Result<FrameProgress> {
         match self {
             Self::Stream { pipe, reader, .. } => reader.read(pipe, &mut awaited),
@@ -129,7 +151,7 @@ impl ClientLink {
     }
 
     /// The checked header of the response that has just become whole.
-    #[inline(always)]
+    #[inline]
     pub(super) fn response(&self) -> &Header {
         match self {
             Self::Stream { reader, .. } => reader.header(),
@@ -138,7 +160,7 @@ impl ClientLink {
     }
 
     /// Whether a turn at `receive` notices that the server has gone. If not, only `clear_wake_ups` does.
-    #[inline(always)]
+    #[inline]
     pub(super) fn notices_death(&self) -> bool {
         matches!(self, Self::Stream { pipe: Pipe::Tcp(_), .. })
     }
@@ -192,7 +214,7 @@ impl ClientLink {
 
 impl RdmaLink {
     /// Takes back the room of finished sends, and says whether there is any.
-    #[inline(always)]
+    #[inline]
     fn reclaim(&mut self) -> Result<bool> {
         while self.queue_pair.next_sent()?.is_some() {
             self.credits += 1;
@@ -200,7 +222,7 @@ impl RdmaLink {
         Ok(self.credits > 0)
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&mut self, awaited: &AwaitedCall<'_>) -> Result<FrameProgress> {
         let Some(arrival) = self.queue_pair.next_arrival()? else { return Ok(FrameProgress::Idle) };
         let (call, request) = awaited.get()?;

@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `config`, `call` | the caller's thread | The public types |
 //! | `fronts`, `front` | the caller's thread | Checking a call, and writing its plan into a free slot |
+//! | `short` | the caller's thread | Small calls, whose request leaves before they are planned |
 //! | `shared` | both | A client's settings, and each slot's memory and plan |
 //! | `service`, `core` | the core | Taking each call from its start to its completion |
 //! | `active` | the core | Copying a call's bytes. All the core's `unsafe` access to them is here |
@@ -20,6 +21,7 @@ mod fronts;
 mod link;
 mod service;
 mod shared;
+mod short;
 
 pub use call::{Call, Reply};
 pub use config::{Client, ClientConfig, ClientInfo};
@@ -27,3 +29,4 @@ pub use config::{Client, ClientConfig, ClientInfo};
 pub(crate) use front::{CallMode, ClientFront};
 pub(crate) use fronts::ClientFronts;
 pub(crate) use service::{ClientService, ToClients};
+pub(crate) use short::ShortSender;

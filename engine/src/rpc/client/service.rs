@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::ShortSender;
 use super::connect::ConnectAttempt;
 use super::core::ClientCore;
 use super::link::ClientLink;
@@ -92,13 +93,13 @@ impl ClientService {
         key & !u64::from(u8::MAX) == POLLER_KEY
     }
 
-    #[inline(always)]
+    #[inline]
     fn entry(&mut self, index: u8) -> Option<&mut ClientEntry> {
         self.entries.get_mut(usize::from(index))?.as_deref_mut()
     }
 
     /// The entry, which the next pass will visit.
-    #[inline(always)]
+    #[inline]
     fn visit(&mut self, index: u8) -> Option<&mut ClientEntry> {
         let entry = self.entries.get_mut(usize::from(index))?.as_deref_mut()?;
         if !std::mem::replace(&mut entry.is_listed, true) {
@@ -109,7 +110,7 @@ impl ClientService {
 
     /// # Safety
     /// A call's slot has its plan, whose memory stays valid until it is reported free.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         let (Action::Call { client, .. } | Action::RpcConnect { client }) = command.action else { return };
         let op = command.op;
@@ -126,6 +127,11 @@ impl ClientService {
             Action::Call { .. } => fail(lane, op, entry.core.refusal.clone()),
             _ => self.connect(lane, command, client),
         }
+    }
+
+    #[inline]
+    pub(crate) fn short_sender(&mut self, index: u8) -> Option<ShortSender<'_>> {
+        self.entry(index)?.core.short_sender()
     }
 
     #[cold]
@@ -181,7 +187,7 @@ impl ClientService {
     }
 
     /// Makes one bounded pass, and says whether anything happened.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
         !self.listed.is_empty() && self.drive(lane)
     }
@@ -206,7 +212,7 @@ impl ClientService {
         worked
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read_mail(&mut self, lane: &mut Resources) -> bool {
         let has_mail = !self.mailbox.is_empty();
         if has_mail {

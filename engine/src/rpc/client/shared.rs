@@ -49,7 +49,7 @@ pub(super) struct PlannedRange {
 }
 
 impl PlannedRange {
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_staged(&self) -> bool {
         self.written_at != self.target.address
     }
@@ -65,6 +65,8 @@ pub(super) struct CallPlan {
     pub(super) abandons: bool,
     /// The caller has its memory back as soon as the call is abandoned, so no stream or NIC may be given it.
     pub(super) is_detached: bool,
+    /// It is a short call, whose request was sent before it started.
+    pub(super) has_left: bool,
     pub(super) parts: ArrayVec<PlannedPart, MAX_PARTS>,
     pub(super) ranges: ArrayVec<PlannedRange, MAX_RANGES>,
 }
@@ -124,6 +126,7 @@ impl ClientShared {
                 path: Path::HostSlot,
                 abandons: false,
                 is_detached: false,
+                has_left: false,
                 parts,
                 ranges,
             })
@@ -148,7 +151,7 @@ impl ClientShared {
 
     /// # Safety
     /// The slot has a call in flight for as long as the reference is used.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn plan(&self, slot: u8) -> &CallPlan {
         // SAFETY: nobody writes the plan of a call in flight.
         unsafe { &*self.plans[usize::from(slot)].get() }
@@ -156,7 +159,7 @@ impl ClientShared {
 
     /// # Safety
     /// The slot is free for as long as the reference is used, and the caller holds no other.
-    #[inline(always)]
+    #[inline]
     #[expect(clippy::mut_from_ref, reason = "ownership follows the call, not the borrow")]
     pub(super) unsafe fn free_plan(&self, slot: u8) -> &mut CallPlan {
         // SAFETY: the core does not look at a free slot.
@@ -164,7 +167,7 @@ impl ClientShared {
     }
 
     /// Where a part belongs in its slot.
-    #[inline(always)]
+    #[inline]
     pub(super) fn place_of(&self, slot: usize, part: &PlannedPart) -> Span {
         let (start, len) = (PREFIX_BYTES + part.offset, part.source.len);
         Span { address: self.requests.address(slot, start..start + len), len, on_gpu: false }
@@ -172,7 +175,7 @@ impl ClientShared {
 
     /// # Safety
     /// The part's source is valid host memory, and no other thread uses the slot.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn copy_part(&self, slot: usize, part: &PlannedPart) {
         let to = self.place_of(slot, part);
         // SAFETY: `place_of` has checked the bounds. A C caller's source may lie in this very slot.

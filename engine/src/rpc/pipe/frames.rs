@@ -37,21 +37,32 @@ impl FrameReader {
     }
 
     /// The header of the frame that has just become whole.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn header(&self) -> &Header {
         &self.header
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_between_frames(&self) -> bool {
         self.header_filled == 0
     }
 
     /// Takes one bounded turn. Every turn at one frame must be given the same sink.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read(&mut self, pipe: &mut Pipe, sink: &mut impl FrameSink) -> Result<FrameProgress> {
         let unfinished = |moved| Ok(if moved == 0 { FrameProgress::Idle } else { FrameProgress::Partway });
         let mut moved = 0;
+        if let (0, Pipe::Shm(pipe)) = (self.header_filled, &mut *pipe) {
+            // This look comes first. A short slot that came after the look for one would be refused by the read of bytes.
+            if pipe.is_empty() {
+                return Ok(FrameProgress::Idle);
+            }
+            if let Some(header) = pipe.peek_short() {
+                (self.header, self.header_filled) = (header, HEADER_BYTES);
+                pipe.stream_short(header.len.get() as usize);
+                sink.check(&self.header)?;
+            }
+        }
         if self.header_filled < HEADER_BYTES {
             moved = pipe.read(&mut self.header.as_mut_bytes()[self.header_filled..])?;
             self.header_filled += moved;

@@ -8,10 +8,11 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 
 pub(super) use frames::{FrameProgress, FrameReader, FrameSink};
-pub(super) use shm::ShmPipe;
+pub(super) use shm::{MAX_SHORT_BYTES, ShmPipe};
 pub(super) use tcp::TcpPipe;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::rpc::wire::Header;
 use crate::sys::poll::Interest;
 
 /// How much one turn moves in each direction, so that others get theirs.
@@ -29,7 +30,7 @@ pub(crate) enum Pipe {
 
 impl Pipe {
     /// Sends as much of `parts` as there is room for, and returns how many bytes that was.
-    #[inline(always)]
+    #[inline]
     pub(super) fn write(&mut self, parts: &[IoSlice<'_>]) -> Result<usize> {
         match self {
             Self::Tcp(pipe) => pipe.write(parts),
@@ -37,8 +38,20 @@ impl Pipe {
         }
     }
 
+    /// Sends a whole frame at once, between two others, if it is short and the pipe has a quicker way for that.
+    #[inline]
+    pub(super) fn write_short(&mut self, header: &Header, body: &[u8]) -> bool {
+        if let Self::Shm(pipe) = self { pipe.write_short(header, body) } else { false }
+    }
+
+    /// Whether it is known, without a system call, that there is nothing to read.
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        matches!(self, Self::Shm(pipe) if pipe.is_empty())
+    }
+
     /// Fills the start of `into`, which is not empty, with some of what has arrived. Returns how much that was.
-    #[inline(always)]
+    #[inline]
     fn read(&mut self, into: &mut [u8]) -> Result<usize> {
         match self {
             Self::Tcp(pipe) => pipe.read(into),

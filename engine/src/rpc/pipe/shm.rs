@@ -2,13 +2,17 @@
 //! copies in, and neither uses a byte where the other could change it.
 //!
 //! ```text
-//! 0         | layout |
+//! 0         | layout | the server's features |
 //! 128       | the client's SideHeader: doorbell, consumed | the server's |
 //! 4 KiB     | 64 slots towards the server | 64 slots towards the client |
 //! 64 KiB    | 64 chunks of 32 KiB towards the server | 64 towards the client |
 //!
 //! slot      | stamp 4 | len 4 | the bytes, if they are 248 at most; else they are in its chunk |
+//! short     | stamp 4 | SHORT | a header but for its first 8 bytes, 56 | the whole body, of 192 bytes at most |
 //! ```
+//!
+//! A short slot saves a cache line, and holds exactly one frame. A client writes them if the server has that feature,
+//! and a server once it has read one.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -21,16 +25,23 @@ use spinlane_ring::doorbell::{self, Doorbell, Ringer};
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::{Access, Segment};
 use spinlane_ring::spsc::{self, Consumer, Producer};
-use spinlane_ring::sync::Padded;
+use spinlane_ring::sync::{Padded, prefetch, prefetch_for_write};
+use zerocopy::IntoBytes;
 
 use super::TURN_BYTES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{create_segment, join_segment};
-use crate::rpc::wire::violation;
+use crate::rpc::wire::{HEADER_BYTES, Header, KIND_BYTES, MessageKind, violation};
 use crate::sys::socket::Socket;
 
 /// The last byte is the version.
 const LAYOUT: u64 = u64::from_le_bytes(*b"splrpc\0\x01");
+/// A bit of the server's features. The first release leaves that word zero.
+const HAS_SHORT_SLOTS: u64 = 1;
+/// What a short slot has in place of a length.
+const SHORT: u32 = 1 << 31;
+pub(in crate::rpc) const MAX_SHORT_BYTES: usize = INLINE_BYTES + KIND_BYTES - HEADER_BYTES;
+const LINE_BYTES: usize = 64;
 const SLOTS: usize = 64;
 const INLINE_BYTES: usize = 248;
 const CHUNK_BYTES: usize = 32 << 10;
@@ -54,7 +65,7 @@ struct PipeSlot {
 }
 
 impl spsc::Slot for PipeSlot {
-    #[inline(always)]
+    #[inline]
     fn stamp(&self) -> &AtomicU32 {
         &self.stamp
     }
@@ -67,6 +78,7 @@ struct SideHeader {
     consumed: Padded<AtomicU64>,
 }
 
+const _: () = assert!(std::mem::offset_of!(PipeSlot, inline) == KIND_BYTES);
 const _: () = assert!(SIDES_AT + 2 * size_of::<SideHeader>() <= SLOTS_AT);
 const _: () = assert!(SLOTS_AT + 2 * SLOTS * size_of::<PipeSlot>() <= CHUNKS_AT);
 
@@ -79,6 +91,7 @@ pub(crate) struct ShmPipe {
     /// The addresses of what is left of the slot at the consumer's position.
     unread: Range<usize>,
     ringer: Ringer,
+    peer_reads_short_slots: bool,
     /// 0 for the client and 1 for the server.
     side: usize,
     segment: Segment,
@@ -94,6 +107,11 @@ fn layout(segment: &Segment) -> &AtomicU64 {
     unsafe { &segment.view(0, 1)[0] }
 }
 
+fn features(segment: &Segment) -> &AtomicU64 {
+    // SAFETY: it is an atomic.
+    unsafe { &segment.view(size_of::<u64>(), 1)[0] }
+}
+
 impl ShmPipe {
     /// Server: makes the memory, and the descriptor that goes with the ack.
     pub(crate) fn create_segment() -> Result<(Segment, Fd)> {
@@ -101,6 +119,7 @@ impl ShmPipe {
         segment.populate().map_err(|cause| Error::system("allocate a connection's shared memory", cause))?;
         // Relaxed: sending the descriptor orders it.
         layout(&segment).store(LAYOUT, Ordering::Relaxed);
+        features(&segment).store(HAS_SHORT_SLOTS, Ordering::Relaxed);
         Ok((segment, fd))
     }
 
@@ -115,7 +134,8 @@ impl ShmPipe {
             return Err(Error::fixed(ErrorKind::Incompatible, text));
         }
         segment.prefault();
-        Ok(Self::new(socket, segment, 0))
+        let peer_reads_short_slots = features(&segment).load(Ordering::Relaxed) & HAS_SHORT_SLOTS != 0;
+        Ok(Self { peer_reads_short_slots, ..Self::new(socket, segment, 0) })
     }
 
     fn new(socket: Socket, segment: Segment, side: usize) -> Self {
@@ -128,15 +148,25 @@ impl ShmPipe {
                 Consumer::new(slots(1 - side), &sides[side].consumed),
             )
         };
-        Self { socket, producer, consumer, slots_read: 0, unread: 0..0, ringer: Ringer::default(), side, segment }
+        Self {
+            socket,
+            producer,
+            consumer,
+            slots_read: 0,
+            unread: 0..0,
+            ringer: Ringer::default(),
+            peer_reads_short_slots: false,
+            side,
+            segment,
+        }
     }
 
-    #[inline(always)]
+    #[inline]
     fn chunk(&self, writer: usize, position: u64) -> usize {
         self.segment.as_ptr() as usize + CHUNKS_AT + (writer * SLOTS + position as usize % SLOTS) * CHUNK_BYTES
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn write(&mut self, parts: &[IoSlice<'_>]) -> usize {
         let turn = parts.iter().map(|part| part.len()).sum::<usize>().min(TURN_BYTES);
         let (mut later_parts, mut part, mut moved) = (parts.iter(), &[][..], 0);
@@ -166,7 +196,7 @@ impl ShmPipe {
         moved
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn read(&mut self, into: &mut [u8]) -> Result<usize> {
         // SAFETY: `consume` gives bytes of the segment, and no more than `into` holds. A peer that writes
         // them meanwhile garbles only its own message.
@@ -178,7 +208,7 @@ impl ShmPipe {
     }
 
     /// Shows `take` up to `most` bytes of the next slot, and returns how many they were.
-    #[inline(always)]
+    #[inline]
     fn consume(&mut self, most: usize, take: impl FnOnce(*const u8, usize)) -> Result<usize> {
         if self.unread.is_empty() {
             let Some(slot) = self.consumer.peek() else { return Ok(0) };
@@ -197,17 +227,98 @@ impl ShmPipe {
         take(self.unread.start as *const u8, len);
         self.unread.start += len;
         if self.unread.is_empty() {
-            self.consumer.advance();
-            self.slots_read += 1;
-            if self.slots_read.is_multiple_of(RELEASE_BATCH) {
-                self.consumer.release();
-                self.wake_peer(ROOM);
-            }
+            self.finish_slot();
         }
         Ok(len)
     }
 
+    #[inline]
+    fn finish_slot(&mut self) {
+        self.consumer.advance();
+        self.slots_read += 1;
+        if self.slots_read.is_multiple_of(RELEASE_BATCH) {
+            self.consumer.release();
+            self.wake_peer(ROOM);
+        }
+    }
+
+    /// Starts to take the next slot's first lines from the peer, which polls them. That takes about 100 ns, and they
+    /// are soon taken back, so it pays only just before a write.
+    #[inline]
+    pub(in crate::rpc) fn prepare_to_write(&self) {
+        let slot = std::ptr::from_ref(self.producer.slot_at(self.producer.position()));
+        prefetch_for_write(slot.wrapping_byte_add(LINE_BYTES));
+        prefetch_for_write(slot);
+    }
+
+    /// Writes a whole frame as a short slot, between two others. False means that nothing was written.
     #[inline(always)]
+    pub(in crate::rpc) fn write_short(&mut self, header: &Header, body: &[u8]) -> bool {
+        if !self.peer_reads_short_slots || body.len() > MAX_SHORT_BYTES {
+            return false;
+        }
+        let Some(slot) = self.producer.reserve() else { return false };
+        let (start, rest) = (slot.inline.as_ptr() as *mut u8, &header.as_bytes()[KIND_BYTES..]);
+        // SAFETY: the slot has room for both, and the peer reads them only after `commit`. The body comes first, so
+        // that the line which the peer polls is written in one go.
+        unsafe {
+            start.add(rest.len()).copy_from_nonoverlapping(body.as_ptr(), body.len());
+            start.copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+        }
+        // Relaxed: `commit` publishes it.
+        slot.len.store(SHORT, Ordering::Relaxed);
+        self.producer.commit();
+        self.wake_peer(BYTES);
+        true
+    }
+
+    /// Whether a read would give nothing.
+    #[inline]
+    pub(in crate::rpc) fn is_empty(&self) -> bool {
+        // A small frame ends in the second line. Were that fetched only after the stamp, the two misses would add up.
+        prefetch(self.consumer.ahead(0).wrapping_byte_add(LINE_BYTES));
+        self.unread.is_empty() && self.consumer.peek().is_none()
+    }
+
+    /// The next slot's header, if that slot is a short one and its body fits it. Nothing else is checked, and the peer
+    /// can change it, so whoever looks again must check again.
+    #[inline(always)]
+    pub(in crate::rpc) fn peek_short(&self) -> Option<Header> {
+        // Relaxed: `peek` acquires the slot. Atomic loads make sure that each word is read once.
+        let slot =
+            self.consumer.peek().filter(|slot| self.unread.is_empty() && slot.len.load(Ordering::Relaxed) == SHORT)?;
+        let mut header = Header::new(if self.side == 0 { MessageKind::Response } else { MessageKind::Request }, 0);
+        let rest = header.as_mut_bytes()[KIND_BYTES..].as_chunks_mut().0;
+        rest.iter_mut().zip(&slot.inline).for_each(|(bytes, word)| *bytes = word.load(Ordering::Relaxed).to_ne_bytes());
+        (header.len.get() as usize <= MAX_SHORT_BYTES).then_some(header)
+    }
+
+    /// Moves past the slot that `peek_short` has found, and copies out the start of its body.
+    #[inline(always)]
+    pub(in crate::rpc) fn take_short(&mut self, body: &mut [u8]) {
+        assert!(body.len() <= MAX_SHORT_BYTES);
+        // SAFETY: the slot has that many bytes. A peer that writes them meanwhile garbles only its own message.
+        unsafe { body.as_mut_ptr().copy_from_nonoverlapping(self.short_body(), body.len()) };
+        self.peer_reads_short_slots = true;
+        self.finish_slot();
+    }
+
+    /// In place of `take_short`, leaves a body of `len` bytes to the next reads.
+    pub(super) fn stream_short(&mut self, len: usize) {
+        assert!(len <= MAX_SHORT_BYTES);
+        let body = self.short_body() as usize;
+        (self.unread, self.peer_reads_short_slots) = (body..body + len, true);
+        if len == 0 {
+            self.finish_slot();
+        }
+    }
+
+    #[inline]
+    fn short_body(&self) -> *const u8 {
+        self.consumer.ahead(0).cast::<u8>().wrapping_add(HEADER_BYTES)
+    }
+
+    #[inline]
     fn wake_peer(&mut self, offered: u8) {
         doorbell::barrier();
         if self.ringer.should_ring(&sides(&self.segment)[1 - self.side].doorbell, offered) {

@@ -53,7 +53,7 @@ impl TcpPipe {
         self.take_buffered(most).map(<[u8]>::len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_buffered(&mut self, most: usize) -> Result<&[u8]> {
         if self.unread.is_empty() {
             self.unread = 0..self.socket.receive(&mut self.buffer).map_err(failed)?;

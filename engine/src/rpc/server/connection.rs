@@ -9,6 +9,7 @@ use super::slots::{ConnectionShared, SlotRing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::rpc::Backend;
 use crate::rpc::pipe::{FrameReader, Pipe, peer_gone};
+use crate::rpc::wire::HEADER_BYTES;
 use crate::sys::poll::Interest;
 use crate::sys::tcp;
 use crate::sys::verbs::QueuePair;
@@ -42,13 +43,13 @@ impl ServerConnection {
         Self { link, slots }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn shared(&self) -> &Arc<ConnectionShared> {
         self.slots.shared()
     }
 
     /// Whether looking at it takes a system call.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_costly(&self) -> bool {
         self.shared().backend == Backend::Tcp
     }
@@ -59,13 +60,29 @@ impl ServerConnection {
         if self.shared().is_gone() {
             return Err(peer_gone());
         }
-        let mut worked = self.send()?;
+        if let ServerLink::Stream { pipe: Pipe::Shm(pipe), reader, .. } = &mut self.link
+            && !self.slots.has_requests()
+        {
+            if pipe.is_empty() {
+                return Ok(false);
+            }
+            if reader.is_between_frames() && self.slots.serve_short(pipe, handler) {
+                return Ok(true);
+            }
+        }
+        self.serve(handler)
+    }
+
+    #[inline(never)]
+    fn serve(&mut self, handler: &mut dyn FnMut(Request)) -> Result<bool> {
+        let mut worked = self.slots.has_requests() && self.send()?;
         worked |= match &mut self.link {
             ServerLink::Stream { pipe, reader, .. } => self.slots.receive_from_pipe(pipe, reader)?,
             ServerLink::Rdma { .. } => self.slots.receive_from_nic()?,
         };
         // While an answer waits for room, new work would only make its client wait longer.
-        if !self.slots.is_sending() && self.slots.dispatch(handler) {
+        if !self.slots.is_sending() && self.slots.has_undispatched() {
+            self.slots.dispatch(handler);
             self.send()?;
             worked = true;
         }
@@ -73,7 +90,7 @@ impl ServerConnection {
     }
 
     /// Sends the answers that are next in line, as far as there is room.
-    #[inline(always)]
+    #[inline]
     fn send(&mut self) -> Result<bool> {
         let mut worked = false;
         loop {
@@ -84,8 +101,9 @@ impl ServerConnection {
             let Some(mut answer) = self.slots.oldest_answer()? else { return Ok(worked) };
             let has_left = match &mut self.link {
                 ServerLink::Stream { pipe, sent_bytes, .. } => {
-                    let rest = &answer.frame()[*sent_bytes..];
-                    let len = pipe.write(&[IoSlice::new(rest)])?;
+                    let (frame, rest) = (answer.frame(), &answer.frame()[*sent_bytes..]);
+                    let is_short = *sent_bytes == 0 && pipe.write_short(answer.header(), &frame[HEADER_BYTES..]);
+                    let len = if is_short { rest.len() } else { pipe.write(&[IoSlice::new(rest)])? };
                     worked |= len > 0;
                     *sent_bytes = if len == rest.len() { 0 } else { *sent_bytes + len };
                     len == rest.len()

@@ -63,7 +63,7 @@ impl RdmaSender {
         Ok(has_reclaimed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn delivered_answers(&self) -> u64 {
         self.delivered_answers.load(Ordering::Acquire)
     }
@@ -89,7 +89,7 @@ impl RdmaSender {
         self.post(&chain, ENDS_ANSWER)
     }
 
-    #[inline(always)]
+    #[inline]
     fn post(&self, chain: &WriteChain, mark: u64) -> Result<bool> {
         let count = chain.len() as u32;
         if self.credits.fetch_update(Ordering::Acquire, Ordering::Relaxed, |left| left.checked_sub(count)).is_err() {
@@ -99,7 +99,7 @@ impl RdmaSender {
         unsafe { self.queue_pair.post(chain, mark | u64::from(count)) }.map(|()| true)
     }
 
-    #[inline(always)]
+    #[inline]
     fn add_writes(&self, chain: &mut WriteChain, replies: &SlotMemory, exchange: &Exchange, bytes: Range<u32>) {
         for (index, offset, cut) in cuts(exchange.ranges.iter().map(|range| range.len.get()), bytes) {
             let range = &exchange.ranges[index];

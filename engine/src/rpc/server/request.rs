@@ -26,30 +26,30 @@ unsafe impl Sync for Request {}
 impl Request {
     /// # Safety
     /// The exchange is filled in and has its connection, and the caller leaves it alone until it is answered.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn new(slot: &RequestSlot) -> Self {
         Self(slot.into())
     }
 
-    #[inline(always)]
+    #[inline]
     fn exchange(&self) -> &Exchange {
         // SAFETY: the exchange is ours, and keeps its slot alive.
         unsafe { &*self.0.as_ref().exchange.get() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn exchange_mut(&mut self) -> &mut Exchange {
         // SAFETY: as above.
         unsafe { &mut *self.0.as_ref().exchange.get() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn shared(&self) -> &ConnectionShared {
         self.exchange().connection.as_deref().expect("a request has its connection until it is answered")
     }
 
     /// A forked child does not get the connection's memory.
-    #[inline(always)]
+    #[inline]
     fn is_inherited(&self) -> bool {
         self.shared().permit.lineage.is_inherited()
     }
@@ -176,7 +176,7 @@ impl Request {
     }
 
     /// Gives the exchange back to the worker, so `self` must not be used again.
-    #[inline(always)]
+    #[inline]
     fn finish(&mut self, status: i32, len: usize) {
         if self.is_inherited() {
             return;

@@ -23,7 +23,7 @@ use super::waker::WorkerWaker;
 use crate::error::Result;
 use crate::rpc::handshake::ConnectionLimits;
 use crate::rpc::pieces::SentPieces;
-use crate::rpc::pipe::{FrameProgress, FrameReader, FrameSink, Pipe};
+use crate::rpc::pipe::{FrameProgress, FrameReader, FrameSink, Pipe, ShmPipe};
 use crate::rpc::slot_memory::SlotMemory;
 use crate::rpc::wire::{HEADER_BYTES, Header, PREFIX_BYTES, RemoteRange, parse_rdma_request, violation};
 use crate::rpc::{Backend, MAX_RANGES, OP_ECHO};
@@ -81,11 +81,35 @@ impl RequestSlot {
         Self { owner: AtomicU8::new(WITH_WORKER), exchange: UnsafeCell::new(exchange) }
     }
 
+    /// Hands the exchange to `handler` as a [`Request`].
+    ///
+    /// # Safety
+    /// The exchange is the worker's and is filled in. It is left alone until [`is_with_worker`](Self::is_with_worker).
+    #[inline]
+    unsafe fn lend(&self, connection: &Arc<ConnectionShared>, handler: &mut dyn FnMut(Request)) {
+        // SAFETY: the caller vouches for the exchange.
+        unsafe { (*self.exchange.get()).connection = Some(connection.clone()) };
+        // Relaxed: whatever hands the request to another thread orders it.
+        self.owner.store(HANDLING, Ordering::Relaxed);
+        // SAFETY: as above.
+        handler(unsafe { Request::new(self) });
+        // Relaxed: `is_with_worker` acquires the answer. The first load spares a locked instruction.
+        if self.owner.load(Ordering::Relaxed) == HANDLING {
+            let _or_just_answered = self.owner.compare_exchange(HANDLING, KEPT, Ordering::Relaxed, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    fn is_with_worker(&self) -> bool {
+        // Acquire: pairs with `give_back`.
+        self.owner.load(Ordering::Acquire) == WITH_WORKER
+    }
+
     /// Gives the answered exchange back to the worker, and says whether the worker must be told.
     ///
     /// # Safety
     /// The caller has the exchange, and does not touch it again.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn give_back(&self) -> bool {
         // Release: the worker that sees this sees the answer.
         self.owner.swap(WITH_WORKER, Ordering::Release) == KEPT
@@ -126,7 +150,7 @@ impl ConnectionShared {
         self.wake_worker();
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_gone(&self) -> bool {
         // Relaxed: the flag publishes nothing.
         self.is_gone.load(Ordering::Relaxed)
@@ -173,18 +197,18 @@ impl SlotRing {
         Ok(ring)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn shared(&self) -> &Arc<ConnectionShared> {
         &self.shared
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot_at(&self, distance: usize) -> usize {
         let (slot, slots) = (self.oldest + distance, self.limits.inflight as usize);
         if slot >= slots { slot - slots } else { slot }
     }
 
-    #[inline(always)]
+    #[inline]
     fn free_slots(&self) -> usize {
         self.limits.inflight as usize - self.received
     }
@@ -193,7 +217,7 @@ impl SlotRing {
     ///
     /// # Safety
     /// Nothing reads the slot's last request any more, and the NIC does not have the slot already.
-    #[inline(always)]
+    #[inline]
     unsafe fn post_receive(&self, slot: usize) -> Result<()> {
         let Some(rdma) = &self.shared.rdma else { return Ok(()) };
         let room = self.shared.requests.for_nic(slot, 0..PREFIX_BYTES + self.limits.request_bytes as usize);
@@ -202,7 +226,7 @@ impl SlotRing {
     }
 
     /// Takes a turn at reading the next request from a stream, and says whether any of it came.
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive_from_pipe(&mut self, pipe: &mut Pipe, reader: &mut FrameReader) -> Result<bool> {
         if self.free_slots() == 0 || self.shared.rdma.is_some() {
             return Ok(false);
@@ -221,7 +245,7 @@ impl SlotRing {
     }
 
     /// Takes the next request that the NIC has received, and says whether anything happened.
-    #[inline(always)]
+    #[inline]
     pub(super) fn receive_from_nic(&mut self) -> Result<bool> {
         let Some(rdma) = self.shared.rdma.as_ref().filter(|_| self.free_slots() > 0) else { return Ok(false) };
         // The NIC may still be reading the slot's last reply.
@@ -245,31 +269,38 @@ impl SlotRing {
     }
 
     /// Records the request that has arrived in the first free slot.
-    #[inline(always)]
+    #[inline]
     fn push_request(&mut self, request: &Header, payload: Range<usize>) -> &mut Exchange {
         assert!(self.free_slots() > 0);
         // SAFETY: a free slot is the worker's.
         let exchange = unsafe { &mut *self.shared.slots[self.slot_at(self.received)].exchange.get() };
-        (exchange.request, exchange.payload, exchange.arrived_ns) = (*request, payload, now_ns());
-        exchange.reply_capacity = request.capacity.get().min(self.limits.reply_bytes) as usize;
+        exchange.record(request, payload, self.limits.reply_bytes);
         self.received += 1;
         exchange
     }
 
-    /// Gives the next received request to `handler`, or answers it if it is an echo. Says whether there was one.
-    #[inline(always)]
-    pub(super) fn dispatch(&mut self, handler: &mut dyn FnMut(Request)) -> bool {
-        if self.dispatched == self.received {
-            return false;
-        }
+    /// Whether some request has been received and not retired.
+    #[inline]
+    pub(super) fn has_requests(&self) -> bool {
+        self.received > 0
+    }
+
+    #[inline]
+    pub(super) fn has_undispatched(&self) -> bool {
+        self.dispatched < self.received
+    }
+
+    /// Gives the next received request to `handler`, or answers it if it is an echo.
+    #[inline]
+    pub(super) fn dispatch(&mut self, handler: &mut dyn FnMut(Request)) {
+        assert!(self.has_undispatched());
         let shared = &self.shared;
         let slot = &shared.slots[self.slot_at(self.dispatched)];
         self.dispatched += 1;
         // SAFETY: a request that has not been dispatched is the worker's.
         let exchange = unsafe { &mut *slot.exchange.get() };
         if exchange.request.op == OP_ECHO {
-            let len = exchange.payload.len().min(exchange.reply_capacity);
-            (exchange.status, exchange.reply_len) = (0, len as u32);
+            let len = exchange.answer_echo();
             if !exchange.is_echoed_in_place(shared) {
                 // SAFETY: so are the request's bytes and the reply's.
                 unsafe {
@@ -277,32 +308,59 @@ impl SlotRing {
                     shared.replies.bytes_mut(exchange.slot, shared.replies.body(len)).copy_from_slice(payload);
                 }
             }
-            return true;
+            return;
         }
-        exchange.connection = Some(shared.clone());
-        // Relaxed: whatever hands the request to another thread orders it.
-        slot.owner.store(HANDLING, Ordering::Relaxed);
         // SAFETY: the exchange is complete, and `oldest_answer` looks at it only once it has been given back.
-        handler(unsafe { Request::new(slot) });
-        // Relaxed: `oldest_answer` acquires the answer. The first load spares a locked instruction.
-        if slot.owner.load(Ordering::Relaxed) == HANDLING {
-            let _or_just_answered = slot.owner.compare_exchange(HANDLING, KEPT, Ordering::Relaxed, Ordering::Relaxed);
+        unsafe { slot.lend(shared, handler) };
+    }
+
+    /// Takes a request in a short slot through all its steps at once, as far as it goes, if the ring is empty and
+    /// nothing about the request is unusual. False means that it has changed nothing.
+    #[inline(never)]
+    pub(super) fn serve_short(&mut self, pipe: &mut ShmPipe, handler: &mut dyn FnMut(Request)) -> bool {
+        let shared = &self.shared;
+        let is_usual = |request: &Header| request.check_stream_request(self.limits.request_bytes).is_ok();
+        let Some(request) = pipe.peek_short().filter(is_usual) else { return false };
+        assert!(self.received == 0 && shared.rdma.is_none());
+        let (slot, payload) = (&shared.slots[0], shared.requests.body(request.len.get() as usize));
+        // SAFETY: all slots are free, and so the worker's.
+        let (exchange, room) = unsafe { (&mut *slot.exchange.get(), shared.requests.bytes_mut(0, payload.clone())) };
+        pipe.take_short(room);
+        exchange.record(&request, payload, self.limits.reply_bytes);
+        (self.oldest, self.received, self.dispatched) = (0, 1, 1);
+        pipe.prepare_to_write();
+        if request.op == OP_ECHO {
+            exchange.answer_echo();
+        } else {
+            // SAFETY: the exchange is complete, and is looked at again only once it has been given back.
+            unsafe { slot.lend(shared, handler) };
+        }
+        if slot.is_with_worker() {
+            // SAFETY: an answered exchange is the worker's.
+            let exchange = unsafe { &*slot.exchange.get() };
+            let (memory, response) = (exchange.reply_memory(shared), exchange.respond(shared));
+            // SAFETY: so is its memory.
+            let reply = unsafe { memory.bytes(0, memory.body(response.len.get() as usize)) };
+            if pipe.write_short(&response, reply) {
+                (self.received, self.dispatched) = (0, 0);
+            } else {
+                AnsweredSlot(self).place_header(response);
+            }
         }
         true
     }
 
     /// Whether the oldest answer has begun to leave, and has not been retired.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_sending(&self) -> bool {
         self.response.is_some()
     }
 
     /// The answer that must leave next, once its handler has given it. The first call for an answer counts
     /// it and writes its header.
-    #[inline(always)]
+    #[inline]
     pub(super) fn oldest_answer(&mut self) -> Result<Option<AnsweredSlot<'_>>> {
-        // Acquire: pairs with `give_back`.
-        if self.dispatched == 0 || self.shared.slots[self.oldest].owner.load(Ordering::Acquire) != WITH_WORKER {
+        if self.dispatched == 0 || !self.shared.slots[self.oldest].is_with_worker() {
             return Ok(None);
         }
         let mut answer = AnsweredSlot(self);
@@ -314,7 +372,7 @@ impl SlotRing {
 
     /// Starts the ring over if it is empty, so that a client that makes one call at a time touches one slot's
     /// memory. A NIC fills the slots in their order, so it does nothing over RDMA.
-    #[inline(always)]
+    #[inline]
     pub(super) fn rewind(&mut self, reader: &FrameReader) {
         if self.received == 0 && reader.is_between_frames() && self.shared.rdma.is_none() {
             self.oldest = 0;
@@ -323,8 +381,42 @@ impl SlotRing {
 }
 
 impl Exchange {
+    #[inline]
+    fn record(&mut self, request: &Header, payload: Range<usize>, max_reply_bytes: u32) {
+        (self.request, self.payload) = (*request, payload);
+        self.reply_capacity = request.capacity.get().min(max_reply_bytes) as usize;
+        self.arrived_ns = now_ns();
+    }
+
+    /// Returns the reply's length.
+    #[inline]
+    fn answer_echo(&mut self) -> usize {
+        let len = self.payload.len().min(self.reply_capacity);
+        (self.status, self.reply_len) = (0, len as u32);
+        len
+    }
+
+    /// Counts the answer, which must come before the client can hear of it, and makes its header.
+    #[inline]
+    fn respond(&self, shared: &ConnectionShared) -> Header {
+        let (counters, server_ns) = (&shared.permit.counters, now_ns() - self.arrived_ns);
+        counters.requests.add(1);
+        if self.status < 0 {
+            counters.errors.add(1)
+        } else {
+            counters.reply_bytes.add(self.reply_len.into())
+        }
+        self.request.response(self.status, self.reply_len, server_ns)
+    }
+
+    /// The memory that holds the reply. In either, a header fits just before the body.
+    #[inline]
+    fn reply_memory<'a>(&self, shared: &'a ConnectionShared) -> &'a SlotMemory {
+        if self.is_echoed_in_place(shared) { &shared.requests } else { &shared.replies }
+    }
+
     /// A stream sends an echo back from the request's slot. A NIC may refill that slot before it has sent the reply.
-    #[inline(always)]
+    #[inline]
     fn is_echoed_in_place(&self, shared: &ConnectionShared) -> bool {
         self.request.op == OP_ECHO && shared.rdma.is_none()
     }
@@ -334,12 +426,12 @@ impl Exchange {
 struct PayloadRoom<'a>(&'a mut [u8]);
 
 impl FrameSink for PayloadRoom<'_> {
-    #[inline(always)]
+    #[inline]
     fn check(&self, request: &Header) -> Result<()> {
         request.check_stream_request(self.0.len() as u32)
     }
 
-    #[inline(always)]
+    #[inline]
     fn room(&mut self, offset: usize) -> Option<&mut [u8]> {
         Some(&mut self.0[offset..])
     }
@@ -349,45 +441,46 @@ impl FrameSink for PayloadRoom<'_> {
 pub(super) struct AnsweredSlot<'a>(&'a mut SlotRing);
 
 impl AnsweredSlot<'_> {
-    #[inline(always)]
+    #[inline]
     fn exchange(&self) -> &Exchange {
         // SAFETY: an answered exchange is the worker's.
         unsafe { &*self.0.shared.slots[self.0.oldest].exchange.get() }
     }
 
-    /// The memory that holds the reply. In either, a header fits just before the body.
-    #[inline(always)]
+    #[inline]
     fn memory(&self) -> &SlotMemory {
-        let shared = &*self.0.shared;
-        if self.exchange().is_echoed_in_place(shared) { &shared.requests } else { &shared.replies }
+        self.exchange().reply_memory(&self.0.shared)
     }
 
-    #[inline(always)]
+    #[inline]
     fn begin(&mut self) -> Result<()> {
-        let (exchange, memory, counters) = (self.exchange(), self.memory(), &self.0.shared.permit.counters);
-        // It is counted before the client can hear of it.
-        counters.requests.add(1);
-        if exchange.status < 0 {
-            counters.errors.add(1)
-        } else {
-            counters.reply_bytes.add(exchange.reply_len.into())
-        }
-        let response = exchange.request.response(exchange.status, exchange.reply_len, now_ns() - exchange.arrived_ns);
-        let body = memory.body(0).start;
-        // SAFETY: the slot is the worker's, and `receive_from_nic` has waited for the NIC to send its last reply.
-        unsafe { memory.bytes_mut(exchange.slot, body - HEADER_BYTES..body) }.copy_from_slice(response.as_bytes());
-        self.0.response = Some(response);
+        self.place_header(self.exchange().respond(&self.0.shared));
         // SAFETY: the request is answered, and this runs once for it. Its client may send the next on seeing the answer.
         unsafe { self.0.post_receive(self.0.oldest) }
     }
 
-    #[inline(always)]
+    /// Writes the response's header before the reply. From now on the ring `is_sending`.
+    #[inline]
+    fn place_header(&mut self, response: Header) {
+        let body = self.memory().body(0).start;
+        // SAFETY: the slot is the worker's, and `receive_from_nic` has waited for the NIC to send its last reply.
+        unsafe { self.memory().bytes_mut(self.0.oldest, body - HEADER_BYTES..body) }
+            .copy_from_slice(response.as_bytes());
+        self.0.response = Some(response);
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> &Header {
+        self.0.response.as_ref().expect("an answer has been begun")
+    }
+
+    #[inline]
     fn reply_len(&self) -> u32 {
-        self.0.response.map_or(0, |response| response.len.get())
+        self.header().len.get()
     }
 
     /// The response as a stream carries it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn frame(&self) -> &[u8] {
         let reply = self.memory().body(self.reply_len() as usize);
         // SAFETY: the slot is the worker's. The NIC writes only requests' slots, where no reply over RDMA lies.
@@ -395,7 +488,7 @@ impl AnsweredSlot<'_> {
     }
 
     /// Over RDMA, gives the response to the NIC, and says whether its queue had room.
-    #[inline(always)]
+    #[inline]
     pub(super) fn post(&mut self) -> Result<bool> {
         let shared = &*self.0.shared;
         let Some(rdma) = &shared.rdma else { return Ok(false) };
@@ -405,7 +498,7 @@ impl AnsweredSlot<'_> {
     }
 
     /// Frees the slot, once the stream or the NIC has taken the whole response.
-    #[inline(always)]
+    #[inline]
     pub(super) fn retire(self) {
         let ring = self.0;
         (ring.oldest, ring.response) = (ring.slot_at(1), None);

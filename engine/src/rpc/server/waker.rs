@@ -34,7 +34,7 @@ impl WorkerWaker {
     }
 
     /// For the worker: clears the flags, and returns them. Bit N stands for every index that is N modulo 64.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_flags(&self) -> u64 {
         // Acquire: pairs with `flag`. The first load spares a locked instruction.
         if self.flagged.load(Ordering::Relaxed) == 0 { 0 } else { self.flagged.swap(0, Ordering::Acquire) }

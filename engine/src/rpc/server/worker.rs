@@ -50,7 +50,7 @@ impl WorkerInbox {
         WorkerReservation(Some(self.clone()))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn connection_count(&self) -> usize {
         // Relaxed: the count only balances the workers, and tells a connection's own thread when to end.
         self.connection_count.load(Ordering::Relaxed)
@@ -146,7 +146,7 @@ impl ServerWorker {
         (0..self.entries.len()).for_each(|index| self.close(index, &ErrorKind::Closed.into()));
     }
 
-    #[inline(always)]
+    #[inline]
     fn pass(&mut self) -> bool {
         let mut worked = self.read_inbox();
         let mut position = 0;
@@ -166,7 +166,7 @@ impl ServerWorker {
         worked
     }
 
-    #[inline(always)]
+    #[inline]
     fn read_inbox(&mut self) -> bool {
         let (flags, has_arrivals) = (self.inbox.waker.take_flags(), !self.inbox.arrivals.is_empty());
         if has_arrivals {
@@ -192,7 +192,7 @@ impl ServerWorker {
         !keys.is_empty()
     }
 
-    #[inline(always)]
+    #[inline]
     fn turn_if_cold(&mut self, index: usize) -> bool {
         self.entries[index].as_ref().is_some_and(|entry| !entry.is_hot) && self.turn(index)
     }
@@ -218,7 +218,7 @@ impl ServerWorker {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn mark_hot(&mut self, index: usize) {
         let Some(Some(entry)) = self.entries.get_mut(index) else { return };
         entry.spent_in_vain = 0;
