@@ -13,6 +13,7 @@
 //! ```
 
 mod child;
+pub mod gpu;
 mod heap;
 mod line;
 pub mod network;
@@ -22,16 +23,17 @@ mod seeded;
 mod shortage;
 mod watchdog;
 
+use std::fmt::Debug;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 pub use child::{Child, OVERFLOW_USER, become_nobody_in_a_namespace, become_user, isolated};
 pub use heap::WatchedHeap;
 pub use line::{Line, Message};
-pub use node::{Driver, Node, POOL_BYTES, PeerBody, QUOTA_BYTES, lent, received, small_endpoint};
+pub use node::{Driver, Node, POOL_BYTES, PeerBody, QUOTA_BYTES, lent, node_at, received, small_endpoint};
 pub use seeded::{Rng, assert_payload, payload};
 pub use shortage::{assert_idle, exhaust_descriptors, without_descriptors};
-use spinlane::Options;
+use spinlane::{Error, ErrorKind, Options};
 pub use watchdog::arm_watchdog;
 
 /// How long a test waits for something that must happen. Only a failing test waits this long.
@@ -57,6 +59,27 @@ pub fn unique_name() -> String {
 /// An address that no other test uses.
 pub fn unique_address() -> String {
     format!("shm://{}", unique_name())
+}
+
+/// A path for a socket file that no other test uses.
+pub fn unique_socket() -> String {
+    std::env::temp_dir().join(unique_name()).into_os_string().into_string().expect("a path in UTF-8")
+}
+
+/// Checks that a call failed with `kind`, in words that include each of `mentions`.
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind, mentions: &[&str]) {
+    let error = result.map_err(Into::into).expect_err("the call must fail");
+    assert_eq!(error.kind(), kind, "{error}");
+    for words in mentions {
+        assert!(error.to_string().contains(words), "{words:?} is missing from: {error}");
+    }
+}
+
+/// [`assert_fails`] with one mention.
+#[track_caller]
+pub fn assert_refused<T: Debug>(result: Result<T, Error>, kind: ErrorKind, cause: &str) {
+    assert_fails(result, kind, &[cause]);
 }
 
 /// Waits until `is_done`, and fails the test if that takes longer than [`PATIENCE`].

@@ -259,3 +259,8 @@ pub fn lent(loan: &Loan) -> Vec<u8> {
     loan.read(0, &mut bytes).expect("read the loan");
     bytes
 }
+
+/// A node with a small pool that listens at `address`.
+pub fn node_at(driver: Driver, address: &str) -> Node {
+    Node::with(&driver.config(), &small_endpoint().address(address))
+}

@@ -34,9 +34,34 @@ pub fn worker_thread() -> Option<i32> {
     threads().into_iter().find(|(_, name)| is_worker(name)).map(|(id, _)| id)
 }
 
-/// A field of a thread's status, such as `SigBlk`.
+/// How many descriptors a process has.
+pub fn descriptor_count(process_id: u32) -> usize {
+    fs::read_dir(format!("/proc/{process_id}/fd")).expect("list the descriptors").count()
+}
+
+/// The id of a child of the process's first thread.
+pub fn child_of(process_id: u32) -> Option<i32> {
+    let children = fs::read_to_string(format!("/proc/{process_id}/task/{process_id}/children")).ok()?;
+    children.split_whitespace().next()?.parse().ok()
+}
+
+/// A field of the status of a thread or a process, such as `State`. It has none once it is gone.
+pub fn try_status(thread_id: i32, field: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{thread_id}/status")).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+/// The same for one that must exist.
 pub fn status(thread_id: i32, field: &str) -> String {
-    let status = fs::read_to_string(format!("/proc/{thread_id}/status")).expect("read the status");
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    value.expect("a field that the kernel has").trim().to_owned()
+    try_status(thread_id, field).expect("a live thread, and a field that the kernel has")
+}
+
+/// Whether a mask of signals in its status, such as `SigBlk`, has this one.
+pub fn has_signal(thread_id: i32, mask: &str, signal: i32) -> bool {
+    u64::from_str_radix(&status(thread_id, mask), 16).expect("a mask") >> (signal - 1) & 1 == 1
+}
+
+/// Whether a process has exited, whether or not it has been waited for.
+pub fn has_ended(process_id: i32) -> bool {
+    try_status(process_id, "State").is_none_or(|state| state.starts_with('Z'))
 }

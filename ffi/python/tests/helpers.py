@@ -42,6 +42,16 @@ def random_bytes(*shape, seed=0, device="cpu"):
     return torch.randint(0, 256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
+def bytes_of(tensor):
+    """Of an array or a tensor, in row-major order. torch cannot copy every dtype, but all as integers."""
+    if not isinstance(tensor, torch.Tensor):
+        return tensor.tobytes()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    return tensor.view(integers).cpu().numpy().tobytes()
+
+
 def publish(path, tensors):
     with spinlane.Store(path, "write") as store:
         store.load(tensors, {"format": "pt"})

@@ -6,7 +6,7 @@ import ctypes
 import numpy as np
 import pytest
 import torch
-from helpers import PATIENCE, fails
+from helpers import PATIENCE, bytes_of, fails
 
 import spinlane
 
@@ -25,10 +25,6 @@ MISMATCHES = [
 
 def zeros(dtype):
     return np.zeros(2, dtype) if isinstance(dtype, str) else torch.zeros(2, dtype=dtype)
-
-
-def bytes_of(tensor):
-    return tensor.tobytes() if isinstance(tensor, np.ndarray) else tensor.view(torch.uint8).numpy().tobytes()
 
 
 @pytest.mark.parametrize("source, dtype, text", MISMATCHES)

@@ -8,18 +8,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICES, fails, keep_stream_busy, publish, random_bytes, spinlane_store, stored_bytes
+from helpers import DEVICES, bytes_of, fails, keep_stream_busy, publish, random_bytes, spinlane_store, stored_bytes
 from safetensors.torch import load_file
 
 import spinlane
 
 MIB = 1 << 20
-
-
-def bytes_of(tensor):
-    """In row-major order. torch cannot copy every dtype, but all as integers."""
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    return tensor.view(integers).cpu().numpy().tobytes()
 
 
 def assert_same(state, expected):

@@ -7,16 +7,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICES, fails, random_bytes
+from helpers import DEVICES, bytes_of, fails, random_bytes
 
 import spinlane
 
 TORCH_DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 bfloat16 complex64"
 TORCH_DTYPES += " complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
-
-
-def bytes_of(tensor):
-    return tensor.reshape(-1).view(torch.uint8).cpu()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -37,7 +33,7 @@ def test_every_torch_dtype_and_shape_crosses(make_pair, device):
             made = torch.from_dlpack(received.data)
             assert (made.dtype, made.shape) == (dtype, shape)
             if count:
-                assert torch.equal(bytes_of(out), bytes_of(source)) and torch.equal(bytes_of(made), bytes_of(source))
+                assert bytes_of(out) == bytes_of(made) == bytes_of(source)
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16"])

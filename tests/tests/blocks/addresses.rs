@@ -5,11 +5,11 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spinlane::ErrorKind::{Full, InvalidArgument, PeerGone, Unreachable};
 use spinlane::{EndpointConfig, LaneConfig, MemoryKind, Offer};
+pub use spinlane_tests::node_at;
 use spinlane_tests::*;
 
 use crate::by_address::{self, *};
 use crate::cache::{Cache, Geometry};
-use crate::refusals::assert_refused;
 
 on_both_drivers!(
     waiting_operations_share_one_connection_and_keep_their_order,
@@ -32,10 +32,6 @@ const MAX_ADDRESSES: usize = 4096;
 
 pub fn any_address() -> String {
     unique_address()
-}
-
-pub fn node_at(driver: Driver, address: &str) -> Node {
-    Node::with(&driver.config(), &small_endpoint().address(address))
 }
 
 #[test]

@@ -67,8 +67,7 @@ fn threads_wake_only_for_large_copies_and_end_with_their_lane(driver: Driver) {
         let mut node = node_with(driver, 4);
         eventually("the threads have their names", || copy_thread_ids().len() == 3);
         for id in copy_thread_ids() {
-            let blocked = u64::from_str_radix(&procfs::status(id, "SigBlk"), 16).unwrap();
-            assert_eq!(blocked >> (libc::SIGINT - 1) & 1, 1);
+            assert!(procfs::has_signal(id, "SigBlk", libc::SIGINT));
             let [theirs, ours] = [id, std::process::id() as i32].map(|id| procfs::status(id, "Cpus_allowed_list"));
             assert_eq!(theirs, ours);
         }

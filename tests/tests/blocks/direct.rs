@@ -2,11 +2,10 @@
 
 use spinlane::ErrorKind::{Cancelled, PathUnavailable, PeerGone, Stale};
 use spinlane::{Device, KvLayout, MemoryKind, Offer, Options, Path, Peer};
-use spinlane_tests::{Child, Driver, Node, isolated, on_both_drivers, patient, procfs};
+use spinlane_tests::{Child, Driver, Node, assert_refused, isolated, on_both_drivers, patient, procfs};
 
 use crate::cache::{Cache, Geometry, Image, Selection};
 use crate::leases::{Pair, check_random_pulls, first_ids, kind_at, node_for, number_of};
-use crate::refusals::assert_refused;
 
 on_both_drivers!(
     random_direct_pulls_match_the_reference,

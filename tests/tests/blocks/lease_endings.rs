@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use spinlane::ErrorKind::{self, Cancelled, InvalidArgument, Mismatch, PeerGone, Stale, TimedOut};
 use spinlane::{Blocks, MemoryKind, Offer, Options, Path, Slice, Stream};
-use spinlane_tests::{Driver, Node, POOL_BYTES, hasty, on_both_drivers, patient};
+use spinlane_tests::{Driver, Node, POOL_BYTES, assert_refused, hasty, on_both_drivers, patient};
 
 use crate::cache::{Cache, Geometry, Selection};
 use crate::leases::{Pair, first_ids};
-use crate::refusals::assert_refused;
 
 on_both_drivers!(
     a_pull_that_does_not_fit_fails_and_the_offer_stays,

@@ -24,14 +24,8 @@ mod cache;
 mod completions;
 mod copies;
 mod copy_threads;
-#[path = "../gpu/cuda.rs"]
-#[allow(dead_code, reason = "the relay's GPU tests use the rest")]
-mod cuda;
 mod direct;
 mod gpu;
-#[path = "../gpu/harness.rs"]
-#[allow(dead_code, reason = "the relay's GPU tests use the rest")]
-mod harness;
 mod heap;
 mod lease_endings;
 mod lease_turns;
@@ -42,3 +36,5 @@ mod queueing;
 mod refusals;
 mod scenario;
 mod unlike;
+
+use spinlane_tests::gpu::{cuda, harness};

@@ -2,11 +2,10 @@
 
 use spinlane::ErrorKind::{Cancelled, Full, InvalidArgument};
 use spinlane::{Engine, LaneConfig, MemoryKind, Offer, Operation, Options, Result};
-use spinlane_tests::{Driver, Node, isolated, on_both_drivers, patient, procfs, small_endpoint};
+use spinlane_tests::{Driver, Node, assert_refused, isolated, on_both_drivers, patient, procfs, small_endpoint};
 
 use crate::cache::{Cache, Geometry, Selection};
 use crate::leases::Pair;
-use crate::refusals::assert_refused;
 
 on_both_drivers!(
     thousands_of_offers_leave_room_for_other_calls,

@@ -2,20 +2,14 @@
 
 use spinlane::ErrorKind::{InvalidArgument, Mismatch, PathUnavailable};
 use spinlane::{
-    Blocks, Device, Engine, Error, ErrorKind, KvLayout, KvRegion, KvShape, LaneConfig, LayerOrder, MemoryKind, Path,
-    Pieces, ScratchPool, Slice, Stream,
+    Blocks, Device, Engine, ErrorKind, KvLayout, KvRegion, KvShape, LaneConfig, LayerOrder, MemoryKind, Path, Pieces,
+    ScratchPool, Slice, Stream,
 };
-use spinlane_tests::{Driver, Node, patient};
+use spinlane_tests::{Driver, Node, assert_refused, patient};
 
 use crate::cache::{Cache, Geometry, Selection};
 
 const HOST: MemoryKind = MemoryKind::Host;
-
-#[track_caller]
-pub fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, kind: ErrorKind, cause: &str) {
-    let error = result.expect_err(cause);
-    assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?} is not {kind:?} with {cause:?}");
-}
 
 #[test]
 fn a_bad_selection_moves_no_byte() {

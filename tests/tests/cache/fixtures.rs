@@ -1,8 +1,5 @@
 //! A daemon in a process of its own.
 
-use std::fmt::Debug;
-
-use spinlane::ErrorKind;
 use spinlane::cache::{self, Server, ServerConfig, Status};
 use spinlane_tests::*;
 
@@ -12,10 +9,6 @@ pub const MIB: usize = 1 << 20;
 pub struct Daemon {
     pub socket: String,
     pub process: Child,
-}
-
-pub fn unique_socket() -> String {
-    std::env::temp_dir().join(unique_name()).into_os_string().into_string().unwrap()
 }
 
 /// A daemon's part of a child's body: it says when it is ready, and serves until it is told anything.
@@ -72,10 +65,4 @@ impl Drop for Daemon {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.socket);
     }
-}
-
-#[track_caller]
-pub fn assert_refused<T: Debug>(result: spinlane::Result<T>, kind: ErrorKind, cause: &str) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(cause), "expected {kind:?} and {cause:?}: {error:?}");
 }

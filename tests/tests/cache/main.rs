@@ -7,15 +7,11 @@ mod adoption;
 #[allow(dead_code, reason = "the tests of block copies use the rest")]
 mod blocks;
 mod client;
-#[path = "../gpu/cuda.rs"]
-#[allow(dead_code, reason = "the relay's GPU tests use the rest")]
-mod cuda;
 mod disk;
 mod fixtures;
-#[path = "../gpu/harness.rs"]
-#[allow(dead_code, reason = "the relay's GPU tests use the rest")]
-mod harness;
 mod misbehaving;
 mod protocol;
 mod raw;
 mod starting;
+
+use spinlane_tests::gpu::{cuda, harness};

@@ -10,10 +10,6 @@ use spinlane_tests::*;
 use crate::fixtures::*;
 use crate::raw::*;
 
-fn descriptor_count(daemon: &Daemon) -> usize {
-    std::fs::read_dir(format!("/proc/{}/fd", daemon.process.id())).unwrap().count()
-}
-
 /// A process that has reserved four slots, and closes its socket when it is told to. It says when it has.
 pub fn spawn_writer(daemon: &Daemon) -> (Child, Vec<u32>) {
     let mut writer = Child::spawn(daemon.socket.clone(), |parent, socket| {
@@ -124,7 +120,7 @@ fn a_malformed_request_ends_its_connection_and_leaks_nothing() {
     let daemon = Daemon::start(MIB);
     let mut good = Raw::join(&daemon.socket);
     good.store(0..2);
-    let (descriptors, list) = (descriptor_count(&daemon), key_list("model", CHUNK_BYTES, 0..2));
+    let (descriptors, list) = (procfs::descriptor_count(daemon.process.id()), key_list("model", CHUNK_BYTES, 0..2));
     let cases = [
         (b"GET / HTTP/1.1\r\n\r\n".to_vec(), "does not speak"),
         (message(99, 5, &[]), "kind 99"),
@@ -157,7 +153,7 @@ fn a_malformed_request_ends_its_connection_and_leaks_nothing() {
     curious.assert_turned_away(ErrorKind::Protocol, "status before");
 
     assert!(good.load(0..2));
-    eventually("its descriptors are back", || descriptor_count(&daemon) <= descriptors);
+    eventually("its descriptors are back", || procfs::descriptor_count(daemon.process.id()) <= descriptors);
     spinlane::cache::clear(&daemon.socket, None, PATIENCE).unwrap();
     daemon.await_pending_bytes(0);
 }

@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys::{CUdevice_attribute, CUpointer_attribute};
 use spinlane::{Buffer, Device, EndpointConfig, Path};
-use spinlane_tests::{Driver, Node, POOL_BYTES, assert_payload, lent, patient};
+use spinlane_tests::{Driver, Node, POOL_BYTES, assert_payload, gpu_tests, lent, patient};
 
 use crate::cuda::{GPU, Gpu, assert_holds, cuda, filled, refill};
 use crate::harness::{FORMS, Form, TENSOR_BYTES, case, gpu_node, lane_config};

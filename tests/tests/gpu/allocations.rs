@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use spinlane_tests::{Driver, PATIENCE};
+use spinlane_tests::{Driver, PATIENCE, gpu_tests};
 
 use crate::cuda::{GPU, Gpu, assert_holds, filled};
 use crate::harness::{SLOTS, TENSOR_BYTES, gpu_node, pairs};

@@ -1,7 +1,7 @@
 //! A peer is killed while the GPU has a part in its messages.
 
 use spinlane::{Buffer, Device, ErrorKind, Path};
-use spinlane_tests::{Driver, POOL_BYTES, assert_payload, lent, patient};
+use spinlane_tests::{Driver, POOL_BYTES, assert_payload, gpu_tests, lent, patient};
 
 use crate::cuda::{GPU, Gpu, filled};
 use crate::harness::{Form, TENSOR_BYTES, assert_silent, gpu_node, linger};

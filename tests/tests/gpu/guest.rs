@@ -3,11 +3,11 @@
 use std::ptr::null_mut;
 use std::sync::Barrier;
 
-use cudarc::driver::sys::{CUcontext, CUstream_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 use spinlane::{Buffer, Device, Engine, ErrorKind, Stream};
-use spinlane_tests::{Driver, patient};
+use spinlane_tests::{Driver, gpu_tests, patient};
 
-use crate::cuda::{GPU, Gpu, HostStream, assert_holds, cuda, filled};
+use crate::cuda::{GPU, Gpu, cuda, filled};
 use crate::harness::{FORMS, TENSOR_BYTES, case, gpu_node, lane_config, linger};
 use crate::partner::{Partner, Tensor};
 use crate::transfers::exchange;
@@ -44,30 +44,11 @@ fn live_a_life(driver: Driver, partners_device: Device, check: impl Fn(&str)) {
     check("closing");
 }
 
-/// Captures a copy kernel on `stream`, calls `meanwhile`, and checks that the graph then works.
-fn capture(stream: HostStream<'_>, meanwhile: impl FnOnce()) {
-    let (from, to) = (filled(GPU, 7, LEN), Buffer::zeroed(GPU, LEN).unwrap());
-    let (mut graph, mut executable) = (null_mut(), null_mut());
-    // SAFETY: the stream is live.
-    unsafe { cuda!(cuStreamBeginCapture_v2(stream.raw, GLOBAL)) };
-    stream.copy(to.as_ptr(), from.as_ptr(), LEN);
-    meanwhile();
-    // SAFETY: each call takes the handle that the one before wrote, and the buffers outlive the launch.
-    unsafe {
-        cuda!(cuStreamEndCapture(stream.raw, &mut graph));
-        cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-        cuda!(cuGraphLaunch(executable, stream.raw));
-    }
-    stream.synchronize();
-    assert_holds(&to, 7, LEN);
-}
-
 fn a_capture_on_another_thread_survives(driver: Driver) {
     let turn = Barrier::new(2);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            // The stricter kind of stream: any use of the null stream would end its capture too.
-            capture(Gpu::start().stream_with(CUstream_flags::CU_STREAM_DEFAULT), || {
+            Gpu::start().capture(|_| {
                 turn.wait();
                 turn.wait();
             });
@@ -81,10 +62,10 @@ fn a_capture_on_another_thread_survives(driver: Driver) {
 fn a_capturing_stream_is_refused(driver: Driver) {
     let (gpu, mut node) = (Gpu::start(), gpu_node(driver));
     let mut partner = Partner::join(&mut node, driver, Device::Cpu);
-    let (stream, mut buffer) = (gpu.stream_with(CUstream_flags::CU_STREAM_DEFAULT), Some(filled(GPU, 0, LEN)));
-    capture(stream, || {
+    let mut buffer = Some(filled(GPU, 0, LEN));
+    gpu.capture(|capturing| {
         // The null stream would join the capture of a stream of this kind.
-        for handle in [stream.handle(), Stream::NULL] {
+        for handle in [capturing, Stream::NULL] {
             for (options, form) in [patient().after(handle), patient().then(handle)].into_iter().zip(FORMS) {
                 let refused = partner.offer(&mut node, form, 1, buffer.take().unwrap(), &options).unwrap_err();
                 assert_eq!(refused.error.kind(), ErrorKind::Capturing);

@@ -1,7 +1,7 @@
 //! Memory that is lent as it lies.
 
 use spinlane::{Buffer, Device, ErrorKind, Path};
-use spinlane_tests::{Driver, Node, patient};
+use spinlane_tests::{Driver, Node, gpu_tests, patient};
 
 use crate::cuda::{GPU, Gpu, filled, refill};
 use crate::harness::{DEVICES, FORMS, SLOTS, TENSOR_BYTES, assert_silent, case, gpu_node, pairs};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use spinlane::{Buffer, Device, ErrorKind, Path};
-use spinlane_tests::{Driver, hasty, patient};
+use spinlane_tests::{Driver, gpu_tests, hasty, patient};
 
 use crate::cuda::{GPU, Gpu, assert_holds, filled};
 use crate::harness::{FORMS, Form, SLOTS, TENSOR_BYTES, assert_silent, case, gpu_node, linger, pairs};

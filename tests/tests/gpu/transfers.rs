@@ -1,7 +1,7 @@
 //! Every byte arrives, by the path that is reported.
 
 use spinlane::{Buffer, Device, EndpointConfig, ErrorKind, Path};
-use spinlane_tests::{Driver, Node, POOL_BYTES, QUOTA_BYTES, patient, payload};
+use spinlane_tests::{Driver, Node, POOL_BYTES, QUOTA_BYTES, gpu_tests, patient, payload};
 
 use crate::cuda::{GPU, Gpu, assert_holds, filled, refill};
 use crate::harness::{DEVICES, FORMS, Form, SLOTS, TENSOR_BYTES, case, gpu_node, lane_config, pairs};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult};
 use spinlane::{Buffer, Path};
-use spinlane_tests::{Driver, eventually, patient};
+use spinlane_tests::{Driver, eventually, gpu_tests, patient};
 
 use crate::cuda::{GPU, Gpu, assert_holds, refill};
 use crate::harness::{Form, TENSOR_BYTES, case, gpu_node};

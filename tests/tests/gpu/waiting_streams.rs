@@ -1,7 +1,7 @@
 //! `Options::then`: the caller's stream waits for an operation.
 
 use spinlane::{Buffer, Device, ErrorKind, Options, Path};
-use spinlane_tests::{Driver, Node, POOL_BYTES, patient};
+use spinlane_tests::{Driver, Node, POOL_BYTES, gpu_tests, patient};
 
 use crate::cuda::{GPU, Gpu, HostStream, assert_holds, filled};
 use crate::harness::{FORMS, Form, SLOTS, TENSOR_BYTES, assert_silent, case, gpu_node, linger, pairs};

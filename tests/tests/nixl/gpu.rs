@@ -1,16 +1,12 @@
 //! GPU tensors and caches between hosts: through pinned buffers, and with NIXL on GPU memory itself.
 
-#[allow(dead_code, unused_imports, reason = "the GPU tests of one host use the rest")]
-#[path = "../gpu/cuda.rs"]
-mod cuda;
-
 use std::time::{Duration, Instant};
 
 use spinlane::{Blocks, Buffer, Device, Event, KvLayout, KvRegion, NixlConfig, Offer, Path, Peer};
+use spinlane_tests::gpu::cuda::{self, GPU, Gpu, assert_holds, filled};
 use spinlane_tests::*;
 
 use crate::hosts::ANY_PORT;
-use cuda::{GPU, Gpu, assert_holds, filled};
 
 /// Two nodes of one process, on workers of their own.
 struct Pair {

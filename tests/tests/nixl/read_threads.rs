@@ -62,8 +62,7 @@ fn scattered_pages_arrive_whole_by_every_thread(driver: Driver) {
             owner.success(token);
         }
         for id in read_thread_ids() {
-            let blocked = u64::from_str_radix(&procfs::status(id, "SigBlk"), 16).unwrap();
-            assert_eq!(blocked >> (libc::SIGINT - 1) & 1, 1);
+            assert!(procfs::has_signal(id, "SigBlk", libc::SIGINT));
         }
         drop(owner);
         reader.departure(peer);

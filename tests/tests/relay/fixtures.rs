@@ -1,9 +1,8 @@
 //! Peers and checks that several topics use.
 
-use std::fmt::Debug;
 use std::path::PathBuf;
 
-use spinlane::{Buffer, Device, Error, ErrorKind, Event, Loan, Operation, Options, Peer, Ticket};
+use spinlane::{Buffer, Device, ErrorKind, Event, Loan, Operation, Options, Peer, Ticket};
 use spinlane_tests::*;
 
 /// The largest message that travels inline.
@@ -155,16 +154,6 @@ pub fn assert_no_completion(node: &mut Node) {
     assert!(unexpected.is_none(), "{unexpected:?}");
 }
 
-/// Checks that a call failed with `kind`, in words that include each of `mentions`.
-#[track_caller]
-pub fn assert_fails<T: Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind, mentions: &[&str]) {
-    let error = result.map_err(Into::into).expect_err("the call must fail");
-    assert_eq!(error.kind(), kind, "{error}");
-    for words in mentions {
-        assert!(error.to_string().contains(words), "{words:?} is missing from: {error}");
-    }
-}
-
 /// A directory with a space in its name, which is removed when dropped.
 pub struct Scratch(pub PathBuf);
 
@@ -188,10 +177,6 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         let _ = std::fs::remove_dir_all(&self.0);
     }
-}
-
-pub fn node_at(driver: Driver, address: &str) -> Node {
-    Node::with(&driver.config(), &small_endpoint().address(address))
 }
 
 /// Lets a child have more than the customary 1,024 descriptors.

@@ -108,8 +108,10 @@ fn the_hosts_signals_disturb_no_wait(driver: Driver) {
             assert_eq!(libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()), 0);
         }
         for (thread, name) in procfs::threads().into_iter().skip(1) {
-            let blocked = u64::from_str_radix(&procfs::status(thread, "SigBlk"), 16).unwrap();
-            assert!([libc::SIGINT, libc::SIGUSR1].iter().all(|signal| blocked >> (signal - 1) & 1 == 1), "{name}");
+            assert!(
+                [libc::SIGINT, libc::SIGUSR1].iter().all(|&signal| procfs::has_signal(thread, "SigBlk", signal)),
+                "{name}"
+            );
         }
         parent.tell(());
         echo(node, peer, parent, ());

@@ -11,20 +11,7 @@ use crate::fixtures::*;
 
 const LEN: usize = 90_001;
 
-/// Makes a test of each `fn NAME(gpu, service, caller)`, in a process of its own.
-macro_rules! gpu_tests {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            #[ignore = "needs an NVIDIA GPU"]
-            fn in_every_case() {
-                spinlane_tests::isolated((), |_, ()| super::run(super::$name));
-            }
-        }
-    )+};
-}
-
-gpu_tests!(
+gpu_tests!(super::run =>
     parts_and_ranges_lie_on_either_side,
     a_call_starts_after_its_stream,
     a_stream_waits_for_the_parts,

@@ -47,9 +47,6 @@ macro_rules! on_every_backend {
 mod answers;
 mod calls;
 mod causes;
-#[allow(dead_code, unused_imports, reason = "these tests need only a part of it")]
-#[path = "../gpu/cuda.rs"]
-mod cuda;
 mod deadlines;
 mod deaths;
 mod fixtures;
@@ -66,3 +63,5 @@ mod shortages;
 mod small_calls;
 mod steady_state;
 mod threads;
+
+use spinlane_tests::gpu::cuda;

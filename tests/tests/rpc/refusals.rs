@@ -14,19 +14,13 @@ on_every_backend!(
     memory_stays_registered_while_a_call_needs_it,
 );
 
-#[track_caller]
-fn assert_fails<T: std::fmt::Debug>(result: spinlane::Result<T>, kind: ErrorKind, words: &str) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-}
-
 fn a_bad_call_is_refused_and_keeps_the_connection(case: Case) {
     let (service, mut caller) = case.pair();
     let (long, client, new) = (vec![0; LIMIT], caller.client, || Call::new(COPY));
     let mut refuses = |call: &Call<'_>, path: Path, kind, words| {
         let buffer = Buffer::from(vec![0; LIMIT + 1]);
         let result = caller.lane.rpc_call(1, client, call, buffer, &patient().path(path));
-        assert_fails(result.map_err(Into::into), kind, words);
+        assert_refused(result.map_err(Into::into), kind, words);
     };
     let (path, invalid) = (case.path(false), ErrorKind::InvalidArgument);
     refuses(new().part(&long).part(b"1"), path, ErrorKind::TooLarge, "max_request_bytes is 100000");
@@ -50,26 +44,30 @@ fn a_handshake_that_fails_names_its_cause(case: Case) {
     let service = Service::start(&case.server_config().max_request_bytes(LIMIT).max_reply_bytes(LIMIT));
     let dial = |config: ClientConfig| Caller::open(Node::open(case.driver), &config).reconnect();
     let stranger = ClientConfig::new(&service.url, "rows\x1b").max_request_bytes(1);
-    assert_fails(dial(stranger), ErrorKind::Rejected, "this is the service \"drafter\"");
-    assert_fails(dial(service.client_config().max_request_bytes(LIMIT + 1)), ErrorKind::Rejected, "max_req is 100001");
-    assert_fails(
+    assert_refused(dial(stranger), ErrorKind::Rejected, "this is the service \"drafter\"");
+    assert_refused(
+        dial(service.client_config().max_request_bytes(LIMIT + 1)),
+        ErrorKind::Rejected,
+        "max_req is 100001",
+    );
+    assert_refused(
         dial(client_config(&format!("{}?max_resp=1M", service.url))),
         ErrorKind::Rejected,
         "max_resp is 1048576",
     );
     if case.backend == Backend::Rdma {
-        assert_fails(dial(client_config(&service.url.replace("rdma", "tcp"))), ErrorKind::Rejected, "not offered");
+        assert_refused(dial(client_config(&service.url.replace("rdma", "tcp"))), ErrorKind::Rejected, "not offered");
     }
     dial(service.client_config()).unwrap();
     let twin = Engine::new().unwrap().rpc_server(&ServerConfig::new(&service.url, SERVICE));
-    assert_fails(twin, ErrorKind::AddressInUse, &service.url);
+    assert_refused(twin, ErrorKind::AddressInUse, &service.url);
 }
 
 fn a_client_over_the_connection_limit_is_turned_away(case: Case) {
     let service = Service::start(&case.server_config().max_connections(1));
     let mut first = case.connect(&service.client_config());
     let mut second = Caller::open(Node::open(case.driver), &service.client_config());
-    assert_fails(second.reconnect(), ErrorKind::PeerGone, "connection limit");
+    assert_refused(second.reconnect(), ErrorKind::PeerGone, "connection limit");
     first.assert_works();
     drop(first);
     service.await_open_connections(0);
@@ -81,7 +79,7 @@ fn a_client_that_is_closed_or_not_connected_says_so(case: Case) {
     let service = case.serve();
     let mut caller = Caller::open(Node::open(case.driver), &service.client_config());
     let client = caller.client;
-    assert_fails(caller.call(&Call::new(COPY), &mut []), ErrorKind::Closed, "has not been connected");
+    assert_refused(caller.call(&Call::new(COPY), &mut []), ErrorKind::Closed, "has not been connected");
     // A call waits for a connect that is under way.
     caller.lane.rpc_connect(1, client, &patient()).unwrap();
     caller.assert_works();
@@ -107,12 +105,12 @@ fn memory_stays_registered_while_a_call_needs_it(case: Case) {
     let mut call = Call::new(KEEP);
     // SAFETY: the region is never freed, and is not touched until the completion.
     caller.submit(1, unsafe { call.generation(9).reply_lent(&region) }, vec![], &patient());
-    assert_fails(caller.lane.rpc_unregister(client, &region), ErrorKind::NotReady, "in flight");
+    assert_refused(caller.lane.rpc_unregister(client, &region), ErrorKind::NotReady, "in flight");
     fill(service.next_kept(&mut caller));
     assert_eq!(caller.success(1).path, Some(case.path(true)));
     assert_payload(bytes_of(&region), 9, 100);
     caller.lane.rpc_unregister(client, &region).unwrap();
-    assert_fails(caller.lane.rpc_unregister(client, &region), ErrorKind::InvalidArgument, "not registered");
+    assert_refused(caller.lane.rpc_unregister(client, &region), ErrorKind::InvalidArgument, "not registered");
     caller.submit(2, &Call::new(FILL), region, &patient());
     assert_eq!(caller.success(2).path, Some(case.path(false)));
 }
@@ -126,11 +124,15 @@ fn bad_settings_name_their_limit() {
         (ClientConfig::new(url, "s".repeat(64)), "up to 63 bytes"),
         (client_config("tcp://127.0.0.1:1"), "not an rpc URL"),
     ] {
-        assert_fails(node.lane.rpc_open(&config), ErrorKind::InvalidArgument, words);
+        assert_refused(node.lane.rpc_open(&config), ErrorKind::InvalidArgument, words);
     }
     let serve = |config: ServerConfig| Engine::new().unwrap().rpc_server(&config);
-    assert_fails(serve(ServerConfig::new(url, "s").workers(0)), ErrorKind::InvalidArgument, "number of workers");
-    assert_fails(serve(ServerConfig::new(url, "s").max_connections(0)), ErrorKind::InvalidArgument, "max_connections");
+    assert_refused(serve(ServerConfig::new(url, "s").workers(0)), ErrorKind::InvalidArgument, "number of workers");
+    assert_refused(
+        serve(ServerConfig::new(url, "s").max_connections(0)),
+        ErrorKind::InvalidArgument,
+        "max_connections",
+    );
     assert!(serve(ServerConfig::new(url, "s").workers_on([1 << 20])).unwrap().start(drop).is_err());
 }
 
@@ -139,9 +141,9 @@ fn bad_settings_name_their_limit() {
 fn a_missing_nic_is_an_error_with_its_cure() {
     let url = "o1rdma://127.0.0.1:0";
     let cure = if cfg!(feature = "rdma") { "spinlane doctor" } else { "--features rdma" };
-    assert_fails(Engine::new().unwrap().rpc_server(&ServerConfig::new(url, SERVICE)), ErrorKind::Unavailable, cure);
+    assert_refused(Engine::new().unwrap().rpc_server(&ServerConfig::new(url, SERVICE)), ErrorKind::Unavailable, cure);
     let config = client_config(&format!("{url}?bind=127.0.0.1"));
-    assert_fails(Node::open(Driver::Caller).lane.rpc_open(&config), ErrorKind::Unavailable, cure);
+    assert_refused(Node::open(Driver::Caller).lane.rpc_open(&config), ErrorKind::Unavailable, cure);
 }
 
 #[test]
@@ -153,7 +155,7 @@ fn hosts_are_names_or_addresses_and_a_socket_may_be_a_file() {
     let config = client_config(&service.server.urls()[1]);
     drop(service);
     assert!(!file.exists());
-    assert_fails(
+    assert_refused(
         Caller::open(Node::open(Driver::Caller), &config).reconnect(),
         ErrorKind::Unreachable,
         "nothing listens",
@@ -170,7 +172,7 @@ fn tcp_and_rdma_share_a_port_and_the_device_must_agree() {
     let exact = format!("{url}?bind={}&dev={}&gid={}", gid.address, gid.device, gid.index);
     [&service.url, &url, &exact].into_iter().for_each(|url| Case::TCP.connect(&client_config(url)).assert_works());
     let wrong = client_config(&format!("{url}?dev=other"));
-    assert_fails(Node::open(Driver::Caller).lane.rpc_open(&wrong), ErrorKind::InvalidArgument, "contradicts");
+    assert_refused(Node::open(Driver::Caller).lane.rpc_open(&wrong), ErrorKind::InvalidArgument, "contradicts");
 }
 
 #[test]
@@ -185,6 +187,6 @@ fn a_low_limit_of_locked_memory_is_named_by_rdma() {
         become_user(65_534);
 
         let opened = Node::open(Driver::Caller).lane.rpc_open(&config);
-        assert_fails(opened, ErrorKind::OutOfMemory, "RLIMIT_MEMLOCK is 65536 bytes");
+        assert_refused(opened, ErrorKind::OutOfMemory, "RLIMIT_MEMLOCK is 65536 bytes");
     });
 }

@@ -1,11 +1,10 @@
 //! A daemon in a process of its own, and small layouts to put in it.
 
-use std::fmt::Debug;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
+use spinlane::Device;
 use spinlane::store::{self, Client, ClientConfig, Lock, Mapping, Server, ServerConfig, State, Status, StoreConfig};
-use spinlane::{Device, ErrorKind};
 use spinlane_tests::*;
 
 pub const MIB: usize = 1 << 20;
@@ -36,10 +35,6 @@ pub const HOST: Settings = Settings {
 pub struct Daemon {
     pub socket: String,
     pub process: Child,
-}
-
-pub fn unique_socket() -> String {
-    std::env::temp_dir().join(unique_name()).into_os_string().into_string().unwrap()
 }
 
 impl Daemon {
@@ -106,7 +101,7 @@ impl Daemon {
     }
 
     pub fn descriptor_count(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.process.id())).unwrap().count()
+        procfs::descriptor_count(self.process.id())
     }
 
     #[track_caller]
@@ -145,10 +140,4 @@ pub fn assert_holds(mapping: &Mapping, seed: u64, len: usize) {
     let mut bytes = vec![0; len];
     mapping.read(0, &mut bytes).unwrap();
     assert_payload(&bytes, seed, len);
-}
-
-#[track_caller]
-pub fn assert_refused<T: Debug>(result: spinlane::Result<T>, kind: ErrorKind, cause: &str) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(cause), "expected {kind:?} and {cause:?}: {error:?}");
 }

@@ -3,6 +3,7 @@
 use rmpv::Value::Nil;
 use spinlane::ErrorKind;
 use spinlane::store::{Client, ClientConfig, Lock, State};
+use spinlane_tests::assert_refused;
 
 use crate::fixtures::*;
 use crate::raw::*;

@@ -6,6 +6,7 @@ use rustix::mm::{MprotectFlags, mprotect};
 use spinlane::store::{Lock, State};
 use spinlane::{Device, ErrorKind};
 use spinlane_ring::segment::{Access, Segment};
+use spinlane_tests::assert_refused;
 
 use crate::fixtures::*;
 use crate::raw::*;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use spinlane::store::{self, Client, ClientConfig, Lock};
 use spinlane::{Device, ErrorKind};
-use spinlane_tests::PATIENCE;
+use spinlane_tests::{PATIENCE, assert_refused};
 
 use crate::fixtures::*;
 

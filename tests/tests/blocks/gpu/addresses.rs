@@ -2,7 +2,7 @@
 
 use spinlane::MemoryKind::Gpu;
 use spinlane::{ErrorKind, Offer};
-use spinlane_tests::{Driver, patient, unique_address};
+use spinlane_tests::{Driver, gpu_tests, patient, unique_address};
 
 use super::streams::overwrite;
 use crate::cache::{Cache, Geometry, Selection};

@@ -2,14 +2,13 @@
 
 use spinlane::MemoryKind::{Gpu, Host, Pinned};
 use spinlane::{Buffer, Device, ErrorKind, Path};
-use spinlane_tests::{Driver, Node, patient};
+use spinlane_tests::{Driver, Node, assert_refused, gpu_tests, patient};
 
 use super::{DIRECT, METHODS, STAGED, caches};
 use crate::cache::{Cache, Geometry, Selection};
 use crate::copies::{Way, check_random_layouts, check_random_pieces};
 use crate::cuda::{self, GPU};
 use crate::harness::{case, endpoint_config, gpu_node, lane_config, pairs};
-use crate::refusals::assert_refused;
 
 gpu_tests!(
     random_layouts_match_the_reference,

@@ -2,7 +2,7 @@
 
 use spinlane::MemoryKind::{Gpu, Host, Pinned};
 use spinlane::{Buffer, ErrorKind, Offer, Path};
-use spinlane_tests::{Child, Driver, patient};
+use spinlane_tests::{Child, Driver, gpu_tests, patient};
 
 use super::streams::overwrite;
 use crate::cache::{Cache, Geometry, Image, Selection};

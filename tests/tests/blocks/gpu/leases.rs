@@ -2,7 +2,7 @@
 
 use spinlane::MemoryKind::{Gpu, Host, Pinned};
 use spinlane::{Offer, Path};
-use spinlane_tests::{Driver, POOL_BYTES, QUOTA_BYTES, patient};
+use spinlane_tests::{Driver, POOL_BYTES, QUOTA_BYTES, gpu_tests, patient};
 
 use super::streams::overwrite;
 use crate::cache::{Cache, Geometry, Selection};

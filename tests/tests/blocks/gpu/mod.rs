@@ -1,19 +1,6 @@
 //! The tests that need an NVIDIA GPU, each in a process of its own. `tools/test-gpu` runs them, and
 //! `copies` and the random pulls of `direct` under compute-sanitizer too.
 
-/// Makes a test of each `fn NAME(driver: Driver)`.
-macro_rules! gpu_tests {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            #[ignore = "needs an NVIDIA GPU"]
-            fn on_both_drivers() {
-                spinlane_tests::isolated((), |_, ()| crate::harness::run(super::$name));
-            }
-        }
-    )+};
-}
-
 mod addresses;
 mod copies;
 mod direct;

@@ -2,13 +2,12 @@
 
 use spinlane::MemoryKind::{Gpu, Pinned};
 use spinlane::{Blocks, ErrorKind, Path};
-use spinlane_tests::{Driver, Node, patient};
+use spinlane_tests::{Driver, Node, assert_refused, gpu_tests, patient};
 
 use super::{DIRECT, METHODS, STAGED, caches};
 use crate::cache::{Geometry, Selection};
 use crate::cuda::{self, GPU};
 use crate::harness::{assert_silent, case, endpoint_config, gpu_node, lane_config, pairs};
-use crate::refusals::assert_refused;
 use crate::{heap, queueing};
 
 gpu_tests!(

@@ -1,7 +1,7 @@
 //! The stream-ordered pool of GPU memory.
 
 use spinlane::{Buffer, ErrorKind, ScratchPool};
-use spinlane_tests::Driver;
+use spinlane_tests::{Driver, gpu_tests};
 
 use crate::cuda::{GPU, Gpu, assert_holds, filled};
 

@@ -1,17 +1,15 @@
 //! Copies and fences keep the order of the caller's streams, and leave its graphs alone.
 
-use std::ptr::null_mut;
 use std::sync::Barrier;
 
-use cudarc::driver::sys::{CUstream_flags, CUstreamCaptureMode};
 use spinlane::MemoryKind::{Gpu, Pinned};
 use spinlane::{ErrorKind, Options, ScratchPool, Stream};
-use spinlane_tests::{Driver, hasty, patient};
+use spinlane_tests::{Driver, gpu_tests, hasty, patient};
 
 use super::{DIRECT, METHODS, STAGED, caches};
 use crate::cache::{Cache, Geometry, Selection};
 use crate::copies::{Way, check_random_layouts};
-use crate::cuda::{self, GPU, HostStream, cuda};
+use crate::cuda::{self, GPU, HostStream};
 use crate::harness::{assert_silent, case, gpu_node, pairs};
 
 gpu_tests!(
@@ -169,32 +167,11 @@ fn a_copy_that_times_out_is_held_only_if_it_was_queued(driver: Driver) {
     }
 }
 
-/// Captures a copy kernel on a stream that any use of the null stream would disturb, calls
-/// `meanwhile`, and checks that the graph then works.
-fn capture(gpu: &cuda::Gpu, meanwhile: impl FnOnce(Stream)) {
-    const LEN: usize = 1000;
-    let (stream, [from, to]) =
-        (gpu.stream_with(CUstream_flags::CU_STREAM_DEFAULT), [1, 2].map(|seed| cuda::filled(GPU, seed, LEN)));
-    let (mut graph, mut executable) = (null_mut(), null_mut());
-    // SAFETY: the stream is live.
-    unsafe { cuda!(cuStreamBeginCapture_v2(stream.raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)) };
-    stream.copy(to.as_ptr(), from.as_ptr(), LEN);
-    meanwhile(stream.handle());
-    // SAFETY: each call takes the handle that the one before wrote, and the buffers outlive the launch.
-    unsafe {
-        cuda!(cuStreamEndCapture(stream.raw, &mut graph));
-        cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-        cuda!(cuGraphLaunch(executable, stream.raw));
-    }
-    stream.synchronize();
-    cuda::assert_holds(&to, 1, LEN);
-}
-
 fn a_capture_on_another_thread_survives(driver: Driver) {
     let (gpu, turn) = (cuda::Gpu::start(), Barrier::new(2));
     let stream = gpu.stream().handle();
     std::thread::scope(|scope| {
-        scope.spawn(|| capture(&cuda::Gpu::start(), |_| (0..2).for_each(|_| _ = turn.wait())));
+        scope.spawn(|| cuda::Gpu::start().capture(|_| (0..2).for_each(|_| _ = turn.wait())));
         turn.wait();
         let mut node = gpu_node(driver);
         let direct = pairs(&DIRECT, &METHODS.map(|path| patient().path(path).after(stream)));
@@ -216,7 +193,7 @@ fn a_capture_on_another_thread_survives(driver: Driver) {
 fn a_capturing_stream_is_refused(driver: Driver) {
     let (gpu, mut node) = (cuda::Gpu::start(), gpu_node(driver));
     let (from, to) = caches(&mut node, [Pinned, Gpu], &geometry());
-    capture(&gpu, |capturing| {
+    gpu.capture(|capturing| {
         for stream in [capturing, Stream::NULL] {
             for options in [patient().after(stream), patient().then(stream)] {
                 let error = node.lane.copy_blocks(0, &from.handle, &to.handle, &all().blocks(), &options).unwrap_err();

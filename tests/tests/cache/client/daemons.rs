@@ -1,10 +1,11 @@
 //! Daemons that are absent, stopped, killed and replaced.
 
 use spinlane::{ErrorKind, Options};
-use spinlane_tests::{Child, Driver, PATIENCE, eventually, hasty, isolated, on_both_drivers, patient, procfs};
+use spinlane_tests::{
+    Child, Driver, PATIENCE, eventually, hasty, isolated, on_both_drivers, patient, procfs, unique_socket,
+};
 
 use super::fixtures::*;
-use crate::fixtures::unique_socket;
 
 on_both_drivers!(a_client_misses_until_a_daemon_comes, a_stopped_daemon_costs_a_timeout_and_then_misses);
 

@@ -5,25 +5,13 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use spinlane::cache::Entries;
 use spinlane::{Device, ErrorKind, MemoryKind, Path};
-use spinlane_tests::{Driver, hasty, patient};
+use spinlane_tests::{Driver, gpu_tests, hasty, patient};
 
 use super::fixtures::*;
 use super::transfers::round_trip;
 use crate::blocks::{Cache, Geometry};
 use crate::cuda::{GPU, Gpu, cuda};
 use crate::harness::{assert_silent, case, lane_config};
-
-macro_rules! gpu_tests {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            #[ignore = "needs an NVIDIA GPU"]
-            fn on_both_drivers() {
-                spinlane_tests::isolated((), |_, ()| crate::harness::run(super::$name));
-            }
-        }
-    )+};
-}
 
 gpu_tests!(
     every_path_copies_chunks_that_span_pinned_parts,

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
-use spinlane_tests::eventually;
+use spinlane_tests::{eventually, procfs};
 
 use crate::peers::Stranger;
 use crate::running::{Running, Scene, Start, spinlane};
@@ -135,8 +135,8 @@ fn an_absent_listener_is_named_in_a_report_that_has_this_sides_findings() {
 fn the_end_of_either_process_ends_the_other() {
     let start = |scene: &Scene| {
         let first = meeting(&mut bare_check(scene, &["--peer-timeout", "1.5"]));
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", first.0.id())).unwrap();
-        (first, Pid::from_raw(children.trim().parse().unwrap()).unwrap())
+        let second = procfs::child_of(first.0.id()).and_then(Pid::from_raw).unwrap();
+        (first, second)
     };
     for (signal, cause) in [(Signal::KILL, "the other side is gone"), (Signal::STOP, "has not answered for 3 s")] {
         let (first, second) = start(&Scene::new());
@@ -148,7 +148,7 @@ fn the_end_of_either_process_ends_the_other() {
     first.signal(Signal::INT);
     // Its pipes end only when the second process has ended too.
     assert_eq!(first.finish().0, None);
-    eventually("the second process ends", || fs::read_link(format!("/proc/{}/exe", second.as_raw_pid())).is_err());
+    eventually("the second process ends", || procfs::has_ended(second.as_raw_pid()));
     assert!(report(&scene).lines().last().unwrap().starts_with("UNFINISHED: the check was interrupted"));
 }
 

@@ -1,14 +1,11 @@
 //! The command as a container's first process.
 
 mod namespaces {
-    use std::fs;
-    use std::path::Path;
-
     use rustix::process::{Pid, Signal, kill_process};
-    use spinlane_tests::eventually;
+    use spinlane_tests::{eventually, procfs};
 
     use crate::files;
-    use crate::running::{Scene, Start, captured, spinlane, status_field};
+    use crate::running::{Scene, Start, captured, spinlane};
 
     #[test]
     #[ignore = "needs namespaces"]
@@ -30,18 +27,13 @@ mod namespaces {
                 let mut container = captured("env");
                 container.args(["--default-signal", "unshare", "--map-root-user", "--pid", "--kill-child"]);
                 let container = container.arg(command.get_program()).args(command.get_args()).start();
-                let (children, mut first) = (format!("/proc/{0}/task/{0}/children", container.0.id()), String::new());
+                let mut first = 0;
                 eventually("the command expects the signal", || {
-                    first = fs::read_to_string(&children).unwrap().trim().into();
-                    let mask = status_field(&Path::new("/proc").join(&first), if serves { "SigBlk" } else { "SigCgt" });
-                    let has_begun =
-                        status_field(&Path::new("/proc").join(&first), "Name").is_some_and(|name| name != "unshare");
-                    has_begun
-                        && mask.is_some_and(|mask| {
-                            u64::from_str_radix(&mask, 16).unwrap() >> (signal.as_raw() - 1) & 1 == 1
-                        })
+                    first = procfs::child_of(container.0.id()).unwrap_or_default();
+                    procfs::try_status(first, "Name").is_some_and(|name| name != "unshare")
+                        && procfs::has_signal(first, if serves { "SigBlk" } else { "SigCgt" }, signal.as_raw())
                 });
-                kill_process(Pid::from_raw(first.parse().unwrap()).unwrap(), signal).unwrap();
+                kill_process(Pid::from_raw(first).unwrap(), signal).unwrap();
                 let (code, _, stderr) = container.finish();
                 assert_eq!(code, Some(if serves { 0 } else { 128 + signal.as_raw() }), "{command:?}: {stderr}");
             }

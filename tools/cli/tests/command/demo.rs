@@ -1,13 +1,12 @@
 //! `spinlane demo`, and that `spinlane bench` is there.
 
 use std::fs;
-use std::path::PathBuf;
 
 use rustix::process::{Pid, Signal};
-use spinlane_tests::eventually;
+use spinlane_tests::{eventually, procfs};
 
 use crate::files;
-use crate::running::{Running, Scene, Start, on_one_core, spinlane, status_field};
+use crate::running::{Running, Scene, Start, on_one_core, spinlane};
 use crate::transfers::mixed_scene;
 
 /// Checks the row that starts with `name`, and returns its count.
@@ -54,14 +53,12 @@ fn distilgpt2_is_checked_whole() {
 fn long_demo(scene: &Scene, is_connected: bool) -> (Running, Pid) {
     files::write_sparse(&scene.input, 1 << 40);
     let demo = spinlane(&["demo"]).arg(&scene.input).start();
-    let (parent, mut child) = (demo.0.id().to_string(), None);
+    let mut child = 0;
     eventually("the second process starts", || {
-        let mut processes = fs::read_dir("/proc").unwrap().flatten();
-        child = processes.find(|process| status_field(&process.path(), "PPid").as_ref() == Some(&parent));
-        let maps = child.as_ref().and_then(|child| fs::read_to_string(child.path().join("maps")).ok());
-        maps.is_some_and(|maps| !is_connected || maps.matches("spinlane-pool").count() >= 2)
+        child = procfs::child_of(demo.0.id()).unwrap_or_default();
+        child != 0 && (!is_connected || procfs::mappings(child as u32, "spinlane-pool").len() >= 2)
     });
-    (demo, Pid::from_raw(child.unwrap().file_name().to_str().unwrap().parse().unwrap()).unwrap())
+    (demo, Pid::from_raw(child).unwrap())
 }
 
 #[test]
@@ -70,8 +67,7 @@ fn the_second_process_never_outlives_the_demo() {
         let scene = Scene::new();
         let (demo, child) = long_demo(&scene, is_connected);
         demo.signal(Signal::KILL);
-        let child = PathBuf::from(format!("/proc/{}", child.as_raw_nonzero()));
-        eventually("it ends", || status_field(&child, "State").is_none_or(|state| state.starts_with('Z')));
+        eventually("it ends", || procfs::has_ended(child.as_raw_pid()));
     }
 }
 

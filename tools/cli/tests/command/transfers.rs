@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
+use spinlane_tests::procfs;
 
 use crate::files::{self, MIXED};
-use crate::running::{Scene, Start, after_shell, last_core, on_one_core, spinlane, status_field};
+use crate::running::{Scene, Start, after_shell, last_core, on_one_core, spinlane};
 
 pub fn mixed_scene() -> Scene {
     let scene = Scene::new();
@@ -112,8 +112,7 @@ fn a_bare_file_name_means_the_current_folder() {
 fn core_pins_the_lane_thread() {
     let (scene, core) = (Scene::new(), last_core().to_string());
     let receiver = scene.listening(scene.recv().args(["--core", &core]));
-    let process = PathBuf::from(format!("/proc/{}", receiver.0.id()));
-    assert_eq!(status_field(&process, "Cpus_allowed_list"), Some(core));
+    assert_eq!(procfs::status(receiver.0.id() as i32, "Cpus_allowed_list"), core);
 }
 
 #[test]

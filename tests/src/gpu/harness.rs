@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use spinlane::{Completion, Device, EndpointConfig, Event, LaneConfig, Path};
-use spinlane_tests::{Driver, Node, POOL_BYTES, small_endpoint};
 
-use crate::cuda::GPU;
+use super::cuda::GPU;
+use crate::{Driver, Node, POOL_BYTES, small_endpoint};
 
 pub const DEVICES: [Device; 2] = [Device::Cpu, GPU];
 pub const SLOTS: [Path; 2] = [Path::HostSlot, Path::DeviceSlot];

@@ -6,9 +6,10 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use cudarc::driver::sys::{self, CUfunction, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::sys::{self, CUfunction, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode};
 use spinlane::{Buffer, Device, Stream};
-use spinlane_tests::{assert_payload, payload};
+
+use crate::{assert_payload, payload};
 
 pub const GPU: Device = Device::Cuda(0);
 
@@ -21,7 +22,8 @@ const BY_DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 /// Calls the driver, and fails the test if that fails.
-macro_rules! cuda {
+#[macro_export]
+macro_rules! call_cuda {
     ($function:ident($($argument:expr),*)) => {
         assert_eq!(
             cudarc::driver::sys::$function($($argument),*),
@@ -30,7 +32,7 @@ macro_rules! cuda {
         )
     };
 }
-pub(crate) use cuda;
+pub use call_cuda as cuda;
 
 /// The primary context of [`GPU`], current on this thread, with the kernels loaded.
 pub struct Gpu {
@@ -76,6 +78,27 @@ impl Gpu {
 
     pub fn null_stream(&self) -> HostStream<'_> {
         HostStream { gpu: self, raw: null_mut() }
+    }
+
+    /// Captures a copy kernel on a stream that any use of the null stream would disturb, calls `meanwhile`, and
+    /// checks that the graph then works.
+    pub fn capture(&self, meanwhile: impl FnOnce(Stream)) {
+        const LEN: usize = 1000;
+        let stream = self.stream_with(CUstream_flags::CU_STREAM_DEFAULT);
+        let (from, to) = (filled(GPU, 7, LEN), Buffer::zeroed(GPU, LEN).unwrap());
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the stream is live.
+        unsafe { cuda!(cuStreamBeginCapture_v2(stream.raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)) };
+        stream.copy(to.as_ptr(), from.as_ptr(), LEN);
+        meanwhile(stream.handle());
+        // SAFETY: each call takes the handle that the one before wrote, and the buffers outlive the launch.
+        unsafe {
+            cuda!(cuStreamEndCapture(stream.raw, &mut graph));
+            cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+            cuda!(cuGraphLaunch(executable, stream.raw));
+        }
+        stream.synchronize();
+        assert_holds(&to, 7, LEN);
     }
 
     /// The descriptor of a new VMM allocation, as another library would hand it over.
