@@ -44,18 +44,16 @@ mod tests {
 
     /// Each line's parser and bytes.
     fn recorded(kind: &str) -> impl Iterator<Item = (Parser, Vec<u8>)> {
-        FORMATS.lines().filter_map(move |line| line.strip_prefix(kind)?.trim().split_once(' ')).map(|(name, hex)| {
-            let bytes = (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap());
-            (parser(name).unwrap(), bytes.collect())
-        })
+        FORMATS
+            .lines()
+            .filter_map(move |line| line.strip_prefix(kind)?.trim().split_once(' '))
+            .map(|(name, digits)| (parser(name).unwrap(), hex::decode(digits).unwrap()))
     }
 
     #[test]
     fn every_format_keeps_its_bytes() {
         let lines = targets().flat_map(|target| (target.samples)().into_iter().map(|sample| (target.name, sample)));
-        let lines = lines.map(|(name, sample)| {
-            format!("sample {name} {}\n", sample.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
-        });
+        let lines = lines.map(|(name, sample)| format!("sample {name} {}\n", hex::encode(sample)));
         let missing: String = lines.filter(|line| !FORMATS.contains(line)).collect();
         assert!(missing.is_empty(), "a format has changed, or these lines are new to formats.txt:\n{missing}");
         for (line, (parse, bytes)) in recorded("sample").enumerate() {

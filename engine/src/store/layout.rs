@@ -94,6 +94,6 @@ impl StoreLayout {
             hash.update(format!("{key}:{}:{}:", positions[&entry.allocation_id], entry.offset));
             hash.update(&entry.value);
         }
-        hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(hash.finalize())
     }
 }

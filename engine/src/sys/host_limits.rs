@@ -91,13 +91,13 @@ mod tests {
 
     #[test]
     fn a_cgroups_limit_counts_and_its_page_cache_does_not() {
-        let cgroup = std::env::temp_dir().join(format!("spinlane-headroom-{}", std::process::id()));
-        std::fs::create_dir_all(&cgroup).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let cgroup = folder.path();
         let write = |file: &str, text: &str| std::fs::write(cgroup.join(file), text).unwrap();
         write("memory.max", "1000\n");
         write("memory.current", "900\n");
         write("memory.stat", "file 800\nshmem 500\ninactive_file 200\nactive_file 100\n");
-        let limits = HostLimits { cgroups: vec![(cgroup.clone(), &CGROUP_VERSIONS[1])] };
+        let limits = HostLimits { cgroups: vec![(cgroup.into(), &CGROUP_VERSIONS[1])] };
         assert_eq!((limits.total_bytes(), limits.available_bytes()), (1000, 400));
         write("memory.max", "max\n");
         assert!((1 << 20..limits.total_bytes()).contains(&limits.available_bytes()));
@@ -105,8 +105,7 @@ mod tests {
         write("memory.limit_in_bytes", "2000\n");
         write("memory.usage_in_bytes", "900\n");
         write("memory.stat", "inactive_file 1\nactive_file 1\ntotal_inactive_file 200\ntotal_active_file 100\n");
-        let limits = HostLimits { cgroups: vec![(cgroup.clone(), &CGROUP_VERSIONS[0])] };
+        let limits = HostLimits { cgroups: vec![(cgroup.into(), &CGROUP_VERSIONS[0])] };
         assert_eq!((limits.total_bytes(), limits.available_bytes()), (2000, 1400));
-        std::fs::remove_dir_all(cgroup).unwrap();
     }
 }

@@ -39,9 +39,8 @@ fn a_wheel_is_found_with_no_setting() {
 
 #[test]
 fn the_nixl_that_the_host_has_loaded_wins_and_then_the_wheel_for_its_cuda() {
-    let (library, packages) =
-        (nixl_library().unwrap().canonicalize().unwrap(), std::env::temp_dir().join(unique_name()));
-    std::fs::create_dir(&packages).unwrap();
+    let (library, folder) = (nixl_library().unwrap().canonicalize().unwrap(), tempfile::tempdir().unwrap());
+    let packages = folder.path();
     for wheel in [".nixl_cu12.mesonpy.libs", ".nixl_cu13.mesonpy.libs"] {
         std::os::unix::fs::symlink(library.parent().unwrap(), packages.join(wheel)).unwrap();
     }
@@ -55,7 +54,7 @@ fn the_nixl_that_the_host_has_loaded_wins_and_then_the_wheel_for_its_cuda() {
         (packages.join("libcudart-0a1b2c3d.so.13"), packages.join(".nixl_cu13.mesonpy.libs")),
         (library.with_file_name("libnixl.so"), library.parent().unwrap().into()),
     ] {
-        isolated((text(&packages), text(&loaded), text(&expected)), |_, (packages, loaded, expected)| {
+        isolated((text(packages), text(&loaded), text(&expected)), |_, (packages, loaded, expected)| {
             let file = std::fs::File::open(&loaded).unwrap();
             // SAFETY: there is one thread, and nothing touches the mapping.
             unsafe {
@@ -67,7 +66,6 @@ fn the_nixl_that_the_host_has_loaded_wins_and_then_the_wheel_for_its_cuda() {
             assert!(chosen.starts_with(expected), "{chosen:?} beside {loaded}");
         });
     }
-    std::fs::remove_dir_all(packages).unwrap();
 }
 
 on_both_drivers!(a_process_exits_cleanly_with_its_endpoint_open_or_closed);

@@ -51,7 +51,7 @@ fn a_socket_file_carries_traffic_and_is_removed(driver: Driver) {
     let (_, ticket) = put(&mut node, 1, 1000, &patient());
     assert_eq!(Reader::spawn(driver).get(&mut node, ticket, 1), Ok(()));
     drop(node);
-    assert_eq!(scratch.0.read_dir().unwrap().count(), 0);
+    assert_eq!(scratch.0.path().read_dir().unwrap().count(), 0);
 }
 
 fn a_stale_socket_file_is_replaced(driver: Driver) {
@@ -77,7 +77,7 @@ fn a_file_that_is_no_socket_is_never_replaced() {
     assert_fails(node.lane.open(&small_endpoint().address(&address)), ErrorKind::AddressInUse, &[&address]);
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "precious");
 
-    let nowhere = format!("shm://{}/missing/socket", scratch.0.display());
+    let nowhere = format!("shm://{}/missing/socket", scratch.0.path().display());
     assert_fails(node.lane.open(&small_endpoint().address(&nowhere)), ErrorKind::System, &[&nowhere, "No such"]);
 }
 

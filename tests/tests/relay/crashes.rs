@@ -158,5 +158,5 @@ fn a_kill_at_any_moment_of_set_up_blocks_no_restart(driver: Driver) {
         assert_serves_newcomer(&mut node_at(driver, &address));
     }
     node.drive_until("every dead peer has left", |node| node.info().peers == 0);
-    assert_eq!(scratch.0.read_dir().unwrap().count(), 0);
+    assert_eq!(scratch.0.path().read_dir().unwrap().count(), 0);
 }

@@ -155,27 +155,19 @@ pub fn assert_no_completion(node: &mut Node) {
 }
 
 /// A directory with a space in its name, which is removed when dropped.
-pub struct Scratch(pub PathBuf);
+pub struct Scratch(pub tempfile::TempDir);
 
 impl Scratch {
     pub fn new() -> Self {
         // Not `TMPDIR`, which may be too long for a socket's address.
-        let path = PathBuf::from(format!("/tmp/{} dir", unique_name()));
-        std::fs::create_dir(&path).unwrap();
-        Self(path)
+        Self(tempfile::Builder::new().prefix("spinlane test ").tempdir_in("/tmp").unwrap())
     }
 
     /// The path of a socket file in it, and that file's address.
     pub fn socket(&self) -> (PathBuf, String) {
-        let path = self.0.join("a socket");
+        let path = self.0.path().join("a socket");
         let address = format!("shm://{}", path.display());
         (path, address)
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
     }
 }
 

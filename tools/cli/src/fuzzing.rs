@@ -59,8 +59,7 @@ fn parse_terms(bytes: &[u8]) -> bool {
 #[test]
 fn samples_are_accepted_and_findings_break_no_parser() {
     for line in include_str!("../formats.txt").lines().filter(|line| !line.starts_with('#')) {
-        let [kind, name, hex] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let bytes: Vec<_> = (0..hex.len() / 2).map(|at| u8::from_str_radix(&hex[2 * at..][..2], 16).unwrap()).collect();
-        assert!(parser(name).unwrap()(&bytes) || kind == "finding", "{line}");
+        let [kind, name, digits] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        assert!(parser(name).unwrap()(&hex::decode(digits).unwrap()) || kind == "finding", "{line}");
     }
 }

@@ -12,7 +12,7 @@ use super::format::{FileKind, HEADER_BYTES, PIECE_BYTES, RECORD_BYTES, mend_chec
 use super::*;
 use crate::cache::directory::Directory;
 use crate::memory::Span;
-use crate::sys::random::{self, mix};
+use crate::sys::random::mix;
 
 /// A namespace's name and the size of its chunks.
 type Namespace = (&'static str, usize);
@@ -42,15 +42,20 @@ fn chain(numbers: Range<u64>, memory: &mut [Vec<u8>]) -> Vec<DiskChunk> {
     chunks.collect()
 }
 
-struct TestFolder(PathBuf);
+struct TestFolder {
+    /// The tier creates it.
+    root: PathBuf,
+    _parent: tempfile::TempDir,
+}
 
 impl TestFolder {
     fn new() -> Self {
-        Self(std::env::temp_dir().join(format!("spinlane disk {:x}", random::seed().unwrap())))
+        let parent = tempfile::tempdir().unwrap();
+        Self { root: parent.path().join("a disk"), _parent: parent }
     }
 
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.0.join(SUBFOLDER).join(name)
+        self.root.join(SUBFOLDER).join(name)
     }
 
     fn files(&self) -> Vec<PathBuf> {
@@ -59,7 +64,7 @@ impl TestFolder {
 
     fn start(&self, capacity_bytes: usize) -> TestTier {
         let digester = KeyDigester::from_seed(1);
-        let tier = DiskTier::start(&self.0, capacity_bytes, digester).unwrap();
+        let tier = DiskTier::start(&self.root, capacity_bytes, digester).unwrap();
         TestTier { tier, directory: DirectoryWriter::new(digester).unwrap() }
     }
 
@@ -67,12 +72,6 @@ impl TestFolder {
         let mut disk = self.start(capacity_bytes);
         disk.settle();
         disk
-    }
-}
-
-impl Drop for TestFolder {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
     }
 }
 
@@ -170,7 +169,7 @@ fn entries_of_every_size_outlive_the_tier_and_only_their_owner_can_read_them() {
         assert_eq!([0, 1].map(|number| disk.tier.find(namespace.0, &key(number))), [Some(None), Some(Some(key(0)))]);
     }
     assert_eq!(disk.tier.status(), TierStatus { capacity_bytes: 1 << 30, hits: 15, ..TierStatus::default() });
-    for path in folder.files().into_iter().chain([folder.path(""), folder.0.clone()]) {
+    for path in folder.files().into_iter().chain([folder.path(""), folder.root.clone()]) {
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o077, 0, "{path:?}");
     }
 }
@@ -365,7 +364,10 @@ fn a_folder_that_is_taken_or_is_none_is_refused() {
     let _first = folder.open(1 << 20);
     assert_eq!(refusal(&folder).kind(), ErrorKind::AddressInUse);
     fs::write(folder.path("file"), "").unwrap();
-    assert_eq!(refusal(&TestFolder(folder.path("file"))).kind(), ErrorKind::InvalidArgument);
+    assert_eq!(
+        refusal(&TestFolder { root: folder.path("file"), ..TestFolder::new() }).kind(),
+        ErrorKind::InvalidArgument
+    );
 }
 
 #[test]

@@ -74,10 +74,11 @@ mod tests {
 
     #[test]
     fn gpu_direct_needs_an_active_port_that_ucx_may_use_and_a_driver_that_shares_memory() {
-        let root = std::env::temp_dir().join(format!("spinlane-gpu-direct-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
         let able = Abilities { gpu_direct: true, gpu_direct_with_vmm: true, dma_buf: true, ..Abilities::default() };
         let obstacle = |gpu, name: &str, value: &str| {
-            obstacle_under(&root, gpu, &UcxSettings::with_environment(&[(name.into(), value.into())], []))
+            obstacle_under(root, gpu, &UcxSettings::with_environment(&[(name.into(), value.into())], []))
                 .unwrap_or("none")
         };
         let after = |path: &str, text: &str| {
@@ -108,6 +109,5 @@ mod tests {
         assert!(obstacle(closed_driver, "", "").contains("nvidia_peermem"));
         after("sys/module/nvidia_peermem/version", "");
         assert_eq!(obstacle(closed_driver, "", ""), "none");
-        fs::remove_dir_all(root).unwrap();
     }
 }

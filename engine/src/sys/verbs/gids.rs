@@ -168,7 +168,8 @@ mod tests {
 
     #[test]
     fn a_port_that_cannot_do_roce_is_named_by_its_link_type() {
-        let root = std::env::temp_dir().join(format!("spinlane-gids-{}", std::process::id()));
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
         let refusal_with = |device: &str, link_type, gid, kind| {
             for (file, text) in
                 [("link_layer", link_type), ("gids/0", gid), ("gids/1", "fe80::"), ("gid_attrs/types/0", kind)]
@@ -178,14 +179,13 @@ mod tests {
                 fs::write(path, format!("{text}\n")).unwrap();
             }
             RdmaOptions::default()
-                .choose(&list_gids_under(&root).unwrap(), [192, 0, 2, 1].into())
+                .choose(&list_gids_under(root).unwrap(), [192, 0, 2, 1].into())
                 .unwrap_err()
                 .to_string()
         };
         let iwarp = refusal_with("cxgb4_0", "Ethernet", "7:4300:1::1", "IB/RoCE v1");
         let infiniband = refusal_with("mlx5_0", "InfiniBand", "fe80::2:c903:1:1", "IB/RoCE v1");
         let mixed = refusal_with("mlx5_1", "Ethernet", "::ffff:192.0.2.9", "RoCE v2");
-        fs::remove_dir_all(&root).unwrap();
         assert!(iwarp.contains("cxgb4_0 has no GID of that type; use o1tcp://"), "{iwarp}");
         assert!(
             infiniband.contains("mlx5_0 has the link type InfiniBand") && !infiniband.contains("bind"),

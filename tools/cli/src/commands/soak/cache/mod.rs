@@ -53,7 +53,11 @@ pub(super) fn join(arguments: &str, device: Device, seed: u64) -> Result<()> {
 
 pub(super) fn lead(soak: &Soak, seed: u64) -> Result<()> {
     let (starter, start) = (ProcessStarter::new(soak.device)?, Instant::now());
-    print(format_args!("Soaking the KV cache on {} and in {:?}, with --seed {seed}.", soak.device, starter.folder))?;
+    print(format_args!(
+        "Soaking the KV cache on {} and in {:?}, with --seed {seed}.",
+        soak.device,
+        starter.folder.path()
+    ))?;
     let counts = run(soak, &starter, seed).inspect_err(|_| starter.last_daemon_log().lines().for_each(warn))?;
 
     let RoundCounts { client_kills, daemon_kills, stops, memory_evictions, disk_evictions, disk_reads, survivals } =

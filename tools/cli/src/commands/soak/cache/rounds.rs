@@ -135,7 +135,7 @@ impl<'a> Rounds<'a> {
     /// What a client has published outlives it, then the daemon, and then every process. The cache is empty at first.
     pub(super) fn check_survival(&mut self) -> Result<()> {
         let mut user = self.start_user()?;
-        File::create(self.starter.folder.join(PUBLISHED))?;
+        File::create(self.starter.folder.path().join(PUBLISHED))?;
         let mut publisher = self.starter.start_client(ClientRole::Publisher, 0)?;
         let (wanted, start) = (self.rng.u64(1..ChainPart::published().count() as u64), Instant::now());
         while self.starter.count(PUBLISHED)? < wanted {
@@ -201,7 +201,7 @@ impl<'a> Rounds<'a> {
 
     fn start_user(&mut self) -> Result<CacheUser> {
         self.wait_until("the daemon does not start", |_| true)?;
-        let user = CacheUser::new(&self.starter.folder, self.starter.device)?;
+        let user = CacheUser::new(self.starter.folder.path(), self.starter.device)?;
         user.client.wait_ready(Some(PATIENCE))?;
         Ok(user)
     }
