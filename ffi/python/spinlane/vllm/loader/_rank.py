@@ -177,7 +177,7 @@ class RankWeights:
             store = spinlane.Store(self._socket, "write-if-empty", timeout=self._timeout)
         except spinlane.Timeout:
             # Loading takes as long as it takes, and a writer that dies gives up its lock.
-            logger.info("Waiting for the writer of the store at %r", self._socket)
+            logger.info("Waiting for the writer of the store at %r, or for its daemon to answer", self._socket)
             store = spinlane.Store(self._socket, "write-if-empty")
         if store.device != str(self._device):
             raise ValueError(f"{NAME}: the store at {self._socket!r} is on {store.device}, and not on {self._device}")
