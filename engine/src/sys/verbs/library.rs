@@ -69,7 +69,9 @@ impl VerbsLibrary {
             return Ok(library);
         }
         // It is loaded outside the cell, so that a fork meanwhile leaves the child no cell that is locked.
-        let library = Self::load().map_err(|cause| {
+        let library = Self::load().map_err(|error| {
+            // The loader's own text, which names the file or the symbol, is the source.
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
             Error::new(ErrorKind::Unavailable, format!("cannot load libibverbs: {cause}; {INSTALL_CURE}"))
         })?;
         Ok(LOADED.get_or_init(|| library))
