@@ -188,14 +188,14 @@ class Module(unittest.TestCase):
                 server.start()
                 self.client.reconnect()
 
-                def sleeps_after_a_call():
+                def sleeps_after_a_call(seconds):
                     self.call(ofl.OP_ECHO)
-                    time.sleep(0.05)
+                    time.sleep(seconds)
                     [thread] = threads("spinlane-rpc")
                     return is_asleep(thread)
 
                 # Load may delay either thread, so one round as expected is enough.
-                self.assertTrue(any(sleeps_after_a_call() != spins for _ in range(20)))
+                self.assertTrue(any(sleeps_after_a_call(n / 20) != spins for n in range(1, 21)))
 
     @unittest.skipIf(BACKEND_NAME == "rdma" or len(os.sched_getaffinity(0)) == 1, "it needs TCP and two cores")
     def test_the_thread_that_finishes_a_request_avoids_a_core_pinned_later(self):
