@@ -3,7 +3,8 @@
     python bench/peers/python_relays.py [--device cuda:0] [--spinlane PROGRAM] [CASE...]
 
 Contenders take turns in short rounds. Both relays are called in the order of sglang-omni's pipeline: put, the metadata
-as msgpack over a pipe, get, an acknowledgement over the pipe, and the put's completion. It prints one JSON object a line.
+as msgpack over a pipe, get, an acknowledgement over the pipe, and the put's completion. It prints one JSON object a
+line.
 
 The case nixl-direct runs only if it is named. It has no acknowledgement, which that pipeline always sends, and so
 measures a sleep of a millisecond in sglang-omni's relay.
