@@ -36,8 +36,9 @@ pub struct Blocks {
     #[arg(long, alias = "size", value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_piece_size)]
     #[arg(default_value = "512,4KiB,18KiB,32KiB,256KiB,2MiB")]
     sizes: Vec<usize>,
-    /// How many pieces a copy has, or as many as fit in 256 MiB
-    #[arg(long, alias = "count", value_name = "N,...", value_delimiter = ',', default_value = "8192")]
+    /// How many pieces a copy has, or as many as fit in 256 MiB [default: 8192, and on the host also 512, whose
+    /// smaller copies stay in the cache]
+    #[arg(long, alias = "count", value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     counts: Vec<u32>,
     /// The caps on SMs that the case `kernel` tries, besides the engine's own
@@ -55,10 +56,13 @@ fn parse_piece_size(text: &str) -> Result<usize> {
 }
 
 impl Blocks {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(crate) fn run(mut self) -> Result<()> {
         let (cores, device) = (self.common.cores()?, self.data.device);
-        let cases = self.cases.on(device)?;
+        let cases = select(&self.cases.asked, device)?;
         let directions = select(&self.directions, device)?;
+        if self.counts.is_empty() {
+            self.counts = if device == Device::Cpu { vec![512, 8192] } else { vec![8192] };
+        }
         let loads = self.loads(&directions);
         let largest = loads.iter().map(Load::bytes).chain([cases::SUBMITTED_BYTES]).max().unwrap_or(0);
         let c_api = if device == Device::Cpu { self.c_library.open()? } else { None };

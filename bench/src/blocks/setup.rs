@@ -18,7 +18,9 @@ pub(super) const MAX_BYTES: usize = 256 << 20;
 const MAX_LAYERS: usize = 32;
 /// A round repeats a copy for about this long, however slow the other contenders are.
 const ROUND_TIME: Duration = Duration::from_millis(2);
-const CHECKED_PIECES: usize = 4;
+/// Each read or write of GPU memory takes a call of the driver.
+const CHECKED_GPU_PIECES: usize = 64;
+const CHECKED_END_BYTES: usize = 16;
 
 /// The host memory beside a GPU is pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -231,22 +233,29 @@ impl CopySetup {
         self.finish(method)
     }
 
-    /// Copies once, and checks that new bytes in some pieces arrive.
+    /// Copies once, and checks that new bytes, which differ from piece to piece, arrive at both ends of each. On a GPU it
+    /// checks some of the pieces.
     pub(super) fn check(&mut self, scatter: &Scatter, method: Method) -> Result<()> {
         let Scatter { load, from, to, .. } = scatter;
         let [source, destination] = load.direction.ends();
-        let sent: Vec<u8> = (0..load.piece_bytes.min(64)).map(|_| self.random() as u8).collect();
-        let tails = |side: &Side| {
-            let pieces = (0..CHECKED_PIECES).map(|part| part * (load.pieces - 1) / (CHECKED_PIECES - 1));
-            pieces.map(|piece| (side.addresses[piece] - side.base) as usize + load.piece_bytes - sent.len()).collect()
+        let step = if self.queue.is_some() { load.pieces.div_ceil(CHECKED_GPU_PIECES) } else { 1 };
+        let len = CHECKED_END_BYTES.min(load.piece_bytes.div_ceil(2));
+        let offsets = |side: &Side| -> Vec<usize> {
+            let starts = side.addresses.iter().rev().step_by(step).map(|address| (address - side.base) as usize);
+            starts.flat_map(|start| [start, start + load.piece_bytes - len]).collect()
         };
-        let (from_offsets, to_offsets): (Vec<_>, Vec<_>) = (tails(from), tails(to));
-        from_offsets.into_iter().try_for_each(|offset| self.buffers[source].write(offset, &sent))?;
+        let mut bytes = vec![0; len];
+        let mut random = fastrand::Rng::with_seed(self.random() as u64);
+        for offset in offsets(from) {
+            random.fill(&mut bytes);
+            self.buffers[source].write(offset, &bytes)?;
+        }
         self.copy(scatter, method)?;
-        let mut arrived = vec![0; sent.len()];
-        for offset in to_offsets {
-            self.buffers[destination].read(offset, &mut arrived)?;
-            ensure!(arrived == sent, "{method:?} delivered wrong bytes for {load:?}");
+        let mut arrived = vec![0; len];
+        for (from_offset, to_offset) in offsets(from).into_iter().zip(offsets(to)) {
+            self.buffers[source].read(from_offset, &mut bytes)?;
+            self.buffers[destination].read(to_offset, &mut arrived)?;
+            ensure!(arrived == bytes, "{method:?} delivered wrong bytes for {load:?}");
         }
         Ok(())
     }

@@ -47,18 +47,20 @@ pub(crate) struct Cases<C: Choice> {
 }
 
 impl<C: Choice> Cases<C> {
+    /// Those to run, in the order of their type.
     pub(crate) fn on(&self, device: Device) -> Result<Vec<C>> {
-        select(&self.asked, device)
+        let selected = select(&self.asked, device)?;
+        Ok(C::value_variants().iter().copied().filter(|case| selected.contains(case)).collect())
     }
 }
 
-/// Those that were asked for, or else all that suit the device, in the order of their type.
+/// Those that were asked for, or else all that suit the device.
 pub(crate) fn select<C: Choice>(asked: &[C], device: Device) -> Result<Vec<C>> {
     if let Some(&choice) = asked.iter().find(|choice| !choice.suits(device)) {
         bail!("{} does not run on {device}; change --device", name_of(choice));
     }
-    let is_wanted = |choice: &C| choice.suits(device) && (asked.is_empty() || asked.contains(choice));
-    Ok(C::value_variants().iter().copied().filter(is_wanted).collect())
+    let listed = if asked.is_empty() { C::value_variants() } else { asked };
+    Ok(listed.iter().copied().filter(|choice| choice.suits(device)).collect())
 }
 
 /// How a case, or another value of an option, is written on the command line.

@@ -11,12 +11,16 @@ use spinlane::{
 
 use super::cache::Cache;
 use super::{Job, PathKind};
-use crate::harness::timed_options;
 
 /// Far longer than any step of a run takes.
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 const MAX_OPERATIONS: usize = 32_768;
 const MAX_PEERS: usize = 16_384;
+
+/// A timeout is part of a request's cost. It is long, since a pull of the case `waiting` may wait for the whole run.
+fn request_options() -> Options {
+    Options::new().timeout(Duration::from_secs(3600))
+}
 
 /// What a reader needs in order to connect.
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,7 +84,7 @@ impl Node {
     #[inline]
     pub(super) fn offer(&mut self, key: u64, ids: &[u32]) -> Result<()> {
         let offer = Offer::new(&self.registered, ids);
-        self.lane.offer(key, self.endpoint, &key.to_le_bytes(), &offer, &Options::new())?;
+        self.lane.offer(key, self.endpoint, &key.to_le_bytes(), &offer, &request_options())?;
         Ok(())
     }
 
@@ -88,10 +92,10 @@ impl Node {
     #[inline]
     pub(super) fn pull(&mut self, peer: Peer, key: u64, ids: &[u32]) -> Result<()> {
         let options = match self.path {
-            PathKind::Direct => timed_options().path(Path::Direct),
-            PathKind::Pooled if self.cache.memory.device() == Device::Cpu => timed_options().path(Path::HostSlot),
-            PathKind::Pooled => timed_options().path(Path::DeviceSlot),
-            PathKind::Nixl => timed_options(),
+            PathKind::Direct => request_options().path(Path::Direct),
+            PathKind::Pooled if self.cache.memory.device() == Device::Cpu => request_options().path(Path::HostSlot),
+            PathKind::Pooled => request_options().path(Path::DeviceSlot),
+            PathKind::Nixl => request_options(),
         };
         let blocks = Blocks::new(&self.positions[..ids.len()], ids);
         self.lane.pull(key, peer, &key.to_le_bytes(), &self.registered, &blocks, &options)?;
@@ -100,7 +104,7 @@ impl Node {
 
     #[inline]
     pub(super) fn release(&mut self, peer: Peer, key: u64) -> Result<()> {
-        self.lane.release_lease(key, peer, &key.to_le_bytes(), &Options::new())?;
+        self.lane.release_lease(key, peer, &key.to_le_bytes(), &request_options())?;
         Ok(())
     }
 

@@ -19,10 +19,9 @@ pub(crate) const SEGMENT_SIZES: &str = "TCP_TX_SEG_SIZE=256K,TCP_RX_SEG_SIZE=256
 
 /// An agent on each side, which reads the other side's payload into this side's.
 pub(super) struct BareNixl {
-    /// The same READ, prepared once, with a notification at its end.
+    /// Both are prepared once, as the relay's are for memory that it reads again.
+    read: XferRequest,
     notifying_read: XferRequest,
-    memory: Memory,
-    far_address: usize,
     _registration: RegistrationHandle,
     agent: Agent,
     remote: String,
@@ -77,8 +76,7 @@ impl BareNixl {
         options.set_notification_message(b"read")?;
         Ok(Self {
             notifying_read: create_read(&agent, &memory, far_address, &remote, Some(&options))?,
-            memory,
-            far_address,
+            read: create_read(&agent, &memory, far_address, &remote, None)?,
             _registration: registration,
             agent,
             remote,
@@ -133,8 +131,8 @@ fn create_read(
     Ok(agent.create_xfer_req(XferOp::Read, &list(memory.address)?, &list(far_address)?, remote, options)?)
 }
 
-/// The floor of a get: the calls with which the relay reads, and nothing else. It creates a READ with no notification,
-/// posts it and polls it. The owner's word before and the reader's notification afterwards are not timed.
+/// The floor of a get: the calls with which the relay reads, and nothing else. It posts a prepared READ that has no
+/// notification, and polls it. The owner's word before and the reader's notification afterwards are not timed.
 pub(super) struct BareRead {
     nixl: BareNixl,
     control: Control,
@@ -157,8 +155,7 @@ impl Fetcher for BareRead {
         let nixl = &mut self.nixl;
         self.control.hear(&mut [0; 2])?;
         let start = Instant::now();
-        let read = create_read(&nixl.agent, &nixl.memory, nixl.far_address, &nixl.remote, None)?;
-        nixl.run(&read)?;
+        nixl.run(&nixl.read)?;
         let time = start.elapsed();
         nixl.notify().map(|()| time)
     }

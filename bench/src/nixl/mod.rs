@@ -49,7 +49,8 @@ pub struct Nixl {
     #[arg(long, alias = "size", value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_message_size)]
     #[arg(default_value = "4KiB,64KiB,1MiB,16MiB")]
     sizes: Vec<usize>,
-    /// A Python that has sglang-omni, nixl and torch, to measure that relay too at 4 KiB
+    /// A Python that has sglang-omni, nixl and torch, to measure that relay afterwards at 4 KiB. Its time includes
+    /// Python's, and ours does not: bench/peers/python_relays.py compares the two from Python
     #[arg(long, value_name = "PROGRAM")]
     python: Option<PathBuf>,
 }

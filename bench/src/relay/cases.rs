@@ -13,7 +13,7 @@ use super::pair::{Carrier, Pair};
 use super::payload::Payload;
 use super::ping_pong::{self, Duplex, Exchange};
 use super::rival::{Acknowledged, Rival};
-use super::stream::{self, BareRing, MESSAGE_BYTES, MESSAGES, Stream};
+use super::stream::{self, BareRing, MESSAGE_BYTES, MESSAGES, Signal, Stream};
 use super::usage;
 use crate::c_api::CApi;
 use crate::harness::{Choice, Contenders, Results, Row, Timing, name_of};
@@ -246,7 +246,9 @@ impl Run<'_> {
 
     fn stream(&self) -> Result<Vec<Row>> {
         let (mut payload, mut carriers) = (stream::payload()?, Carriers::new());
-        carriers.add(FLOOR, Box::new(BareRing::new(&self.pair)?));
+        for signal in [Signal::Cursor, Signal::Flag, Signal::FlagWithPrefetch] {
+            carriers.add(FLOOR, Box::new(BareRing::new(&self.pair, signal)?));
+        }
         carriers.add(RUST, Box::new(Stream(self.link()?)));
         self.c_link(None)?.into_iter().for_each(|link| carriers.add(C, Box::new(Stream(link))));
         self.add_rival(&mut carriers, MESSAGE_BYTES, &payload)?;

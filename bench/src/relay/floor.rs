@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use rustix::event::EventfdFlags;
+use spinlane_ring::sync::prefetch_for_write;
 
 use super::pair::{Carrier, Pair};
 use super::payload::Payload;
@@ -14,9 +15,10 @@ use super::slot::{Flag, Slot};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+const LINE_BYTES: usize = 64;
 const FLAG_BYTES: usize = 8;
 /// Processors fetch cache lines in pairs.
-const ENTRY_ALIGNMENT_BYTES: usize = 128;
+const ENTRY_ALIGNMENT_BYTES: usize = 2 * LINE_BYTES;
 
 /// How a bare loop lays out its messages.
 #[derive(Clone, Copy)]
@@ -25,6 +27,8 @@ enum Layout {
     FlagFirst { entries: usize },
     /// The same with the flag behind the message, and the acknowledgement on a line of its own.
     FlagLast { entries: usize },
+    /// The same, and after each message the sender takes the next entry's cache lines from the receiver.
+    Prefetched { entries: usize },
     /// A ring of chunks, so that the receiver copies one while the sender copies the next.
     Pipelined { chunk_bytes: usize, chunks: usize },
 }
@@ -36,11 +40,20 @@ impl Layout {
             chunks: ring_bytes.div_ceil(chunk_bytes).next_power_of_two(),
         };
         if len <= 8 * KIB {
-            vec![Self::FlagFirst { entries: 64 }, Self::FlagLast { entries: 64 }, Self::FlagLast { entries: 1 }]
+            vec![
+                Self::FlagFirst { entries: 64 },
+                Self::FlagLast { entries: 64 },
+                Self::FlagLast { entries: 1 },
+                Self::Prefetched { entries: 64 },
+            ]
         } else if len <= 256 * KIB {
-            [(4 * KIB, len), (8 * KIB, len), (16 * KIB, len), (16 * KIB, 8 * MIB)].map(pipelined).into()
+            [(4 * KIB, len), (8 * KIB, len), (16 * KIB, len), (32 * KIB, len), (16 * KIB, 8 * MIB)]
+                .map(pipelined)
+                .into()
         } else {
-            [(16 * KIB, MIB), (64 * KIB, 256 * KIB), (64 * KIB, MIB), (64 * KIB, 4 * MIB)].map(pipelined).into()
+            [(16 * KIB, MIB), (32 * KIB, MIB), (64 * KIB, 256 * KIB), (64 * KIB, MIB), (64 * KIB, 4 * MIB)]
+                .map(pipelined)
+                .into()
         }
     }
 }
@@ -71,22 +84,24 @@ impl Floor {
 
     fn new(pair: &Pair<'_>, len: usize, layout: Layout) -> Result<Self> {
         let ring_bytes = match layout {
-            Layout::FlagFirst { entries } | Layout::FlagLast { entries } => entries * entry_bytes(len),
+            Layout::FlagFirst { entries } | Layout::FlagLast { entries } | Layout::Prefetched { entries } => {
+                entries * entry_bytes(len)
+            }
             Layout::Pipelined { chunk_bytes, chunks } => chunks * chunk_bytes,
         };
         Ok(Self { slot: Slot::new(pair, ring_bytes)?, layout, ring_bytes, count: 0 })
     }
 
-    /// Where the latest message or chunk lies, in a ring of this many places.
+    /// Where a message or a chunk lies, in a ring of this many places.
     #[inline(always)]
-    fn place(&self, places: usize, place_bytes: usize) -> *mut u8 {
-        self.slot.data(self.ring_bytes).wrapping_add((self.count as usize & (places - 1)) * place_bytes)
+    fn place(&self, number: u64, places: usize, place_bytes: usize) -> *mut u8 {
+        self.slot.data(self.ring_bytes).wrapping_add((number as usize & (places - 1)) * place_bytes)
     }
 
     /// The latest message's flag and bytes, if it lies whole in the ring. The flag is twice its number once it is there.
     #[inline(always)]
     fn entry(&self, entries: usize, len: usize) -> (Flag<'_>, *mut u8) {
-        let entry = self.place(entries, entry_bytes(len));
+        let entry = self.place(self.count, entries, entry_bytes(len));
         let (flag, bytes) = match self.layout {
             Layout::FlagFirst { .. } => (entry, entry.wrapping_add(FLAG_BYTES)),
             _ => (entry.wrapping_add(len.next_multiple_of(FLAG_BYTES)), entry),
@@ -110,12 +125,17 @@ impl Floor {
     fn write(&mut self, source: &Payload) -> Result<()> {
         let (from, len) = (source.host_ptr(), source.len());
         match self.layout {
-            Layout::FlagFirst { entries } | Layout::FlagLast { entries } => {
+            Layout::FlagFirst { entries } | Layout::FlagLast { entries } | Layout::Prefetched { entries } => {
                 self.count += 1;
                 let (flag, bytes) = self.entry(entries, len);
                 // SAFETY: the entry is free, and both ranges have that length.
                 unsafe { bytes.copy_from_nonoverlapping(from, len) };
                 flag.set(2 * self.count);
+                if let Layout::Prefetched { .. } = self.layout {
+                    let next = self.place(self.count + 1, entries, entry_bytes(len));
+                    // The flag's line is left out, since the receiver polls it.
+                    (0..len / LINE_BYTES).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE_BYTES)));
+                }
             }
             Layout::Pipelined { chunk_bytes, chunks } => {
                 for offset in (0..len).step_by(chunk_bytes) {
@@ -123,7 +143,7 @@ impl Floor {
                     if offset >= self.ring_bytes {
                         self.slot.read().reach(self.count - chunks as u64)?;
                     }
-                    let chunk = self.place(chunks, chunk_bytes);
+                    let chunk = self.place(self.count, chunks, chunk_bytes);
                     // SAFETY: the place is free, and the chunk is within it and the source.
                     unsafe { chunk.copy_from_nonoverlapping(from.add(offset), chunk_bytes.min(len - offset)) };
                     self.slot.written().set(self.count);
@@ -137,7 +157,7 @@ impl Floor {
     fn read(&mut self, destination: &mut Payload) -> Result<()> {
         let (to, len) = (destination.host_ptr(), destination.len());
         match self.layout {
-            Layout::FlagFirst { entries } | Layout::FlagLast { entries } => {
+            Layout::FlagFirst { entries } | Layout::FlagLast { entries } | Layout::Prefetched { entries } => {
                 self.count += 1;
                 let (flag, bytes) = self.entry(entries, len);
                 flag.reach_eagerly(2 * self.count)?;
@@ -148,7 +168,7 @@ impl Floor {
                 for offset in (0..len).step_by(chunk_bytes) {
                     self.count += 1;
                     self.slot.written().reach(self.count)?;
-                    let chunk = self.place(chunks, chunk_bytes);
+                    let chunk = self.place(self.count, chunks, chunk_bytes);
                     // SAFETY: the sender leaves the place alone until it hears from us, and the chunk is within both.
                     unsafe { chunk.copy_to_nonoverlapping(to.add(offset), chunk_bytes.min(len - offset)) };
                     if offset + self.ring_bytes < len {

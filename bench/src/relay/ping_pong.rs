@@ -10,9 +10,9 @@ use crate::harness::Timing;
 pub(crate) trait Exchange {
     fn call(&mut self, request: &mut Payload, reply: &mut Payload) -> Result<()>;
 
-    /// The second process's part of `count` calls, unless a server's thread has it.
-    fn serve(&mut self, _count: usize, _request: &mut Payload, _reply: &mut Payload) -> Result<()> {
-        Ok(())
+    /// The second process's part of `count` calls. It says false if a server's thread has that part instead.
+    fn serve(&mut self, _count: usize, _request: &mut Payload, _reply: &mut Payload) -> Result<bool> {
+        Ok(false)
     }
 }
 
@@ -36,13 +36,13 @@ impl Exchange for Box<dyn Duplex> {
         self.take(reply)
     }
 
-    fn serve(&mut self, count: usize, request: &mut Payload, reply: &mut Payload) -> Result<()> {
+    fn serve(&mut self, count: usize, request: &mut Payload, reply: &mut Payload) -> Result<bool> {
         for _ in 0..count {
             self.take(request)?;
             stamp_reply(request.bytes(), reply.bytes());
             self.post(reply)?;
         }
-        self.flush()
+        self.flush().map(|()| true)
     }
 }
 
@@ -55,7 +55,7 @@ pub(crate) fn stamp_reply(request: &[u8], reply: &mut [u8]) {
 }
 
 /// Times calls by each contender. Every reply must have its request's stamps. If the two are equally long, each round
-/// ends with a call whose every byte is new, and whose reply is checked whole.
+/// ends with a call whose every byte is new and is checked, in both directions.
 pub(crate) fn compare(
     pair: &Pair<'_>,
     [request, reply]: [&mut Payload; 2],
@@ -65,10 +65,12 @@ pub(crate) fn compare(
     pair.rounds(contenders.len(), |round, samples| {
         let contender = &mut *contenders[round.contender];
         if !pair.is_sender {
-            if has_proof {
+            if contender.serve(round.count, request, reply)? && has_proof {
                 reply.fill(round.seed)?;
+                contender.serve(1, request, reply)?;
+                request.check(round.seed)?;
             }
-            return contender.serve(round.count + usize::from(has_proof), request, reply);
+            return Ok(());
         }
         samples.time_each(round.count, |number| {
             let stamp = round.seed << 32 | number as u64;

@@ -1,16 +1,17 @@
 //! Small messages one after another, on one pair of lanes and on several at once.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use spinlane::{Device, LaneConfig};
+use spinlane_ring::sync::prefetch_for_write;
 
 use super::link::{Api, Link};
 use super::pair::{Carrier, Pair, Round};
 use super::payload::Payload;
-use super::slot::Slot;
+use super::slot::{Flag, Slot};
 use crate::harness::{Timing, pin, spin_until};
 
 pub(super) const MESSAGE_BYTES: usize = 64;
@@ -18,6 +19,9 @@ pub(super) const MESSAGE_BYTES: usize = 64;
 pub(super) const MESSAGES: usize = 4096;
 /// How many messages every contender may have in flight.
 const DEPTH: usize = 256;
+/// It divides `MESSAGES`, so the last message of a payload ends a batch.
+const RETURN_BATCH: u64 = 32;
+const PREFETCH_ENTRIES: u64 = 8;
 
 pub(super) fn payload() -> Result<Payload> {
     Payload::new(Device::Cpu, MESSAGES * MESSAGE_BYTES)
@@ -54,52 +58,80 @@ impl<L: Api> Carrier for Stream<L> {
     }
 }
 
-/// The floor: a ring with two cursors, each of which the other side reads only when it must.
+/// How the sender of a bare ring says that messages are there.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Signal {
+    /// By a cursor, which the receiver reads only when it must.
+    Cursor,
+    /// By a flag behind each message.
+    Flag,
+    /// The same, and it takes the cache lines of later entries ahead of time.
+    FlagWithPrefetch,
+}
+
+/// A floor. The sender publishes each message by itself, and the receiver gives entries back in batches.
 pub(super) struct BareRing {
     slot: Slot,
+    signal: Signal,
+    entry_bytes: usize,
     position: u64,
     /// How far this side knows that it may go.
     limit: u64,
 }
 
 impl BareRing {
-    pub(super) fn new(pair: &Pair<'_>) -> Result<Self> {
-        Ok(Self { slot: Slot::new(pair, DEPTH * MESSAGE_BYTES)?, position: 0, limit: 0 })
+    pub(super) fn new(pair: &Pair<'_>, signal: Signal) -> Result<Self> {
+        let entry_bytes = if signal == Signal::Cursor { MESSAGE_BYTES } else { 2 * MESSAGE_BYTES };
+        Ok(Self { slot: Slot::new(pair, DEPTH * entry_bytes)?, signal, entry_bytes, position: 0, limit: 0 })
     }
 
     #[inline(always)]
-    fn entry(&self) -> *mut u8 {
-        self.slot.data(DEPTH * MESSAGE_BYTES).wrapping_add(self.position as usize % DEPTH * MESSAGE_BYTES)
+    fn entry(&self, position: u64) -> *mut u8 {
+        self.slot.data(DEPTH * self.entry_bytes).wrapping_add(position as usize % DEPTH * self.entry_bytes)
+    }
+
+    /// It is above the position once the message is there.
+    #[inline(always)]
+    fn flag(&self) -> Flag<'_> {
+        match self.signal {
+            Signal::Cursor => self.slot.written(),
+            // SAFETY: the word is aligned and within the entry, and is only used as an atomic.
+            _ => Flag(unsafe { AtomicU64::from_ptr(self.entry(self.position).add(MESSAGE_BYTES).cast()) }),
+        }
     }
 }
 
 impl Carrier for BareRing {
     fn send(&mut self, source: &mut Payload) -> Result<()> {
-        for number in 0..source.len() / MESSAGE_BYTES {
+        for offset in (0..source.len()).step_by(MESSAGE_BYTES) {
             if self.position == self.limit {
                 self.limit = self.slot.read().reach((self.position + 1).saturating_sub(DEPTH as u64))? + DEPTH as u64;
             }
+            if self.signal == Signal::FlagWithPrefetch && self.position + PREFETCH_ENTRIES < self.limit {
+                let later = self.entry(self.position + PREFETCH_ENTRIES);
+                [later, later.wrapping_add(MESSAGE_BYTES)].into_iter().for_each(|line| prefetch_for_write(line));
+            }
             // SAFETY: the receiver has given the entry back, and the message is within the source.
-            unsafe {
-                self.entry().copy_from_nonoverlapping(source.host_ptr().add(number * MESSAGE_BYTES), MESSAGE_BYTES)
-            };
+            unsafe { self.entry(self.position).copy_from_nonoverlapping(source.host_ptr().add(offset), MESSAGE_BYTES) };
+            self.flag().set(self.position + 1);
             self.position += 1;
-            self.slot.written().set(self.position);
         }
         self.slot.read().reach(self.position).map(drop)
     }
 
     fn recv(&mut self, destination: &mut Payload) -> Result<()> {
-        for number in 0..destination.len() / MESSAGE_BYTES {
+        for offset in (0..destination.len()).step_by(MESSAGE_BYTES) {
             if self.position == self.limit {
-                self.limit = self.slot.written().reach(self.position + 1)?;
+                self.limit = self.flag().reach(self.position + 1)?;
             }
             // SAFETY: the sender has published the entry, and the message is within the destination.
             unsafe {
-                self.entry().copy_to_nonoverlapping(destination.host_ptr().add(number * MESSAGE_BYTES), MESSAGE_BYTES)
+                self.entry(self.position).copy_to_nonoverlapping(destination.host_ptr().add(offset), MESSAGE_BYTES)
             };
             self.position += 1;
-            self.slot.read().set(self.position);
+            if self.position.is_multiple_of(RETURN_BATCH) {
+                self.slot.read().set(self.position);
+            }
         }
         Ok(())
     }
@@ -116,7 +148,10 @@ struct ThreadStreams {
 pub(super) fn scale(pair: &Pair<'_>, pairs: usize) -> Result<Vec<Timing>> {
     let streams = |_| -> Result<ThreadStreams> {
         Ok(ThreadStreams {
-            carriers: [Box::new(BareRing::new(pair)?), Box::new(Stream(Link::new(pair, &LaneConfig::new())?))],
+            carriers: [
+                Box::new(BareRing::new(pair, Signal::Cursor)?),
+                Box::new(Stream(Link::new(pair, &LaneConfig::new())?)),
+            ],
             payload: payload()?,
         })
     };

@@ -53,11 +53,12 @@ impl Exchange for Socket {
         self.recv(reply.bytes())
     }
 
-    fn serve(&mut self, count: usize, request: &mut Payload, reply: &mut Payload) -> Result<()> {
-        (0..count).try_for_each(|_| {
+    fn serve(&mut self, count: usize, request: &mut Payload, reply: &mut Payload) -> Result<bool> {
+        for _ in 0..count {
             self.recv(request.bytes())?;
             stamp_reply(request.bytes(), reply.bytes());
-            self.send(reply.bytes())
-        })
+            self.send(reply.bytes())?;
+        }
+        Ok(true)
     }
 }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use spinlane::Device;
+use spinlane::rpc::Request;
 
 use crate::c_api::{self, CApi, CLibraryOption};
 use crate::harness::{Cases, Choice, Common, Contenders, ControlSocket, Library, Partner, Report, Row};
@@ -18,13 +19,13 @@ use crate::relay::ping_pong::{self, Exchange, stamp_reply};
 use crate::relay::{Pair, Payload};
 use native::NativeRpc;
 
-const SERVICE: &str = "bench";
+pub(crate) const SERVICE: &str = "bench";
 const TCP_URL: &str = "o1tcp://127.0.0.1:0";
 const SMALL_BYTES: usize = 64;
 const LARGE_SIZES: [usize; 2] = [1 << 20, 15 << 20];
 const CONNECTIONS: usize = 64;
 /// Unlike an echo, it goes to the server's handler.
-const OP_HANDLED: u16 = 1;
+pub(crate) const OP_HANDLED: u16 = 1;
 const FLOOR: &str = "floor";
 
 /// In the order in which they run.
@@ -66,6 +67,13 @@ fn handle(request: &[u8], reply: &mut [u8]) -> usize {
         stamp_reply(request, reply);
     }
     reply.len()
+}
+
+/// The same as a handler of the Rust API.
+pub(crate) fn answer(mut request: Request) {
+    let (payload, reply) = request.payload_and_reply();
+    let len = handle(payload, reply);
+    request.answer(0, len);
 }
 
 impl Rpc {

@@ -1,10 +1,10 @@
 //! Calls through the Rust API. The clients are in the first process, and their server in the second.
 
 use anyhow::Result;
-use spinlane::rpc::{Call, Client, ClientConfig, Request, Server, ServerConfig};
+use spinlane::rpc::{Call, Client, ClientConfig, Server, ServerConfig};
 use spinlane::{Idle, Lane, LaneConfig, Options};
 
-use super::{OP_HANDLED, SERVICE, handle};
+use super::{OP_HANDLED, SERVICE, answer};
 use crate::harness::timed_options;
 use crate::relay::link::complete_with;
 use crate::relay::ping_pong::Exchange;
@@ -20,11 +20,7 @@ impl NativeRpc {
     pub(super) fn new(pair: &Pair<'_>, url: &str, connections: usize) -> Result<Self> {
         if !pair.is_sender {
             let server = pair.engine.rpc_server(&ServerConfig::new(url, SERVICE).workers_on([pair.core(0)]))?;
-            server.start(|mut request: Request| {
-                let (payload, reply) = request.payload_and_reply();
-                let len = handle(payload, reply);
-                request.answer(0, len);
-            })?;
+            server.start(answer)?;
             pair.control_socket.swap::<_, ()>(&server.urls()[0])?;
             return Ok(Self::Serving { _server: Box::new(server) });
         }

@@ -23,6 +23,8 @@ use spinlane_bench::relay::{Duplex, Pair, Payload, Relay, Rival};
 
 /// How many messages spinlane's stream has in flight.
 const STREAM_DEPTH: usize = 256;
+/// A long message may also go in samples of this size with this depth, so that the two copies overlap.
+const PIPELINES: [(usize, usize); 3] = [(16 << 10, 16), (64 << 10, 16), (64 << 10, 64)];
 
 #[derive(Parser)]
 struct Program {
@@ -37,6 +39,7 @@ fn main() -> Result<()> {
 
 #[derive(Clone, Copy)]
 struct Setting {
+    sample_bytes: usize,
     /// How many samples a subscriber's buffer holds.
     depth: usize,
     /// Whether the next sample is loaned, and the last one dropped, while the other side works. That saves time, but
@@ -45,12 +48,15 @@ struct Setting {
 }
 
 fn connect(pair: &Pair<'_>, message_bytes: usize, payload_bytes: usize) -> Result<Vec<Box<dyn Duplex>>> {
-    let settings = match payload_bytes.div_ceil(message_bytes) {
-        1 => [false, true].map(|works_ahead| Setting { depth: 1, works_ahead }),
+    let setting = |sample_bytes, depth| Setting { sample_bytes, depth, works_ahead: false };
+    let mut settings = match payload_bytes.div_ceil(message_bytes) {
+        1 => vec![setting(message_bytes, 1), Setting { works_ahead: true, ..setting(message_bytes, 1) }],
         // With room for all of them, the publisher never yields its core.
-        messages => [STREAM_DEPTH, messages].map(|depth| Setting { depth, works_ahead: false }),
+        messages => vec![setting(message_bytes, STREAM_DEPTH), setting(message_bytes, messages)],
     };
-    settings.into_iter().map(|setting| Ok(Box::new(Iceoryx2::new(pair, message_bytes, setting)?) as _)).collect()
+    let pipelines = PIPELINES.into_iter().filter(|&(sample_bytes, _)| sample_bytes < message_bytes.min(payload_bytes));
+    settings.extend(pipelines.map(|(sample_bytes, depth)| setting(sample_bytes, depth)));
+    settings.into_iter().map(|setting| Ok(Box::new(Iceoryx2::new(pair, setting)?) as _)).collect()
 }
 
 struct Iceoryx2 {
@@ -58,13 +64,13 @@ struct Iceoryx2 {
     last: Option<Sample<ipc::Service, [u8], ()>>,
     publisher: Publisher<ipc::Service, [u8], ()>,
     subscriber: Subscriber<ipc::Service, [u8], ()>,
-    message_bytes: usize,
+    sample_bytes: usize,
     works_ahead: bool,
     _node: Node<ipc::Service>,
 }
 
 impl Iceoryx2 {
-    fn new(pair: &Pair<'_>, message_bytes: usize, Setting { depth, works_ahead }: Setting) -> Result<Self> {
+    fn new(pair: &Pair<'_>, Setting { sample_bytes, depth, works_ahead }: Setting) -> Result<Self> {
         static MADE: AtomicUsize = AtomicUsize::new(0);
         let node = NodeBuilder::new().signal_handling_mode(SignalHandlingMode::Disabled).create::<ipc::Service>()?;
         let service = |name: &str| -> Result<_> {
@@ -75,20 +81,20 @@ impl Iceoryx2 {
             Ok(builder.payload_alignment(Alignment::new(64).expect("64 is a power of two")).open_or_create()?)
         };
         let name = format!("spinlane-bench/{}/{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
-        let publisher = service(&name)?.publisher_builder().initial_max_slice_len(message_bytes).create()?;
+        let publisher = service(&name)?.publisher_builder().initial_max_slice_len(sample_bytes).create()?;
         let subscriber = service(&pair.control_socket.swap::<_, String>(&name)?)?.subscriber_builder().create()?;
         // A sample that is sent before its subscriber exists is lost.
         pair.control_socket.swap::<_, ()>(&())?;
-        Ok(Self { next: None, last: None, publisher, subscriber, message_bytes, works_ahead, _node: node })
+        Ok(Self { next: None, last: None, publisher, subscriber, sample_bytes, works_ahead, _node: node })
     }
 }
 
 impl Duplex for Iceoryx2 {
     fn post(&mut self, source: &mut Payload) -> Result<()> {
-        for bytes in source.bytes().chunks(self.message_bytes) {
+        for bytes in source.bytes().chunks(self.sample_bytes) {
             let mut sample = match self.next.take() {
                 Some(sample) => sample,
-                None => self.publisher.loan_slice_uninit(self.message_bytes)?,
+                None => self.publisher.loan_slice_uninit(self.sample_bytes)?,
             };
             // SAFETY: the bytes fit, and the rest of a sample is shared memory that nobody reads.
             let sample = unsafe {
@@ -98,14 +104,14 @@ impl Duplex for Iceoryx2 {
             ensure!(sample.send()? == 1, "iceoryx2 dropped a sample");
         }
         if self.works_ahead {
-            self.next = Some(self.publisher.loan_slice_uninit(self.message_bytes)?);
+            self.next = Some(self.publisher.loan_slice_uninit(self.sample_bytes)?);
         }
         Ok(())
     }
 
     fn take(&mut self, destination: &mut Payload) -> Result<()> {
         self.last = None;
-        for bytes in destination.bytes().chunks_mut(self.message_bytes) {
+        for bytes in destination.bytes().chunks_mut(self.sample_bytes) {
             let sample = poll_until(|| self.subscriber.receive().transpose())??;
             bytes.copy_from_slice(&sample.payload()[..bytes.len()]);
             if self.works_ahead {

@@ -20,8 +20,8 @@ fn every_rpc_case_has_a_floor() {
 #[test]
 fn the_decode_step_is_measured_or_said_to_be_skipped() {
     let (rows, remarks) = rows(&mut bench(&["decode"]));
-    assert_eq!(rows.len(), if has_cores(5) { 4 } else { 0 }, "{remarks}");
-    assert_eq!(remarks.contains("skipped"), rows.is_empty());
+    assert_eq!(rows.len(), 4 * usize::from(has_cores(5)) + usize::from(has_cores(2)), "{remarks}");
+    assert_eq!(remarks.contains("skipped"), !has_cores(5));
     assert!(rows.iter().all(|row| row["p999_ns"].as_u64() > Some(0) && row["bulk_gb_per_s"].as_f64() > Some(0.0)));
     assert!(rows.iter().all(|row| row["p999_ratio"].is_f64() && row["p999_over_unloaded_p99"].is_f64()));
 }
