@@ -6,6 +6,8 @@
 
 /// About 3 µs from memory.
 const MIN_STEP_BYTES: usize = 16 << 10;
+/// The least that a copy gets of a step which several share.
+const MIN_SHARED_STEP_BYTES: usize = 2 << 10;
 pub(super) const MAX_STEP_BYTES: usize = 256 << 10;
 /// A step may be this many times shorter than what has been copied undisturbed.
 const STEPS_TO_GROW: usize = 1024;
@@ -17,15 +19,27 @@ pub(crate) struct CopyPace {
     small_operations: u64,
     undisturbed_bytes: usize,
     step_bytes: usize,
+    sharers: usize,
 }
 
 impl CopyPace {
     pub(crate) fn new() -> Self {
-        Self { bulk_operations: 0, small_operations: 0, undisturbed_bytes: usize::MAX, step_bytes: MAX_STEP_BYTES }
+        Self {
+            bulk_operations: 0,
+            small_operations: 0,
+            undisturbed_bytes: usize::MAX,
+            step_bytes: MAX_STEP_BYTES,
+            sharers: 1,
+        }
     }
 
     pub(crate) fn count_bulk_operation(&mut self) {
         self.bulk_operations += 1;
+    }
+
+    /// Says that so many copies will each take a step in this pass, until it is said again.
+    pub(crate) fn share_among(&mut self, copies: usize) {
+        self.sharers = copies.max(1);
     }
 
     /// Runs `copy` with the length of the next step, given how many operations the lane has had in all. Returns
@@ -35,7 +49,8 @@ impl CopyPace {
         if std::mem::replace(&mut self.small_operations, small_operations) != small_operations {
             self.undisturbed_bytes = 0;
         }
-        self.step_bytes = 1 << (self.undisturbed_bytes / STEPS_TO_GROW).clamp(MIN_STEP_BYTES, MAX_STEP_BYTES).ilog2();
+        let allowed_bytes = (self.undisturbed_bytes / STEPS_TO_GROW).max(MIN_STEP_BYTES) / self.sharers;
+        self.step_bytes = 1 << allowed_bytes.clamp(MIN_SHARED_STEP_BYTES, MAX_STEP_BYTES).ilog2();
         let bytes = copy(self.step_bytes);
         self.undisturbed_bytes = self.undisturbed_bytes.saturating_add(bytes);
         bytes

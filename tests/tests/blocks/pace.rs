@@ -1,7 +1,7 @@
 //! A pass copies few host blocks while the lane has messages or calls, and many while it has not.
 
 use spinlane::rpc::{Call, ClientConfig, Request, ServerConfig};
-use spinlane::{Engine, Event, MemoryKind, Offer};
+use spinlane::{EndpointConfig, Engine, Event, MemoryKind, Offer};
 use spinlane_tests::*;
 
 use crate::cache::{Cache, Geometry, Selection};
@@ -19,8 +19,8 @@ fn geometry() -> Geometry {
     Geometry::plain(2, BLOCKS as usize, PIECE_BYTES)
 }
 
-fn has_completed(node: &Node) -> bool {
-    node.unread.iter().any(|event| matches!(event, Event::Completed(completion) if completion.token == BULK))
+fn completed(node: &Node) -> usize {
+    node.unread.iter().filter(|event| matches!(event, Event::Completed(done) if done.token == BULK)).count()
 }
 
 /// The most that arrives in `to` during one call of `pass`, which says whether the copy has completed.
@@ -45,7 +45,7 @@ fn longest_step_of_a_copy(node: &mut Node) -> usize {
     node.lane.copy_blocks(BULK, &from.handle, &to.handle, &all.blocks(), &patient()).unwrap();
     let longest = longest_step(&to, || {
         node.unread.extend(node.lane.poll().unwrap());
-        has_completed(node)
+        completed(node) == 1
     });
     assert_eq!(node.success(BULK).len, to.expect(&from.image, &all));
     longest
@@ -87,24 +87,31 @@ fn so_does_a_send_a_receive_or_a_put() {
 
 /// The lane with the put makes one pass for many of the other's, so its own steps are what shows.
 #[test]
-fn either_side_of_a_pull_shortens_its_steps() {
-    for (is_direct, is_owner_busy) in [(false, false), (false, true), (true, false)] {
-        let mut pair = Pair::new(Driver::Caller);
+fn either_side_of_pulls_shortens_their_steps_however_many_they_are() {
+    let sides = [(false, false), (false, true), (true, false)];
+    for (pulls, (is_direct, is_owner_busy)) in [1, 4].into_iter().flat_map(|pulls| sides.map(|side| (pulls, side))) {
+        // All rounds fit the pool whole, so that none waits, and no step is cut in two at a window's end.
+        let node = || Node::with(&Driver::Caller.config(), &EndpointConfig::new().pool_bytes(16 << 20));
+        let mut pair = Pair::of(node(), node());
         let make = if is_direct { Cache::direct } else { Cache::new };
         let from = make(&mut pair.owner.lane, HOST, &geometry(), 1);
-        let (mut to, all) = (Cache::new(&mut pair.reader.lane, HOST, &geometry(), 2), Selection::reversed(0..BLOCKS));
+        let (mut to, all) =
+            (Cache::new(&mut pair.reader.lane, HOST, &geometry(), 2), Selection::new(0..BLOCKS, 0..BLOCKS));
         pair.offer(2, "key", &Offer::new(&from.handle, &first_ids(BLOCKS)), &patient());
         let busy = if is_owner_busy { &mut pair.owner } else { &mut pair.reader };
         busy.lane.put(3, busy.endpoint, vec![0; 64].into(), &patient()).unwrap();
-        pair.pull(BULK, "key", &to, &all, &patient());
+        for first in 0..pulls {
+            let ids = (first..BLOCKS).step_by(pulls as usize);
+            pair.pull(BULK, "key", &to, &Selection::new(ids.clone(), ids), &patient());
+        }
         let longest = longest_step(&to, || {
             let Pair { owner, reader, .. } = &mut pair;
             let (busy, other) = if is_owner_busy { (owner, reader) } else { (reader, owner) };
             busy.unread.extend(busy.lane.poll().unwrap());
             (0..8).for_each(|_| other.unread.extend(other.lane.poll().unwrap()));
-            has_completed(&pair.reader)
+            completed(&pair.reader) == pulls as usize
         });
-        assert_eq!(pair.reader.success(BULK).len, to.expect(&from.image, &all));
-        assert_eq!(longest, SHORT_STEP_BYTES, "direct: {is_direct}, the owner is busy: {is_owner_busy}");
+        assert_eq!((0..pulls).map(|_| pair.reader.success(BULK).len).sum::<usize>(), to.expect(&from.image, &all));
+        assert_eq!(longest, SHORT_STEP_BYTES, "{pulls} pulls, direct: {is_direct}, the owner is busy: {is_owner_busy}");
     }
 }

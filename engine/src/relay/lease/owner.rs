@@ -164,12 +164,15 @@ impl LeaseOwner {
         if !self.serves.has_work(link) {
             return;
         }
-        for serve in self.serves.of_link(link) {
+        let serves = self.serves.of_link(link);
+        cx.lane.pace.share_among(serves.len());
+        for serve in serves {
             if !parcels.has_result(serve) {
                 cx.renew_budget();
                 self.gather(cx, parcels, link, serve);
             }
         }
+        cx.lane.pace.share_among(1);
         if let Some(stalled) = self.serves.find_stalled(cx, parcels) {
             self.abort_serve(cx, parcels, stalled, ErrorKind::Stale);
         }
