@@ -97,6 +97,8 @@ impl DecodeSteps {
         for round in 0..2 * (ROUNDS + 1) {
             let (is_loaded, start) = (round % 2 == 1, Instant::now());
             let bytes_before = load(&mut self.loaded, is_loaded)?;
+            // However long the load took to start, a round has a step.
+            self.step(&mut samples[usize::from(is_loaded)])?;
             while start.elapsed() < time.max(Duration::from_millis(8)) / 2 {
                 self.step(&mut samples[usize::from(is_loaded)])?;
             }
