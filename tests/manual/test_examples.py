@@ -20,10 +20,10 @@ TIMEOUT_SECONDS = 240
 NEEDS = {
     "benchmark": "it is a benchmark",
     "checkout": "it builds or tests the checkout",
-    "dynamo": "it needs Dynamo, and tools/test-vllm checks its flags",
+    "dynamo": "it needs Dynamo, so only its flags are checked, by tools/test-vllm",
     "gpu": "it needs a GPU",
     "install": "it installs spinlane, as tools/test-install does",
-    "two-hosts": "it needs two hosts, and tools/test-vllm checks its flags",
+    "two-hosts": "it needs two hosts, so only its flags are checked",
     "vllm": "it needs vLLM, so tools/test-vllm has it",
 }
 # A real `cargo run` would build the engine again, with other features than those of the tests.
