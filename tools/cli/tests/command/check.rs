@@ -79,9 +79,10 @@ fn every_path_of_one_host_is_checked_and_the_report_has_no_secret() {
     assert_eq!(paths(&table, "NIXL host"), if cfg!(feature = "nixl") { OVER_NIXL } else { "" });
     assert_eq!(rows(&table, "skipped", "shm GPU"), ["all neither side has a GPU"]);
     assert_eq!(rows(&table, "skipped", "RDMA host").len(), 3, "{table}");
+    assert!(table.contains("NOT checked: GPU memory, ") && table.contains("GPUDirect RDMA, rpc over RDMA."), "{table}");
 
     let report = report(&scene);
-    assert!(report.ends_with(table.strip_suffix("The report is in spinlane-check.txt.\n").unwrap()), "{report}");
+    assert!(report.ends_with(table.split_once("The report is in spinlane-check.txt.").unwrap().0), "{report}");
     assert!(report.contains("huge pages") && report.contains("Every byte was right") && !report.contains(SECRET));
 }
 
@@ -157,6 +158,7 @@ fn bad_arguments_name_their_cause() {
     let scene = Scene::new();
     for (arguments, cause) in [
         (&["--listen"][..], "<ADDRESS>"),
+        (&["--listen", "nixl://127.0.0.1:0"], "SPINLANE_TOKEN"),
         (&["localhost:7700"], "use nixl://HOST:PORT"),
         (&["nixl://localhost"], "use nixl://HOST:PORT"),
         (&["--peer-timeout", "0.1"], "at least 1s"),
@@ -185,9 +187,10 @@ fn both_sides_share_one_gpu() {
 #[ignore = "needs a GPU"]
 fn only_one_side_has_a_gpu() {
     let scene = Scene::new();
-    let listener = check(&scene, &["--listen", &scene.address, "--device", "cpu"]).start();
-    let table = table(&mut check(&scene, &[&scene.address]));
-    assert_eq!(paths(&table, "shm GPU"), ["host-slot"; 5].join(" "));
+    let listener = check(&scene, &["--listen", &scene.address]).start();
+    let table = table(&mut check(&scene, &[&scene.address, "--device", "cpu"]));
+    assert_eq!(paths(&table, "shm GPU"), ["host-slot"; 4].join(" "));
+    assert!(rows(&table, "skipped", "TCP GPU")[0].contains("makes the calls, and has no GPU"), "{table}");
     assert_eq!(listener.finish().0, Some(0));
 }
 
@@ -206,7 +209,7 @@ mod namespaces {
             command
         };
         let mut listener = network.on_far_host(&mut command(&["--listen", "nixl://0.0.0.0:0"])).start();
-        let invitation = BufReader::new(listener.0.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        let invitation = BufReader::new(listener.0.stderr.as_mut().unwrap()).lines().nth(1).unwrap().unwrap();
         let address = invitation.split_once("runs: spinlane check ").expect(&invitation).1;
         assert!(address.contains(FAR_HOST), "{address}");
         (listener, command(&[address]))

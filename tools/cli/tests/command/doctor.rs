@@ -106,6 +106,8 @@ fn the_nixl_of_the_commands_own_environment_is_found() {
     let report = environment.doctor().env("SPINLANE_TOKEN", "a secret").start().succeeds();
     assert!(finding(&report, "NIXL").starts_with("ok") && !report.contains("SPINLANE_TOKEN"), "{report}");
     assert!(finding(&report, "KV, two hosts").contains(" nixl"), "{report}");
+    let report = environment.doctor().env("SPINLANE_TOKEN", " ").start().succeeds();
+    assert!(finding(&report, "NIXL").contains("SPINLANE_TOKEN is empty"), "{report}");
 }
 
 #[test]

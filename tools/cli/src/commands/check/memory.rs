@@ -1,20 +1,21 @@
 //! The memory that cases move, and the bytes that they must find in it.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use spinlane::{Buffer, Device, KvCache, KvLayout, KvShape, Lane, LayerOrder};
 
 use crate::pattern;
+use crate::terminal::size;
 use crate::transfer::Staging;
 
 const LAYERS: usize = 16;
 const SHAPE: KvShape = KvShape { block_count: 16, piece_bytes: 32 << 10 };
-/// All of a cache. No two blocks that follow each other are neighbours, so a pull moves 512 scattered pieces.
-pub(super) const BLOCK_IDS: [u32; SHAPE.block_count] = [0, 5, 10, 15, 4, 9, 14, 3, 8, 13, 2, 7, 12, 1, 6, 11];
+/// Each is all of a cache. No two blocks that follow each other are neighbours, so a pull moves 512 scattered pieces.
+pub(super) const OFFERED_IDS: [u32; SHAPE.block_count] = [0, 5, 10, 15, 4, 9, 14, 3, 8, 13, 2, 7, 12, 1, 6, 11];
+pub(super) const READERS_IDS: [u32; SHAPE.block_count] = [1, 4, 7, 10, 13, 0, 3, 6, 9, 12, 15, 2, 5, 8, 11, 14];
 pub(super) const LARGE_BYTES: usize = LAYERS * 2 * SHAPE.block_count * SHAPE.piece_bytes;
 /// How far each round's bytes are shifted from the last one's, and after how many rounds they repeat.
 const SHIFT_BYTES: usize = 8;
 const SHIFTS: usize = 1 << 16;
-const PAGE_BYTES: usize = 4096;
 
 /// Bytes that both sides can compute. Each round has another window on them, so that no earlier one passes for it.
 pub(super) struct Payloads {
@@ -33,18 +34,30 @@ impl Payloads {
         Ok(buffer.write(0, &self.noise[round % SHIFTS * SHIFT_BYTES..][..buffer.len()])?)
     }
 
-    pub(super) fn check(&mut self, buffer: &Buffer, round: usize) -> Result<()> {
-        let expected = &self.noise[round % SHIFTS * SHIFT_BYTES..];
+    /// A buffer that `is_pulled` is a cache, whose blocks are in the reader's order.
+    pub(super) fn check(&mut self, buffer: &Buffer, round: usize, is_pulled: bool) -> Result<()> {
+        let sent = &self.noise[round % SHIFTS * SHIFT_BYTES..];
         self.staging.drain(buffer, buffer.len(), |offset, bytes| {
-            let expected = &expected[offset..][..bytes.len()];
-            if bytes != expected {
-                let pages = bytes.chunks(PAGE_BYTES).zip(expected.chunks(PAGE_BYTES));
-                let right_bytes = pages.take_while(|(got, wanted)| got == wanted).count() * PAGE_BYTES;
-                bail!("WRONG BYTES in the page at offset {} of {}", offset + right_bytes, buffer.len());
+            for (piece, bytes) in (offset / SHAPE.piece_bytes..).zip(bytes.chunks(SHAPE.piece_bytes)) {
+                let source = if is_pulled { offered_piece(piece) } else { piece };
+                let is_right = sent[source * SHAPE.piece_bytes..].starts_with(bytes);
+                ensure!(
+                    is_right,
+                    "WRONG BYTES in the {} from offset {}",
+                    size(bytes.len() as u64),
+                    piece * SHAPE.piece_bytes
+                );
             }
             Ok(())
         })
     }
+}
+
+/// Which piece of the owner's cache a pull puts at this one of the reader's.
+fn offered_piece(piece: usize) -> usize {
+    let block = piece % SHAPE.block_count;
+    let position = READERS_IDS.iter().position(|&id| id as usize == block).expect("the reader takes every block");
+    piece - block + OFFERED_IDS[position] as usize
 }
 
 /// A device's two allocations. They must outlive the lane, since NIXL and a failed operation may keep using them.

@@ -28,7 +28,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use spinlane::Device;
 use spinlane_bench::harness::{ControlSocket, Partner};
 
@@ -45,8 +45,14 @@ const REPORT_FILE: &str = "spinlane-check.txt";
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Starting CUDA and NIXL takes seconds on a machine with many devices.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Check the bytes and the speed of every path between two processes, GPUs or hosts, and write a report
+///
+/// At a network address both sides need the same token. Besides PORT, UCX listens on free ports of every device that
+/// UCX_NET_DEVICES allows, and the side with --listen serves rpc echoes, which have no token, on a free port of HOST.
+///
+/// At any address, --peer-timeout limits one transfer, and the other side may be silent for twice as long.
 #[derive(clap::Args)]
 pub struct Check {
     /// Where the two sides meet: nixl://HOST:PORT, shm://NAME or shm:///PATH [default: start a second process here]
@@ -54,7 +60,8 @@ pub struct Check {
     /// Wait at ADDRESS for the other side, rather than connect to it
     #[arg(long, requires = "address")]
     listen: bool,
-    /// The GPU to check besides host memory: cuda:N, or cpu for none [default: the first; for a second process, the second]
+    /// The GPU to check besides host memory, for a second process too: cuda:N, or cpu for none
+    /// [default: the first, and for a second process the second]
     #[arg(long)]
     device: Option<Device>,
     /// The report to write [default: spinlane-check.txt, or none with --listen]
@@ -78,22 +85,32 @@ impl Check {
     }
 
     fn check(&self, settings: Settings, report: &mut Report) -> Result<()> {
-        let findings = profile::findings(doctor::findings()?);
+        let findings = profile::findings(doctor::findings(settings.device)?);
         report.findings("This side", &findings)?;
         let side = Side::open(settings, findings)?;
         let address = side.address()?;
         if self.listen {
+            if side.settings.address.shm_place().is_none() {
+                warn("UCX and rpc listen on free ports too, so let the other host reach those");
+            }
             warn(format_args!("waiting for the other side, which runs: spinlane check {address}"));
         }
         let second_process = self.address.is_none().then(|| start_second_process(&address)).transpose()?;
-        side.meet(second_process.is_none())?.run(GROUPS, report)
+        let result = side.meet(second_process.is_none()).and_then(|pair| pair.run(GROUPS, report));
+        result.map_err(|error| match second_process.as_ref().and_then(last_words) {
+            Some(cause) => anyhow!("{error:#}. The second process said: {cause}"),
+            None => error,
+        })
     }
 
     /// The first process has the same results and the same machine, and reports them.
     fn run_second_process(&self, address: &str, parent: &ControlSocket) -> Result<()> {
         let side = Side::open(self.settings(address, false, 1)?, Vec::new())?;
         parent.send(&())?;
-        let _ = side.meet(false)?.run(GROUPS, &mut Report::default());
+        if let Err(error) = side.meet(false).and_then(|pair| pair.run(GROUPS, &mut Report::default())) {
+            // This fails only if the first process has ended, and nobody is left to tell.
+            let _ = parent.send(&format!("{error:#}"));
+        }
         Ok(())
     }
 
@@ -101,7 +118,7 @@ impl Check {
     fn settings(&self, address: &str, is_listener: bool, usual_ordinal: usize) -> Result<Settings> {
         let (address, mut nixl) = (Address::parse(address)?, self.network.nixl()?);
         ensure!(
-            address.stays_on_this_host() || self.network.has_token(),
+            address.shm_place().is_some() || self.network.has_token(),
             "a peer over NIXL can write this process's memory, so give both sides the same secret: \
              set {TOKEN_VARIABLE}, or use --token-file"
         );
@@ -126,4 +143,10 @@ fn start_second_process(address: &str) -> Result<Partner> {
     // It has said why on the standard error.
     partner.control_socket.recv::<()>().ok().context("the second process did not start")?;
     Ok(partner)
+}
+
+/// Why the second process has ended, unless it is stopped or was killed.
+fn last_words(second_process: &Partner) -> Option<String> {
+    second_process.control_socket.set_timeout(LAST_WORDS_TIMEOUT).ok()?;
+    second_process.control_socket.recv().ok()
 }

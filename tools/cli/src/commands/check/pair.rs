@@ -1,9 +1,7 @@
 //! Two sides that have met, and the loop in which both go through the cases.
 
 use anyhow::Result;
-use spinlane::Device;
 
-use super::address::Address;
 use super::cases::{Case, Form, Group, Halt, Outcome, Transport};
 use super::link::Link;
 use super::profile::Profile;
@@ -34,7 +32,7 @@ impl Pair {
     /// It fails only if it cannot go on. A case that fails is a row of the report.
     pub(super) fn run(mut self, groups: &[Group], report: &mut Report) -> Result<()> {
         report.findings("The other side", &self.other.findings)?;
-        report.heading(&self.describe())?;
+        report.heading(&self.side.profile, &self.other)?;
         for group in groups {
             if let Err(halt) = self.admit(group) {
                 report.group_halted(group, &halt)?;
@@ -49,17 +47,6 @@ impl Pair {
         // Whoever left first could fail the other's last call.
         let _ = self.link.resume().swap(&mut self.side.lane, &());
         Ok(())
-    }
-
-    fn describe(&self) -> String {
-        let (ours, theirs) = (&self.side.profile, &self.other);
-        match (&self.side.settings.address, self.side.settings.device) {
-            (Address::Network { host, .. }, _) if !self.side.settings.is_listener => {
-                format!("This side has {}, and the other, at {host}, has {}.", ours.device, theirs.device)
-            }
-            (_, Device::Cuda(_)) if ours.gpu == theirs.gpu => format!("Both sides share {}.", ours.device),
-            _ => format!("This side has {}, and the other has {}.", ours.device, theirs.device),
-        }
     }
 
     /// Both sides come to the same answer.
@@ -85,6 +72,12 @@ impl Pair {
             _ => self.link.resume(),
         };
         if case.form == Form::Rpc {
+            let caller = if side.settings.is_listener { &*other } else { &side.profile };
+            if group.on_gpu && caller.gpu.is_none() {
+                return Ok(Row::RoundTrip(Err(Halt::Skipped(
+                    "the side that connects makes the calls, and has no GPU".into(),
+                ))));
+            }
             return rpc::run(side, link, group, case, first_round).map(Row::RoundTrip);
         }
         let sends_first = side.settings.is_listener;

@@ -12,9 +12,11 @@ pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// The report has only these, since any other variable may hold a secret.
 const SHOWN_VARIABLES: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "UCX_TLS"];
 
+const KEPT_FROM_RDMA: &str = "--parameter rules it out, or UCX is kept on loopback since UCX_NET_DEVICES is not set";
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Profile {
-    /// The device that is checked, in words.
+    /// The GPU that is checked, or why there is none.
     pub(super) device: String,
     pub(super) gpu: Option<[u8; 16]>,
     /// The GPUs whose memory a lane on that one maps.
@@ -31,7 +33,7 @@ impl Profile {
     pub(super) fn new(device: Device, gpu_direct: Outcome<bool>, findings: Vec<String>) -> Result<Self> {
         let has_gpu_direct = gpu_direct == Ok(true);
         let mut profile = Self {
-            device: device.to_string(),
+            device: spinlane::gpus().map_or_else(|error| format!("no GPU: {error}"), |_| "no GPU".into()),
             gpu: None,
             readable_gpus: Vec::new(),
             nixl: gpu_direct.map(drop),
@@ -48,8 +50,7 @@ impl Profile {
             }
         }
         let obstacle = diagnosis::gpu_direct_obstacle(ordinal)?;
-        profile.gpu_direct_obstacle = (!has_gpu_direct)
-            .then(|| obstacle.unwrap_or("UCX is kept from the RDMA ports; set UCX_NET_DEVICES").into());
+        profile.gpu_direct_obstacle = (!has_gpu_direct).then(|| obstacle.unwrap_or(KEPT_FROM_RDMA).into());
         Ok(profile)
     }
 }

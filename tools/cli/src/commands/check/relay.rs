@@ -17,7 +17,7 @@ use spinlane::{Blocks, Buffer, Completion, ErrorKind, Event, KvCache, Offer, Ope
 
 use super::cases::{Case, Form, Halt, Outcome, Timing};
 use super::link::{Link, PAYLOAD};
-use super::memory::{BLOCK_IDS, LARGE_BYTES, as_cache};
+use super::memory::{LARGE_BYTES, OFFERED_IDS, READERS_IDS, as_cache};
 use super::side::Side;
 
 pub(super) struct Transfers<'a> {
@@ -84,7 +84,7 @@ impl Transfers<'_> {
         let (token, endpoint, options) = (round as u64, self.link.endpoint, self.side.options());
         let lane = &mut self.side.lane;
         if let Some(cache) = cache {
-            let offer = Offer::new(cache, &BLOCK_IDS).once(true);
+            let offer = Offer::new(cache, &OFFERED_IDS).once(true);
             return Ok((lane.offer(token, endpoint, &round.to_le_bytes(), &offer, &options)?, None));
         }
         let options = options.path(match self.case.path {
@@ -128,7 +128,7 @@ impl Transfers<'_> {
                 self.side.lane.release_lease_blocking(self.link.peer, &round.to_le_bytes(), &self.side.options())?;
             }
             let path = check_completion(&done, self.case)?;
-            self.side.payloads.check(&destination, round).map(|()| Timing { path, time })
+            self.side.payloads.check(&destination, round, cache.is_some()).map(|()| Timing { path, time })
         });
         let read = read.map_err(Halt::failed);
         let sent =
@@ -151,8 +151,8 @@ impl Transfers<'_> {
         let lane = &mut self.side.lane;
         Ok(match (self.case.form, cache) {
             (_, Some(cache)) => {
-                let positions: [u32; BLOCK_IDS.len()] = std::array::from_fn(|position| position as u32);
-                lane.pull_blocking(peer, &round.to_le_bytes(), cache, &Blocks::new(&positions, &BLOCK_IDS), &options)?
+                let positions: [u32; READERS_IDS.len()] = std::array::from_fn(|position| position as u32);
+                lane.pull_blocking(peer, &round.to_le_bytes(), cache, &Blocks::new(&positions, &READERS_IDS), &options)?
             }
             (Form::Ticket, _) => {
                 let ticket = Ticket::from_bytes(&ticket.context("no ticket came")?)?;

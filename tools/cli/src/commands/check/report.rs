@@ -10,7 +10,19 @@ use spinlane_bench::format_time;
 
 use super::cases::{Case, Form, Group, Halt, Outcome, Transport};
 use super::memory::LARGE_BYTES;
+use super::profile::Profile;
 use crate::terminal::{count, escape, print, rate, size};
+
+type Uses = fn(&Group, Case) -> bool;
+
+/// What the verdict names if none of its cases has run, so that nobody takes a skip for a proof.
+const FEATURES: [(&str, Uses); 5] = [
+    ("shared memory", |group, _| group.transport == Transport::Shm),
+    ("GPU memory", |group, _| group.on_gpu),
+    ("NIXL", |group, _| group.transport == Transport::Nixl),
+    ("GPUDirect RDMA", |group, case| group.on_gpu && case.path == spinlane::Path::Nixl),
+    ("rpc over RDMA", |group, _| group.transport == Transport::Rdma),
+];
 
 pub(super) enum Row {
     BothWays { sending: Outcome, receiving: Outcome },
@@ -44,6 +56,10 @@ pub(super) struct Report {
     /// The case that has begun and has no row yet.
     current_case: Option<String>,
     passed: usize,
+    /// Those that have passed in one direction, and were skipped in the other.
+    half_passed: usize,
+    /// Those of [`FEATURES`] of which some case has run.
+    checked: Vec<&'static str>,
     skipped: usize,
     failed: usize,
 }
@@ -68,8 +84,11 @@ impl Report {
         if lines.is_empty() { Ok(()) } else { self.write(&format!("{side}:\n{lines}\n")) }
     }
 
-    pub(super) fn heading(&mut self, sides: &str) -> Result<()> {
-        self.print(sides)?;
+    pub(super) fn heading(&mut self, ours: &Profile, theirs: &Profile) -> Result<()> {
+        let is_shared = ours.gpu.is_some() && ours.gpu == theirs.gpu;
+        self.print(format_args!("This side has {}.", ours.device))?;
+        self.print(format_args!("The other side has {}.", if is_shared { "the same GPU" } else { &theirs.device }))?;
+        self.print("A speed runs from the reader's request until it has the bytes, in the quickest of a few rounds.")?;
         self.print("")?;
         let name = columns("over", "memory", "form", "size");
         self.print(format_args!("{:<8} {name} {:<15} {:>11} {:>11}", "", "path", "sending", "receiving"))
@@ -95,6 +114,8 @@ impl Report {
         };
         let state = self.tally(&outcomes.iter().map(|(_, outcome)| outcome.as_ref().err()).collect::<Vec<_>>(), 1);
         let taken = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().ok());
+        self.checked
+            .extend(FEATURES.iter().filter(|(_, uses)| taken.is_some() && uses(group, case)).map(|(name, _)| name));
         let path = taken.map_or(case.path.to_string(), |timing| timing.path.clone());
         let mut line = format!("{state:<8} {} {path:<15}", name_of(group, Some(case)));
         for (_, outcome) in outcomes.iter().filter(|_| taken.is_some()) {
@@ -103,6 +124,9 @@ impl Report {
                 _ => format_time(timing.time.as_nanos() as f64),
             });
             line += &format!(" {speed:>11}");
+        }
+        if matches!(row, Row::RoundTrip(Ok(_))) {
+            line += " there and back";
         }
         let reasons = outcomes.iter().filter_map(|(direction, outcome)| {
             outcome.as_ref().err().map(|halt| format!(" {direction}{}", reason_of(halt)))
@@ -113,14 +137,19 @@ impl Report {
 
     /// Ends with the verdict, which is an error unless the check has run to its end and nothing has failed.
     pub(super) fn finish(mut self, result: Result<()>) -> Result<()> {
-        let tally = format!("{} passed, {} failed, {} skipped", count(self.passed, "case"), self.failed, self.skipped);
+        let one_way = if self.half_passed > 0 { format!(", {} one way only", self.half_passed) } else { String::new() };
+        let tally =
+            format!("{} passed{one_way}, {} failed, {} skipped", count(self.passed, "case"), self.failed, self.skipped);
+        let unchecked =
+            Vec::from_iter(FEATURES.iter().map(|(name, _)| *name).filter(|name| !self.checked.contains(name)));
         let result = match (result, &self.current_case) {
             (Err(error), Some(case)) => Err(error.context(format!("the check ended at {case}"))),
             (Ok(()), _) if self.failed > 0 => Err(anyhow!("{tally}")),
             (result, _) => result,
         };
         let verdict = match &result {
-            Ok(()) => format!("Every byte was right: {tally}."),
+            Ok(()) if unchecked.is_empty() => format!("Every byte was right: {tally}."),
+            Ok(()) => format!("Every byte was right: {tally}. NOT checked: {}.", unchecked.join(", ")),
             Err(error) => format!("FAILED: {error:#}"),
         };
         self.show("")?;
@@ -129,14 +158,20 @@ impl Report {
         }
         let Some(mut file) = self.file.take() else { return result };
         let written = file.write(&format!("\n{}\n", escape(verdict)), "");
-        result.and(written.and_then(|()| self.show(format_args!("The report is in {}.", file.path.display()))))
+        result.and(written.and_then(|()| {
+            self.show(format_args!(
+                "The report is in {}. It has addresses and paths, but no token.",
+                file.path.display()
+            ))
+        }))
     }
 
     /// Counts `cases` that have ended so in each direction, and returns their state.
     fn tally(&mut self, halts: &[Option<&Halt>], cases: usize) -> &'static str {
         let (counter, state) = match halts {
             _ if halts.iter().any(|halt| matches!(halt, Some(Halt::Failed(_)))) => (&mut self.failed, "FAILED"),
-            _ if halts.contains(&None) => (&mut self.passed, "ok"),
+            _ if halts.iter().all(Option::is_none) => (&mut self.passed, "ok"),
+            _ if halts.contains(&None) => (&mut self.half_passed, "one way"),
             _ => (&mut self.skipped, "skipped"),
         };
         *counter += cases;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use spinlane::rpc::{Call, Client, ClientConfig, OP_ECHO, Server, ServerConfig};
-use spinlane::{Engine, Path};
+use spinlane::{Engine, ErrorKind, Path};
 
 use super::cases::{Case, ECHO_BYTES, Group, Halt, Outcome, Timing, Transport};
 use super::link::Link;
@@ -29,7 +29,12 @@ pub(super) fn run(side: &mut Side, link: &mut Link, group: &Group, case: Case, f
     let config = ClientConfig::new(url(side, group.transport, port), SERVICE).max_inflight(1);
     let client = side.lane.rpc_open(&config.max_request_bytes(ECHO_BYTES).max_reply_bytes(ECHO_BYTES));
     let outcome = client.map_err(Halt::of_opening).and_then(|client| {
-        let connected = side.lane.rpc_connect_blocking(client, &side.options()).map_err(Halt::of_opening);
+        let connected = side.lane.rpc_connect_blocking(client, &side.options()).map_err(|error| match error.kind() {
+            ErrorKind::TimedOut | ErrorKind::Unreachable if port != 0 => {
+                Halt::Failed(format!("{error}; a firewall may block the free port that it got, {port}"))
+            }
+            _ => Halt::of_opening(error),
+        });
         let outcome = connected.and_then(|()| echo(side, client, group, case, first_round).map_err(Halt::failed));
         side.lane.rpc_close(client).map_err(Halt::failed).and(outcome)
     });
@@ -79,7 +84,7 @@ fn echo(side: &mut Side, client: Client, group: &Group, case: Case, first_round:
         let start = Instant::now();
         let done = side.lane.rpc_call_blocking(client, Call::new(OP_ECHO).part(&request), &mut reply, &options)?;
         timings.push(Timing { time: start.elapsed(), path: check_completion(&done, case)? });
-        side.payloads.check(&reply, round)?;
+        side.payloads.check(&reply, round, false)?;
     }
     timings.into_iter().min_by_key(|timing| timing.time).context("a case has no rounds")
 }

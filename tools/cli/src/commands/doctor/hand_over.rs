@@ -8,17 +8,13 @@ use crate::placement::core_list;
 use crate::transfer::TOKEN_VARIABLE;
 
 /// The findings, each with its topic.
-pub(super) fn findings(has_nixl: bool) -> Vec<(&'static str, Finding)> {
+pub(super) fn findings(device: Device, has_nixl: bool) -> Vec<(&'static str, Finding)> {
     let gpus = spinlane::gpus().unwrap_or_default();
     let can_read =
         |reader: usize, owner: usize| diagnosis::can_read(gpus[reader].ordinal, gpus[owner].uuid) == Ok(true);
-    let mut findings = match gpus.first() {
-        None => vec![("KV, one host", on_one_device(Device::Cpu))],
-        Some(gpu) => vec![
-            ("KV, one GPU", on_one_device(Device::Cuda(gpu.ordinal))),
-            ("KV, two GPUs", between_gpus(gpus.len(), can_read)),
-        ],
-    };
+    let mut findings =
+        vec![(if device == Device::Cpu { "KV, one host" } else { "KV, one GPU" }, on_one_device(device))];
+    findings.extend((!gpus.is_empty()).then(|| ("KV, two GPUs", between_gpus(gpus.len(), can_read))));
     findings.extend(between_hosts(has_nixl, !gpus.is_empty()).into_iter().map(|finding| ("KV, two hosts", finding)));
     findings
 }
@@ -77,7 +73,7 @@ fn between_gpus(gpu_count: usize, can_read: impl Fn(usize, usize) -> bool) -> Fi
 
 fn between_hosts(has_nixl: bool, has_gpu: bool) -> Vec<Finding> {
     if !has_nixl {
-        return vec![Finding::lacking("none, without NIXL", "see NIXL above")];
+        return vec![Finding::lacking("none, since NIXL does not work", "see NIXL above")];
     }
     let of_gpus = by_answer(diagnosis::gpu_direct_obstacle).map(|(gpus, obstacle)| match obstacle {
         None => Finding::present(format!("{}: GPUDirect RDMA for {gpus}, if the other host has it too", Path::Nixl)),
@@ -93,7 +89,7 @@ fn between_hosts(has_nixl: bool, has_gpu: bool) -> Vec<Finding> {
     if std::env::var_os(TOKEN_VARIABLE).is_none() {
         findings.push(Finding::lacking(
             format!("{TOKEN_VARIABLE} is not set, so by default a vLLM decoder pulls only on its own host"),
-            "set it to the same long, random secret on both hosts",
+            "set it to the same long, random secret on both hosts, and give the prefiller's connector an `address`",
         ));
     }
     findings

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit};
-use spinlane::{EndpointConfig, EndpointInfo, Engine, LaneConfig, Options};
+use spinlane::{Device, EndpointConfig, EndpointInfo, Engine, LaneConfig, Options};
 
 use crate::placement::{allowed_cores, core_list, usable_cores};
 use crate::terminal::{count, print, size};
@@ -51,17 +51,18 @@ impl Finding {
 impl Doctor {
     pub fn run(self) -> Result<()> {
         let pool = try_relay();
-        examine(&pool, print)?;
+        let first_gpu = spinlane::gpus().unwrap_or_default().first().map(|gpu| Device::Cuda(gpu.ordinal));
+        examine(&pool, first_gpu.unwrap_or(Device::Cpu), print)?;
         print("")?;
         pool.context("the same-host relay does not work here")?;
         print("The same-host relay works here. Anything lacking above is optional.")
     }
 }
 
-/// The lines that the command prints about this machine.
-pub fn findings() -> Result<Vec<String>> {
+/// The lines that the command prints about this machine. It takes memory only on `device`.
+pub fn findings(device: Device) -> Result<Vec<String>> {
     let mut lines = Vec::new();
-    examine(&try_relay(), |line| {
+    examine(&try_relay(), device, |line| {
         lines.push(line);
         Ok(())
     })?;
@@ -69,7 +70,7 @@ pub fn findings() -> Result<Vec<String>> {
 }
 
 /// Hands on each line as soon as it is known, since some take seconds.
-fn examine(pool: &Result<EndpointInfo>, mut take_line: impl FnMut(String) -> Result<()>) -> Result<()> {
+fn examine(pool: &Result<EndpointInfo>, device: Device, mut take_line: impl FnMut(String) -> Result<()>) -> Result<()> {
     let mut show = |topic: &str, finding: Finding| finding.lines(topic).try_for_each(&mut take_line);
     show("relay", relay(pool))?;
     show("cores", cores()?)?;
@@ -87,7 +88,7 @@ fn examine(pool: &Result<EndpointInfo>, mut take_line: impl FnMut(String) -> Res
     show("RDMA", network::rdma())?;
     network::gids().try_for_each(|gid| show("RoCE v2 GID", gid))?;
     show("vLLM", vllm::vllm())?;
-    hand_over::findings(has_nixl).into_iter().try_for_each(|(topic, finding)| show(topic, finding))
+    hand_over::findings(device, has_nixl).into_iter().try_for_each(|(topic, finding)| show(topic, finding))
 }
 
 /// Passes a message between two endpoints, and describes the pool that the defaults gave.

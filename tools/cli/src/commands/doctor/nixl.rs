@@ -7,7 +7,7 @@ use spinlane::diagnosis::UcxPatch;
 use spinlane::{EndpointConfig, Engine, LaneConfig, NixlConfig, Options};
 
 use super::Finding;
-use crate::transfer::DEVICES_VARIABLE;
+use crate::transfer::{DEVICES_VARIABLE, TOKEN_VARIABLE};
 use crate::unique_name;
 
 pub(super) fn nixl() -> Finding {
@@ -19,7 +19,7 @@ pub(super) fn nixl() -> Finding {
         Ok(()) => Finding::present(format!("a test message crossed {}, over loopback", library.display())),
         Err(error) => Finding::lacking(
             format!("{} loads, but no test message crossed it: {error:#}", library.display()),
-            "check the UCX_ variables, that NIXL has its UCX plug-in, and that the loopback device is up",
+            "check SPINLANE_TOKEN and the UCX_ variables, that NIXL has its UCX plug-in, and that the loopback device is up",
         ),
     }
 }
@@ -44,7 +44,11 @@ pub(super) fn ucx_patch() -> Option<Finding> {
 fn try_loopback() -> Result<()> {
     const MESSAGE: &[u8] = b"spinlane doctor";
     let (engine, options) = (Engine::new()?, Options::new().timeout(Duration::from_secs(10)));
-    let mut nixl = NixlConfig::new().token(unique_name());
+    // The environment's token is used, so that one which the engine refuses shows here.
+    let mut nixl = NixlConfig::new();
+    if std::env::var_os(TOKEN_VARIABLE).is_none() {
+        nixl = nixl.token(unique_name());
+    }
     // The variable would override the parameter, with a warning.
     if std::env::var_os(DEVICES_VARIABLE).is_none() {
         nixl = nixl.parameter(DEVICES_VARIABLE, "lo");

@@ -3,11 +3,15 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::Finding;
+
+/// Its packages may lie on a network file system that hangs.
+const PYTHON_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// With `-c`, the path starts with the current directory, which is no place to load code from.
 const SCRIPT: &str = "
@@ -61,8 +65,18 @@ fn python() -> PathBuf {
 
 fn ask_python() -> Result<Installed> {
     let python = python();
-    let output = Command::new(&python).args(["-c", SCRIPT]).stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("cannot run {}", python.display()))?;
+    let mut command = Command::new(&python);
+    command.args(["-c", SCRIPT]).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().with_context(|| format!("cannot run {}", python.display()))?;
+    let start = Instant::now();
+    while child.try_wait()?.is_none() {
+        if start.elapsed() > PYTHON_TIMEOUT {
+            child.kill()?;
+            bail!("{} has not listed its packages within {} s", python.display(), PYTHON_TIMEOUT.as_secs());
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let output = child.wait_with_output()?;
     let last_line = |bytes| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_owned();
     ensure!(output.status.success(), "{} cannot list its packages: {}", python.display(), last_line(&output.stderr));
     serde_json::from_str(&last_line(&output.stdout)).with_context(|| format!("{} answers oddly", python.display()))
