@@ -256,7 +256,8 @@ mod namespaces {
         isolated((), |_, ()| {
             let (_network, scene) = (Network::enter(), Scene::new());
             check(&scene, &["--listen", "nixl://0.0.0.0:0"]).start().fails_with("SPINLANE_TOKEN");
-            let _listener = scene.listening(&mut check(&scene, &["--listen", &scene.address, "--device", "cpu"]));
+            let mut listener = check(&scene, &["--listen", &scene.address, "--device", "cpu"]).start();
+            BufReader::new(listener.0.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
             let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
             let addresses: Vec<_> =
                 sockets.lines().skip(1).map(|line| line.split_whitespace().nth(1).unwrap()).collect();

@@ -8,6 +8,13 @@ use tempfile::TempDir;
 
 use crate::running::{Scene, Start, after_shell, binary, captured, on_one_core, spinlane};
 
+/// It finds no Python, which is slow to start.
+pub fn doctor() -> Command {
+    let mut command = spinlane(&["doctor"]);
+    command.env("PATH", "/nowhere");
+    command
+}
+
 /// The words of a topic's line, after its name.
 pub fn finding(report: &str, topic: &str) -> String {
     let line = report.lines().find_map(|line| line.strip_prefix(topic)).expect(report);
@@ -37,7 +44,7 @@ fn a_relay_that_cannot_work_is_a_failure() {
 
 #[test]
 fn a_nixl_that_does_not_load_is_a_lack() {
-    let report = spinlane(&["doctor"]).env("SPINLANE_NIXL_LIB", "/dev/null").start().succeeds();
+    let report = doctor().env("SPINLANE_NIXL_LIB", "/dev/null").start().succeeds();
     let cure = if cfg!(feature = "nixl") { "pip install nixl" } else { "--features nixl" };
     assert!(finding(&report, "NIXL").starts_with("lacking") && report.contains(cure), "{report}");
     assert!(finding(&report, "KV, two hosts").starts_with("lacking none"), "{report}");
@@ -84,8 +91,12 @@ fn the_installed_vllm_is_judged_by_the_range_that_the_package_asks_for() {
 
     let environment = Environment::new();
     let says = |variables: &[(&str, &str)], state: &str, words: &str| {
-        let mut doctor = environment.doctor();
-        let report = doctor.env("SPINLANE_NIXL_LIB", "/dev/null").envs(variables.iter().copied()).start().succeeds();
+        let report = environment
+            .doctor()
+            .env("SPINLANE_NIXL_LIB", "/dev/null")
+            .envs(variables.iter().copied())
+            .start()
+            .succeeds();
         assert!(finding(&report, "vLLM").starts_with(state) && report.contains(words), "{report}");
     };
     says(&[], "lacking", "bin/python3 has no vLLM");
@@ -113,8 +124,11 @@ fn the_nixl_of_the_commands_own_environment_is_found() {
 #[test]
 #[cfg(feature = "nixl")]
 fn the_patch_of_ucx_is_shown_and_has_a_switch() {
-    let patch =
-        |switch| finding(&spinlane(&["doctor"]).env("SPINLANE_PATCH_UCX", switch).start().succeeds(), "UCX patch");
+    let library = spinlane::nixl_library().unwrap();
+    let patch = |switch| {
+        let report = doctor().env("SPINLANE_NIXL_LIB", &library).env("SPINLANE_PATCH_UCX", switch).start().succeeds();
+        finding(&report, "UCX patch")
+    };
     assert!(patch("").starts_with("ok UCX 1."), "{}", patch(""));
     assert!(patch("0").contains("is not patched"), "{}", patch("0"));
 }
@@ -122,7 +136,7 @@ fn the_patch_of_ucx_is_shown_and_has_a_switch() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_gpu_that_cannot_pin_read_only_memory_is_a_lack() {
-    let report = spinlane(&["doctor"]).env("SPINLANE_READ_ONLY_PINNING", "0").start().succeeds();
+    let report = doctor().env("SPINLANE_READ_ONLY_PINNING", "0").start().succeeds();
     assert!(finding(&report, "GPU pinning").starts_with("lacking cuda:0"), "{report}");
     assert!(finding(&report, "GPUDirect").contains("cuda:0"), "{report}");
     assert!(finding(&report, "KV, one GPU").starts_with("ok direct"), "{report}");

@@ -7,6 +7,7 @@ use rustix::process::Signal;
 use spinlane::rpc::{Call, ClientConfig};
 use spinlane_tests::{Driver, Node, patient, unique_name};
 
+use crate::doctor::doctor;
 use crate::running::{Running, Start, spinlane};
 
 /// Returns the URLs that it has printed.
@@ -67,7 +68,7 @@ fn ping_and_doctor_find_the_rdma_device() {
     let address = std::env::var("SOFT_ROCE_IP").unwrap();
     let (_server, urls) = serve(&[&format!("o1rdma://{address}:0")]);
     assert!(ping(&urls[0], &["--count", "3"]).succeeds().contains("by rpc-rdma,"));
-    let report = spinlane(&["doctor"]).start().succeeds();
+    let report = doctor().start().succeeds();
     assert!(report.lines().any(|line| line.contains("GID") && line.contains(&address)), "{report}");
 }
 
