@@ -50,7 +50,7 @@ def localised(code, folder):
 
 
 def run_script(script, folder, timeout, **environment):
-    """Runs a bash script that must succeed, ends what it has left in the background, and returns its output."""
+    """Runs a bash script that must succeed, and ends what it has left in the background."""
     log = folder / "output.log"
     # Daemons get the time to clean up.
     script = "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n" + localised(script, folder)
@@ -71,4 +71,3 @@ def run_script(script, folder, timeout, **environment):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
     assert shell.wait() == 0, log.read_text()[-8000:]
-    return log.read_text()

@@ -24,6 +24,7 @@ sys.path.append(str(Path(__file__).parents[1] / "manual"))
 from pages import BLOCKS, ROOT, run_script  # noqa: E402
 
 SETTINGS = {"SpinlaneConnector": connector.Settings, "SpinlaneCacheConnector": cache.Settings}
+CPU_OPTIONS = shlex.join(["--dtype=float32", "--enforce-eager", '--compilation-config={"custom_ops": ["none"]}'])
 # With no PATH, the shell expands a block's variables and quotes, and starts nothing.
 RECORDER = """
 PATH=/nonexistent
@@ -73,9 +74,7 @@ def test_the_flags_in_the_readme(parser):
 def test_a_block_runs(block, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     (folder / "spinlane").symlink_to(os.environ["SPINLANE_BIN"])
-    (folder / "vllm").write_text(
-        f'#!/bin/sh\nexec {shlex.quote(sys.prefix)}/bin/vllm "$@" --dtype=float32 --enforce-eager\n'
-    )
+    (folder / "vllm").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.prefix)}/bin/vllm "$@" {CPU_OPTIONS}\n')
     (folder / "vllm").chmod(0o755)
     code = re.sub(r"--device (cuda:0|all)", "--device cpu", block.code)
     run_script(code, folder, 2 * LIMIT_SECONDS, PATH=f"{folder}:{os.environ['PATH']}", **cpu_environment())
