@@ -73,6 +73,7 @@ pub use threads::Idle;
 pub mod bindings {
     pub use spinlane_ring::fork::{Fd, Lineage, NoFork};
 
+    pub use crate::api::{PlainCall, Polled};
     pub use crate::memory::parse_size;
     pub use crate::store::shards::{ShardLoader, ShardTensor};
     pub use crate::store::sockets::{find_socket, numbered_socket};

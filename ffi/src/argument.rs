@@ -37,18 +37,47 @@ pub(crate) unsafe trait Growable: Copy {
     ///
     /// # Safety
     /// `pointer` is null, or has as many bytes as its first field says.
-    #[inline(always)]
+    #[inline]
     unsafe fn read(pointer: *const Self) -> Result<Self> {
+        // SAFETY: the caller vouches for the pointer, which is not null in the second call.
+        unsafe { Self::read_current(pointer).map_or_else(|| read_other_size(pointer), Ok) }
+    }
+
+    /// The same, unless the struct has another size than in this release.
+    ///
+    /// # Safety
+    /// As for `read`.
+    #[inline]
+    unsafe fn read_current(pointer: *const Self) -> Option<Self> {
         if pointer.is_null() {
-            return Ok(Self::ZERO);
+            return Some(Self::ZERO);
         }
         // SAFETY: every access is within the caller's size.
+        unsafe { (pointer.cast::<usize>().read_unaligned() == size_of::<Self>()).then(|| pointer.read_unaligned()) }
+    }
+
+    /// Makes a struct that has its size and zeros.
+    #[inline]
+    fn clear(place: &mut MaybeUninit<Self>) -> &mut Self {
+        // SAFETY: any bytes are a valid value, and the first field is the size.
         unsafe {
-            if pointer.cast::<usize>().read_unaligned() == size_of::<Self>() {
-                Ok(pointer.read_unaligned())
-            } else {
-                read_other_size(pointer)
-            }
+            place.as_mut_ptr().write_bytes(0, 1);
+            place.as_mut_ptr().cast::<usize>().write(size_of::<Self>());
+            place.assume_init_mut()
+        }
+    }
+
+    /// An output that is aligned and has this release's size, so that it can be made where it lies.
+    ///
+    /// # Safety
+    /// `pointer` is null, or as many bytes as its first field says can be written during `'a`.
+    #[inline]
+    unsafe fn place_if_current<'a>(pointer: *mut Self) -> Option<&'a mut MaybeUninit<Self>> {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe {
+            let is_current =
+                !pointer.is_null() && pointer.is_aligned() && pointer.cast::<usize>().read() == size_of::<Self>();
+            is_current.then(|| &mut *pointer.cast())
         }
     }
 }
@@ -73,7 +102,7 @@ unsafe fn read_other_size<T: Growable>(pointer: *const T) -> Result<T> {
 
 /// # Safety
 /// The struct's first field can be read.
-#[inline(always)]
+#[inline]
 unsafe fn stated_size<T: Growable>(pointer: *const T) -> Result<usize> {
     // SAFETY: the caller vouches for it.
     let size = unsafe { pointer.cast::<usize>().read_unaligned() };
@@ -89,20 +118,20 @@ pub(crate) struct Output<T>(Option<NonNull<T>>);
 impl<T> Output<T> {
     /// # Safety
     /// `pointer` is null, or can be written for the rest of the call.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn optional(pointer: *mut T) -> Self {
         Self(NonNull::new(pointer))
     }
 
     /// # Safety
     /// As for `optional`.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn required(pointer: *mut T, name: &str) -> Result<Self> {
         Ok(Self(Some(NonNull::new(pointer).ok_or_else(|| null_error(name))?)))
     }
 
     /// The last step of a call that has succeeded.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish(self, value: T) -> Result {
         if let Some(pointer) = self.0 {
             // SAFETY: the constructor's caller vouched for the pointer.
@@ -113,13 +142,12 @@ impl<T> Output<T> {
 }
 
 /// Where a growable struct goes on success, with the size that the caller gave it.
-#[derive(Clone, Copy)]
 pub(crate) struct StructOutput<T>(Option<(NonNull<T>, usize)>);
 
 impl<T: Growable> StructOutput<T> {
     /// # Safety
     /// `pointer` is null, or as many bytes as its first field says can be written during the call.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn optional(pointer: *mut T) -> Result<Self> {
         let Some(start) = NonNull::new(pointer) else { return Ok(Self(None)) };
         // SAFETY: the caller vouches for the pointer.
@@ -128,7 +156,7 @@ impl<T: Growable> StructOutput<T> {
 
     /// # Safety
     /// As for `optional`.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn required(pointer: *mut T, name: &str) -> Result<Self> {
         // SAFETY: the caller vouches for the pointer.
         if pointer.is_null() { Err(null_error(name)) } else { unsafe { Self::optional(pointer) } }
@@ -148,23 +176,20 @@ impl<T: Growable> StructOutput<T> {
 
     /// [`finish`](Self::finish) for a large struct, which `fill` makes out of zeros. If the caller's struct is this
     /// release's, it is made where it lies.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish_with(self, fill: impl FnOnce(&mut T)) -> Result {
-        let mut spare = MaybeUninit::<T>::uninit();
-        let in_place = self.0.filter(|&(start, size)| size == size_of::<T>() && start.is_aligned());
-        let target = in_place.map_or(spare.as_mut_ptr(), |(start, _)| start.as_ptr());
-        // SAFETY: the target is aligned and can be written, and zeros are a valid value.
-        unsafe {
-            target.write_bytes(0, 1);
-            fill(&mut *target);
-            target.cast::<usize>().write(size_of::<T>());
-            if in_place.is_some() { Ok(()) } else { self.finish(spare.assume_init()) }
-        }
+        let mut spare = MaybeUninit::uninit();
+        // SAFETY: the constructor's caller vouched for the pointer.
+        let in_place = self.0.and_then(|(start, _)| unsafe { T::place_if_current(start.as_ptr()) });
+        let is_in_place = in_place.is_some();
+        let value = T::clear(in_place.unwrap_or(&mut spare));
+        fill(value);
+        if is_in_place { Ok(()) } else { self.finish(*value) }
     }
 
     /// The last step of a call that has succeeded. It keeps the caller's `size`, and zeroes the
     /// fields of later releases.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish(self, value: T) -> Result {
         let Some((start, size)) = self.0 else { return Ok(()) };
         // SAFETY: every write is within the size that the constructor's caller vouched for.
@@ -182,7 +207,7 @@ impl<T: Growable> StructOutput<T> {
 }
 
 /// Refuses an array that cannot exist. An empty one may be null, so this returns a pointer that is not.
-#[inline(always)]
+#[inline]
 pub(crate) fn check_array<T>(start: *const T, count: usize, name: &str) -> Result<*mut T> {
     if count == 0 {
         return Ok(std::ptr::dangling_mut());
@@ -199,7 +224,7 @@ pub(crate) fn check_array<T>(start: *const T, count: usize, name: &str) -> Resul
 
 /// # Safety
 /// `start` is null, or `count` values there stay as they are during `'a`.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<&'a [T]> {
     // SAFETY: the caller vouches for what the check cannot see.
     Ok(unsafe { std::slice::from_raw_parts(check_array(start, count, name)?, count) })
@@ -216,7 +241,7 @@ pub(crate) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a st
 }
 
 /// A time-out that is passed as an argument.
-#[inline(always)]
+#[inline]
 pub(crate) fn timeout(timeout_ns: u64) -> Option<Duration> {
     (timeout_ns != crate::lane::SPL_FOREVER).then(|| Duration::from_nanos(timeout_ns))
 }

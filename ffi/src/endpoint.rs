@@ -129,24 +129,28 @@ fn zero_error(name: &str) -> Failure {
     Failure::invalid(format_args!("`{name}` is 0, which names nothing"))
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn to_endpoint(endpoint: spl_endpoint) -> Result<Endpoint> {
     Endpoint::from_raw(endpoint).ok_or_else(|| zero_error("endpoint"))
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn to_peer(peer: spl_peer) -> Result<Peer> {
     Peer::from_raw(peer).ok_or_else(|| zero_error("peer"))
 }
 
 impl LaneState {
-    /// Endpoints and peers draw their numbers from one sequence, so none is both.
-    #[inline(always)]
     pub(crate) fn sender(&self, from: spl_sender) -> Result<Sender> {
-        match self.endpoints.binary_search_by_key(&from, |endpoint| endpoint.to_raw()) {
-            Ok(position) => Ok(self.endpoints[position].into()),
-            Err(_) => Peer::from_raw(from).map(Sender::from).ok_or_else(|| zero_error("from")),
-        }
+        to_sender(&self.endpoints, from).ok_or_else(|| zero_error("from"))
+    }
+}
+
+/// None for zero. Endpoints and peers draw their numbers from one sequence, so none is both.
+#[inline]
+pub(crate) fn to_sender(open_endpoints: &[Endpoint], from: spl_sender) -> Option<Sender> {
+    match open_endpoints.binary_search_by_key(&from, |endpoint| endpoint.to_raw()) {
+        Ok(position) => Some(open_endpoints[position].into()),
+        Err(_) => Peer::from_raw(from).map(Sender::from),
     }
 }
 

@@ -2,19 +2,21 @@
 
 use std::ffi::c_void;
 
+use spinlane::bindings::Polled;
 use spinlane::{Buffer, Completion, Endpoint, ErrorKind, Event, Path, Peer};
 
-use crate::argument::{Growable, Output, StructOutput, check_array};
+use crate::argument::{Growable, Output, StructOutput, check_array, timeout};
 use crate::endpoint::{spl_endpoint, spl_peer};
 use crate::guard::Opaque;
 use crate::holdings::Holdings;
 use crate::label::{SPL_MAX_RANK, from_dtype, spl_dtype};
-use crate::lane::{LaneState, Purpose, spl_lane};
+use crate::lane::{LaneState, spl_lane};
 use crate::loan::spl_loan;
 use crate::memory::{from_device, spl_device};
 use crate::options::spl_path;
 use crate::publish::spl_reservation;
 use crate::status::{SPL_OK, spl_status};
+use crate::tokens::Purpose;
 
 /// There was no event.
 pub const SPL_EVENT_NONE: u32 = 0;
@@ -93,7 +95,7 @@ impl spl_event {
 }
 
 /// Describes a completion in an event that is all zeros, and keeps the reservation or the loan that it brings.
-#[inline(always)]
+#[inline]
 fn describe(holdings: &mut Holdings, completion: Completion, (token, purpose): (u64, Purpose), event: &mut spl_event) {
     (event.kind, event.token, event.held) = (SPL_EVENT_COMPLETED, token, completion.held.into());
     event.status = completion.status.map_or_else(ErrorKind::code, |()| SPL_OK);
@@ -140,14 +142,13 @@ impl LaneState {
                 if completion.status.is_err() {
                     self.keep_failure(&completion);
                 }
-                let key = completion.token as usize;
-                let started = if completion.held { self.started[key] } else { self.started.remove(key) };
+                let started = self.tokens.resolve(completion.token, !completion.held);
                 let mut event = spl_event::ZERO;
                 describe(&mut self.holdings, completion, started, &mut event);
                 event
             }
             Some(Event::Released { token: key, buffer, .. }) => {
-                let (token, purpose) = self.started.remove(key as usize);
+                let (token, purpose) = self.tokens.resolve(key, true);
                 let mut event = spl_event { kind: SPL_EVENT_RELEASED, token, ..spl_event::ZERO };
                 buffer.into_iter().for_each(|buffer| keep(&mut self.holdings, buffer, purpose, &mut event));
                 event
@@ -166,35 +167,62 @@ impl LaneState {
     }
 }
 
-/// Polls, or waits if there is a time-out.
+/// Polls, or waits.
 ///
 /// # Safety
 /// The pointers keep the header's conventions.
 #[inline(always)]
-unsafe fn next_event(lane: *mut spl_lane, event: *mut spl_event, timeout_ns: Option<u64>) -> spl_status {
+unsafe fn next_event<const WAITS: bool>(lane: *mut spl_lane, event: *mut spl_event, mut timeout_ns: u64) -> spl_status {
     // SAFETY: the caller vouches for the pointers.
     unsafe {
-        spl_lane::with_mut(
+        let status = spl_lane::try_mut(
             lane,
             #[inline(always)]
             |state| {
-                let (output, mut other) = (StructOutput::required(event, "event")?, None);
-                let on_done = |completion: Completion| {
-                    let started = state.started.remove(completion.token as usize);
-                    Some(output.finish_with(|event| describe(&mut state.holdings, completion, started, event)))
+                let current = spl_event::place_if_current(event)?;
+                let polled = state.lane.poll_plain(WAITS.then_some(timeout_ns));
+                if let Polled::Other { timeout_ns: left_ns } = polled {
+                    timeout_ns = left_ns;
+                    return None;
+                }
+                let (kind, token, len, tag, path, peer, reply) = match polled {
+                    Polled::Done { token, len, tag, path, peer, reply } => {
+                        (SPL_EVENT_COMPLETED, token, len, tag, path, peer, reply)
+                    }
+                    _ => (SPL_EVENT_NONE, 0, 0, 0, None, None, None),
                 };
-                let on_other = |event: Option<Event>| {
-                    let Some(event) = event else { return Some(output.finish_with(|_| {})) };
-                    other = Some(event);
-                    None
-                };
-                let finished = match timeout_ns {
-                    Some(timeout_ns) => state.lane.wait_with(timeout_ns, on_done, on_other),
-                    None => state.lane.poll_with(on_done, on_other),
-                };
-                finished?.unwrap_or_else(|| output.finish(state.translate(other)))
+                // Each field is written once, where it lies. Zeroing or moving the struct would take longer.
+                const { assert!(size_of::<spl_event>() == 376, "a new field must be written here") };
+                let event = current.as_mut_ptr();
+                ((*event).kind, (*event).status, (*event).len) = (kind, SPL_OK, len);
+                ((*event).tag, (*event).path, (*event).held) = (tag, path.map_or(0, Path::code), 0);
+                ((*event).endpoint, (*event).peer) = (0, peer.map_or(0, Peer::to_raw));
+                ((*event).reservation, (*event).loan, (*event).data) = (0, 0, std::ptr::null_mut());
+                ((*event).device, (*event).dtype, (*event).rank, (*event).duration_ns) = (0, 0, 0, 0);
+                ((*event).reply_status, (*event).server_ns) = reply.map_or((0, 0), |it| (it.status, it.server_ns));
+                (&raw mut (*event).shape).write_bytes(0, 1);
+                (*event).token = state.tokens.resolve(token, true).0;
+                Some(())
             },
-        )
+        );
+        status.unwrap_or_else(|| next_event_of_any_kind(lane, event, WAITS.then_some(timeout_ns)))
+    }
+}
+
+/// # Safety
+/// As for `next_event`.
+#[inline(never)]
+unsafe fn next_event_of_any_kind(lane: *mut spl_lane, event: *mut spl_event, timeout_ns: Option<u64>) -> spl_status {
+    // SAFETY: the caller vouches for the pointers.
+    unsafe {
+        spl_lane::with_mut(lane, |state| {
+            let output = StructOutput::required(event, "event")?;
+            let next = match timeout_ns {
+                Some(timeout_ns) => state.lane.wait(timeout(timeout_ns)),
+                None => state.lane.poll(),
+            };
+            output.finish(state.translate(next?))
+        })
     }
 }
 
@@ -203,7 +231,7 @@ unsafe fn next_event(lane: *mut spl_lane, event: *mut spl_event, timeout_ns: Opt
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_poll(lane: *mut spl_lane, event: *mut spl_event) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
-    unsafe { next_event(lane, event, None) }
+    unsafe { next_event::<false>(lane, event, 0) }
 }
 
 /// Takes every event that is there, but at most `capacity`, and gives their `count`. Only the first of
@@ -243,7 +271,7 @@ pub unsafe extern "C" fn spl_poll_all(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_wait(lane: *mut spl_lane, timeout_ns: u64, event: *mut spl_event) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.
-    unsafe { next_event(lane, event, Some(timeout_ns)) }
+    unsafe { next_event::<true>(lane, event, timeout_ns) }
 }
 
 /// Fails as the last failed completion that was taken from the queue did, so that `spl_last_error` has
@@ -258,7 +286,7 @@ pub unsafe extern "C" fn spl_lane_last_failure(lane: *const spl_lane) -> spl_sta
 ///
 /// # Safety
 /// The pointers keep the header's conventions.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn complete_on(
     lane: *mut spl_lane,
     result: ResultOutput,

@@ -1,5 +1,6 @@
 //! The one way in from C: it stops unwinding, checks the handle, and keeps the text of a failure.
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::ffi::c_char;
 use std::fmt::Display;
@@ -76,21 +77,26 @@ impl From<Refused> for Failure {
 }
 
 /// Runs the body of a function that has no handle.
-#[inline(always)]
+#[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Result) -> spl_status {
     guard_with(&AtomicBool::new(false), body)
 }
 
-#[inline(always)]
+#[inline]
 fn guard_with(is_poisoned: &AtomicBool, body: impl FnOnce() -> Result) -> spl_status {
-    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        // Relaxed: the flag publishes nothing.
-        is_poisoned.store(true, Ordering::Relaxed);
-        let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        let cause = cause.unwrap_or("no message");
-        Err(Failure::new(ErrorKind::Poisoned, format_args!("an internal fault, which is a bug in spinlane: {cause}")))
-    });
-    result.map_or_else(|failure| failure.0.code(), |()| SPL_OK)
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(result) => result.map_or_else(|failure| failure.0.code(), |()| SPL_OK),
+        Err(panic) => on_panic(is_poisoned, panic),
+    }
+}
+
+#[cold]
+fn on_panic(is_poisoned: &AtomicBool, panic: Box<dyn Any + Send>) -> spl_status {
+    // Relaxed: the flag publishes nothing.
+    is_poisoned.store(true, Ordering::Relaxed);
+    let cause = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    let cause = cause.unwrap_or("no message");
+    Failure::new(ErrorKind::Poisoned, format_args!("an internal fault, which is a bug in spinlane: {cause}")).0.code()
 }
 
 /// What an opaque pointer points at.
@@ -115,7 +121,7 @@ pub(crate) trait Opaque: Sized {
     ///
     /// # Safety
     /// `pointer` is null, or came from `create` and is not freed during `'a`.
-    #[inline(always)]
+    #[inline]
     unsafe fn get<'a>(pointer: *const Self) -> Result<&'a Self::Value> {
         // SAFETY: the caller vouches for the pointer.
         let handle = unsafe { pointer.cast::<Handle<Self::Value>>().as_ref() }.ok_or_else(|| null_error(Self::NAME))?;
@@ -136,10 +142,32 @@ pub(crate) trait Opaque: Sized {
     ///
     /// # Safety
     /// As for `get`, and no other call is using the handle.
-    #[inline(always)]
+    #[inline]
     unsafe fn with_mut(pointer: *mut Self, body: impl FnOnce(&mut Self::Value) -> Result) -> spl_status {
         // SAFETY: the caller vouches for the pointer, and has it to itself.
         unsafe { enter(pointer, |value| body(&mut *value)) }
+    }
+
+    /// The same for a body that either succeeds or changes nothing. None means the latter, or a null or poisoned
+    /// handle. The body must itself refuse a value that has come through a fork.
+    ///
+    /// # Safety
+    /// As for `with_mut`.
+    #[inline(always)]
+    unsafe fn try_mut(pointer: *mut Self, body: impl FnOnce(&mut Self::Value) -> Option<()>) -> Option<spl_status> {
+        // SAFETY: the caller vouches for the pointer.
+        let handle = unsafe { pointer.cast::<Handle<Self::Value>>().as_ref() }?;
+        if handle.is_poisoned.load(Ordering::Relaxed) {
+            return None;
+        }
+        // SAFETY: the caller has the handle to itself.
+        match catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || body(unsafe { &mut *handle.value.get() }),
+        )) {
+            Ok(result) => result.map(|()| SPL_OK),
+            Err(panic) => Some(on_panic(&handle.is_poisoned, panic)),
+        }
     }
 
     /// # Safety
@@ -160,7 +188,7 @@ pub(crate) trait Opaque: Sized {
 
 /// # Safety
 /// As for [`Opaque::get`].
-#[inline(always)]
+#[inline]
 unsafe fn enter<T: Opaque>(pointer: *const T, body: impl FnOnce(*mut T::Value) -> Result) -> spl_status {
     // SAFETY: the caller vouches for the pointer.
     match unsafe { pointer.cast::<Handle<T::Value>>().as_ref() } {
@@ -170,7 +198,7 @@ unsafe fn enter<T: Opaque>(pointer: *const T, body: impl FnOnce(*mut T::Value) -
 }
 
 impl<T> Handle<T> {
-    #[inline(always)]
+    #[inline]
     fn checked(&self) -> Result<*mut T> {
         if self.lineage.is_inherited() {
             return Err(ErrorKind::Forked.into());

@@ -66,7 +66,7 @@ unsafe impl Growable for spl_label {
     const NAME: &str = "spl_label";
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) const fn from_dtype(dtype: DType) -> spl_dtype {
     u16::from_be_bytes([dtype.code, dtype.bits]) as spl_dtype
 }
@@ -100,7 +100,7 @@ unsafe fn read_tensor(dtype: spl_dtype, rank: u32, shape: *const u64) -> Result<
 
 /// # Safety
 /// The pointer keeps the header's conventions.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn read_label(label: *const spl_label) -> Result<Label> {
     // SAFETY: the caller vouches for the pointer, and for the one inside.
     unsafe {
@@ -109,6 +109,17 @@ pub(crate) unsafe fn read_label(label: *const spl_label) -> Result<Label> {
             spl_label { tag, dtype, rank, shape, .. } => Label::new(tag).tensor(read_tensor(dtype, rank, shape)?),
         })
     }
+}
+
+/// The tag of a label that has nothing else. None also for a struct of another release.
+///
+/// # Safety
+/// The pointer keeps the header's conventions.
+#[inline]
+pub(crate) unsafe fn only_tag(label: *const spl_label) -> Option<u64> {
+    // SAFETY: the caller vouches for the pointer.
+    let spl_label { tag, dtype, rank, .. } = unsafe { Growable::read_current(label) }?;
+    (dtype | rank == 0).then_some(tag)
 }
 
 /// Gives the length in bytes of a tensor's data, with elements of under a byte packed.

@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use slab::Slab;
 use spinlane::{Endpoint, Error, Idle, Lane, LaneConfig, Operation};
 
 use crate::argument::{Growable, Output, StructOutput, set_if_given, unknown_value};
@@ -13,6 +12,7 @@ use crate::guard::{Failure, Opaque, Result};
 use crate::holdings::Holdings;
 use crate::memory::{spl_device, to_device};
 use crate::status::spl_status;
+use crate::tokens::{Purpose, Tokens};
 
 /// A time-out that never passes.
 pub const SPL_FOREVER: u64 = 0xffff_ffff_ffff_ffff;
@@ -144,23 +144,11 @@ unsafe impl Growable for spl_lane_stats {
     const NAME: &str = "spl_lane_stats";
 }
 
-/// What becomes of the buffer that an operation ends with.
-#[derive(Clone, Copy)]
-pub(crate) enum Purpose {
-    /// There is none, or it only points at the caller's memory.
-    Plain,
-    /// It is a new reservation.
-    Reserve,
-    /// It goes back under this reservation's number.
-    Publish(u64),
-}
-
 pub(crate) struct LaneState {
     /// Dropped before the lane, so that loans count as read.
     pub(crate) holdings: Holdings,
     pub(crate) lane: Lane,
-    /// The caller's token and the purpose of each operation. The engine's token is the key.
-    pub(crate) started: Slab<(u64, Purpose)>,
+    pub(crate) tokens: Tokens,
     /// Those that are open, which tells a sender that is an endpoint from one that is a peer.
     pub(crate) endpoints: Vec<Endpoint>,
     /// Of the last failed completion that the caller has taken from the queue.
@@ -171,7 +159,7 @@ pub(crate) struct LaneState {
 ///
 /// # Safety
 /// The pointers keep the header's conventions.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn start_for(
     purpose: Purpose,
     lane: *mut spl_lane,
@@ -182,8 +170,9 @@ pub(crate) unsafe fn start_for(
     // SAFETY: the caller vouches for the pointers.
     unsafe {
         spl_lane::with_mut(lane, |state| {
-            let accepted = submit(state, state.started.vacant_key() as u64)?;
-            state.started.insert((token, purpose));
+            let engines = state.tokens.next(token, purpose);
+            let accepted = submit(state, engines)?;
+            state.tokens.add(engines, token, purpose);
             Output::optional(operation).finish(accepted.to_raw())
         })
     }
@@ -193,7 +182,7 @@ pub(crate) unsafe fn start_for(
 ///
 /// # Safety
 /// As for `start_for`.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn start_on(
     lane: *mut spl_lane,
     token: u64,
@@ -218,8 +207,8 @@ pub unsafe extern "C" fn spl_lane_new(
             let lane = engine.lane(&config.to_rust()?)?;
             let capacity = config.max_operations();
             let offers = if config.max_offers == 0 { DEFAULT_MAX_OFFERS } else { config.max_offers };
-            let (holdings, started) = (Holdings::new(capacity), Slab::with_capacity(capacity + offers));
-            let state = LaneState { holdings, lane, started, endpoints: Vec::new(), last_failure: None };
+            let (holdings, tokens) = (Holdings::new(capacity), Tokens::new(capacity + offers));
+            let state = LaneState { holdings, lane, tokens, endpoints: Vec::new(), last_failure: None };
             output.finish(spl_lane::create(state))
         })
     }

@@ -65,7 +65,7 @@ fn split_groups<'a, 'b>(mut ids: &'a [u32], lengths: &[usize], lists: &'b mut [&
 
 /// # Safety
 /// The pointer keeps the header's conventions during `'a`.
-#[inline(always)]
+#[inline]
 unsafe fn read_key<'a>(key: *const c_void, key_len: usize) -> Result<&'a [u8]> {
     // SAFETY: the caller vouches for the pointer.
     unsafe { array(key.cast(), key_len, "key") }

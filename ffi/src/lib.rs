@@ -31,8 +31,10 @@ pub mod label;
 pub mod channel;
 
 pub mod ticket;
+mod tokens;
 
-pub mod publish;
+pub mod plain;
+mod publish;
 
 pub mod loan;
 

@@ -19,7 +19,7 @@ pub const SPL_DEVICE_CUDA: spl_device = 0x10000;
 
 const MAX_ORDINAL: u32 = 0xffff;
 
-#[inline(always)]
+#[inline]
 pub(crate) fn to_device(device: spl_device) -> Result<Device> {
     match device.wrapping_sub(SPL_DEVICE_CUDA) {
         _ if device == SPL_DEVICE_CPU => Ok(Device::Cpu),
@@ -28,7 +28,7 @@ pub(crate) fn to_device(device: spl_device) -> Result<Device> {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn from_device(device: Device) -> spl_device {
     if let Device::Cuda(ordinal) = device { SPL_DEVICE_CUDA + ordinal } else { SPL_DEVICE_CPU }
 }
@@ -37,7 +37,7 @@ pub(crate) fn from_device(device: Device) -> spl_device {
 ///
 /// # Safety
 /// As for [`Buffer::from_raw`].
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn foreign(data: *const c_void, len: usize, device: spl_device) -> Result<Buffer> {
     // SAFETY: the caller vouches for the memory.
     Ok(unsafe { Buffer::from_raw(check_array(data.cast::<u8>(), len, "data")?, len, to_device(device)?) })

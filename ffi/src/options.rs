@@ -7,7 +7,6 @@ use spinlane::{Options, Path, Stream};
 
 use crate::argument::{Growable, unknown_value};
 use crate::guard::{Failure, Result};
-use crate::lane::SPL_FOREVER;
 
 /// How a message travels: an `SPL_PATH_` constant.
 pub type spl_path = u32;
@@ -61,7 +60,7 @@ pub struct spl_stream {
 impl spl_stream {
     /// # Safety
     /// As for [`Stream::from_raw`].
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn to_rust(self, name: &str) -> Result<Option<Stream>> {
         match self.is_set {
             0 if self.handle.is_null() => Ok(None),
@@ -112,27 +111,34 @@ unsafe impl Growable for spl_options {
 }
 
 /// A time-out that is a field, where zero is the default and 1 stands for no time at all.
-#[inline(always)]
+#[inline]
 fn to_limit(limit_ns: u64) -> Option<Duration> {
     (limit_ns != 0).then(|| Duration::from_nanos(if limit_ns == 1 { 0 } else { limit_ns }))
 }
 
 /// # Safety
 /// The pointer keeps the header's conventions, and its streams are as `spl_stream_of` asks.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn read_options(options: *const spl_options) -> Result<Options> {
     // SAFETY: the caller vouches for the pointer, and for the streams.
     unsafe {
-        let given = Growable::read(options)?;
-        let spl_options { size: _, timeout_ns, after, then, path, flags, max_sms, offer_timeout_ns, readers } = given;
-        let streams = after.is_set | then.is_set | (after.handle.addr() | then.handle.addr()) as u64;
-        let others = streams | u64::from(path | flags) | (max_sms | readers) as u64 | offer_timeout_ns;
-        // Nearly every call sets a time-out, and nothing else.
-        if others == 0 && timeout_ns != 1 {
-            return Ok(Options::new().timeout_ns(if timeout_ns == 0 { SPL_FOREVER } else { timeout_ns }));
-        }
-        read_any_options(options)
+        only_timeout_ns(options).map_or_else(|| read_any_options(options), |ns| Ok(Options::new().timeout_ns(ns)))
     }
+}
+
+/// The time-out of options that set nothing else, as nearly all do. None also for a struct of another release.
+///
+/// # Safety
+/// The pointer keeps the header's conventions.
+#[inline]
+pub(crate) unsafe fn only_timeout_ns(options: *const spl_options) -> Option<u64> {
+    // SAFETY: the caller vouches for the pointer.
+    let given = unsafe { Growable::read_current(options) }?;
+    let spl_options { size: _, timeout_ns, after, then, path, flags, max_sms, offer_timeout_ns, readers } = given;
+    let streams = after.is_set | then.is_set | (after.handle.addr() | then.handle.addr()) as u64;
+    let others = streams | u64::from(path | flags) | (max_sms | readers) as u64 | offer_timeout_ns;
+    // This turns 0 into never and 1 into no time. Any other loses a nanosecond, which passes before the clock is read.
+    (others == 0).then_some(timeout_ns.wrapping_sub(1))
 }
 
 /// # Safety

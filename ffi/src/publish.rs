@@ -7,18 +7,19 @@ use crate::endpoint::{spl_endpoint, spl_peer, to_endpoint, to_peer};
 use crate::event::{SPL_EVENT_COMPLETED, keep, spl_event};
 use crate::guard::{Failure, Opaque, Result};
 use crate::label::{read_label, spl_label};
-use crate::lane::{LaneState, Purpose, spl_lane, spl_operation, start_for, start_on};
+use crate::lane::{LaneState, spl_lane, spl_operation, start_for, start_on};
 use crate::memory::{spl_buffer, spl_device, to_device};
 use crate::options::{read_options, spl_options};
 use crate::status::spl_status;
 use crate::ticket::{issue, spl_ticket};
+use crate::tokens::Purpose;
 
 /// A piece of an endpoint's pool, to fill and publish. It belongs to its lane and is never zero.
 pub type spl_reservation = u64;
 
 impl LaneState {
     /// Hands the first `len` bytes of a reservation to `publish`, and keeps it if that refuses.
-    #[inline(always)]
+    #[inline]
     fn lend<T>(
         &mut self,
         reservation: spl_reservation,
@@ -42,7 +43,7 @@ impl LaneState {
 ///
 /// # Safety
 /// The pointer keeps the header's conventions, and nothing writes the range while it is in flight.
-#[inline(always)]
+#[inline]
 unsafe fn range(buffer: *const spl_buffer, offset: usize, len: usize) -> Result<Buffer> {
     // SAFETY: the caller vouches for the pointer.
     let whole = unsafe { spl_buffer::get(buffer) }?;

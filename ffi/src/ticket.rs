@@ -1,8 +1,9 @@
 //! Tickets: messages for whoever is handed their name.
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
 
-use spinlane::{Operation, Ticket};
+use spinlane::{Endpoint, Operation, Ticket};
 
 use crate::argument::{Output, array, null_error, timeout};
 use crate::endpoint::{spl_endpoint, to_endpoint};
@@ -11,6 +12,7 @@ use crate::guard::{Failure, Opaque, Result, guard};
 use crate::lane::{spl_lane, spl_operation, start_on};
 use crate::memory::{foreign, spl_device};
 use crate::options::{read_options, spl_options};
+use crate::plain::{plain_call, start_plain};
 use crate::status::spl_status;
 
 /// No ticket is longer than this, in this release or a later one.
@@ -28,39 +30,54 @@ pub struct spl_ticket {
     pub bytes: [u8; SPL_MAX_TICKET_BYTES],
 }
 
+impl spl_ticket {
+    /// For one that is all zeros.
+    fn fill(&mut self, ticket: &Ticket) {
+        self.len = ticket.as_bytes().len();
+        self.bytes[..self.len].copy_from_slice(ticket.as_bytes());
+    }
+}
+
 impl From<Ticket> for spl_ticket {
-    #[inline(always)]
+    #[inline]
     fn from(ticket: Ticket) -> Self {
-        let (len, mut bytes) = (ticket.as_bytes().len(), [0; SPL_MAX_TICKET_BYTES]);
-        bytes[..len].copy_from_slice(ticket.as_bytes());
-        Self { len, bytes }
+        let mut converted = Self { len: 0, bytes: [0; SPL_MAX_TICKET_BYTES] };
+        converted.fill(&ticket);
+        converted
     }
 }
 
 /// # Safety
 /// The pointer keeps the header's conventions.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn read_ticket(ticket: *const spl_ticket) -> Result<Ticket> {
+    // SAFETY: the caller vouches for the pointer.
+    Ok(Ticket::from_bytes(unsafe { ticket_bytes(ticket) }?)?)
+}
+
+/// # Safety
+/// The pointer keeps the header's conventions during `'a`.
+#[inline]
+unsafe fn ticket_bytes<'a>(ticket: *const spl_ticket) -> Result<&'a [u8]> {
     if ticket.is_null() {
         return Err(null_error("ticket"));
     }
     // SAFETY: the caller vouches for the pointer. It may lie unaligned in a received packet, with
     // the bytes past `len` never set.
-    let bytes = unsafe {
+    unsafe {
         let len = (&raw const (*ticket).len).read_unaligned();
         if len > SPL_MAX_TICKET_BYTES {
             return Err(Failure::invalid(format_args!("the ticket's `len` is {len}, over SPL_MAX_TICKET_BYTES")));
         }
-        std::slice::from_raw_parts((&raw const (*ticket).bytes).cast(), len)
-    };
-    Ok(Ticket::from_bytes(bytes)?)
+        Ok(std::slice::from_raw_parts((&raw const (*ticket).bytes).cast(), len))
+    }
 }
 
 /// Starts a put by `submit`, and writes its ticket.
 ///
 /// # Safety
 /// The pointer keeps the header's conventions.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn issue(
     ticket: *mut spl_ticket,
     submit: impl FnOnce() -> Result<(Operation, Ticket)>,
@@ -98,6 +115,41 @@ pub unsafe extern "C" fn spl_ticket_message_len(ticket: *const spl_ticket, len: 
 /// taken back; without a time-out, a lost ticket keeps its credit.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_put(
+    lane: *mut spl_lane,
+    token: u64,
+    endpoint: spl_endpoint,
+    data: *const c_void,
+    len: usize,
+    device: spl_device,
+    options: *const spl_options,
+    ticket: *mut spl_ticket,
+    operation: *mut spl_operation,
+) -> spl_status {
+    // SAFETY: the header's conventions cover the pointers and the memory.
+    unsafe {
+        let status = start_plain(
+            lane,
+            operation,
+            #[inline(always)]
+            |state| {
+                let call = plain_call(token, (data.expose_provenance(), len, device), options)?;
+                let (endpoint, output) =
+                    (Endpoint::from_raw(endpoint)?, NonNull::new(ticket).filter(|it| it.is_aligned())?);
+                let put = state.lane.put_plain(call, endpoint)?;
+                output.write_bytes(0, 1);
+                (*output.as_ptr()).fill(&state.lane.plain_ticket(put, endpoint, len));
+                Some(put)
+            },
+        );
+        status.unwrap_or_else(|| put_in_general(lane, token, endpoint, data, len, device, options, ticket, operation))
+    }
+}
+
+/// # Safety
+/// As for `spl_put`.
+#[inline(never)]
+#[expect(clippy::too_many_arguments)]
+unsafe fn put_in_general(
     lane: *mut spl_lane,
     token: u64,
     endpoint: spl_endpoint,
@@ -154,6 +206,37 @@ pub unsafe extern "C" fn spl_flush(lane: *mut spl_lane, timeout_ns: u64) -> spl_
 /// it usable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_get(
+    lane: *mut spl_lane,
+    token: u64,
+    endpoint: spl_endpoint,
+    ticket: *const spl_ticket,
+    data: *mut c_void,
+    len: usize,
+    device: spl_device,
+    options: *const spl_options,
+    operation: *mut spl_operation,
+) -> spl_status {
+    // SAFETY: the header's conventions cover the pointers and the memory.
+    unsafe {
+        let status = start_plain(
+            lane,
+            operation,
+            #[inline(always)]
+            |state| {
+                let call = plain_call(token, (data.expose_provenance(), len, device), options)?;
+                let ticket = Ticket::from_bytes(ticket_bytes(ticket).ok()?);
+                state.lane.get_plain(call, Endpoint::from_raw(endpoint)?, ticket.as_ref().ok()?)
+            },
+        );
+        status.unwrap_or_else(|| get_in_general(lane, token, endpoint, ticket, data, len, device, options, operation))
+    }
+}
+
+/// # Safety
+/// As for `spl_get`.
+#[inline(never)]
+#[expect(clippy::too_many_arguments)]
+unsafe fn get_in_general(
     lane: *mut spl_lane,
     token: u64,
     endpoint: spl_endpoint,

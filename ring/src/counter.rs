@@ -10,25 +10,25 @@ pub struct Counter(AtomicU64);
 // Relaxed throughout: a counter publishes nothing but itself.
 impl Counter {
     /// Raises the value.
-    #[inline(always)]
+    #[inline]
     pub fn add(&self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
     }
 
     /// Lowers the value.
-    #[inline(always)]
+    #[inline]
     pub fn sub(&self, amount: u64) {
         self.set(self.get().wrapping_sub(amount));
     }
 
     /// Replaces the value.
-    #[inline(always)]
+    #[inline]
     pub fn set(&self, value: u64) {
         self.0.store(value, Ordering::Relaxed);
     }
 
     /// A recent value.
-    #[inline(always)]
+    #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }

@@ -9,7 +9,7 @@
 use crate::sync::{AtomicU64, Ordering, fence};
 
 /// Orders a side's own store before its look at the other side.
-#[inline(always)]
+#[inline]
 pub fn barrier() {
     fence(Ordering::SeqCst);
 }
@@ -88,11 +88,17 @@ impl Pending {
         self.0.swap(1, Ordering::Release);
     }
 
+    /// Reader: whether `take` would say yes. It orders nothing.
+    #[inline]
+    pub fn is_raised(&self) -> bool {
+        self.0.load(Ordering::Relaxed) != 0
+    }
+
     /// Reader: lowers it, and says whether to look at the queues.
     #[inline]
     pub fn take(&self) -> bool {
         // Acquire: pairs with every `raise` so far.
-        self.0.load(Ordering::Relaxed) != 0 && self.0.swap(0, Ordering::Acquire) != 0
+        self.is_raised() && self.0.swap(0, Ordering::Acquire) != 0
     }
 }
 
@@ -104,7 +110,7 @@ pub struct Ringer {
 
 impl Ringer {
     /// Whether the sleeper must be woken for the kinds of work in `offered`.
-    #[inline(always)]
+    #[inline]
     pub fn should_ring(&mut self, doorbell: &Doorbell, offered: u8) -> bool {
         // Relaxed: `barrier` orders it.
         let state = doorbell.0.load(Ordering::Relaxed);

@@ -63,7 +63,7 @@ impl Lineage {
     }
 
     /// Whether the object came to this process through a fork.
-    #[inline(always)]
+    #[inline]
     pub fn is_inherited(self) -> bool {
         // Relaxed: the count changes only while the child has a single thread.
         FORKS.load(Ordering::Relaxed) != self.0

@@ -118,13 +118,13 @@ impl HostMapping {
     }
 
     /// The first byte, aligned to a page.
-    #[inline(always)]
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.address as *mut u8
     }
 
     /// The length in bytes.
-    #[inline(always)]
+    #[inline]
     #[expect(clippy::len_without_is_empty, reason = "the kernel refuses an empty mapping")]
     pub fn len(&self) -> usize {
         self.len

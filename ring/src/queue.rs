@@ -24,7 +24,7 @@ struct Entry<T> {
 unsafe impl<T: Send> Sync for Entry<T> {}
 
 impl<T> Slot for Entry<T> {
-    #[inline(always)]
+    #[inline]
     fn stamp(&self) -> &AtomicU32 {
         &self.stamp
     }
@@ -69,7 +69,7 @@ pub fn try_bounded<T: Copy + Send>(capacity: usize) -> Result<(Sender<T>, Receiv
 
 impl<T: Copy> Sender<T> {
     /// Appends `value`, or hands it back if the queue is full.
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, value: T) -> Result<(), T> {
         let Some(entry) = self.producer.reserve() else { return Err(value) };
         // SAFETY: a reserved entry is the producer's alone until it commits.
@@ -81,7 +81,7 @@ impl<T: Copy> Sender<T> {
 
 impl<T: Copy> Receiver<T> {
     /// Removes the oldest value.
-    #[inline(always)]
+    #[inline]
     pub fn pop(&mut self) -> Option<T> {
         // SAFETY: a committed entry is initialised, and stays untouched until it is released.
         let value = self.consumer.peek()?.value.with(|cell| unsafe { cell.read().assume_init() });
@@ -91,7 +91,7 @@ impl<T: Copy> Receiver<T> {
     }
 
     /// Whether `pop` would return nothing.
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.consumer.peek().is_none()
     }

@@ -21,7 +21,7 @@ pub struct ReturnSlot {
 }
 
 impl Slot for ReturnSlot {
-    #[inline(always)]
+    #[inline]
     fn stamp(&self) -> &AtomicU32 {
         &self.stamp
     }

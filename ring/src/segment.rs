@@ -170,13 +170,13 @@ impl Segment {
     }
 
     /// The first byte, aligned to a page.
-    #[inline(always)]
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.map.as_ptr()
     }
 
     /// The mapped length in bytes.
-    #[inline(always)]
+    #[inline]
     #[expect(clippy::len_without_is_empty, reason = "nobody shares an empty segment")]
     pub fn len(&self) -> usize {
         self.map.len()

@@ -31,13 +31,13 @@ impl<S> Storage<S> {
         Self { slots: NonNull::from(slots).cast(), mask: slots.len() as u64 - 1, consumed: consumed.into() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot(&self, position: u64) -> &S {
         // SAFETY: the mask keeps the index in range, and the memory outlives the ring's ends.
         unsafe { self.slots.add((position & self.mask) as usize).as_ref() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn consumed(&self) -> &AtomicU64 {
         // SAFETY: the memory outlives the ring's ends.
         unsafe { self.consumed.as_ref() }
@@ -45,7 +45,7 @@ impl<S> Storage<S> {
 }
 
 /// Differs between two laps of one slot, and from the zero of a new ring on the first lap.
-#[inline(always)]
+#[inline]
 fn stamp_for(position: u64) -> u32 {
     (position as u32).wrapping_add(1)
 }
@@ -67,7 +67,7 @@ impl<S: Slot> Producer<S> {
     }
 
     /// The next slot to fill, unless the ring is full.
-    #[inline(always)]
+    #[inline]
     pub fn reserve(&mut self) -> Option<&S> {
         if self.position - self.consumed > self.storage.mask && self.position - self.refresh() > self.storage.mask {
             return None;
@@ -76,7 +76,7 @@ impl<S: Slot> Producer<S> {
     }
 
     /// Publishes the slot that `reserve` returned.
-    #[inline(always)]
+    #[inline]
     pub fn commit(&mut self) {
         debug_assert!(self.position - self.consumed <= self.storage.mask);
         // Release: the slot's contents are visible to whoever sees the stamp.
@@ -86,7 +86,7 @@ impl<S: Slot> Producer<S> {
 
     /// Reads how many slots the consumer has given back. A cursor that runs backwards or ahead
     /// of the producer is clamped.
-    #[inline(always)]
+    #[inline]
     pub fn refresh(&mut self) -> u64 {
         // Acquire: the consumer's reads of those slots precede our overwriting them.
         let claimed = self.storage.consumed().load(Ordering::Acquire);
@@ -94,14 +94,33 @@ impl<S: Slot> Producer<S> {
         self.consumed
     }
 
+    /// Whether the consumer has given back the slot at `position`. It reads the cursor only if it must.
+    #[inline]
+    pub fn has_consumed(&mut self, position: u64) -> bool {
+        position < self.consumed || position < self.refresh()
+    }
+
+    /// Whether the consumer has given back every slot.
+    #[inline]
+    pub fn is_drained(&mut self) -> bool {
+        self.consumed == self.position || self.refresh() == self.position
+    }
+
+    /// The slot `distance` past the next one, if it is known to be free.
+    #[inline]
+    pub fn free_slot_ahead(&self, distance: u64) -> Option<&S> {
+        let position = self.position + distance;
+        (position - self.consumed <= self.storage.mask).then(|| self.storage.slot(position))
+    }
+
     /// How many slots have been committed.
-    #[inline(always)]
+    #[inline]
     pub fn position(&self) -> u64 {
         self.position
     }
 
     /// The slot that `position` maps to, whichever lap it holds.
-    #[inline(always)]
+    #[inline]
     pub fn slot_at(&self, position: u64) -> &S {
         self.storage.slot(position)
     }
@@ -124,7 +143,7 @@ impl<S: Slot> Consumer<S> {
     }
 
     /// The oldest unread slot, if one has been committed.
-    #[inline(always)]
+    #[inline]
     pub fn peek(&self) -> Option<&S> {
         let slot = self.storage.slot(self.position);
         // Acquire: pairs with `commit`.
@@ -132,19 +151,19 @@ impl<S: Slot> Consumer<S> {
     }
 
     /// The address of the slot `distance` past the next one, for prefetching.
-    #[inline(always)]
+    #[inline]
     pub fn ahead(&self, distance: u64) -> *const S {
         self.storage.slot(self.position + distance)
     }
 
     /// Moves past the slot that `peek` returned. The producer learns of it at `release`.
-    #[inline(always)]
+    #[inline]
     pub fn advance(&mut self) {
         self.position += 1;
     }
 
     /// Gives back every slot moved past, and says whether there was one.
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self) -> bool {
         if self.released == self.position {
             return false;

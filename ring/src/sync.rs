@@ -41,13 +41,14 @@ pub struct Padded<T>(pub T);
 impl<T> std::ops::Deref for Padded<T> {
     type Target = T;
 
+    #[inline]
     fn deref(&self) -> &T {
         &self.0
     }
 }
 
 /// Starts taking the cache line at `address` from other cores, so that a store to it will not wait.
-#[inline(always)]
+#[inline]
 pub fn prefetch_for_write<T>(address: *const T) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch is a hint and never faults. A CPU that lacks this one ignores it.
@@ -59,7 +60,7 @@ pub fn prefetch_for_write<T>(address: *const T) {
 }
 
 /// Starts fetching the cache line at `address`, which need not be valid.
-#[inline(always)]
+#[inline]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint and never faults.

@@ -128,6 +128,24 @@ fn no_work_hides_behind_a_lowered_pending_word() {
     });
 }
 
+/// As a dropped hold does it: the sleeper's last look is at the pending word alone.
+#[test]
+fn no_wake_up_is_lost_behind_a_pending_word() {
+    loom::model(|| {
+        let shared = Arc::new((Doorbell::default(), Pending::default(), AtomicU64::new(0)));
+        let producer = beside(&shared, |(doorbell, pending, work)| {
+            work.store(1, Relaxed);
+            pending.raise();
+            barrier();
+            Ringer::default().should_ring(doorbell, ANY_WORK)
+        });
+        shared.0.arm(ANY_WORK);
+        barrier();
+        let has_found_work = shared.1.take() && shared.2.load(Relaxed) == 1;
+        assert!(producer.join().unwrap() || has_found_work);
+    });
+}
+
 /// One slot of a board, and one word of the pool. Every word of a parcel is its generation.
 #[derive(Default)]
 struct Board {

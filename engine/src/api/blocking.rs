@@ -8,13 +8,14 @@ use super::slots::Waiter;
 use super::submit::Draft;
 use super::{Completion, Options};
 use crate::error::{Error, ErrorKind, Result};
-use crate::ops::{Delivery, Flags, Notice, Outcome, Replied, Steps};
+use crate::ops::{Delivery, Flags, Notice, Outcome, Steps};
+use crate::rpc::Reply;
 use crate::sys::{NEVER, now_ns};
 
 impl LaneState {
     /// Returns the options with the time that is left. A blocking call has finished its copy when
     /// it returns, so no stream has to wait for it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn wait_for_slot(&mut self, options: &Options) -> Result<Options> {
         self.check_alive()?;
         let mut options = Options { then: None, ..*options };
@@ -33,7 +34,7 @@ impl LaneState {
         Ok(options)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn run(
         &mut self,
         options: &Options,
@@ -45,7 +46,7 @@ impl LaneState {
     }
 
     /// The core keeps the time, so this waits for its word however long that takes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn launch_and_wait(&mut self, draft: &mut Draft, steps: Steps) -> Result<(), ErrorKind> {
         draft.flag(Flags::BLOCKING);
         let waited = catch_unwind(AssertUnwindSafe(|| {
@@ -65,12 +66,12 @@ impl LaneState {
         self.launch_and_wait(&mut draft, Steps::COMPLETED.with(Steps::BUFFER_FREE, true))?;
         let outcome = self.slots.awaited;
         if let Notice::Done(done) = outcome.into() {
-            return Ok(self.slots.end_plainly(done));
+            return Ok(self.slots.end_plainly(done, None));
         }
         if let Delivery::Reply { status, server_ns } = outcome.delivery
             && let Notice::Done(done) = (Outcome { delivery: Delivery::Nothing, ..outcome }).into()
         {
-            return Ok(self.slots.end_replied(Replied { done, status, server_ns }));
+            return Ok(self.slots.end_plainly(done, Some(Reply { status, server_ns })));
         }
         let completion = self.slots.completion(&outcome, &self.core);
         self.slots.pass_on(Waiter::Nobody, &self.core);

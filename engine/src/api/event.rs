@@ -117,21 +117,23 @@ impl Completion {
 pub struct Operation(u64);
 
 impl Operation {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(op: u16, generation: u64) -> Self {
         Self(generation << 16 | u64::from(op))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn op(self) -> u16 {
         self.0 as u16
     }
 
+    #[inline]
     pub(super) fn generation(self) -> u64 {
         self.0 >> 16
     }
 
     /// The handle as a number.
+    #[inline]
     pub fn to_raw(self) -> u64 {
         self.0
     }

@@ -10,12 +10,14 @@ use spinlane_ring::fork::Lineage;
 
 use super::calls::EndpointEntry;
 use super::options::DrivenBy;
+use super::plain::Found;
 use super::slots::{CallerSlot, Slots};
-use super::{Completion, Engine, Event, LaneConfig, Operation};
+use super::{Engine, Event, LaneConfig, Operation};
 use crate::error::{ErrorKind, Result};
 use crate::metrics::LaneMetrics;
 use crate::ops::{Action, Command, Flags, LaneStats, Notice, reserved};
-use crate::runtime::{Core, CoreHandles, CoreSettings, Driver, Step, Worker};
+use crate::relay::SolePoll;
+use crate::runtime::{Core, CoreHandles, CoreSettings, Driver, Worker};
 use crate::sys::poll::wait_readable;
 use crate::sys::{NEVER, duration_ns};
 use crate::threads::{Idle, IdleStep, Idler};
@@ -47,7 +49,7 @@ pub(super) struct LaneState {
     pub(super) clients: crate::rpc::ClientFronts,
     /// A panic has left an operation pointing at memory that it had only borrowed.
     pub(super) is_poisoned: bool,
-    idle: Idle,
+    pub(super) idle: Idle,
     lineage: Lineage,
     _engine: Engine,
 }
@@ -99,19 +101,11 @@ impl Lane {
     /// The next event, after at most one bounded pass over the lane's sources.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        self.poll_with(|completion| Some(Event::Completed(completion)), |event| event)
-    }
-
-    /// For the bindings: [`poll`](Self::poll). `on_done` gets the usual completion, which has succeeded and has no
-    /// tensor or loan, so that it can be converted without ever being stored.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn poll_with<T>(
-        &mut self,
-        on_done: impl FnOnce(Completion) -> T,
-        on_other: impl FnOnce(Option<Event>) -> T,
-    ) -> Result<T> {
-        self.0.next_event(None, on_done, on_other)
+        match self.0.find(None, true) {
+            Found::Nothing => Ok(None),
+            Found::Done(done, reply) => Ok(Some(Event::Completed(self.0.slots.end_plainly(done, reply)))),
+            Found::Other => self.0.next_event(None),
+        }
     }
 
     /// Appends every event that is ready to `events`, after one bounded pass over the lane's sources, and
@@ -135,20 +129,12 @@ impl Lane {
     /// ever; at the time-out it returns nothing.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        self.wait_with(duration_ns(timeout), |completion| Some(Event::Completed(completion)), |event| event)
-    }
-
-    /// For the bindings: [`wait`](Self::wait), in the way of [`poll_with`](Self::poll_with).
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn wait_with<T>(
-        &mut self,
-        timeout_ns: u64,
-        on_done: impl FnOnce(Completion) -> T,
-        on_other: impl FnOnce(Option<Event>) -> T,
-    ) -> Result<T> {
-        let mut idler = Idler::new(self.0.idle, timeout_ns);
-        self.0.next_event(Some(&mut idler), on_done, on_other)
+        let mut idler = Idler::new(self.0.idle, duration_ns(timeout));
+        match self.0.find(Some(&mut idler), true) {
+            Found::Nothing => Ok(None),
+            Found::Done(done, reply) => Ok(Some(Event::Completed(self.0.slots.end_plainly(done, reply)))),
+            Found::Other => self.0.next_event(Some(&mut idler)),
+        }
     }
 
     /// Readies the lane's descriptor for another event loop, and says whether to sleep on it.
@@ -205,7 +191,7 @@ impl Lane {
 }
 
 impl LaneState {
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_alive(&self) -> Result<(), ErrorKind> {
         if self.lineage.is_inherited() {
             return Err(ErrorKind::Forked);
@@ -213,36 +199,20 @@ impl LaneState {
         if self.is_poisoned || self.driver.has_died() { Err(ErrorKind::Poisoned) } else { Ok(()) }
     }
 
-    /// With no idler, it does not wait.
-    #[inline(always)]
-    fn next_event<T>(
-        &mut self,
-        mut idler: Option<&mut Idler>,
-        on_done: impl FnOnce(Completion) -> T,
-        on_other: impl FnOnce(Option<Event>) -> T,
-    ) -> Result<T> {
+    /// The next event of any kind. With no idler, it does not wait.
+    fn next_event(&mut self, mut idler: Option<&mut Idler>) -> Result<Option<Event>> {
         self.check_alive()?;
         if !self.backlog.is_empty() {
-            return Ok(on_other(self.backlog.pop_front()));
+            return Ok(self.backlog.pop_front());
         }
         loop {
             let notice = match &mut idler {
                 Some(idler) => self.next_notice(idler)?,
-                None => self.driver.step().notice(),
+                None => self.driver.advance().0.pop_front(),
             };
-            match notice {
-                Some(Notice::Done(done)) if self.slots.is_for_queue(done.op) => {
-                    return Ok(on_done(self.slots.end_plainly(done)));
-                }
-                Some(Notice::Replied(replied)) if self.slots.is_for_queue(replied.done.op) => {
-                    return Ok(on_done(self.slots.end_replied(replied)));
-                }
-                Some(notice) => {
-                    if let Some(event) = self.on_notice(&notice) {
-                        return Ok(on_other(Some(event)));
-                    }
-                }
-                None => return Ok(on_other(None)),
+            let Some(notice) = notice else { return Ok(None) };
+            if let Some(event) = self.on_notice(&notice) {
+                return Ok(Some(event));
             }
         }
     }
@@ -250,28 +220,45 @@ impl LaneState {
     /// A notice that needs no pass.
     fn take_ready_notice(&mut self) -> Option<Notice> {
         if let Driver::Caller { core, .. } = &mut self.driver {
-            return core.next_notice();
+            return core.notices().pop_front();
         }
-        self.driver.step().notice()
+        self.driver.advance().0.pop_front()
     }
 
     /// Waits for a notice until the idler gives up.
-    #[inline(always)]
+    #[inline]
     fn next_notice(&mut self, idler: &mut Idler) -> Result<Option<Notice>, ErrorKind> {
         loop {
-            let worked = match self.driver.step() {
-                Step::Notice(notice) => return Ok(Some(notice)),
-                Step::Busy => true,
-                Step::Idle => false,
+            let worked = match self.driver.poll_sole_link() {
+                SolePoll::Done(done) => return Ok(Some(Notice::Done(done))),
+                SolePoll::Nothing => false,
+                SolePoll::Unknown => match self.driver.advance() {
+                    (notices, worked) if notices.is_empty() => worked,
+                    (notices, _) => return Ok(notices.pop_front()),
+                },
             };
             self.check_alive()?;
-            match idler.next(worked) {
-                IdleStep::GiveUp => return Ok(None),
-                IdleStep::Park if self.driver.prepare_to_sleep() => {
-                    wait_readable(self.driver.as_fd(), idler.deadline_ns())
-                }
-                IdleStep::Park | IdleStep::Spin => {}
+            if !self.idle_once(idler, worked) {
+                return Ok(None);
             }
+        }
+    }
+
+    /// Spins or sleeps after a look that brought no notice, and says whether to look again.
+    #[inline]
+    pub(super) fn idle_once(&mut self, idler: &mut Idler, worked: bool) -> bool {
+        match idler.next(worked) {
+            IdleStep::GiveUp => return false,
+            IdleStep::Park => self.park(idler.deadline_ns()),
+            IdleStep::Spin => {}
+        }
+        true
+    }
+
+    #[cold]
+    fn park(&mut self, deadline_ns: u64) {
+        if self.driver.prepare_to_sleep() {
+            wait_readable(self.driver.as_fd(), deadline_ns);
         }
     }
 

@@ -8,6 +8,7 @@ mod engine;
 mod event;
 mod lane;
 mod options;
+mod plain;
 mod slots;
 mod submit;
 
@@ -16,3 +17,4 @@ pub use engine::Engine;
 pub use event::{Completion, Event, Operation, Refused};
 pub use lane::Lane;
 pub use options::{Label, LaneConfig, Options};
+pub use plain::{PlainCall, Polled};

@@ -156,6 +156,7 @@ impl Default for Options {
 
 impl Options {
     /// No time-out, no streams, and any path.
+    #[inline]
     pub const fn new() -> Self {
         Self {
             timeout_ns: NEVER,
@@ -255,6 +256,12 @@ impl Options {
     #[inline]
     pub fn wait_for_listener(self, waits_for_listener: bool) -> Self {
         Self { waits_for_listener, ..self }
+    }
+
+    /// Whether a message's call can be [plain](super::plain).
+    #[inline]
+    pub(super) fn are_plain(&self) -> bool {
+        self.after.is_none() && self.then.is_none() && self.path.is_none() && !self.releases_early
     }
 
     pub(super) fn check_max_sms(&self) -> Result<()> {

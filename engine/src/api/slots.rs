@@ -6,7 +6,7 @@ use crate::error::{Cause, Error, ErrorKind};
 use crate::kv::Plans;
 use crate::memory::{Buffer, Device, Hold, Loan, Owner, Span};
 use crate::ops::limits::INTERNAL_OPERATIONS;
-use crate::ops::{Delivery, Done, Endpoint, Outcome, Peer, Replied, Sink, Steps, filled};
+use crate::ops::{Delivery, Done, Endpoint, Outcome, Peer, Sink, Steps, filled};
 use crate::rpc::Reply;
 use crate::runtime::CoreHandles;
 
@@ -20,7 +20,7 @@ pub(super) enum Grant {
 }
 
 impl Grant {
-    #[inline(always)]
+    #[inline]
     pub(super) fn of_read(sink: Sink) -> Self {
         if sink == Sink::Borrow { Self::Loan } else { Self::Nothing }
     }
@@ -113,7 +113,7 @@ impl Slots {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn slot(&mut self, op: u16) -> &mut CallerSlot {
         &mut self.slots[usize::from(op)]
     }
@@ -123,9 +123,14 @@ impl Slots {
     }
 
     /// The slot that the next operation gets.
-    #[inline(always)]
+    #[inline]
     pub(super) fn next_free(&self) -> Result<u16, Error> {
         self.free.last().copied().ok_or_else(|| self.no_free_slot())
+    }
+
+    #[inline]
+    pub(super) fn peek_free(&self) -> Option<u16> {
+        self.free.len().checked_sub(1).map(|last| self.free[last])
     }
 
     #[cold]
@@ -154,19 +159,19 @@ impl Slots {
         self.slot(op).is_offer = true;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_free(&self) -> bool {
         !self.free.is_empty()
     }
 
     /// The generation that the next operation gets.
-    #[inline(always)]
+    #[inline]
     pub(super) fn next_generation(&self) -> u64 {
         self.last_generation + 1
     }
 
     /// Starts an operation in the next free slot, or in one that a loan has kept.
-    #[inline(always)]
+    #[inline]
     pub(super) fn occupy(&mut self, op: u16, token: u64, grant: Grant, waiter: Waiter) -> u64 {
         self.free.pop_if(|free| *free == op);
         self.last_generation += 1;
@@ -177,6 +182,19 @@ impl Slots {
             self.awaited = Outcome::new(op);
         }
         self.last_generation
+    }
+
+    /// [`occupy`](Self::occupy) for the next free slot, and an operation that brings the queue only its buffer.
+    #[inline]
+    pub(super) fn occupy_next(&mut self, op: u16, token: u64) -> u64 {
+        let popped = self.free.pop();
+        debug_assert_eq!(popped, Some(op));
+        self.last_generation += 1;
+        let (slot, generation) = (&mut self.slots[usize::from(op)], self.last_generation);
+        (slot.token, slot.generation, slot.grant, slot.waiter) = (token, generation, Grant::Nothing, Waiter::Queue);
+        (slot.steps, slot.is_cancelled, slot.is_recalled, slot.releases_early) =
+            (Steps::default(), false, false, false);
+        generation
     }
 
     /// Keeps an operation's address, if its peer is one, until it retires.
@@ -191,19 +209,22 @@ impl Slots {
         })
     }
 
-    /// Whether the queue hears of an operation's end.
-    #[inline(always)]
-    pub(super) fn is_for_queue(&self, op: u16) -> bool {
-        self.slots[usize::from(op)].waiter == Waiter::Queue
-    }
-
-    /// Frees the slot of an operation that is done. With no branches the completion is built where the caller
-    /// wants it. Moving it there stalls until earlier stores to shared memory have finished.
-    #[inline(always)]
-    pub(super) fn end_plainly(&mut self, Done { op, path, len, peer, tag }: Done) -> Completion {
+    /// Frees the slot of an operation that is [`Done`].
+    #[inline]
+    pub(super) fn retire(&mut self, op: u16) -> &mut CallerSlot {
+        // It shows the compiler that the list need not grow.
+        assert!(self.free.len() < self.free.capacity());
         self.free.push(op);
         let slot = &mut self.slots[usize::from(op)];
         slot.steps = Steps::ALL;
+        slot
+    }
+
+    /// The same, with its completion. With no branches that is built where the caller wants it. Moving it there stalls
+    /// until earlier stores to shared memory have finished.
+    #[inline(always)]
+    pub(super) fn end_plainly(&mut self, Done { op, path, len, peer, tag }: Done, reply: Option<Reply>) -> Completion {
+        let slot = self.retire(op);
         let (token, buffer) = (slot.token, slot.buffer.take());
         Completion {
             token,
@@ -216,27 +237,21 @@ impl Slots {
             tensor: None,
             buffer,
             loan: None,
-            reply: None,
+            reply,
             cause: Cause::UNKNOWN,
             duration_ns: 0.0,
         }
     }
 
-    /// The same for a call that has its reply.
-    #[inline(always)]
-    pub(super) fn end_replied(&mut self, Replied { done, status, server_ns }: Replied) -> Completion {
-        Completion { reply: Some(Reply { status, server_ns }), ..self.end_plainly(done) }
-    }
-
     /// Whether the operation of this slot and generation has not been seen to retire.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_live(&self, (op, generation): (u16, u64)) -> bool {
         let slot = &self.slots[usize::from(op)];
         slot.generation == generation && !slot.steps.has(Steps::RETIRED)
     }
 
     /// Deals with an operation's new steps, and returns what the queue should hear of them.
-    #[inline(always)]
+    #[inline]
     pub(super) fn on_outcome(&mut self, outcome: &Outcome, core: &CoreHandles) -> Option<Event> {
         let slot = &mut self.slots[usize::from(outcome.op)];
         if slot.waiter == Waiter::Call {
@@ -280,7 +295,7 @@ impl Slots {
         self.on_outcome(&outcome, core)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn completion(&mut self, outcome: &Outcome, core: &CoreHandles) -> Completion {
         let slot = &mut self.slots[usize::from(outcome.op)];
         let held = !outcome.steps.has(Steps::BUFFER_FREE);

@@ -21,7 +21,7 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    #[inline(always)]
+    #[inline]
     pub(super) fn flag(&mut self, flag: Flags) {
         self.command.flags = self.command.flags.with(flag, true);
     }
@@ -29,14 +29,14 @@ impl Draft {
 
 impl LaneState {
     /// Checks what every call has, for the next free slot.
-    #[inline(always)]
+    #[inline]
     pub(super) fn draft(&mut self, action: Action, span: Span, options: &Options) -> Result<Draft> {
         self.check_alive()?;
         self.draft_in(self.slots.next_free()?, action, span, options)
     }
 
     /// The same for a slot that is free, or that a loan has kept.
-    #[inline(always)]
+    #[inline]
     pub(super) fn draft_in(&mut self, op: u16, action: Action, span: Span, options: &Options) -> Result<Draft> {
         let command = Command {
             action,
@@ -55,7 +55,7 @@ impl LaneState {
         Ok(draft)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn arguments(&mut self, draft: &Draft) -> &mut OpArguments {
         // SAFETY: the core has no operation in progress in a draft's slot.
         unsafe { self.core.argument_table.get(draft.command.op) }
@@ -128,7 +128,7 @@ impl LaneState {
     ///
     /// # Safety
     /// The draft's span stays valid, and is left alone, until its buffer is reported free.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn launch(&mut self, draft: &mut Draft, token: u64, waiter: Waiter) -> Operation {
         let command = &mut draft.command;
         command.generation = self.slots.occupy(command.op, token, draft.grant, waiter);
@@ -145,14 +145,14 @@ impl LaneState {
     }
 
     /// Starts an operation that touches none of the caller's memory.
-    #[inline(always)]
+    #[inline]
     pub(super) fn submit(&mut self, token: u64, mut draft: Draft) -> Operation {
         // SAFETY: such a draft has a length at most.
         unsafe { self.launch(&mut draft, token, Waiter::Queue) }
     }
 
     /// Starts an operation on `buffer`, which `prepare` drafts.
-    #[inline(always)]
+    #[inline]
     pub(super) fn submit_with(
         &mut self,
         token: u64,

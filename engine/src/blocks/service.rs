@@ -187,6 +187,11 @@ impl BlockCopies {
         self.settle(lane, op);
     }
 
+    /// Whether a pass has nothing to do.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.waiting_jobs == 0
+    }
+
     /// Makes one bounded pass, and says whether anything happened.
     #[inline]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {

@@ -62,7 +62,7 @@ impl AtomicMemory {
 
     /// # Panics
     /// If the values are misaligned or lie outside the memory.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn view<T: AtomicLayout>(&self, offset: usize, count: usize) -> &[T] {
         let end = offset.saturating_add(count.saturating_mul(size_of::<T>()));
         assert!(offset.is_multiple_of(align_of::<T>()) && end <= self.len);
@@ -71,7 +71,7 @@ impl AtomicMemory {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
     let (whole, rest) = bytes.as_chunks();
     for (word, chunk) in words.iter().zip(whole) {

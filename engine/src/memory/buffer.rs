@@ -203,6 +203,12 @@ impl Buffer {
         &self.owner
     }
 
+    /// Whether it is host memory that this process has.
+    #[inline]
+    pub(crate) fn is_on_this_host(&self) -> bool {
+        self.span().is_ok_and(|span| !span.on_gpu)
+    }
+
     /// The memory, if this process has it.
     #[inline]
     pub(crate) fn span(&self) -> Result<Span, ErrorKind> {

@@ -13,27 +13,37 @@ impl ValidSpan {
     /// # Safety
     /// The memory stays mapped for as long as this value, or a part of it, is used in a copy, and
     /// until the GPU has finished such a copy. No reference in this process conflicts with them.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn new(span: Span) -> Self {
         Self(span)
     }
 
     /// The part from `offset` on that is `len` long, if the span has it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn part(self, offset: usize, len: usize) -> Option<Self> {
         self.0.part(offset, len).map(Self)
     }
 
     /// Copies all of this host memory into shared words that only this side can write.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn store_into(self, words: &[AtomicU64]) {
         assert!(!self.on_gpu && self.len <= size_of_val(words));
         // SAFETY: the span is valid host memory, and atomics may be written through a shared reference.
         unsafe { std::ptr::copy(self.address as *const u8, words.as_ptr().cast_mut().cast(), self.len) };
     }
 
+    /// Fills the first `len` bytes from shared words, unless either is too short or this is not host memory.
+    #[inline]
+    pub(crate) fn load_start_from(self, words: &[AtomicU64], len: usize) -> bool {
+        if len > size_of_val(words) || len > self.len || self.on_gpu {
+            return false;
+        }
+        Self(Span { len, ..self.0 }).load_from(words);
+        true
+    }
+
     /// Fills all of this host memory from shared words. As with a pool, a faulty peer can only tear its own message.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn load_from(self, words: &[AtomicU64]) {
         assert!((!self.on_gpu || self.len == 0) && self.len <= size_of_val(words));
         // SAFETY: the span is valid, and is host memory unless it is empty.
@@ -44,7 +54,7 @@ impl ValidSpan {
 impl Deref for ValidSpan {
     type Target = Span;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Span {
         &self.0
     }

@@ -15,18 +15,18 @@ macro_rules! bit_set {
         impl $set {
             $($(#[$member_doc])* pub(crate) const $member: Self = Self($bits);)*
 
-            #[inline(always)]
+            #[inline]
             pub(crate) fn has(self, members: Self) -> bool {
                 self.0 & members.0 == members.0
             }
 
-            #[inline(always)]
+            #[inline]
             #[allow(dead_code, reason = "not every set needs it")]
             pub(crate) fn has_any(self, members: Self) -> bool {
                 self.0 & members.0 != 0
             }
 
-            #[inline(always)]
+            #[inline]
             pub(crate) fn with(self, members: Self, wanted: bool) -> Self {
                 Self(if wanted { self.0 | members.0 } else { self.0 & !members.0 })
             }
@@ -37,6 +37,7 @@ macro_rules! bit_set {
 bit_set! {
     /// How to run an operation.
     Flags {
+        NONE = 0,
         ON_GPU = 1,
         /// It starts after the event in its arguments.
         GATED = 2,
@@ -141,7 +142,7 @@ pub(crate) enum Service {
 }
 
 impl Action {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn service(&self) -> Service {
         match self {
             Self::Copy(_) | Self::Fence => Service::Blocks,
@@ -152,19 +153,19 @@ impl Action {
     }
 
     /// Whom a pull, a renewal or a release asks.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn lease_owner(&self) -> Option<Peer> {
         if let Self::Pull(peer) | Self::Renew { peer, .. } | Self::EndLease(peer) = *self { Some(peer) } else { None }
     }
 
     /// Whether it is a step of a message or a call, which long copies should not keep waiting.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_message_or_call(&self) -> bool {
         !self.has_duration() && !matches!(self, Self::RpcConnect { .. })
     }
 
     /// Whether its completion says how long it took. Reading the clock would slow messages and calls down.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_duration(&self) -> bool {
         matches!(
             self,
@@ -234,7 +235,7 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(op: u16) -> Self {
         Self {
             op,

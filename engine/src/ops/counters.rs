@@ -34,6 +34,24 @@ pub(crate) const BUCKETS: usize = 160;
 const SAMPLE_PERIOD: u8 = 61;
 const MIN_ALWAYS_TIMED_BYTES: usize = 16 << 10;
 
+/// Chooses the small operations that are timed.
+pub(crate) struct Sampler {
+    until_sample: u8,
+}
+
+impl Sampler {
+    /// A lane's first operations are slow, so the first sample is not among them.
+    pub(crate) const NEW: Self = Self { until_sample: SAMPLE_PERIOD / 2 + 1 };
+
+    /// For an operation that has just been found to be timed: how many its time stands for.
+    pub(crate) fn take_weight(&mut self, len: usize) -> u8 {
+        if self.until_sample == 0 {
+            self.until_sample = SAMPLE_PERIOD;
+        }
+        if len >= MIN_ALWAYS_TIMED_BYTES { 1 } else { SAMPLE_PERIOD }
+    }
+}
+
 #[repr(transparent)]
 pub(crate) struct Buckets(pub(crate) [Counter; BUCKETS]);
 
@@ -90,27 +108,23 @@ pub(crate) struct CounterPage {
     pub(crate) latencies: [Buckets; 32],
 }
 
-#[inline(always)]
+#[inline]
 fn index_of(path: Option<Path>) -> usize {
     path.map_or(0, |path| path as usize)
 }
 
 impl CounterPage {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(&self, path: Option<Path>) -> &PathCounters {
         &self.paths[index_of(path)]
     }
 
-    /// Counts a new operation, and returns how many its time stands for: 0 if it is not timed.
-    #[inline(always)]
-    pub(crate) fn count_submission(&self, len: usize, until_sample: &mut u8) -> u8 {
+    /// Counts a new operation, and says whether it is timed.
+    #[inline]
+    pub(crate) fn count_submission(&self, len: usize, sampler: &mut Sampler) -> bool {
         self.submitted.add(1);
-        *until_sample = until_sample.checked_sub(1).unwrap_or(SAMPLE_PERIOD - 1);
-        match len {
-            MIN_ALWAYS_TIMED_BYTES.. => 1,
-            _ if *until_sample == SAMPLE_PERIOD / 2 => SAMPLE_PERIOD,
-            _ => 0,
-        }
+        sampler.until_sample -= 1;
+        sampler.until_sample == 0 || len >= MIN_ALWAYS_TIMED_BYTES
     }
 
     pub(crate) fn add_latency(&self, path: Option<Path>, ns: u64, weight: u8) {
@@ -165,7 +179,7 @@ impl Counters {
 impl Deref for Counters {
     type Target = CounterPage;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &CounterPage {
         // SAFETY: the segment has the page's size, and a page is atomics alone.
         unsafe { &*self.segment.as_ptr().cast() }
@@ -185,7 +199,7 @@ impl Gauges {
 impl Deref for Gauges {
     type Target = EndpointGauges;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &EndpointGauges {
         &self.0.endpoints[usize::from(self.1)]
     }

@@ -24,16 +24,18 @@ macro_rules! handle {
 
         impl $name {
             /// The handle as a number, which is never zero.
+            #[inline]
             pub fn to_raw(self) -> u64 {
                 self.0.get()
             }
 
             /// Undoes `to_raw`. A made-up number gives a handle that names nothing.
+            #[inline]
             pub fn from_raw(raw: u64) -> Option<Self> {
                 NonZeroU64::new(raw).map(Self)
             }
 
-            #[inline(always)]
+            #[inline]
             pub(crate) fn endpoint_index(self) -> u8 {
                 (self.0.get() >> 16) as u8
             }
@@ -64,7 +66,7 @@ impl Peer {
         Self(unique(u32::from(endpoint_index) << 16 | u32::from(link)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn link(self) -> u16 {
         self.0.get() as u16
     }
@@ -74,7 +76,7 @@ impl Peer {
     }
 
     /// None if the handle is a connection's.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn address_index(self) -> Option<u16> {
         self.link().checked_sub(FIRST_ADDRESS).filter(|&index| usize::from(index) < MAX_ADDRESSES)
     }
@@ -91,12 +93,14 @@ pub enum Sender {
 }
 
 impl From<Peer> for Sender {
+    #[inline]
     fn from(peer: Peer) -> Self {
         Self::Peer(peer)
     }
 }
 
 impl From<Endpoint> for Sender {
+    #[inline]
     fn from(endpoint: Endpoint) -> Self {
         Self::Any(endpoint)
     }
@@ -157,11 +161,13 @@ const PATHS: &[(Path, &str)] = &[
 
 impl Path {
     /// The path that has this number.
+    #[inline]
     pub fn from_code(code: u32) -> Option<Self> {
         PATHS.get((code as usize).wrapping_sub(1)).map(|&(path, _)| path)
     }
 
     /// The path's number, which is never zero.
+    #[inline]
     pub fn code(self) -> u32 {
         self as u32
     }

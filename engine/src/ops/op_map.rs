@@ -36,7 +36,7 @@ impl<T> OpMap<T> {
         reserved(slots).map(Self)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn insert(&mut self, op: u16, value: T) -> &mut T {
         if usize::from(op) >= self.0.len() {
             self.grow_to(op);
@@ -49,17 +49,17 @@ impl<T> OpMap<T> {
         self.0.resize_with(usize::from(op) + 1, || None);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get(&self, op: u16) -> Option<&T> {
         self.0.get(usize::from(op))?.as_ref()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn get_mut(&mut self, op: u16) -> Option<&mut T> {
         self.0.get_mut(usize::from(op))?.as_mut()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn remove(&mut self, op: u16) {
         self.0[usize::from(op)] = None;
     }
@@ -77,14 +77,14 @@ impl<T> OpMap<T> {
 impl<T> Index<u16> for OpMap<T> {
     type Output = T;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, op: u16) -> &T {
         self.get(op).expect("the operation has a record")
     }
 }
 
 impl<T> IndexMut<u16> for OpMap<T> {
-    #[inline(always)]
+    #[inline]
     fn index_mut(&mut self, op: u16) -> &mut T {
         self.get_mut(op).expect("the operation has a record")
     }

@@ -21,7 +21,7 @@ impl Default for OpQueue {
 }
 
 impl OpQueue {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn front(self) -> Option<u16> {
         (self.head != NO_OP).then_some(self.head)
     }
@@ -30,7 +30,7 @@ impl OpQueue {
         (self.tail != NO_OP).then_some(self.tail)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(self) -> bool {
         self.head == NO_OP
     }
@@ -50,7 +50,7 @@ impl QueueLinks {
         filled(count, |_| Neighbours { previous: NOT_QUEUED, next: NOT_QUEUED }).map(Self)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push_back(&mut self, queue: &mut OpQueue, op: u16) {
         self.0[usize::from(op)] = Neighbours { previous: queue.tail, next: NO_OP };
         match std::mem::replace(&mut queue.tail, op) {
@@ -60,7 +60,7 @@ impl QueueLinks {
     }
 
     /// The operation is in this queue or in none.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn remove(&mut self, queue: &mut OpQueue, op: u16) {
         let unqueued = Neighbours { previous: NOT_QUEUED, next: NOT_QUEUED };
         let Neighbours { previous, next } = std::mem::replace(&mut self.0[usize::from(op)], unqueued);
@@ -75,12 +75,12 @@ impl QueueLinks {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_queued(&self, op: u16) -> bool {
         self.0[usize::from(op)].previous != NOT_QUEUED
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn after(&self, op: u16) -> Option<u16> {
         Some(self.0[usize::from(op)].next).filter(|&next| next < NOT_QUEUED)
     }

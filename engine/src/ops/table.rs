@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
+use super::counters::Sampler;
 use super::deadlines::Deadlines;
 use super::limits::{INTERNAL_OPERATIONS, MAX_INLINE_BYTES};
 use super::op_map::{filled, reserved};
@@ -65,7 +66,7 @@ pub(crate) struct Ops {
     deadlines: Deadlines,
     /// How many timed operations are in progress.
     timed: usize,
-    until_sample: u8,
+    sampler: Sampler,
     /// How many operations are short, and so have no entry here. None of them has an earlier deadline than this.
     short: usize,
     short_deadline_ns: u64,
@@ -86,7 +87,7 @@ impl Ops {
         };
         Ok(Self {
             timed: 0,
-            until_sample: 0,
+            sampler: Sampler::NEW,
             short: 0,
             short_deadline_ns: NEVER,
             entries: filled(slots, retired)?,
@@ -105,14 +106,15 @@ impl Ops {
         self.entries.len()
     }
 
-    #[inline(always)]
+    #[inline]
     fn entry(&self, op: u16) -> &OpEntry {
         &self.entries[usize::from(op)]
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin(&mut self, command: &Command) {
-        let (op, timing) = (command.op, self.count_start(command.len));
+        let (op, mut timing) = (command.op, Timing::default());
+        self.count_start(command.len, &mut timing);
         let entry = &mut self.entries[usize::from(op)];
         // The release of a loan takes over its slot, and must find its endpoint.
         let (endpoint_index, has_duration) = (entry.endpoint_index, command.action.has_duration());
@@ -123,18 +125,30 @@ impl Ops {
         };
     }
 
+    /// Counts a new operation, whose buffer has this length.
     #[inline(always)]
-    fn count_start(&mut self, len: usize) -> Timing {
-        match self.counters.count_submission(len, &mut self.until_sample) {
-            0 => Timing::default(),
-            weight => Timing { weight, started_ns: self.start_timing() },
+    pub(crate) fn count_start(&mut self, len: usize, timing: &mut Timing) {
+        timing.weight = 0;
+        if self.counters.count_submission(len, &mut self.sampler) {
+            *timing = self.start_timing(len);
+        }
+    }
+
+    /// Counts the success of an operation that has no entry here.
+    #[inline(always)]
+    pub(crate) fn count_success(&mut self, done: &Done, timing: &Timing) {
+        let counters = self.counters.of(done.path);
+        counters.operations.add(1);
+        counters.bytes.add(done.len as u64);
+        if timing.weight > 0 {
+            self.end_timing(*timing, done.path, true);
         }
     }
 
     #[cold]
-    fn start_timing(&mut self) -> u64 {
+    fn start_timing(&mut self, len: usize) -> Timing {
         self.timed += 1;
-        now_ns()
+        Timing { weight: self.sampler.take_weight(len), started_ns: now_ns() }
     }
 
     #[cold]
@@ -159,12 +173,12 @@ impl Ops {
         self.free_internal.push(op);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn endpoint_index(&self, op: u16) -> u8 {
         self.entry(op).endpoint_index
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_endpoint_index(&mut self, op: u16, endpoint_index: u8) {
         self.entries[usize::from(op)].endpoint_index = endpoint_index;
     }
@@ -179,7 +193,7 @@ impl Ops {
     }
 
     /// Starts the clock. It comes after the operation's first steps, to keep them quick.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn set_timeout(&mut self, op: u16, timeout_ns: u64) {
         if timeout_ns != NEVER && !self.is_completed(op) {
             self.deadlines.insert(op, now_ns().saturating_add(timeout_ns));
@@ -202,7 +216,7 @@ impl Ops {
     }
 
     /// No operation has an earlier deadline. One has exactly this, unless there are short operations.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_deadline_ns(&self) -> u64 {
         self.deadlines.earliest_ns().min(self.short_deadline_ns)
     }
@@ -211,7 +225,7 @@ impl Ops {
         self.deadlines.pop_due(now_ns)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn outcome(&mut self, op: u16) -> &mut Outcome {
         &mut self.entries[usize::from(op)].outcome
     }
@@ -260,34 +274,34 @@ impl Ops {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn service(&self, op: u16) -> Service {
         self.entry(op).service
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn flags(&self, op: u16) -> Flags {
         self.entry(op).flags
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_completed(&self, op: u16) -> bool {
         self.entry(op).outcome.steps.has(Steps::COMPLETED)
     }
 
     /// Whether it must not start yet. An ordered operation waits on the GPU instead.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_gated(&self, op: u16) -> bool {
         self.flags(op).has(Flags::GATED) && !self.flags(op).has(Flags::ORDERED)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_copying(&self, op: u16) -> bool {
         self.entry(op).copies > 0
     }
 
     /// Takes the steps that are new, and tells the caller.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn advance(&mut self, op: u16, mut steps: Steps) {
         if steps.has(Steps::RETIRED) && self.is_gated(op) {
             self.entries[usize::from(op)].retires_at_gate = true;
@@ -320,18 +334,18 @@ impl Ops {
         self.notices.push_back(self.entry(op).outcome.into());
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn count_bytes(&self, op: u16, len: usize) {
         self.counters.of(self.entry(op).outcome.path).bytes.add(len as u64);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_timed_operations(&self) -> bool {
         self.timed > 0
     }
 
     /// Ends an operation that holds nothing.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish(&mut self, op: u16, status: Result<(), ErrorKind>) {
         self.outcome(op).status = status;
         self.advance(op, Steps::ALL);
@@ -372,30 +386,30 @@ impl Ops {
     }
 
     /// Counts a new one, whose buffer has this length.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_short(&mut self, len: usize) -> Timing {
+        let mut timing = Timing::default();
+        self.count_start(len, &mut timing);
+        self.adopt_short();
+        timing
+    }
+
+    /// The same for one whose start has been counted.
+    #[inline]
+    pub(crate) fn adopt_short(&mut self) {
         self.short += 1;
-        self.count_start(len)
     }
 
-    /// Starts its clock, and returns its deadline.
-    #[inline(always)]
-    pub(crate) fn short_deadline_ns(&mut self, timeout_ns: u64) -> u64 {
-        let deadline_ns = if timeout_ns == NEVER { NEVER } else { now_ns().saturating_add(timeout_ns) };
+    #[inline]
+    pub(crate) fn note_short_deadline(&mut self, deadline_ns: u64) {
         self.short_deadline_ns = self.short_deadline_ns.min(deadline_ns);
-        deadline_ns
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish_short(&mut self, done: Done, timing: Timing) {
         self.notices.push_back(Notice::Done(done));
-        let counters = self.counters.of(done.path);
-        counters.operations.add(1);
-        counters.bytes.add(done.len as u64);
+        self.count_success(&done, &timing);
         self.end_short();
-        if timing.weight > 0 {
-            self.end_timing(timing, done.path, true);
-        }
     }
 
     /// The receive that has just finished has a dtype and shape in its arguments.
@@ -407,17 +421,16 @@ impl Ops {
         }
     }
 
-    /// Enters a short operation of the relay in the table, and returns its outcome so far.
-    pub(crate) fn promote(&mut self, op: u16, flags: Flags, timing: Timing, deadline_ns: u64) -> &mut Outcome {
+    /// For `Resources::promote` alone.
+    pub(crate) fn promote(&mut self, op: u16, flags: Flags, timing: Timing, deadline_ns: u64) {
         self.end_short();
         if deadline_ns != NEVER {
             self.deadlines.insert(op, deadline_ns);
         }
         self.entries[usize::from(op)] = OpEntry::new(op, Service::Relay, flags, timing);
-        self.outcome(op)
     }
 
-    #[inline(always)]
+    #[inline]
     fn end_short(&mut self) {
         self.short -= 1;
         if self.short == 0 {

@@ -75,19 +75,19 @@ pub(crate) struct LinkContext<'a> {
 }
 
 impl LinkContext<'_> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn op(&mut self, op: u16) -> &mut ActiveOp {
         &mut self.active.by_slot[op]
     }
 
     /// None unless the operation is in progress on this endpoint.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn role(&self, op: u16) -> Option<Role> {
         self.active.by_slot.get(op).map(|active| active.role)
     }
 
     /// Whether a stream waits for the operation, so that it must queue its whole copy at once.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_ordered(&self, op: u16) -> bool {
         self.lane.ops.flags(op).has(Flags::ORDERED)
     }
@@ -100,24 +100,24 @@ impl LinkContext<'_> {
     }
 
     /// Gives the next source its own share of the pass.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn renew_budget(&mut self) {
         self.budget_bytes = PASS_BYTES;
     }
 
     /// Counts a step that copies little or nothing against the budget.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn spend_step(&mut self) {
         self.spend(0);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn spend(&mut self, bytes: usize) {
         self.budget_bytes = self.budget_bytes.saturating_sub(bytes.max(STEP_COST_BYTES));
         self.worked = true;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin(&mut self, op: u16, active: ActiveOp) {
         self.lane.ops.set_endpoint_index(op, self.links.endpoint.endpoint_index());
         self.active.by_slot.insert(op, active);
@@ -125,7 +125,7 @@ impl LinkContext<'_> {
     }
 
     /// Ties an operation to a link until it retires.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn bind(&mut self, op: u16, link: u16) {
         if self.op(op).link.replace(link).is_none() {
             self.links.add_user(link);
@@ -134,7 +134,7 @@ impl LinkContext<'_> {
     }
 
     /// Forgets an operation that has given back everything else.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn retire(&mut self, op: u16) {
         if let Some(link) = self.op(op).link {
             self.links.remove_user(link);
@@ -144,7 +144,7 @@ impl LinkContext<'_> {
     }
 
     /// Ends an operation that holds nothing, and has had no result before.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish(&mut self, op: u16, status: Result<(), ErrorKind>) {
         self.retire(op);
         self.lane.ops.finish(op, status);
@@ -159,7 +159,7 @@ impl LinkContext<'_> {
 
     /// Completes an operation that reads, with the first result that it is given. If its memory is
     /// still touched, it is `held`, and must be ended again once that is over.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn end_read(&mut self, op: u16, mut status: Result<(), ErrorKind>, is_touched: bool) {
         if self.lane.ops.is_completed(op) {
             status = self.lane.ops.outcome(op).status;
@@ -177,7 +177,7 @@ impl LinkContext<'_> {
 
     /// Completes an operation by handing the caller some memory. It stays active, as a reservation
     /// or a loan, until the caller lets go.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn hand_over(&mut self, op: u16, role: Role, memory: Span) {
         self.op(op).role = role;
         if role == Role::Loan {

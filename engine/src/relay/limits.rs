@@ -50,6 +50,8 @@ pub(crate) const MAX_EAGER_PUT_BYTES: usize = 4 << 10;
 
 /// How many of an endpoint's links may have short operations at once, since every pass visits them all.
 pub(crate) const MAX_SHORT_LINKS: usize = 32;
+/// How many messages one link's short receives take in one pass.
+pub(crate) const MAX_SHORT_RECEIVES_PER_PASS: usize = PASS_BYTES / STEP_COST_BYTES;
 /// The longest parcel that a short read takes. A longer one has several chunks, and the full path follows those.
 pub(crate) const MAX_SHORT_READ_BYTES: usize = MIN_HOST_CHUNK_BYTES;
 const MIN_HOST_CHUNK_BYTES: usize = 8 << 10;

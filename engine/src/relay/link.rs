@@ -2,7 +2,7 @@
 
 use spinlane_ring::doorbell::{self, Ringer};
 use spinlane_ring::parcel::ParcelId;
-use spinlane_ring::sync::prefetch;
+use spinlane_ring::sync::{prefetch, prefetch_for_write};
 
 use super::limits::{PREFETCH_FRAMES, quota_bytes};
 use super::transport::Transport;
@@ -13,6 +13,7 @@ use super::wire::link_segment::{Rings, work};
 use super::wire::packet::EndpointProfile;
 use super::wire::parcel_table::ParcelTable;
 use crate::error::ErrorKind;
+use crate::memory::{TensorInfo, ValidSpan};
 use crate::ops::Peer;
 
 /// A count of bytes for the host pool, and one for the device pool.
@@ -25,7 +26,7 @@ impl PerPool {
         Self([profile.pool_bytes, profile.device_pool_bytes].map(|bytes| quota_bytes(bytes, profile.quota_percent)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(&mut self, on_gpu: bool) -> &mut usize {
         &mut self.0[usize::from(on_gpu)]
     }
@@ -85,6 +86,8 @@ pub(crate) struct Link {
     /// How many short operations name its peer, and whether it is among the links that the short pass visits.
     pub(crate) short_ops: u32,
     pub(crate) is_in_short_pass: bool,
+    /// Whether the last message that a short receive has met was inline and had no tensor.
+    pub(crate) was_last_message_plain: bool,
     ringer: Ringer,
 }
 
@@ -104,18 +107,49 @@ impl Link {
             lease_mailbox: MailboxState::default(),
             short_ops: 0,
             is_in_short_pass: false,
+            was_last_message_plain: true,
             ringer,
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_detached(&self) -> bool {
         self.state == LinkState::Detached
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_lease_stream(&self) -> bool {
         self.remote.features.has(Features::LEASE_STREAM)
+    }
+
+    /// Publishes a message in the next frame, which is free.
+    #[inline(always)]
+    pub(crate) fn publish_inline(&mut self, payload: ValidSpan, tag: u64, tensor: Option<&TensorInfo>) {
+        let frames = &mut self.rings.frames_out;
+        frames.slot_at(frames.position()).write_inline(payload, tag, tensor);
+        frames.commit();
+        if let Some(ahead) = frames.free_slot_ahead(PREFETCH_FRAMES - 1) {
+            let ahead = std::ptr::from_ref(ahead).cast::<u8>();
+            prefetch_for_write(ahead);
+            prefetch_for_write(ahead.wrapping_add(64));
+        }
+    }
+
+    /// Raises the burst flag if the peer knows it, and says whether inline sends may now go without a barrier. That
+    /// would make each message of a burst wait for its cache misses.
+    pub(crate) fn begin_burst(&self) -> bool {
+        let is_known = self.remote.features.has(Features::BURST_FLAG);
+        if is_known {
+            self.rings.our_burst_flag().raise();
+        }
+        is_known
+    }
+
+    /// Wakes the peer if it sleeps through something that has been published for it.
+    #[inline]
+    pub(crate) fn wake_after_barrier(&mut self) {
+        doorbell::barrier();
+        self.wake_if_asleep(work::LINK);
     }
 
     /// For a reader that may have fallen behind.

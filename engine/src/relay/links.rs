@@ -97,9 +97,29 @@ impl Links {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn get(&self, index: u16) -> Option<&Link> {
         self.entries.get(usize::from(index))?.link.as_deref()
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, index: u16) -> Option<&mut Link> {
+        self.entries.get_mut(usize::from(index))?.link.as_deref_mut()
+    }
+
+    /// Takes out the link of a peer on this host, if all its frames are free. Nothing here may be used until it has been
+    /// taken back.
+    pub(crate) fn lend(&mut self, peer: Peer) -> Option<Box<Link>> {
+        // After a sleep, the doorbells must be disarmed first.
+        let index = self.of_peer(peer).filter(|_| !self.scans.is_thorough)?;
+        self.entries[usize::from(index)]
+            .link
+            .take_if(|link| link.transport.shm().is_some() && link.rings.frames_out.is_drained())
+    }
+
+    pub(crate) fn take_back(&mut self, link: Box<Link>) {
+        let index = link.peer.map_or(0, Peer::link);
+        self.entries[usize::from(index)].link = Some(link);
     }
 
     pub(crate) fn indices(&self) -> Range<u16> {
@@ -107,16 +127,9 @@ impl Links {
     }
 
     /// The link of a peer that is still connected.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of_peer(&self, peer: Peer) -> Option<u16> {
         self.get(peer.link()).filter(|link| link.peer == Some(peer) && !link.is_detached()).map(|_| peer.link())
-    }
-
-    /// The same, if the peer is on this host.
-    #[inline(always)]
-    pub(crate) fn on_this_host(&mut self, peer: Peer) -> Option<&mut Link> {
-        let link = self.entries.get_mut(usize::from(peer.link()))?.link.as_deref_mut()?;
-        (link.peer == Some(peer) && link.state == LinkState::Live && link.transport.shm().is_some()).then_some(link)
     }
 
     /// A live link to the endpoint that has this incarnation.
@@ -135,24 +148,24 @@ impl Links {
         self.live().find(|&index| self[index].transport.shm().is_some_and(|shm| shm.connection == connection))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn live(&self) -> impl Iterator<Item = u16> {
         self.live.iter().map(|&(_, index)| index)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn live_count(&self) -> usize {
         self.live.len()
     }
 
     /// For walking the live links while they are being changed. None joins or leaves within a walk.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn live_at(&self, position: usize) -> u16 {
         self.live[position].1
     }
 
     /// The first live link from `position` on that has a user. It forgets the others as it meets them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_busy(&mut self, position: usize) -> Option<u16> {
         loop {
             let index = *self.busy.get(position)?;
@@ -166,7 +179,7 @@ impl Links {
 
     /// Begins a pass over all live links, or over those that have users. True means that they are
     /// too many, and that it visits only the [due](Self::due) ones.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_pass(&mut self, visits_unused: bool) -> bool {
         self.is_pass_partial = if visits_unused && self.is_crowded() {
             self.choose_among_polled();
@@ -178,7 +191,7 @@ impl Links {
         self.is_pass_partial
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_crowded(&self) -> bool {
         self.live.len() > self.scans.min_items || self.polled.has_dormant()
     }
@@ -288,7 +301,7 @@ impl Links {
     }
 
     /// Has the next passes visit a link, however many others there are.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn keep_due(&mut self, index: u16) {
         if self.is_crowded() {
             self.note_work(index);
@@ -306,12 +319,12 @@ impl Links {
         self.due.add_recent(index);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_users(&self, index: u16) -> bool {
         self.entries[usize::from(index)].users > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add_user(&mut self, index: u16) {
         let entry = &mut self.entries[usize::from(index)];
         entry.users += 1;
@@ -321,7 +334,7 @@ impl Links {
         self.keep_due(index);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn remove_user(&mut self, index: u16) {
         self.entries[usize::from(index)].users -= 1;
         self.needs_sweep |= self[index].is_detached();
@@ -402,7 +415,7 @@ impl Links {
         self.needs_sweep = true;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn needs_sweep(&self) -> bool {
         self.needs_sweep
     }
@@ -445,7 +458,7 @@ impl Links {
     }
 
     /// Notes that a link's peer has something new to look at.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn owe_wake(&mut self, index: u16) {
         if !std::mem::replace(&mut self.entries[usize::from(index)].owes_wake, true) {
             self.owing.push(index);
@@ -453,7 +466,7 @@ impl Links {
     }
 
     /// The same for the reader of a parcel: the link's peer, or with no link, whoever has the ticket.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn owe_reader_wake(&mut self, link: Option<u16>) {
         match link {
             Some(index) => self.owe_wake(index),
@@ -462,7 +475,7 @@ impl Links {
     }
 
     /// Wakes the peers that sleep through something new, with one barrier for all of them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn wake_sleepers(&mut self) {
         if self.owing.is_empty() && !self.have_tickets_moved {
             return;
@@ -484,14 +497,14 @@ impl Links {
 impl Index<u16> for Links {
     type Output = Link;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, index: u16) -> &Link {
         self.get(index).expect("a link outlives its users")
     }
 }
 
 impl IndexMut<u16> for Links {
-    #[inline(always)]
+    #[inline]
     fn index_mut(&mut self, index: u16) -> &mut Link {
         self.entries[usize::from(index)].link.as_deref_mut().expect("a link outlives its users")
     }
@@ -517,14 +530,14 @@ impl<T: Default> PerLink<T> {
 impl<T> Index<u16> for PerLink<T> {
     type Output = T;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, index: u16) -> &T {
         &self.0[usize::from(index)].0
     }
 }
 
 impl<T> IndexMut<u16> for PerLink<T> {
-    #[inline(always)]
+    #[inline]
     fn index_mut(&mut self, index: u16) -> &mut T {
         &mut self.0[usize::from(index)].0
     }

@@ -38,6 +38,7 @@ pub use wire::ticket::Ticket;
 pub(crate) use endpoint::front::{EndpointFront, LaneContext};
 pub(crate) use endpoint::inbox::RelayInbox;
 pub(crate) use service::Relay;
+pub(crate) use short::sole_link::SolePoll;
 pub(crate) use to_endpoint::ToEndpoint;
 pub(crate) use transport::shm::connector::ShmConnector;
 pub(crate) use transport::shm::control::ToControl;

@@ -34,12 +34,12 @@ impl PolledLinks {
         self.list.reserve(links);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn as_slice(&self) -> &[u16] {
         &self.list
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_dormant(&self) -> bool {
         self.dormant_count > 0
     }

@@ -31,7 +31,7 @@ impl Default for ScanPolicy {
 
 impl ScanPolicy {
     /// How many of `count` items to look at, or None for all. `scanned_ns` is the time of their last scan.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn part_of(&mut self, count: usize, scanned_ns: &mut u64) -> Option<usize> {
         if count <= self.min_items || self.is_thorough {
             return None;

@@ -7,10 +7,12 @@ use super::endpoint::core::{EndpointCore, EndpointParts};
 use super::endpoint::inbox::RelayInbox;
 use super::lease::owner::LayersUpdate;
 use super::short;
+use super::short::sole_link::{SoleLink, SolePoll};
 use super::to_endpoint::ToEndpoint;
 use crate::copy::GpuSignal;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Span, ValidSpan};
+use crate::ops::limits::MAX_INLINE_BYTES;
 use crate::ops::{Action, Command, Endpoint, Flags, Notice, Peer, Sender, Sink};
 use crate::resources::Resources;
 use crate::sys::NEVER;
@@ -20,20 +22,23 @@ type Entered<'a> = (&'a mut EndpointParts, LinkContext<'a>);
 pub(crate) struct Relay {
     /// By the index in an endpoint's handle.
     endpoints: Vec<Option<Box<EndpointCore>>>,
+    /// It must [give its link back](Self::end_sole_link) before an endpoint is entered.
+    sole: SoleLink,
     inbox: Arc<RelayInbox>,
 }
 
 impl Relay {
     pub(crate) fn new(inbox: Arc<RelayInbox>) -> Self {
-        Self { endpoints: Vec::new(), inbox }
+        Self { endpoints: Vec::new(), sole: SoleLink::new(), inbox }
     }
 
-    #[inline(always)]
+    #[inline]
     fn enter<'a>(&'a mut self, lane: &'a mut Resources, index: u8) -> Option<Entered<'a>> {
+        self.end_sole_link(lane);
         Some(self.endpoints.get_mut(usize::from(index))?.as_deref_mut()?.enter(lane))
     }
 
-    #[inline(always)]
+    #[inline]
     fn enter_open<'a>(&'a mut self, lane: &'a mut Resources, endpoint: Endpoint) -> Option<Entered<'a>> {
         self.enter(lane, endpoint.endpoint_index())
             .filter(|(_, cx)| cx.links.endpoint == endpoint && !cx.links.is_closed)
@@ -50,50 +55,28 @@ impl Relay {
     ///
     /// # Safety
     /// As for [`start`](Self::start).
-    #[inline(always)]
+    #[inline]
     #[expect(unsafe_code)]
     pub(crate) unsafe fn start_short(&mut self, lane: &mut Resources, command: &Command, is_call_over: bool) -> bool {
         if command.flags.has_any(Flags::USES_GPU) {
             return false;
         }
-        // SAFETY: the caller vouches for it, and an operation reports it free only after its last copy.
-        let buffer = unsafe { ValidSpan::new(Span { address: command.address, len: command.len, on_gpu: false }) };
-        match command.action {
-            Action::Send { peer, tag } => self.send_short(lane, command, (peer, tag), buffer),
-            Action::Recv(Sender::Peer(peer), Sink::Copy) => self.recv_short(lane, command, peer, buffer),
+        // SAFETY: the caller vouches for the command, which does not use the GPU.
+        let buffer = unsafe { host_buffer(command) };
+        let endpoint = match command.action {
+            Action::Send { peer, tag } => {
+                let Some((parts, mut cx)) = self.enter_short(lane, peer.endpoint_index()) else { return false };
+                return short::send::send(&mut parts.forms, &mut cx, command, (peer, tag), buffer);
+            }
+            Action::Recv(Sender::Peer(peer), Sink::Copy) => {
+                let Some((parts, mut cx)) = self.enter_short(lane, peer.endpoint_index()) else { return false };
+                return short::receive::recv(&mut parts.forms, &mut cx, command, Some(peer), buffer);
+            }
             Action::Recv(Sender::Any(endpoint), Sink::Copy)
             | Action::Put(endpoint)
-            | Action::Get(endpoint, Sink::Copy) => self.start_short_at(lane, command, endpoint, buffer, is_call_over),
-            _ => false,
-        }
-    }
-
-    #[inline(always)]
-    fn enter_short<'a>(&'a mut self, lane: &'a mut Resources, index: u8) -> Option<Entered<'a>> {
-        Some(self.endpoints.get_mut(usize::from(index))?.as_deref_mut()?.enter_short(lane))
-    }
-
-    #[inline(always)]
-    fn send_short(&mut self, lane: &mut Resources, command: &Command, to: (Peer, u64), source: ValidSpan) -> bool {
-        let Some((parts, mut cx)) = self.enter_short(lane, to.0.endpoint_index()) else { return false };
-        short::send::send(&mut parts.forms, &mut cx, command, to, source)
-    }
-
-    #[inline(always)]
-    fn recv_short(&mut self, lane: &mut Resources, command: &Command, peer: Peer, destination: ValidSpan) -> bool {
-        let Some((parts, mut cx)) = self.enter_short(lane, peer.endpoint_index()) else { return false };
-        short::receive::recv(&mut parts.forms, &mut cx, command, Some(peer), destination)
-    }
-
-    /// For the operations that name an endpoint.
-    fn start_short_at(
-        &mut self,
-        lane: &mut Resources,
-        command: &Command,
-        endpoint: Endpoint,
-        buffer: ValidSpan,
-        is_call_over: bool,
-    ) -> bool {
+            | Action::Get(endpoint, Sink::Copy) => endpoint,
+            _ => return false,
+        };
         let entered = self.enter_short(lane, endpoint.endpoint_index());
         let Some((parts, cx)) = &mut entered.filter(|(_, cx)| cx.links.endpoint == endpoint && !cx.links.is_closed)
         else {
@@ -107,8 +90,65 @@ impl Relay {
         }
     }
 
+    /// Starts an operation on the [sole link](short::sole_link), or changes nothing and says no.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline(always)]
+    #[expect(unsafe_code)]
+    pub(crate) unsafe fn start_on_sole_link(&mut self, lane: &mut Resources, command: &Command) -> bool {
+        let Some(peer) = peer_if_simple(command) else { return false };
+        // SAFETY: the caller vouches for the command, which does not use the GPU.
+        let buffer = unsafe { host_buffer(command) };
+        match command.action {
+            Action::Send { tag, .. } => self.sole.send(&mut lane.ops, command, (peer, tag), buffer),
+            _ => self.sole.recv(&mut lane.ops, command, peer, buffer),
+        }
+    }
+
+    /// Makes the link of a command the sole one, if the command suits that and the relay has nothing else in progress.
+    /// The caller knows the same of the rest of the lane, and calls [`end_sole_link`](Self::end_sole_link) when that ends.
+    pub(crate) fn try_sole_link(&mut self, lane: &mut Resources, command: &Command) {
+        let Some(peer) = peer_if_simple(command).filter(|&peer| self.sole.peer() != Some(peer)) else { return };
+        self.end_sole_link(lane);
+        if !lane.ops.has_short()
+            && self.cores().all(EndpointCore::is_idle)
+            && let Some(Some(endpoint)) = self.endpoints.get_mut(usize::from(peer.endpoint_index()))
+        {
+            let (parts, mut cx) = endpoint.enter_short(lane);
+            self.sole.take_link(&parts.forms, &mut cx, peer, matches!(command.action, Action::Recv(..)));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn end_sole_link(&mut self, lane: &mut Resources) {
+        if let Some(peer) = self.sole.peer() {
+            self.give_sole_link_back(lane, peer);
+        }
+    }
+
+    #[inline(never)]
+    fn give_sole_link_back(&mut self, lane: &mut Resources, peer: Peer) {
+        let endpoint = self.endpoints[usize::from(peer.endpoint_index())].as_mut();
+        let (parts, mut cx) = endpoint.expect("an endpoint that has lent a link is not entered").enter_short(lane);
+        self.sole.give_back(&mut parts.forms, &mut cx);
+    }
+
+    /// Stands for a pass, unless it says otherwise. The lane has no notice and no mail.
+    #[inline(always)]
+    pub(crate) fn poll_sole_link(&mut self, lane: &mut Resources) -> SolePoll {
+        self.sole.poll(&mut lane.ops)
+    }
+
+    #[inline]
+    fn enter_short<'a>(&'a mut self, lane: &'a mut Resources, index: u8) -> Option<Entered<'a>> {
+        self.end_sole_link(lane);
+        Some(self.endpoints.get_mut(usize::from(index))?.as_deref_mut()?.enter_short(lane))
+    }
+
     /// Makes full operations of the short ones. It comes before [`abort`](Self::abort) and [`recall`](Self::recall).
     pub(crate) fn promote_all(&mut self, lane: &mut Resources) {
+        self.end_sole_link(lane);
         for endpoint in self.endpoints.iter_mut().flatten() {
             if !lane.ops.has_short() {
                 break;
@@ -204,6 +244,7 @@ impl Relay {
 
     /// Comes before operations time out.
     pub(crate) fn catch_up(&mut self, lane: &mut Resources) {
+        self.end_sole_link(lane);
         for endpoint in self.endpoints.iter_mut().flatten() {
             let (parts, mut cx) = endpoint.enter(lane);
             parts.catch_up(&mut cx);
@@ -251,9 +292,16 @@ impl Relay {
     }
 
     /// Makes one bounded pass, and says whether anything happened. It does not read the mail.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {
         let mut worked = false;
+        if self.sole.peer().is_some() {
+            if let Some(worked) = self.sole.pass(&mut lane.ops) {
+                return worked;
+            }
+            self.end_sole_link(lane);
+            worked = true;
+        }
         for entry in &mut self.endpoints {
             let Some(endpoint) = entry else { continue };
             let (parts, mut cx) = endpoint.enter_short(lane);
@@ -266,7 +314,7 @@ impl Relay {
         worked
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read_mail(&mut self, lane: &mut Resources) -> bool {
         let has_mail = !self.inbox.messages.is_empty();
         if has_mail {
@@ -277,6 +325,7 @@ impl Relay {
 
     #[cold]
     fn deliver_mail(&mut self, lane: &mut Resources) {
+        self.end_sole_link(lane);
         while let Some((endpoint, message)) = self.inbox.messages.take() {
             if let ToEndpoint::Open = message {
                 let index = usize::from(endpoint.endpoint_index());
@@ -329,11 +378,32 @@ impl Relay {
     }
 
     pub(crate) fn close_all(&mut self, lane: &mut Resources) {
+        self.end_sole_link(lane);
         for endpoint in self.endpoints.iter_mut().flatten() {
             let (parts, mut cx) = endpoint.enter(lane);
             parts.close(&mut cx);
         }
     }
+}
+
+/// The peer of an inline send or a receive that the sole link could take.
+#[inline(always)]
+fn peer_if_simple(command: &Command) -> Option<Peer> {
+    let is_simple = !command.flags.has_any(Flags::USES_GPU.with(Flags::HAS_TENSOR, true)) && command.path.is_none();
+    match command.action {
+        Action::Send { peer, .. } if is_simple && command.len <= MAX_INLINE_BYTES => Some(peer),
+        Action::Recv(Sender::Peer(peer), Sink::Copy) if is_simple => Some(peer),
+        _ => None,
+    }
+}
+
+/// # Safety
+/// The command's buffer is host memory that stays valid, and is left alone, until it is reported free.
+#[inline]
+#[expect(unsafe_code)]
+unsafe fn host_buffer(command: &Command) -> ValidSpan {
+    // SAFETY: the caller vouches for it, and an operation reports it free only after its last copy.
+    unsafe { ValidSpan::new(Span { address: command.address, len: command.len, on_gpu: false }) }
 }
 
 /// Says whether anything happened. It frees an endpoint that has closed, once that has no operation.

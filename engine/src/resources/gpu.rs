@@ -19,7 +19,7 @@ impl Resources {
     }
 
     /// Whether a copy or a gate has yet to signal.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn awaits_gpu(&self) -> bool {
         self.gpu.as_ref().is_some_and(GpuQueue::is_busy)
     }

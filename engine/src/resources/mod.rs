@@ -5,7 +5,7 @@ mod gpu;
 use crate::copy::{CopyPace, CopyThreads, GpuQueue, copy_by_cpu};
 use crate::error::Result;
 use crate::kv::{Plan, RangeCursor};
-use crate::ops::{Command, Ops, filled};
+use crate::ops::{Command, Flags, Ops, Outcome, Timing, filled};
 use crate::sys::cpu::CpuMask;
 use crate::sys::cuda::Stream;
 use crate::sys::poll::Poller;
@@ -39,7 +39,7 @@ impl Resources {
     }
 
     /// Enters a caller's operation in the table.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin(&mut self, command: &Command) {
         self.ops.begin(command);
         if !command.action.is_message_or_call() {
@@ -48,6 +48,16 @@ impl Resources {
         if self.gpu.is_some() {
             self.begin_on_gpu(command.op);
         }
+    }
+
+    /// Enters a short operation of the relay in the table, and returns its outcome so far.
+    pub(crate) fn promote(&mut self, op: u16, flags: Flags, timing: Timing, deadline_ns: u64) -> &mut Outcome {
+        self.ops.promote(op, flags, timing, deadline_ns);
+        // A receive into host memory needs a stream if its message lies on a GPU.
+        if self.gpu.is_some() {
+            self.begin_on_gpu(op);
+        }
+        self.ops.outcome(op)
     }
 
     /// Enters an operation that the core starts itself, if one of their slots is free.

@@ -13,11 +13,11 @@ use crate::copy::{GatherLauncher, GpuQueue};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Device, LaneShared, Locality};
 use crate::ops::{Action, ArgumentTable, Command, Counters, Notice, Ops};
-use crate::relay::{LaneContext, Relay, RelayInbox, ToControl};
+use crate::relay::{LaneContext, Relay, RelayInbox, SolePoll, ToControl};
 use crate::resources::Resources;
 use crate::rpc;
 use crate::sys::cpu::CpuMask;
-use crate::sys::poll::{Alarm, Interest};
+use crate::sys::poll::{Alarm, Interest, Waker};
 use crate::sys::{NEVER, cpu, has_come, now_ns};
 use crate::threads::Mailbox;
 
@@ -27,6 +27,8 @@ pub(crate) struct Core {
     lane: Resources,
     services: Services,
     shared: Arc<LaneShared>,
+    /// That of `shared`, one load nearer.
+    waker: Arc<Waker>,
     alarm: Alarm,
     is_armed: bool,
 }
@@ -89,7 +91,7 @@ impl Core {
             shared: shared.clone(),
             argument_table: lane.ops.argument_table.clone(),
         };
-        Ok((Box::new(Self { lane, services, shared, alarm, is_armed: false }), handles))
+        Ok((Box::new(Self { lane, services, waker: shared.waker.clone(), shared, alarm, is_armed: false }), handles))
     }
 
     /// With `is_call_over`, the call that made the command may have returned.
@@ -97,24 +99,54 @@ impl Core {
     /// # Safety
     /// The command's slot is free, or holds the operation that it is about. Its buffer stays
     /// valid, and is left alone, until a notice reports it free.
-    #[inline(always)]
     pub(crate) unsafe fn submit(&mut self, command: &Command, is_call_over: bool) {
         if let Action::Get(..) = command.action {
             // It picks a link, which unread mail may have ended.
             self.read_mail();
         }
+        if matches!(command.action, Action::Send { .. } | Action::Recv(..)) && self.is_idle_but_for_relay() {
+            self.services.relay.try_sole_link(&mut self.lane, command);
+        }
         // SAFETY: the caller vouches for the command.
         unsafe {
-            if !self.services.relay.start_short(&mut self.lane, command, is_call_over) {
+            if !self.submit_on_sole_link(command)
+                && !self.services.relay.start_short(&mut self.lane, command, is_call_over)
+            {
                 self.submit_in_full(command);
             }
         }
+    }
+
+    /// Whether only the relay, or another thread, can give a pass something to do.
+    fn is_idle_but_for_relay(&self) -> bool {
+        let has_deadline = self.lane.ops.next_deadline_ns() != NEVER;
+        !has_deadline && !self.is_armed && !self.lane.awaits_gpu() && self.services.are_idle_but_for_relay()
+    }
+
+    /// The part of `submit` that is small enough to be inlined into a call. False means that nothing has changed.
+    ///
+    /// # Safety
+    /// As for `submit`.
+    #[inline(always)]
+    pub(crate) unsafe fn submit_on_sole_link(&mut self, command: &Command) -> bool {
+        // SAFETY: the caller vouches for the command.
+        unsafe { self.services.relay.start_on_sole_link(&mut self.lane, command) }
+    }
+
+    /// The same of a pass and of taking its notice.
+    #[inline(always)]
+    pub(crate) fn poll_sole_link(&mut self) -> SolePoll {
+        if self.waker.pending.is_raised() || !self.lane.ops.notices.is_empty() {
+            return SolePoll::Unknown;
+        }
+        self.services.relay.poll_sole_link(&mut self.lane)
     }
 
     /// # Safety
     /// As for `submit`.
     #[inline(never)]
     unsafe fn submit_in_full(&mut self, command: &Command) {
+        self.services.relay.end_sole_link(&mut self.lane);
         if let Action::Cancel | Action::Recall = command.action {
             self.services.relay.promote_all(&mut self.lane);
             return match command.action {
@@ -137,11 +169,12 @@ impl Core {
     /// Takes in what was posted before the next command, such as the endpoint that it names.
     #[inline]
     pub(crate) fn read_mail(&mut self) {
-        self.services.read_mail(&mut self.lane);
+        if self.services.read_mail(&mut self.lane) {
+            self.services.relay.end_sole_link(&mut self.lane);
+        }
     }
 
     /// Makes one bounded pass over every source, and says whether anything happened.
-    #[inline]
     pub(crate) fn pass(&mut self) -> bool {
         if self.is_armed || self.lane.ops.has_timed_operations() {
             self.pass_with_upkeep()
@@ -165,15 +198,15 @@ impl Core {
         worked
     }
 
+    #[inline]
     fn poll_sources(&mut self) -> bool {
-        let mut worked = self.shared.waker.pending.take() && self.take_pending();
+        let mut worked = self.waker.pending.take() && self.take_pending();
         if self.lane.awaits_gpu() {
             worked |= self.poll_gpu();
         }
         worked |= self.services.pass(&mut self.lane);
         // Last, so that what has arrived by its deadline succeeds.
-        let deadline_ns = self.lane.ops.next_deadline_ns();
-        if deadline_ns != NEVER && has_come(deadline_ns) {
+        if has_come(self.lane.ops.next_deadline_ns()) {
             self.time_out_overdue();
             worked = true;
         }
@@ -183,6 +216,7 @@ impl Core {
     /// Takes in what other threads have left, and says whether there was anything.
     #[cold]
     fn take_pending(&mut self) -> bool {
+        self.services.relay.end_sole_link(&mut self.lane);
         let mut worked = false;
         while let Some(op) = self.shared.next_dropped() {
             self.services.on_hold_dropped(&mut self.lane, op);
@@ -209,12 +243,7 @@ impl Core {
         worked
     }
 
-    #[inline(always)]
-    pub(crate) fn next_notice(&mut self) -> Option<Notice> {
-        self.lane.ops.notices.pop_front()
-    }
-
-    #[inline(always)]
+    #[inline]
     pub(crate) fn notices(&mut self) -> &mut std::collections::VecDeque<Notice> {
         &mut self.lane.ops.notices
     }
@@ -228,13 +257,18 @@ impl Core {
             return false;
         }
         for key in self.lane.poller.ready(0) {
-            if key == 0 { self.shared.waker.clear() } else { self.services.on_ready(&mut self.lane, key) }
+            if key == 0 { self.waker.clear() } else { self.services.on_ready(&mut self.lane, key) }
         }
         self.is_armed = true;
         self.shared.doorbell.arm(ANY_WORK);
         self.services.arm(&mut self.lane);
         doorbell::barrier();
         if self.poll_sources() {
+            return false;
+        }
+        // The pass went by the coarse clock, and the alarm must not be set in the past.
+        if self.lane.ops.next_deadline_ns() <= now_ns() {
+            self.time_out_overdue();
             return false;
         }
         let wake_at_ns = self.services.relay.wake_at_ns();

@@ -1,38 +1,26 @@
 //! The two ways to drive a core, behind the same calls.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::core::Core;
 use super::worker::Worker;
 use crate::ops::{Command, Notice};
+use crate::relay::SolePoll;
 
 /// A caller whose every poll finds an event waiting still gets a pass this often.
 const MAX_POLLS_WITHOUT_PASS: u32 = 256;
 
+/// A tag of its own is quicker to test than a niche.
+#[repr(u8)]
 pub(crate) enum Driver {
     Caller { core: Box<Core>, polls_without_pass: u32 },
     Worker(Worker),
 }
 
-/// What one look at a core brought.
-pub(crate) enum Step {
-    Notice(Notice),
-    /// No notice, but the core is moving something.
-    Busy,
-    Idle,
-}
-
-impl Step {
-    #[inline(always)]
-    pub(crate) fn notice(self) -> Option<Notice> {
-        if let Self::Notice(notice) = self { Some(notice) } else { None }
-    }
-}
-
 impl Driver {
     /// # Safety
     /// As for [`Core::submit`].
-    #[inline(always)]
     pub(crate) unsafe fn submit(&mut self, command: &Command) {
         // SAFETY: the caller vouches for the command.
         unsafe {
@@ -57,23 +45,34 @@ impl Driver {
         }
     }
 
+    /// Comes before [`advance`](Self::advance), and often makes that needless.
     #[inline(always)]
-    pub(crate) fn step(&mut self) -> Step {
+    pub(crate) fn poll_sole_link(&mut self) -> SolePoll {
         match self {
-            Self::Caller { core, polls_without_pass } => {
-                let mut worked = false;
-                *polls_without_pass += 1;
-                if core.notices().is_empty() || *polls_without_pass == MAX_POLLS_WITHOUT_PASS {
-                    *polls_without_pass = 0;
-                    worked = core.pass();
-                }
-                core.next_notice().map_or(if worked { Step::Busy } else { Step::Idle }, Step::Notice)
-            }
-            Self::Worker(worker) => worker.next_notice().map_or(Step::Idle, Step::Notice),
+            Self::Caller { core, .. } => core.poll_sole_link(),
+            Self::Worker(_) => SolePoll::Unknown,
         }
     }
 
-    /// Makes the descriptor readable as soon as `step` has work, and says whether it has none.
+    /// Looks for notices, unless some are waiting. Gives those for the caller to take, and whether the core has moved
+    /// anything.
+    #[inline]
+    pub(crate) fn advance(&mut self) -> (&mut VecDeque<Notice>, bool) {
+        match self {
+            Self::Caller { core, polls_without_pass } => {
+                if !core.notices().is_empty() && *polls_without_pass < MAX_POLLS_WITHOUT_PASS {
+                    *polls_without_pass += 1;
+                    return (core.notices(), false);
+                }
+                *polls_without_pass = 0;
+                let worked = core.pass();
+                (core.notices(), worked)
+            }
+            Self::Worker(worker) => (worker.fetch_notice(), false),
+        }
+    }
+
+    /// Makes the descriptor readable as soon as `advance` has work, and says whether it has none.
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
         match self {
             Self::Caller { core, .. } => core.notices().is_empty() && core.prepare_to_sleep(),
@@ -81,7 +80,7 @@ impl Driver {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_died(&self) -> bool {
         matches!(self, Self::Worker(worker) if worker.has_stopped())
     }

@@ -8,5 +8,5 @@ mod worker;
 
 pub(crate) use self::core::{Core, CoreHandles, CoreSettings};
 pub(crate) use control::ControlThread;
-pub(crate) use driver::{Driver, Step};
+pub(crate) use driver::Driver;
 pub(crate) use worker::Worker;

@@ -19,7 +19,7 @@ pub(super) struct Services {
 impl Services {
     /// # Safety
     /// The command's memory stays valid, and is left alone, until it is reported free.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn start(&mut self, lane: &mut Resources, command: &Command) {
         // SAFETY: the caller vouches for the memory.
         unsafe {
@@ -69,19 +69,24 @@ impl Services {
     }
 
     /// Makes one bounded pass, and says whether anything happened.
-    #[inline(always)]
+    #[inline]
     pub(super) fn pass(&mut self, lane: &mut Resources) -> bool {
         self.relay.pass(lane) | self.pass_copies(lane) | self.rpc.pass(lane)
     }
 
     /// The cache has no pass of its own, so it costs an idle lane nothing.
-    #[inline(always)]
+    #[inline]
     fn pass_copies(&mut self, lane: &mut Resources) -> bool {
         let worked = self.blocks.pass(lane);
         if worked {
             self.cache.take_ended_copies(lane, &mut self.blocks);
         }
         worked
+    }
+
+    /// Whether the pass has nothing to do for the other services, until a command or mail comes.
+    pub(super) fn are_idle_but_for_relay(&self) -> bool {
+        self.blocks.is_idle() && self.rpc.is_idle()
     }
 
     /// Asks peers to wake the lane.

@@ -1,5 +1,6 @@
 //! A pinned thread that drives a lane's core, and the pair of rings through which it is reached.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
@@ -36,6 +37,8 @@ struct Signals {
 pub(crate) struct Worker {
     commands: Sender<Command>,
     notices: Receiver<Notice>,
+    /// The one that the caller is looking at.
+    fetched: VecDeque<Notice>,
     signals: Arc<Signals>,
     shared: Arc<LaneShared>,
     ringer: Ringer,
@@ -78,7 +81,17 @@ impl Worker {
         let (commands, notices, handles) = start.recv().unwrap_or(Err(ErrorKind::Poisoned.into()))?;
         let (shared, may_park) = (handles.shared.clone(), idle != Idle::Spin);
         Ok((
-            Self { commands, notices, signals, shared, ringer: Ringer::default(), may_park, is_armed: false, thread },
+            Self {
+                commands,
+                notices,
+                fetched: VecDeque::with_capacity(1),
+                signals,
+                shared,
+                ringer: Ringer::default(),
+                may_park,
+                is_armed: false,
+                thread,
+            },
             handles,
         ))
     }
@@ -106,12 +119,17 @@ impl Worker {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn next_notice(&mut self) -> Option<Notice> {
+    /// Has the next notice, if there is one.
+    pub(super) fn fetch_notice(&mut self) -> &mut VecDeque<Notice> {
         if std::mem::take(&mut self.is_armed) {
             self.signals.caller.disarm();
         }
-        self.notices.pop()
+        if self.fetched.is_empty()
+            && let Some(notice) = self.notices.pop()
+        {
+            self.fetched.push_back(notice);
+        }
+        &mut self.fetched
     }
 
     /// Makes the descriptor readable as soon as there is a notice, and says whether there is none.
@@ -120,7 +138,7 @@ impl Worker {
         self.is_armed = true;
         self.signals.caller.arm(ANY_WORK);
         doorbell::barrier();
-        self.notices.is_empty() && !self.has_stopped()
+        self.fetched.is_empty() && self.notices.is_empty() && !self.has_stopped()
     }
 
     /// Before `stop`, this means that the thread has panicked.
@@ -195,17 +213,17 @@ impl WorkerThread {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn must_stop(&self) -> bool {
         self.signals.stop.load(Ordering::Acquire)
     }
 
-    #[inline(always)]
+    #[inline]
     fn must_flush(&self) -> bool {
         self.signals.flush.load(Ordering::Acquire)
     }
 
-    #[inline(always)]
+    #[inline]
     fn run_commands(&mut self, core: &mut Core) -> bool {
         for count in 0..COMMANDS_PER_PASS {
             let Some(command) = self.commands.pop() else { return count > 0 };
@@ -216,11 +234,11 @@ impl WorkerThread {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn forward_notices(&mut self, core: &mut Core) -> bool {
         let mut forwarded = false;
         while core.notices().front().is_some_and(|&notice| self.notices.push(notice).is_ok()) {
-            core.next_notice();
+            core.notices().pop_front();
             forwarded = true;
         }
         if forwarded {

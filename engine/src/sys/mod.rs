@@ -13,33 +13,47 @@ pub(crate) mod verbs;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod virtual_time;
 
-use rustix::time::{ClockId, Timespec};
+use std::mem::MaybeUninit;
+
+use rustix::time::Timespec;
 
 /// The monotonic clock, which costs no system call.
-#[inline]
+#[inline(always)]
 pub(crate) fn now_ns() -> u64 {
     #[cfg(any(test, fuzzing))]
     if let Some(now_ns) = virtual_time::now_ns() {
         return now_ns;
     }
-    read_clock(ClockId::Monotonic)
+    read_clock(libc::CLOCK_MONOTONIC)
+}
+
+/// When a time-out that starts now ends. With none, it reads no clock.
+#[inline(always)]
+pub(crate) fn deadline_after(timeout_ns: u64) -> u64 {
+    if timeout_ns == NEVER { NEVER } else { now_ns().saturating_add(timeout_ns) }
 }
 
 /// Whether a time has come. While that is far off it reads only the coarse clock, which is several times quicker.
 #[inline]
 pub(crate) fn has_come(time_ns: u64) -> bool {
-    /// The coarse clock is behind by up to one of the kernel's ticks, which last 10 ms at most.
+    /// The coarse clock is behind by up to one of the kernel's ticks, which last 10 ms at most. It can stall for longer
+    /// while a virtual machine's CPU is not run, and the answer is then late by as much. It is never early.
     const MAX_LAG_NS: u64 = 20_000_000;
     #[cfg(any(test, fuzzing))]
     if let Some(now_ns) = virtual_time::now_ns() {
         return time_ns <= now_ns;
     }
-    time_ns <= read_clock(ClockId::MonotonicCoarse) + MAX_LAG_NS && time_ns <= now_ns()
+    time_ns != NEVER && time_ns <= read_clock(libc::CLOCK_MONOTONIC_COARSE) + MAX_LAG_NS && time_ns <= now_ns()
 }
 
 #[inline]
-fn read_clock(clock: ClockId) -> u64 {
-    let now = rustix::time::clock_gettime(clock);
+fn read_clock(clock: libc::clockid_t) -> u64 {
+    let mut now = MaybeUninit::uninit();
+    // SAFETY: the call fills `now`. It cannot fail for a clock that every kernel has.
+    let now = unsafe {
+        libc::clock_gettime(clock, now.as_mut_ptr());
+        now.assume_init()
+    };
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 

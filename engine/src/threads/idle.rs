@@ -39,7 +39,7 @@ pub(crate) struct Idler {
 }
 
 impl Idler {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(idle: Idle, timeout_ns: u64) -> Self {
         let spin_ns = match idle {
             Idle::Spin => NEVER,
@@ -49,7 +49,7 @@ impl Idler {
     }
 
     /// What to do after a pass that brought no result.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next(&mut self, worked: bool) -> IdleStep {
         if worked {
             self.park_at_ns = None;
@@ -71,6 +71,13 @@ impl Idler {
             return IdleStep::Spin;
         }
         IdleStep::Park
+    }
+
+    /// What is left of the time-out.
+    pub(crate) fn remaining_ns(&self) -> u64 {
+        self.deadline_ns
+            .filter(|&deadline_ns| deadline_ns != NEVER)
+            .map_or(self.timeout_ns, |ns| ns.saturating_sub(now_ns()))
     }
 
     /// When a sleep must end.

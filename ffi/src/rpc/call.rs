@@ -70,7 +70,7 @@ unsafe impl Growable for spl_rpc_message {
 ///
 /// # Safety
 /// The pointer and the memory that it describes keep the header's conventions.
-#[inline(always)]
+#[inline]
 unsafe fn with_call<T>(message: *const spl_rpc_message, run: impl FnOnce(&Call<'_>) -> Result<T>) -> Result<T> {
     // SAFETY: the caller vouches for the pointers and the memory.
     unsafe {

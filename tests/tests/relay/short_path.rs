@@ -19,6 +19,11 @@ fn link(sender: &mut Node, reader: &mut Node) -> (Peer, Peer) {
     send(sender, to_reader, 0, 1, &FOREVER);
     reader.expect_payload(from_sender, 0, 1);
     sender.success(0);
+    send(reader, from_sender, 0, 1, &FOREVER);
+    sender.expect_payload(to_reader, 0, 1);
+    reader.success(0);
+    // A pass that finds nothing leaves the endpoints idle, so that their link can be the sole one.
+    [sender, reader].into_iter().for_each(assert_no_completion);
     (to_reader, from_sender)
 }
 
@@ -41,11 +46,12 @@ fn a_timeout_counts_from_the_call_however_seldom_the_lane_is_polled() {
     let ([mut sender, _reader], (peer, _)) = linked_nodes();
     let timeout = Duration::from_millis(50);
     let options = Options::new().timeout(timeout);
-    let starts: [&dyn Fn(&mut Node); 4] = [
+    let starts: [&dyn Fn(&mut Node); 5] = [
+        &|node| _ = node.lane.recv(1, peer, blank(64), &options).unwrap(),
         &|node| _ = send(node, peer, 1, 64, &options),
         &|node| _ = send(node, peer, 1, 4096, &options),
         &|node| _ = put(node, 1, 64, &options),
-        &|node| _ = node.lane.recv(1, peer, blank(64), &options).unwrap(),
+        &|node| _ = node.lane.recv(1, node.endpoint, blank(64), &options).unwrap(),
     ];
     for start in starts {
         start(&mut sender);
@@ -54,10 +60,9 @@ fn a_timeout_counts_from_the_call_however_seldom_the_lane_is_polled() {
 
         let called = Instant::now();
         start(&mut sender);
-        while sender.lane.poll().unwrap().is_none() {
-            std::thread::yield_now();
-        }
+        assert_eq!(sender.completion(1).status, Err(ErrorKind::TimedOut));
         assert!(called.elapsed() >= timeout);
+        assert_no_completion(&mut sender);
     }
     assert_pool_is_free(&mut sender);
 }
@@ -137,6 +142,37 @@ fn a_short_operation_wakes_the_peer_that_it_ends_a_wait_for() {
         assert_payload(&reader.get(&ticket).unwrap(), 3, len);
         wakes_with(&mut sender, 3);
     }
+}
+
+#[test]
+fn bursts_longer_than_the_ring_arrive_in_order() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = linked_nodes();
+    for count in [100, 255, 256, 257, 600] {
+        for seed in 0..count {
+            send(&mut sender, to_reader, seed, 64, &patient());
+            reader.lane.recv(seed, from_sender, blank(64), &patient()).unwrap();
+        }
+        for seed in 0..count {
+            assert_payload(received(&polled_once(&mut reader)), seed, 64);
+            let sent = polled_once(&mut sender);
+            assert_eq!((sent.status, sent.token), (Ok(()), seed));
+        }
+        [&mut sender, &mut reader].into_iter().for_each(assert_no_completion);
+    }
+}
+
+#[test]
+fn a_steady_flow_of_sends_does_not_put_off_a_timeout() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = linked_nodes();
+    let timeout = Duration::from_millis(50);
+    sender.lane.recv(1, to_reader, blank(64), &Options::new().timeout(timeout)).unwrap();
+    send(&mut sender, to_reader, 2, 64, &FOREVER);
+    reader.expect_payload(from_sender, 2, 64);
+    std::thread::sleep(timeout);
+    // The first poll has ended both, so the second needs no pass.
+    let failed_before = sender.lane.stats().failed;
+    assert_eq!(polled_once(&mut sender).token, 2);
+    assert_eq!(sender.lane.stats().failed, failed_before + 1);
 }
 
 #[test]

@@ -24,9 +24,12 @@ impl Lane {
         options: &Options,
     ) -> Result<Operation, Refused> {
         let label = label.into();
-        self.0.submit_with(token, source, |state, source, span| {
-            state.draft_send(peer, Some(source), span, &label, options)
-        })
+        match self.0.free_slot().filter(|_| options.are_plain() && label.tensor.is_none() && source.is_on_this_host()) {
+            Some(op) => {
+                Ok(self.0.submit_plain((op, token), source, Action::Send { peer, tag: label.tag }, options.timeout_ns))
+            }
+            None => self.0.submit_send(token, peer, source, &label, options),
+        }
     }
 
     /// [`send`](Self::send). It returns when the receiver has the message, so two peers that both
@@ -55,8 +58,13 @@ impl Lane {
         destination: Buffer,
         options: &Options,
     ) -> Result<Operation, Refused> {
-        let action = Action::Recv(from.into(), Sink::Copy);
-        self.0.submit_with(token, destination, |state, _, span| state.draft(action, span, options))
+        let from = from.into();
+        match self.0.free_slot().filter(|_| options.are_plain() && destination.is_on_this_host()) {
+            Some(op) => {
+                Ok(self.0.submit_plain((op, token), destination, Action::Recv(from, Sink::Copy), options.timeout_ns))
+            }
+            None => self.0.submit_recv(token, from, destination, options),
+        }
     }
 
     /// [`recv`](Self::recv).
@@ -79,7 +87,32 @@ impl Lane {
 }
 
 impl LaneState {
-    #[inline(always)]
+    fn submit_send(
+        &mut self,
+        token: u64,
+        peer: Peer,
+        source: Buffer,
+        label: &Label,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        self.submit_with(token, source, |state, source, span| {
+            state.draft_send(peer, Some(source), span, label, options)
+        })
+    }
+
+    fn submit_recv(
+        &mut self,
+        token: u64,
+        from: Sender,
+        destination: Buffer,
+        options: &Options,
+    ) -> Result<Operation, Refused> {
+        self.submit_with(token, destination, |state, _, span| {
+            state.draft(Action::Recv(from, Sink::Copy), span, options)
+        })
+    }
+
+    #[inline]
     pub(super) fn draft_send(
         &mut self,
         peer: Peer,
@@ -116,14 +149,14 @@ impl LaneState {
     }
 
     /// A receive that has no destination.
-    #[inline(always)]
+    #[inline]
     pub(super) fn draft_recv(&mut self, from: Sender, sink: Sink, options: &Options) -> Result<Draft> {
         let draft = self.draft(Action::Recv(from, sink), Span::default(), options)?;
         Ok(Draft { grant: Grant::of_read(sink), ..draft })
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn check_senders_path(path: Option<Path>) -> Result<()> {
     match path {
         None | Some(Path::Inline | Path::HostSlot | Path::DeviceSlot | Path::InPlace) => Ok(()),

@@ -151,13 +151,13 @@ impl Lane {
 }
 
 impl LaneState {
-    #[inline(always)]
+    #[inline]
     pub(super) fn front(&mut self, endpoint: Endpoint) -> Result<&mut EndpointFront> {
         self.front_at(endpoint.endpoint_index()).filter(|front| front.handle == endpoint).ok_or_else(not_open)
     }
 
-    #[inline(always)]
-    pub(super) fn front_at(&mut self, endpoint_index: u8) -> Option<&mut EndpointFront> {
+    #[inline]
+    pub(in crate::api) fn front_at(&mut self, endpoint_index: u8) -> Option<&mut EndpointFront> {
         match self.endpoints.get_mut(usize::from(endpoint_index))? {
             EndpointEntry::Open(front) => Some(front),
             _ => None,

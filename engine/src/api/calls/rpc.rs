@@ -181,7 +181,7 @@ impl LaneState {
 
     /// Sends a small call's request at once, if it can leave and nothing could refuse the call. The draft must be
     /// launched.
-    #[inline(always)]
+    #[inline]
     fn send_short_call(
         &mut self,
         client: Client,

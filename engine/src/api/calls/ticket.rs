@@ -28,6 +28,11 @@ impl Lane {
         source: Buffer,
         options: &Options,
     ) -> Result<(Operation, Ticket), Refused> {
+        let (len, is_plain) = (source.len(), options.are_plain() && source.is_on_this_host());
+        if let Some(op) = self.0.slot_for_put(endpoint, len).filter(|_| is_plain) {
+            let operation = self.0.submit_plain((op, token), source, Action::Put(endpoint), options.timeout_ns);
+            return Ok((operation, self.plain_ticket(operation, endpoint, len)));
+        }
         let mut ticket = None;
         let operation = self.0.submit_with(token, source, |state, source, span| {
             let (draft, issued) = state.draft_put(endpoint, Some(source), span, options)?;
@@ -85,6 +90,17 @@ impl Lane {
         destination: Buffer,
         options: &Options,
     ) -> Result<Operation, Refused> {
+        if options.are_plain()
+            && destination.is_on_this_host()
+            && let Some(op) = self.0.slot_for_get(endpoint, ticket, destination.len())
+        {
+            return Ok(self.0.submit_plain(
+                (op, token),
+                destination,
+                Action::Get(endpoint, Sink::Copy),
+                options.timeout_ns,
+            ));
+        }
         self.0.submit_with(token, destination, |state, _, span| {
             state.draft_get(endpoint, ticket, Sink::Copy, span, options)
         })
@@ -117,7 +133,7 @@ impl Lane {
 }
 
 impl LaneState {
-    #[inline(always)]
+    #[inline]
     pub(super) fn draft_put(
         &mut self,
         endpoint: Endpoint,
@@ -140,12 +156,12 @@ impl LaneState {
         Ok((draft, ticket))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn add_place(&mut self, endpoint: Endpoint, ticket: &mut Ticket, source: Span) {
         self.front_at(endpoint.endpoint_index()).inspect(|front| front.add_place(ticket, source));
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn draft_get(
         &mut self,
         endpoint: Endpoint,

@@ -71,13 +71,13 @@ impl ChannelReceiver {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn awaits_any_peer(&self) -> bool {
         !self.from_any.is_empty()
     }
 
     /// Where among the live links a pass starts, so that peers take turns at receives from any.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn first_turn(&self, cx: &LinkContext<'_>) -> usize {
         let last = self.last_turn.filter(|_| cx.links.live_count() > 1 && !self.from_any.is_empty());
         last.map_or(0, |last| cx.links.live_position(last.link) + usize::from(!last.is_kept))
@@ -91,7 +91,7 @@ impl ChannelReceiver {
     }
 
     /// Queues a receive from a link, or from any.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, op: u16, needs_whole: bool) {
         if needs_whole && self.needs != ReceiverNeeds::WholeMessages {
             self.announce_needs(cx, ReceiverNeeds::WholeMessages);
@@ -107,18 +107,24 @@ impl ChannelReceiver {
     /// Whether a receive that copies has nothing to tell the peers.
     #[inline]
     pub(crate) fn has_announced_needs(&self) -> bool {
-        self.needs != ReceiverNeeds::Unknown
+        !matches!(self.needs, ReceiverNeeds::Unknown)
+    }
+
+    /// Whether a message that was too long waits for the caller's next try.
+    pub(crate) fn keeps_a_message(&self) -> bool {
+        self.last_turn.is_some_and(|last| last.is_kept)
     }
 
     /// The receive that a link's next frame is for, unless an earlier one is in progress.
     #[inline]
     pub(crate) fn next_receive(&self, link: u16) -> Option<u16> {
         let incoming = &self.links[link];
-        incoming.queue.front().or(self.from_any.front()).filter(|_| incoming.receiving == Receiving::Nothing)
+        let Receiving::Nothing = incoming.receiving else { return None };
+        incoming.queue.front().or_else(|| self.from_any.front())
     }
 
     /// Takes a receive that has been matched with a link's next message out of its queue.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn dequeue(
         &mut self,
         queues: &mut QueueLinks,
@@ -134,18 +140,18 @@ impl ChannelReceiver {
         queues.remove(self.queue((!is_from_any).then_some(link)), op);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn queue(&mut self, link: Option<u16>) -> &mut OpQueue {
         link.map_or(&mut self.from_any, |link| &mut self.links[link].queue)
     }
 
     /// Whether a receive waits that a link's next frame could be for.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn awaits_frame(&self, link: u16) -> bool {
         !self.links[link].queue.is_empty() || self.awaits_any_peer()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_work(&self, cx: &LinkContext<'_>, link: u16) -> bool {
         self.links[link].receiving != Receiving::Nothing
             || (self.awaits_frame(link) && cx.links[link].rings.frames_in.peek().is_some())
@@ -185,7 +191,7 @@ impl ChannelReceiver {
         acknowledge_frames(cx, link);
     }
 
-    #[inline(always)]
+    #[inline]
     fn offer_frame(
         &mut self,
         cx: &mut LinkContext<'_>,
@@ -227,7 +233,7 @@ impl ChannelReceiver {
     }
 
     /// Takes a receive out of its queue, and gives it the description of a link's next message.
-    #[inline(always)]
+    #[inline]
     fn match_with(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, header: FrameHeader, len: usize) {
         let receive = cx.op(op);
         let is_too_short = receive.role == Role::Recv(Sink::Copy) && len > receive.buffer.len;
@@ -238,7 +244,7 @@ impl ChannelReceiver {
         (outcome.len, outcome.tag, outcome.has_tensor) = (len, header.tag, header.has_tensor);
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive_inline(
         &mut self,
         cx: &mut LinkContext<'_>,
@@ -299,7 +305,7 @@ impl ChannelReceiver {
     }
 
     /// Acts on how a receive stands.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if let ReadStep::Copying | ReadStep::Waiting = step {
             return;
@@ -320,7 +326,7 @@ impl ChannelReceiver {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn acknowledge_frames(cx: &mut LinkContext<'_>, link: u16) {
     if cx.links[link].rings.frames_in.release() {
         cx.links.owe_wake(link);
@@ -328,7 +334,7 @@ fn acknowledge_frames(cx: &mut LinkContext<'_>, link: u16) {
 }
 
 /// Gives a receive the dtype and shape in a link's next frame, if it has any. None if they are malformed.
-#[inline(always)]
+#[inline]
 fn read_tensor(cx: &mut LinkContext<'_>, link: u16, op: u16, header: FrameHeader, len: usize) -> Option<()> {
     if header.has_tensor {
         cx.lane.ops.arguments(op).tensor = Some(cx.links[link].rings.frames_in.peek()?.tensor(len)?);

@@ -1,19 +1,16 @@
 //! Sends. Each one waits in its link's queue, and is then inline in a frame or has a parcel.
 
-use spinlane_ring::sync::prefetch_for_write;
-
 use crate::error::ErrorKind;
 use crate::memory::{TensorInfo, ValidSpan};
 use crate::ops::limits::MAX_INLINE_BYTES;
 use crate::ops::{Flags, NO_OP, OpQueue, Ops, Path};
 use crate::relay::context::LinkContext;
-use crate::relay::limits::{FRAMES, PREFETCH_FRAMES};
+use crate::relay::limits::FRAMES;
 use crate::relay::link::Link;
 use crate::relay::links::PerLink;
 use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::transfer::CallerMemory;
 use crate::relay::short::records::finish_sent;
-use crate::relay::wire::features::Features;
 use crate::relay::wire::link_segment::work;
 
 /// One link's sends.
@@ -44,18 +41,18 @@ impl Default for Outgoing {
 
 impl Outgoing {
     /// Whether no send is ahead of a new one, and a frame is known to be free.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn may_send_at_once(&self, link: &Link) -> bool {
         self.queue.is_empty() && self.has_free_frame(link)
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_free_frame(&self, link: &Link) -> bool {
         link.rings.frames_out.position() - self.acknowledged < FRAMES as u64
     }
 
     /// Publishes a message in a frame that is free. The send completes when that is consumed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write_inline(
         &mut self,
         link: &mut Link,
@@ -64,35 +61,60 @@ impl Outgoing {
         tag: u64,
         tensor: Option<&TensorInfo>,
     ) {
-        let (position, frames) = (link.rings.frames_out.position(), &mut link.rings.frames_out);
-        frames.slot_at(position).write_inline(payload, tag, tensor);
-        frames.commit();
-        if position + PREFETCH_FRAMES - self.acknowledged < FRAMES as u64 {
-            let ahead = std::ptr::from_ref(frames.slot_at(position + PREFETCH_FRAMES)).cast::<u8>();
-            prefetch_for_write(ahead);
-            prefetch_for_write(ahead.wrapping_add(64));
-        }
+        let position = link.rings.frames_out.position();
+        link.publish_inline(payload, tag, tensor);
+        self.add_inline(position, op);
+    }
+
+    #[inline]
+    pub(crate) fn add_inline(&mut self, position: u64, op: u16) {
         self.inline_owners[position as usize % FRAMES] = op;
         self.inline_sends += 1;
     }
 
-    /// Whether the inline send that has just been written may go without a barrier, which would make
-    /// each message of a burst wait for its cache misses. The flag tells the reader so.
-    #[inline(always)]
+    /// Catches up with a link that had been lent, and had no send then.
+    pub(crate) fn resume(&mut self, acknowledged: u64, is_in_burst: bool) {
+        (self.acknowledged, self.is_in_burst) = (acknowledged, is_in_burst);
+    }
+
+    /// Whether the inline send that has just been written may go without a barrier.
+    #[inline]
     pub(crate) fn is_in_burst(&mut self, link: &Link) -> bool {
-        if !self.is_in_burst && self.inline_sends > 1 && link.remote.features.has(Features::BURST_FLAG) {
-            self.is_in_burst = true;
-            link.rings.our_burst_flag().raise();
-        }
+        self.is_in_burst = self.is_in_burst || (self.inline_sends > 1 && link.begin_burst());
         self.is_in_burst
     }
 
+    #[inline]
+    pub(crate) fn awaits_acknowledgements(&self) -> bool {
+        self.inline_sends > 0
+    }
+
+    /// Hands `finish` each inline send whose frame the reader has consumed, in order, until it refuses one. Says
+    /// whether it has come any further.
+    #[inline]
+    pub(crate) fn acknowledge(&mut self, link: &mut Link, mut finish: impl FnMut(&mut Link, u16) -> bool) -> bool {
+        let (consumed, before) = (link.rings.frames_out.refresh(), self.acknowledged);
+        while self.acknowledged != consumed {
+            let owner = &mut self.inline_owners[self.acknowledged as usize % FRAMES];
+            if *owner != NO_OP {
+                if !finish(link, *owner) {
+                    break;
+                }
+                *owner = NO_OP;
+                self.inline_sends -= 1;
+            }
+            self.acknowledged += 1;
+        }
+        self.end_burst_if_over(link);
+        self.acknowledged != before
+    }
+
     /// Once no inline message is left unread, the reader may sleep for as long as it likes.
-    #[inline(always)]
-    fn end_burst_if_over(&mut self, cx: &LinkContext<'_>, link: u16) {
+    #[inline]
+    fn end_burst_if_over(&mut self, link: &Link) {
         if self.is_in_burst && self.inline_sends == 0 {
             self.is_in_burst = false;
-            cx.links[link].rings.our_burst_flag().lower();
+            link.rings.our_burst_flag().lower();
         }
     }
 }
@@ -107,24 +129,24 @@ impl ChannelSender {
         self.links.reset(link);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn outgoing(&mut self, link: u16) -> &mut Outgoing {
         &mut self.links[link]
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_queued(&self, link: u16) -> bool {
         !self.links[link].queue.is_empty()
     }
 
     /// Whether inline sends await their acknowledgement, and whether any send is queued.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn work_of(&self, link: u16) -> (bool, bool) {
         let outgoing = &self.links[link];
         (outgoing.inline_sends > 0, !outgoing.queue.is_empty())
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, link: u16, op: u16) {
         cx.bind(op, link);
         let is_first = !self.has_queued(link);
@@ -163,7 +185,7 @@ impl ChannelSender {
     }
 
     /// Whether the first send in line may write its frame.
-    #[inline(always)]
+    #[inline]
     fn may_write_frame(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16) -> bool {
         if !self.links[link].has_free_frame(&cx.links[link]) {
             self.collect_acknowledgements(cx, link);
@@ -215,23 +237,19 @@ impl ChannelSender {
     }
 
     /// Completes the inline sends whose frames the reader has consumed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn collect_acknowledgements(&mut self, cx: &mut LinkContext<'_>, link: u16) {
-        let (consumed, outgoing) = (cx.links[link].rings.frames_out.refresh(), &mut self.links[link]);
-        if consumed == outgoing.acknowledged {
-            return;
+        loop {
+            let (ops, short, mut full) = (&mut cx.lane.ops, &mut cx.active.short, None);
+            cx.worked |= self.links[link].acknowledge(&mut cx.links[link], |link, op| {
+                // A full operation needs the whole context, so the walk stops after one.
+                full.is_none() && (finish_sent(ops, short, link, op) || full.replace(op).is_none())
+            });
+            let Some(op) = full else { break };
+            let len = cx.lane.ops.outcome(op).len;
+            cx.lane.ops.count_bytes(op, len);
+            cx.finish(op, Ok(()));
         }
-        for position in std::mem::replace(&mut outgoing.acknowledged, consumed)..consumed {
-            cx.worked = true;
-            let op = std::mem::replace(&mut outgoing.inline_owners[position as usize % FRAMES], NO_OP);
-            if op != NO_OP {
-                outgoing.inline_sends -= 1;
-                if !finish_sent(cx, link, op) {
-                    finish_inline(cx, op);
-                }
-            }
-        }
-        outgoing.end_burst_if_over(cx, link);
     }
 
     /// Fails a send, and takes its message back unless the reader has begun on it.
@@ -246,7 +264,7 @@ impl ChannelSender {
             if let Some(frame) = outgoing.inline_owners.iter().position(|&other| other == op) {
                 outgoing.inline_owners[frame] = NO_OP;
                 outgoing.inline_sends -= 1;
-                outgoing.end_burst_if_over(cx, link);
+                outgoing.end_burst_if_over(&cx.links[link]);
                 let link = &mut cx.links[link];
                 link.transport.withdraw_frame(&link.rings, frame as u8);
             }
@@ -255,7 +273,7 @@ impl ChannelSender {
     }
 
     /// A send's parcel has a result.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         if let Some(link) = cx.op(op).link {
             cx.lane.ops.queues.remove(&mut self.links[link].queue, op);
@@ -264,19 +282,12 @@ impl ChannelSender {
     }
 }
 
-#[inline(never)]
-fn finish_inline(cx: &mut LinkContext<'_>, op: u16) {
-    let len = cx.lane.ops.outcome(op).len;
-    cx.lane.ops.count_bytes(op, len);
-    cx.finish(op, Ok(()));
-}
-
 fn label_of(ops: &mut Ops, op: u16) -> (u64, Option<&TensorInfo>) {
     let (tag, has_tensor) = (ops.outcome(op).tag, ops.flags(op).has(Flags::HAS_TENSOR));
     (tag, if has_tensor { ops.arguments(op).tensor.as_ref() } else { None })
 }
 
-#[inline(always)]
+#[inline]
 fn fits_in_frame(cx: &mut LinkContext<'_>, op: u16) -> bool {
     let send = cx.op(op);
     send.buffer.len <= MAX_INLINE_BYTES && !send.buffer.on_gpu && matches!(send.path, None | Some(Path::Inline))

@@ -57,10 +57,15 @@ impl EndpointCore {
         self.enter_short(lane)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter_short<'a>(&'a mut self, lane: &'a mut Resources) -> (&'a mut EndpointParts, LinkContext<'a>) {
         let Self { parts, links, active } = self;
         (parts, LinkContext { lane, links, active, budget_bytes: PASS_BYTES, worked: false })
+    }
+
+    /// Whether it has only short operations and reservations, and nothing else to do.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.links.needs_full_pass
     }
 
     pub(crate) fn is_releasing(&self) -> bool {
@@ -102,7 +107,7 @@ impl EndpointParts {
     }
 
     /// Starts an operation that has been made active. `link` is its peer's, if the command names one.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn start(&mut self, cx: &mut LinkContext<'_>, link: Option<u16>, command: &Command) {
         let (op, forms, is_ordered) = (command.op, &mut self.forms, command.flags.has(Flags::ORDERED));
         if is_ordered {

@@ -120,7 +120,7 @@ impl Forms {
     }
 
     /// Tells the form that made a parcel that this has a result.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) {
         match cx.op(op).role {
             Role::Send => self.channel_sender.settle(cx, &mut self.owner, op),
@@ -182,12 +182,12 @@ impl Forms {
     }
 
     /// Whether links that have no operation of their own must be polled too.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn listens_to_all(&self) -> bool {
         self.owner.has_open_puts() || self.channel_receiver.awaits_any_peer() || self.leases.owner.is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pass(&mut self, cx: &mut LinkContext<'_>) {
         let listens_to_all = self.listens_to_all();
         if cx.links.begin_pass(listens_to_all) {
@@ -243,7 +243,7 @@ impl Forms {
     }
 
     /// Returns come first, since they free the credit that sends wait for.
-    #[inline(always)]
+    #[inline]
     fn poll_link(&mut self, cx: &mut LinkContext<'_>, link: u16) {
         let (awaits_acknowledgements, has_queued) = self.channel_sender.work_of(link);
         let (has_receives, has_gets) = (self.channel_receiver.has_work(cx, link), self.ticket_receiver.has_work(link));

@@ -190,6 +190,12 @@ impl EndpointFront {
         self.nixl.into_iter().for_each(NixlFront::await_goodbye);
     }
 
+    #[inline]
+    pub(crate) fn pool_bytes(&self) -> usize {
+        self.info.pool_bytes
+    }
+
+    #[inline]
     pub(crate) fn has_nixl(&self) -> bool {
         self.nixl.is_some()
     }

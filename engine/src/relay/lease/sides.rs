@@ -18,7 +18,7 @@ pub(crate) struct LeaseSides {
 }
 
 impl LeaseSides {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_in_use(&self) -> bool {
         self.owner.is_some() || self.reader.is_some()
     }

@@ -87,42 +87,42 @@ impl ParcelOwner {
         Ok(Self { table, pools, claimants, incarnation, parcels, open_puts: 0, exports_device_pool })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_open_puts(&self) -> bool {
         self.open_puts > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has(&self, op: u16) -> bool {
         self.parcels.get(op).is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_placed(&self, op: u16) -> bool {
         self.parcels.get(op).is_some_and(|parcel| parcel.place.is_some())
     }
 
     /// Whether the copy of every byte has been started.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_queued(&self, op: u16) -> bool {
         self.parcels
             .get(op)
             .is_some_and(|parcel| parcel.place.is_some() && parcel.transfer.queued == parcel.transfer.len)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_result(&self, op: u16) -> bool {
         self.parcels[op].result.is_some()
     }
 
     /// The name of the parcel that an active operation has, or would have.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn id_of(&self, cx: &LinkContext<'_>, op: u16) -> ParcelId {
         parcel_id(self.incarnation, op, cx.active.by_slot[op].generation)
     }
 
     /// Makes the record of an active operation's parcel, for the link that the operation is bound to.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn create(&mut self, cx: &mut LinkContext<'_>, op: u16, memory: CallerMemory, len: usize) -> ParcelId {
         let active = cx.op(op);
         let (id, transfer) = (parcel_id(self.incarnation, op, active.generation), Transfer::new(memory, len));
@@ -242,7 +242,7 @@ impl ParcelOwner {
     ///
     /// A return that the ledger does not know is ignored: an honest reader sends one when a faulty
     /// peer has wiped its claim.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn on_return(&mut self, cx: &mut LinkContext<'_>, link: u16, message: Return) -> Option<u16> {
         let op = message.slot();
         let parcel = self.parcels.get_mut(op).filter(|parcel| {
@@ -251,7 +251,8 @@ impl ParcelOwner {
         })?;
         let verdict = message.verdict_on(parcel.id)?;
         if cx.role(op).is_none() {
-            if verdict == Verdict::Read && finish_sent(cx, link, op) {
+            if verdict == Verdict::Read && finish_sent(&mut cx.lane.ops, &mut cx.active.short, &mut cx.links[link], op)
+            {
                 self.table.descriptor(op).end(parcel.id);
                 self.open_puts -= usize::from(parcel.link.is_none());
                 self.forget(op);
@@ -348,7 +349,7 @@ impl ParcelOwner {
     }
 
     /// Frees whatever neither the GPU nor a reader still uses of a parcel that has a result.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, op: u16) -> Settlement {
         let (parcel, is_copying) = (&mut self.parcels[op], cx.lane.ops.is_copying(op));
         let may_still_be_read = parcel.state != OwnedState::Ended;
@@ -428,7 +429,7 @@ impl ParcelOwner {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn publish(table: &ParcelTable, cx: &mut LinkContext<'_>, parcel: &OwnedParcel) {
     table.descriptor(parcel.id.slot).advance(parcel.transfer.copied as u64);
     cx.links.owe_reader_wake(parcel.link);

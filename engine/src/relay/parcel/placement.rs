@@ -56,7 +56,7 @@ impl Place {
         Placement { space, offset, window, route: self.path().code().into() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn path(&self) -> Path {
         match (&self.slot, self.window.on_gpu) {
             (None, _) => Path::InPlace,
@@ -76,6 +76,7 @@ pub(crate) struct CreditWait {
 }
 
 /// The search for one parcel's place. Each step gives None if the parcel must wait for credit.
+/// `short::send` takes the first step of `in_pool` and `at_origin` itself, and must keep to the same quotas.
 pub(crate) struct Placer<'a, 'b> {
     pub(crate) cx: &'a mut LinkContext<'b>,
     pub(crate) pools: &'a mut Pools,
@@ -110,7 +111,7 @@ impl Placer<'_, '_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn link(&mut self) -> Option<u16> {
         self.cx.op(self.op).link
     }
@@ -137,7 +138,7 @@ impl Placer<'_, '_> {
         self.in_pool(false, true)
     }
 
-    #[inline(always)]
+    #[inline]
     fn in_pool(&mut self, on_gpu: bool, may_stream: bool) -> Placed {
         let (mut len, link, is_ordered) = (self.transfer.len, self.link(), self.cx.is_ordered(self.op));
         let pool = self.pools.span(on_gpu)?;
@@ -228,7 +229,7 @@ impl Placer<'_, '_> {
     }
 
     /// The place of a buffer that the caller has published.
-    #[inline(always)]
+    #[inline]
     fn at_origin(&mut self, window: Span) -> Placed {
         let Subject::Origin(origin) = self.cx.lane.ops.arguments(self.op).subject else {
             return Err(ErrorKind::PathUnavailable);
@@ -251,7 +252,7 @@ impl Placer<'_, '_> {
     }
 
     /// None for a put, whose reader is unknown.
-    #[inline(always)]
+    #[inline]
     fn account(&mut self, on_gpu: bool) -> Result<Option<Account>, ErrorKind> {
         let Some(link) = self.link() else { return Ok(None) };
         if on_gpu && !self.cx.links[link].reads_device_pool {
@@ -262,7 +263,7 @@ impl Placer<'_, '_> {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn pool_space(on_gpu: bool) -> u64 {
     if on_gpu { space::DEVICE_POOL } else { space::HOST_POOL }
 }

@@ -17,7 +17,7 @@ pub(crate) struct PoolSlot {
 
 impl PoolSlot {
     /// The window's length after rounding.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn credit_bytes(&self) -> usize {
         self.credit.bytes() as usize
     }
@@ -33,7 +33,7 @@ struct Holding {
 }
 
 impl Holding {
-    #[inline(always)]
+    #[inline]
     fn bytes(self) -> usize {
         self.channel_bytes + self.lease_bytes
     }
@@ -85,19 +85,19 @@ impl Pools {
         self.holdings.reset(link);
     }
 
-    #[inline(always)]
+    #[inline]
     fn pool(&mut self, on_gpu: bool) -> Result<&mut Pool, ErrorKind> {
         if on_gpu { self.device.as_mut().ok_or(ErrorKind::PathUnavailable) } else { Ok(&mut self.host) }
     }
 
     /// The whole of a pool.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn span(&mut self, on_gpu: bool) -> Result<Span, ErrorKind> {
         self.pool(on_gpu).map(|pool| pool.span)
     }
 
     /// None means that the pool has no room now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self, on_gpu: bool, len: usize) -> Result<Option<PoolSlot>, ErrorKind> {
         let bytes = (len as u64).max(1).div_ceil(GRANULE_BYTES).wrapping_mul(GRANULE_BYTES);
         let credit = match self.spare.take_if(|spare| (spare.0, spare.1.bytes()) == (on_gpu, bytes)) {
@@ -119,7 +119,7 @@ impl Pools {
         Ok(self.pool(on_gpu)?.credits.take(len as u64))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn give_back(&mut self, slot: PoolSlot) {
         self.gauges.credit_bytes.sub(slot.credit.bytes());
         self.count_turnover(*slot.window);
@@ -131,7 +131,7 @@ impl Pools {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn free_spare(&mut self) {
         if let Some((on_gpu, credit)) = self.spare.take()
             && let Ok(pool) = self.pool(on_gpu)
@@ -141,24 +141,24 @@ impl Pools {
     }
 
     /// How much of a pool one peer may hold.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn quota(&mut self, on_gpu: bool) -> usize {
         *self.quotas.of(on_gpu)
     }
 
-    #[inline(always)]
+    #[inline]
     fn holding(&self, account: Account) -> Holding {
         self.holdings[account.link][usize::from(account.on_gpu)]
     }
 
     /// Whether an account has no parcel, so that its next one waits for others alone.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_unused(&self, account: Account) -> bool {
         account.is_lease || self.holding(account).channel_bytes == 0
     }
 
     /// Whether an account's quota allows it `len` more bytes.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn admits(&mut self, account: Account, len: usize) -> bool {
         account.is_lease || is_within_quota(self.holding(account).channel_bytes, len, self.quota(account.on_gpu))
     }
@@ -167,7 +167,7 @@ impl Pools {
     ///
     /// Quotas alone would let a few stopped peers fill the pool. So the last eighth is given out in
     /// shares that shrink as more links hold a part, and some of it is left after hundreds of them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn room(&mut self, account: Account) -> Option<usize> {
         let held = self.holding(account).bytes();
         let others =
@@ -215,7 +215,7 @@ impl Pools {
         self.free_and_reserved_bytes(on_gpu).0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn count_turnover(&mut self, window: Span) {
         if 2 * window.len >= self.quota(window.on_gpu) {
             let pool = usize::from(window.on_gpu);
@@ -235,13 +235,13 @@ impl Pools {
         self.is_congested[usize::from(on_gpu)] = true;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn charge(&mut self, account: Account, bytes: usize) {
         self.change_holding(account, |held| held + bytes);
     }
 
     /// Comes after the slot has been given back.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn discharge(&mut self, account: Account, bytes: usize) {
         self.change_holding(account, |held| held - bytes);
         let pool = usize::from(account.on_gpu);
@@ -251,7 +251,7 @@ impl Pools {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn change_holding(&mut self, account: Account, change: impl FnOnce(usize) -> usize) {
         let pool = usize::from(account.on_gpu);
         let (holding, holders) = (&mut self.holdings[account.link][pool], &mut self.holders[pool]);

@@ -105,7 +105,7 @@ impl ReadStep {
     }
 
     /// Tells the caller, if there is anything to tell.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn report(self, cx: &mut LinkContext<'_>, op: u16) {
         match self {
             Self::Copying | Self::Waiting => {}
@@ -138,7 +138,7 @@ impl ParcelReader {
         self.claimed_bytes.reset(link);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has(&self, op: u16) -> bool {
         self.reads.get(op).is_some()
     }
@@ -150,7 +150,7 @@ impl ParcelReader {
     }
 
     /// Whether [`advance`](Self::advance) may have something to do for an operation.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_reading(&self, op: u16) -> bool {
         self.reads.get(op).is_some_and(|read| read.state == ReadState::Claimed && read.result.is_none())
     }
@@ -234,7 +234,7 @@ impl ParcelReader {
     }
 
     /// Takes on a parcel that is this operation's alone. The operation is bound to the link.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin(&mut self, cx: &mut LinkContext<'_>, link: u16, op: u16, parcel: &CheckedParcel) {
         cx.spend_step();
         cx.lane.ops.outcome(op).path = parcel.path;
@@ -387,19 +387,19 @@ impl ParcelReader {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn sink_of(role: Role) -> Sink {
     if let Role::Recv(sink) | Role::Get(sink) = role { sink } else { Sink::Copy }
 }
 
 /// Whether the GPU or a NIC may still write an operation's destination, or a kernel read its loan.
-#[inline(always)]
+#[inline]
 fn is_touched(cx: &LinkContext<'_>, op: u16) -> bool {
     cx.lane.ops.is_copying(op) || (cx.role(op) == Some(Role::EndLoan) && cx.lane.ops.is_gated(op))
 }
 
 /// Copies what the owner has written, as far as the budget goes.
-#[inline(always)]
+#[inline]
 fn copy_out(cx: &mut LinkContext<'_>, op: u16, read: &mut ParcelRead, window: ValidSpan) -> Result<(), ErrorKind> {
     // A copy to host memory lasts as long as its call, since that memory may be pageable.
     let is_one_call = matches!(read.transfer.memory, CallerMemory::Buffer(buffer) if !buffer.on_gpu);
@@ -436,7 +436,7 @@ fn report_strides(cx: &mut LinkContext<'_>, read: &mut ParcelRead) {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn discharge(claimed_bytes: &mut PerLink<PerPool>, read: &mut ParcelRead) {
     let on_gpu = read.window.is_some_and(|window| window.span().on_gpu);
     *claimed_bytes[read.link].of(on_gpu) -= std::mem::take(&mut read.charged_bytes);

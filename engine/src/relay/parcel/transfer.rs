@@ -19,7 +19,7 @@ pub(crate) enum CallerMemory {
 }
 
 impl CallerMemory {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn on_gpu(self) -> bool {
         match self {
             Self::Buffer(buffer) => buffer.on_gpu,
@@ -47,24 +47,24 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(memory: CallerMemory, len: usize) -> Self {
         Self { memory, len, queued: 0, copied: 0, strides: 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_copied(&self) -> bool {
         self.copied == self.len
     }
 
     /// How far the owner may write without overtaking the reader.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn writable_bytes(&self, window_len: usize) -> usize {
         self.len.min(window_len + self.strides * (window_len / STRIDES))
     }
 
     /// The next piece of the window. It ends by `end`, which is past what has been queued.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_piece(&self, window: ValidSpan, end: usize, max_len: usize) -> ValidSpan {
         let offset = if self.queued < window.len { self.queued } else { self.queued % window.len };
         let len = (end - self.queued).min(window.len - offset).min(max_len);
@@ -73,7 +73,7 @@ impl Transfer {
 
     /// Starts to copy the next bytes of the parcel, which lie at `piece`. The CPU's copy is over when
     /// this returns. It may take only a part of the piece, and with blocks none.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy(
         &mut self,
         cx: &mut LinkContext<'_>,

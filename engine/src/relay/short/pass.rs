@@ -1,11 +1,12 @@
 //! The short pass, which visits only the links that short operations wait for.
 
 use super::receive;
+use super::records::finish_sent;
 use crate::relay::context::LinkContext;
 use crate::relay::endpoint::forms::Forms;
 use crate::relay::limits::RETURNS_PER_PASS;
 
-#[inline(always)]
+#[inline]
 pub(crate) fn pass(forms: &mut Forms, cx: &mut LinkContext<'_>) {
     if cx.active.short.unbound > 0 {
         return poll_all_links(forms, cx);
@@ -33,18 +34,23 @@ fn poll_all_links(forms: &mut Forms, cx: &mut LinkContext<'_>) {
     }
 }
 
-/// Returns and acknowledgements come in one order for short and full operations, so either pass ends both kinds.
-#[inline(always)]
-fn poll_link(forms: &mut Forms, cx: &mut LinkContext<'_>, link: u16) {
-    let rings = &cx.links[link].rings;
-    let (has_returns, has_frame) = (rings.returns_in.peek().is_some(), rings.frames_in.peek().is_some());
-    if forms.channel_sender.work_of(link).0 {
-        forms.channel_sender.collect_acknowledgements(cx, link);
+#[inline]
+fn poll_link(forms: &mut Forms, cx: &mut LinkContext<'_>, index: u16) {
+    let (ops, short, link) = (&mut cx.lane.ops, &mut cx.active.short, &mut cx.links[index]);
+    let outgoing = forms.channel_sender.outgoing(index);
+    if outgoing.awaits_acknowledgements() {
+        // It stops at a full operation, and the full pass goes on from there.
+        cx.worked |= outgoing.acknowledge(link, |link, op| finish_sent(ops, short, link, op));
+    }
+    let has_returns = link.rings.returns_in.peek().is_some();
+    if link.rings.frames_in.peek().is_some() {
+        let (has_taken, missed) = receive::serve(&mut forms.channel_receiver, ops, short, link, index);
+        cx.worked |= has_taken;
+        if let Some((op, miss)) = missed {
+            receive::hand_over(forms, cx, index, op, miss);
+        }
     }
     if has_returns {
-        forms.collect_returns(cx, link, RETURNS_PER_PASS);
-    }
-    if has_frame {
-        receive::serve(forms, cx, link);
+        forms.collect_returns(cx, index, RETURNS_PER_PASS);
     }
 }

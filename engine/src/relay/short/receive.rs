@@ -1,37 +1,37 @@
 //! Receives and gets that take a whole, small message in one step.
 
-use spinlane_ring::doorbell;
 use spinlane_ring::parcel::{ParcelId, Sighting};
 use spinlane_ring::returns::{Return, Verdict};
 use spinlane_ring::sync::prefetch;
 
 use super::records::{self, Start, arguments};
-use super::table::ShortKind;
+use super::table::{ShortKind, ShortOps};
 use crate::copy::copy_span;
 use crate::error::ErrorKind;
 use crate::memory::ValidSpan;
-use crate::ops::{Command, Done, Ops, Path, Peer};
+use crate::ops::{Command, Done, Ops, Outcome, Path, Peer};
+use crate::relay::channel::receiver::ChannelReceiver;
 use crate::relay::context::LinkContext;
 use crate::relay::endpoint::forms::Forms;
-use crate::relay::limits::MAX_SHORT_READ_BYTES;
+use crate::relay::limits::{MAX_SHORT_READ_BYTES, MAX_SHORT_RECEIVES_PER_PASS};
 use crate::relay::link::Link;
 use crate::relay::parcel::reader::ReadStep;
 use crate::relay::wire::frame::{FrameContent, FrameHeader};
-use crate::relay::wire::link_segment::work;
 use crate::relay::wire::parcel_table::space;
+use crate::sys::NEVER;
 
 /// Why a message was not taken.
-enum Miss {
+pub(super) enum Miss {
     /// Its sender is still copying it.
     Unfinished,
     /// It is for the full path, and nothing has changed.
     Unusual,
-    /// Its owner ended it while it was being copied out.
-    Aborted,
+    /// Its owner ended it while it was being copied out. The read would have been this.
+    Aborted(Done),
 }
 
 /// Queues a receive. One from any peer needs an endpoint whose links are few, and on this host.
-#[inline(always)]
+#[inline]
 pub(crate) fn recv(
     forms: &mut Forms,
     cx: &mut LinkContext<'_>,
@@ -43,79 +43,70 @@ pub(crate) fn recv(
     if command.path.is_some() || !receiver.has_announced_needs() {
         return false;
     }
-    if let Some(peer) = peer {
-        let Some(link) = cx.links.on_this_host(peer) else { return false };
-        if !records::visit(short, peer.link(), link) {
-            return false;
-        }
-        link.short_ops += 1;
-    } else {
-        short.unbound += 1;
+    let link = peer.and_then(|peer| records::visited_link(short, cx.links, peer));
+    if link.is_some() != peer.is_some() {
+        return false;
     }
     ops.queues.push_back(receiver.queue(peer.map(Peer::link)), command.op);
     let timing = ops.begin_short(destination.len);
-    let start = Start { kind: ShortKind::Recv, path: None, peer, tag: 0, buffer: destination, timing };
-    records::make(ops, short, command, start);
+    let start = Start { kind: ShortKind::Recv, path: None, tag: 0, buffer: destination, timing };
+    records::make(ops, short, link, command, start);
     true
 }
 
-/// Matches a link's messages with receives, in order, for as long as those are short.
-#[inline(always)]
-pub(super) fn serve(forms: &mut Forms, cx: &mut LinkContext<'_>, index: u16) {
-    let mut has_taken = false;
-    cx.renew_budget();
-    while let Some(op) = forms.channel_receiver.next_receive(index) {
-        let (ops, short, link) = (&mut cx.lane.ops, &mut cx.active.short, &mut cx.links[index]);
-        let Some(frame) = link.rings.frames_in.peek().filter(|_| cx.budget_bytes > 0) else { break };
-        let Some(record) = short.get_mut(op) else { break };
-        let destination = record.buffer;
-        let taken = match frame.header() {
-            Some(FrameHeader { content: FrameContent::Inline { len }, tag, has_tensor: false })
-                if len <= destination.len =>
-            {
-                frame.read_inline(destination.part(0, len).expect("the message fits"));
-                Ok((Path::Inline, len, tag, false))
-            }
-            _ => take_any(ops, link, op, destination),
+/// Matches a link's messages with receives, in order, for as long as those are short. Says whether it has taken any,
+/// and gives the receive that must be [handed over](hand_over), if there is one.
+#[inline]
+pub(super) fn serve(
+    receiver: &mut ChannelReceiver,
+    ops: &mut Ops,
+    short: &mut ShortOps,
+    link: &mut Link,
+    index: u16,
+) -> (bool, Option<(u16, Miss)>) {
+    let (mut count, mut missed) = (0, None);
+    while let Some(op) = receiver.next_receive(index) {
+        let (Some(frame), Some(record)) = (link.rings.frames_in.peek(), short.get_mut(op)) else { break };
+        let plain = frame.read_plain(record.buffer);
+        link.was_last_message_plain = plain.is_some();
+        let (done, has_tensor) = match plain {
+            Some((len, tag)) => (Done { op, path: Some(Path::Inline), len, peer: link.peer, tag }, false),
+            None => match take_any(ops, link, op, &record.buffer) {
+                Ok(taken) => taken,
+                Err(Miss::Unfinished) => break,
+                Err(miss) => {
+                    missed = Some((op, miss));
+                    break;
+                }
+            },
         };
-        let (path, len, tag, has_tensor) = match taken {
-            Ok(taken) => taken,
-            Err(Miss::Unfinished) => break,
-            Err(miss) => {
-                hand_over(forms, cx, index, op, miss);
-                break;
-            }
-        };
-        let frames = &mut link.rings.frames_in;
-        frames.advance();
+        link.rings.frames_in.advance();
         // With no receive behind this one there is no batch to wait for, so the sender hears first.
-        if ops.queues.after(op).is_none() {
-            frames.release();
-        } else {
-            link.prefetch_frames();
+        let is_last = ops.queues.after(op).is_none();
+        if is_last {
+            link.rings.frames_in.release();
         }
-        let (peer, timing) = (record.peer, record.timing);
-        record.kind = ShortKind::None;
-        *(if peer.is_some() { &mut link.short_ops } else { &mut short.unbound }) -= 1;
-        forms.channel_receiver.dequeue(&mut ops.queues, index, op, peer.is_none(), false);
-        ops.finish_short(Done { op, path: Some(path), len, peer: link.peer, tag }, timing);
+        receiver.dequeue(&mut ops.queues, index, op, record.peer.is_none(), false);
+        records::finish(ops, short, link, done);
         if has_tensor {
             ops.add_tensor_to_last_notice();
         }
-        cx.spend(len);
-        has_taken = true;
+        count += 1;
+        if (is_last && short.unbound == 0) || count == MAX_SHORT_RECEIVES_PER_PASS {
+            break;
+        }
+        link.prefetch_frames();
     }
-    if has_taken {
-        let link = &mut cx.links[index];
+    if count > 0 {
         link.rings.frames_in.release();
-        doorbell::barrier();
-        link.wake_if_asleep(work::LINK);
+        link.wake_after_barrier();
     }
+    (count > 0, missed)
 }
 
-/// Takes the message of a link's next frame, and gives its path, its length, its tag and whether it has a tensor.
+/// Takes the message of a link's next frame, and also says whether it has a tensor.
 #[inline(never)]
-fn take_any(ops: &mut Ops, link: &mut Link, op: u16, destination: ValidSpan) -> Result<(Path, usize, u64, bool), Miss> {
+fn take_any(ops: &mut Ops, link: &mut Link, op: u16, &destination: &ValidSpan) -> Result<(Done, bool), Miss> {
     let frame = link.rings.frames_in.peek().ok_or(Miss::Unusual)?;
     let FrameHeader { content, tag, has_tensor } = frame.header().ok_or(Miss::Unusual)?;
     let mut read_tensor = |link: &Link, len| {
@@ -129,14 +120,14 @@ fn take_any(ops: &mut Ops, link: &mut Link, op: u16, destination: ValidSpan) -> 
         FrameContent::Inline { len } => {
             read_tensor(link, len)?;
             frame.read_inline(destination.part(0, len).ok_or(Miss::Unusual)?);
-            Ok((Path::Inline, len, tag, has_tensor))
+            Ok((Done { op, path: Some(Path::Inline), len, peer: link.peer, tag }, has_tensor))
         }
         FrameContent::Parcel(id) => {
             let parcel = find_whole(link, id, destination)?;
             // The tensor is checked first, since a claim cannot be undone.
             read_tensor(link, parcel.from.len)?;
             claim(link, id)?;
-            copy_and_return(link, id, &parcel).map(|()| (parcel.path, parcel.from.len, tag, has_tensor))
+            copy_and_return(link, id, &parcel, (op, tag)).map(|done| (done, has_tensor))
         }
         FrameContent::Withdrawn => Err(Miss::Unusual),
     }
@@ -144,13 +135,17 @@ fn take_any(ops: &mut Ops, link: &mut Link, op: u16, destination: ValidSpan) -> 
 
 /// Leaves a receive, and the frame that it has met, to the full path.
 #[cold]
-fn hand_over(forms: &mut Forms, cx: &mut LinkContext<'_>, link: u16, op: u16, miss: Miss) {
+pub(super) fn hand_over(forms: &mut Forms, cx: &mut LinkContext<'_>, link: u16, op: u16, miss: Miss) {
     records::promote(cx, op);
-    if let Miss::Aborted = miss {
+    if let Miss::Aborted(done) = miss {
         cx.links.owe_wake(link);
-        cx.lane.ops.outcome(op).peer = cx.links[link].peer;
+        describe(cx.lane.ops.outcome(op), done);
         forms.channel_receiver.on_step(cx, op, ReadStep::failed(ErrorKind::Aborted));
     }
+}
+
+fn describe(outcome: &mut Outcome, Done { path, len, peer, tag, .. }: Done) {
+    (outcome.path, outcome.len, outcome.peer, outcome.tag) = (path, len, peer, tag);
 }
 
 /// Completes a get at once. It leaves no record, since the full path is for any get that must wait.
@@ -162,23 +157,28 @@ pub(crate) fn get(forms: &mut Forms, cx: &mut LinkContext<'_>, command: &Command
     let is_first = |&link: &u16| command.path.is_none() && !forms.reader.has_claims_at(link);
     let Some(index) = cx.links.to_incarnation(owner).filter(is_first) else { return false };
     let link = &mut cx.links[index];
+    // Puts that come one at a time lie at the start of the pool, so this miss overlaps with that on the descriptor.
+    link.transport.shm().inspect(|shm| prefetch(shm.pool.span().address as *const u8));
     let Ok(parcel) = find_whole(link, id, destination).and_then(|parcel| claim(link, id).map(|()| parcel)) else {
         return false;
     };
     if link.rings.has_peer_detached() {
-        // The owner would never hear of this read, so the ticket stays for another.
+        // The owner would never hear of this read, so the ticket stays for another. The full path says so.
         link.remote.parcels.claim(id.slot).withdraw(id, link.remote.our_claimant);
         return false;
     }
-    if copy_and_return(link, id, &parcel).is_err() {
-        // The full path finds the parcel ended, and fails the get.
-        cx.links.owe_wake(index);
-        return false;
+    let timing = ops.begin_short(destination.len);
+    match copy_and_return(link, id, &parcel, (op, 0)) {
+        Ok(done) => ops.finish_short(done, timing),
+        Err(miss) => {
+            let outcome = cx.lane.promote(op, command.flags, timing, NEVER);
+            if let Miss::Aborted(done) = miss {
+                describe(outcome, done);
+            }
+            cx.lane.ops.finish(op, Err(ErrorKind::Aborted));
+        }
     }
-    let (len, timing) = (parcel.from.len, ops.begin_short(destination.len));
-    ops.finish_short(Done { op, path: Some(parcel.path), len, peer: link.peer, tag: 0 }, timing);
-    doorbell::barrier();
-    link.wake_if_asleep(work::LINK);
+    link.wake_after_barrier();
     true
 }
 
@@ -190,7 +190,7 @@ struct WholeParcel {
 }
 
 /// Checks what the owner says of a parcel, and that there is room for its return.
-#[inline(always)]
+#[inline]
 fn find_whole(link: &mut Link, id: ParcelId, destination: ValidSpan) -> Result<WholeParcel, Miss> {
     let (table, shm) = (&link.remote.parcels, link.transport.shm_mut().ok_or(Miss::Unusual)?);
     if !table.has_slot(id.slot) || link.rings.returns_out.reserve().is_none() {
@@ -208,17 +208,18 @@ fn find_whole(link: &mut Link, id: ParcelId, destination: ValidSpan) -> Result<W
     Ok(WholeParcel { from: shm.locate(placement).map_err(|_| Miss::Unusual)?, to, path })
 }
 
-#[inline(always)]
+#[inline]
 fn claim(link: &Link, id: ParcelId) -> Result<(), Miss> {
     link.remote.claim(id).then_some(()).ok_or(Miss::Unusual)
 }
 
 /// For a parcel that has been claimed.
-#[inline(always)]
-fn copy_and_return(link: &mut Link, id: ParcelId, parcel: &WholeParcel) -> Result<(), Miss> {
+#[inline]
+fn copy_and_return(link: &mut Link, id: ParcelId, parcel: &WholeParcel, (op, tag): (u16, u64)) -> Result<Done, Miss> {
     copy_span(parcel.to, parcel.from);
     let is_intact = link.remote.parcels.descriptor(id.slot).is_intact(id);
     let verdict = if is_intact { Verdict::Read } else { Verdict::Abandoned };
     link.rings.returns_out.push(Return::new(id, verdict)).expect("the room for the return has been seen");
-    if is_intact { Ok(()) } else { Err(Miss::Aborted) }
+    let done = Done { op, path: Some(parcel.path), len: parcel.from.len, peer: link.peer, tag };
+    if is_intact { Ok(done) } else { Err(Miss::Aborted(done)) }
 }

@@ -16,7 +16,7 @@ use crate::relay::parcel::placement::Place;
 use crate::relay::parcel::pools::{Account, Pools};
 use crate::relay::wire::link_segment::work;
 
-#[inline(always)]
+#[inline]
 pub(crate) fn send(
     forms: &mut Forms,
     cx: &mut LinkContext<'_>,
@@ -24,20 +24,19 @@ pub(crate) fn send(
     (peer, tag): (Peer, u64),
     source: ValidSpan,
 ) -> bool {
-    let (ops, short, index) = (&mut cx.lane.ops, &mut cx.active.short, peer.link());
-    let Some(link) = cx.links.on_this_host(peer) else { return false };
-    let outgoing = forms.channel_sender.outgoing(index);
-    if !outgoing.may_send_at_once(link) || !records::visit(short, index, link) {
+    let (ops, short) = (&mut cx.lane.ops, &mut cx.active.short);
+    let Some(link) = records::visited_link(short, cx.links, peer) else { return false };
+    let outgoing = forms.channel_sender.outgoing(peer.link());
+    if !outgoing.may_send_at_once(link) {
         return false;
     }
-    if source.len > MAX_INLINE_BYTES || !matches!(command.path, None | Some(Path::Inline)) {
+    if command.len > MAX_INLINE_BYTES || !matches!(command.path, None | Some(Path::Inline)) {
         return send_parcel(forms, cx, command, (peer, tag), source);
     }
     outgoing.write_inline(link, command.op, source, tag, tensor_of(ops, command));
     let (path, timing) = (Some(Path::Inline), ops.begin_short(source.len));
-    link.short_ops += 1;
-    let start = Start { kind: ShortKind::Send, path, peer: Some(peer), tag, buffer: source, timing };
-    records::make(ops, short, command, start);
+    let start = Start { kind: ShortKind::Send, path, tag, buffer: source, timing };
+    records::make(ops, short, Some(link), command, start);
     if !outgoing.is_in_burst(link) {
         doorbell::barrier();
     }
@@ -45,7 +44,6 @@ pub(crate) fn send(
     true
 }
 
-#[inline(never)]
 fn send_parcel(
     forms: &mut Forms,
     cx: &mut LinkContext<'_>,
@@ -63,24 +61,21 @@ fn send_parcel(
     frames.slot_at(frames.position()).write_parcel(id, tag, tensor_of(ops, command));
     frames.commit();
     fill(forms, id, &place, source, || link.wake_if_asleep(work::LINK));
-    link.short_ops += 1;
-    let start =
-        Start { kind: ShortKind::Send, path: Some(place.path()), peer: Some(peer), tag, buffer: source, timing };
+    let start = Start { kind: ShortKind::Send, path: Some(place.path()), tag, buffer: source, timing };
     forms.owner.add_filled(id, Some(index), source, place);
-    records::make(ops, &mut cx.active.short, command, start);
-    doorbell::barrier();
-    link.wake_if_asleep(work::LINK);
+    records::make(ops, &mut cx.active.short, Some(link), command, start);
+    link.wake_after_barrier();
     true
 }
 
-/// The endpoint's links are few, and on this host. With `has_ticket_left`, a reader may be waiting already.
+/// The endpoint must have few links, all on this host, since any peer may return the parcel.
 #[inline]
 pub(crate) fn put(
     forms: &mut Forms,
     cx: &mut LinkContext<'_>,
     command: &Command,
     source: ValidSpan,
-    has_ticket_left: bool,
+    is_call_over: bool,
 ) -> bool {
     let (ops, owner, op) = (&mut cx.lane.ops, &mut forms.owner, command.op);
     // Puts get credit in the order of their arrival.
@@ -92,14 +87,14 @@ pub(crate) fn put(
     let id = owner.open_descriptor(op, command.generation, &place);
     fill(forms, id, &place, source, || {});
     forms.owner.add_filled(id, None, source, place);
-    cx.active.short.unbound += 1;
-    let start = Start { kind: ShortKind::Put, path, peer: None, tag: 0, buffer: source, timing };
-    records::make(ops, &mut cx.active.short, command, start);
+    let start = Start { kind: ShortKind::Put, path, tag: 0, buffer: source, timing };
+    records::make(ops, &mut cx.active.short, None, command, start);
     if command.flags.has(Flags::REPORTS_COPY) && path == Some(Path::HostSlot) {
         let done = Done { op, path, len: source.len, peer: None, tag: 0 };
         ops.notices.push_back(Notice::Op(Outcome { steps: Steps::BUFFER_FREE, ..done.into() }));
     }
-    if has_ticket_left {
+    // Until the call has returned its ticket, no reader can be asleep waiting for this parcel.
+    if is_call_over {
         cx.links.owe_reader_wake(None);
         cx.links.wake_sleepers();
     }
@@ -112,7 +107,8 @@ fn tensor_of<'a>(ops: &'a mut Ops, command: &Command) -> Option<&'a TensorInfo> 
 }
 
 /// A place where all of the message can lie now: where it is, or in the host pool if it has at most `max_copy_bytes`.
-#[inline(always)]
+/// Any such place is one that `Placer` would give too. That has the rules for a message that must wait or stream.
+#[inline]
 fn place(
     ops: &mut Ops,
     pools: &mut Pools,
@@ -139,7 +135,7 @@ fn place(
 }
 
 /// Copies a message into its slot, if it has one, and lets the reader follow. `on_chunk` comes between two chunks.
-#[inline(always)]
+#[inline]
 fn fill(forms: &Forms, id: ParcelId, place: &Place, source: ValidSpan, mut on_chunk: impl FnMut()) {
     let (descriptor, mut copied) = (forms.owner.table.descriptor(id.slot), 0);
     while let Some(slot) = place.slot.as_ref().filter(|_| copied < source.len) {

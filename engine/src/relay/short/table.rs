@@ -52,7 +52,10 @@ impl ShortOps {
     /// None unless the slot has a short operation.
     #[inline]
     pub(crate) fn get_mut(&mut self, op: u16) -> Option<&mut ShortOp> {
-        self.records.get_mut(usize::from(op)).map(|(record, _)| record).filter(|record| record.kind != ShortKind::None)
+        self.records
+            .get_mut(usize::from(op))
+            .map(|(record, _)| record)
+            .filter(|record| !matches!(record.kind, ShortKind::None))
     }
 
     /// The place for the record of a new operation.

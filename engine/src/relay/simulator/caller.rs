@@ -2,7 +2,7 @@
 
 use super::control::address_of;
 use super::ledger::{Ledger, read, with_bytes};
-use super::node::{BLOCKS_PER_OPERATION, CANARY, LAYERS, Node, OPERATIONS, PIECE_BYTES};
+use super::node::{BLOCKS_PER_OPERATION, CANARY, LAYERS, Node, OPERATIONS, PIECE_BYTES, Way};
 use crate::kv::{BlockSet, Blocks, Plan};
 use crate::memory::Span;
 use crate::ops::limits::MAX_INLINE_BYTES;
@@ -102,8 +102,11 @@ impl Call {
     }
 
     /// Its place in the ledger's counts of short operations.
-    fn short_kind(self) -> usize {
-        match self {
+    fn short_kind(self, way: Way) -> Option<usize> {
+        Some(match self {
+            _ if way == Way::Full => return None,
+            Self::Send { .. } if way == Way::SoleLink => 7,
+            _ if way == Way::SoleLink => 8,
             Self::Send { len: ..=MAX_INLINE_BYTES, .. } => 0,
             Self::Send { .. } => 1,
             Self::Publish { .. } => 2,
@@ -111,7 +114,7 @@ impl Call {
             Self::Recv { .. } => 4,
             Self::Put { .. } => 5,
             _ => 6,
-        }
+        })
     }
 
     /// The owner and the key of a pull, a renewal or a release.
@@ -139,8 +142,8 @@ pub(super) struct Submitted {
     lent_bytes: Vec<u8>,
     /// Of a lease's release: the offers that later pulls under its key have read meanwhile.
     overtaken_by: Vec<usize>,
-    /// It began on the short path, and has not been seen to be promoted.
-    is_short: bool,
+    /// Its place in the ledger's counts if it began as a short operation, until it is seen to be promoted.
+    short_kind: Option<usize>,
 }
 
 #[derive(Default)]
@@ -195,7 +198,7 @@ impl Caller {
             hold: None,
             lent_bytes: Vec::new(),
             overtaken_by: Vec::new(),
-            is_short: false,
+            short_kind: None,
         };
         let mut command =
             Command { action: Action::Release, op, flags, path: None, generation, timeout_ns, address: 0, len: 0 };
@@ -204,7 +207,7 @@ impl Caller {
         let arguments = unsafe { node.lane.ops.argument_table.get(op) };
         (arguments.subject, arguments.lease) = (subject, call.lease_options(timeout_ns));
         let message = submitted.number;
-        submitted.is_short = node.submit(&command);
+        submitted.short_kind = call.short_kind(node.submit(&command));
         self.ops[usize::from(op)] = Some(submitted);
         let Call::Put { len } = call else { return None };
         let (incarnation, descriptor) = (node.profile.incarnation, node.table.descriptor(op));
@@ -332,8 +335,10 @@ impl Caller {
     /// A promoted operation has an entry in the lane's table.
     pub(super) fn count_promotions(&mut self, node: &Node, ledger: &mut Ledger) {
         for (submitted, op) in self.ops.iter_mut().zip(0..).filter_map(|(it, op)| Some((it.as_mut()?, op))) {
-            if !node.lane.ops.is_completed(op) && std::mem::take(&mut submitted.is_short) {
-                ledger.promoted[submitted.call.short_kind()] += 1;
+            if !node.lane.ops.is_completed(op)
+                && let Some(kind) = submitted.short_kind.take()
+            {
+                ledger.promoted[kind] += 1;
             }
         }
     }
@@ -372,8 +377,8 @@ impl Caller {
     }
 
     fn on_success(&mut self, ledger: &mut Ledger, submitted: &mut Submitted, outcome: &Outcome) {
-        if submitted.is_short {
-            ledger.stayed_short[submitted.call.short_kind()] += 1;
+        if let Some(kind) = submitted.short_kind {
+            ledger.stayed_short[kind] += 1;
         }
         if let Delivery::Memory { address, on_gpu } = outcome.delivery {
             submitted.hold = Some(Span { address, len: outcome.len, on_gpu });

@@ -3,8 +3,17 @@
 use crate::memory::Span;
 use crate::sys::random::mix;
 
-pub(super) const SHORT_KINDS: [&str; 7] =
-    ["inline sends", "sends of a parcel", "sends in place", "receives", "receives from any peer", "puts", "gets"];
+pub(super) const SHORT_KINDS: [&str; 9] = [
+    "inline sends",
+    "sends of a parcel",
+    "sends in place",
+    "receives",
+    "receives from any peer",
+    "puts",
+    "gets",
+    "sends on a sole link",
+    "receives on a sole link",
+];
 
 /// The bytes of the message or the layer that has this number. They start with that number.
 fn pattern(number: usize, len: usize) -> Vec<u8> {

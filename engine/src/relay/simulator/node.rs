@@ -12,7 +12,7 @@ use crate::kv::{KvCache, KvLayout, KvRegion};
 use crate::memory::{Buffer, Device, Locality, Pool, Span};
 use crate::ops::counters::Gauges;
 use crate::ops::limits::INTERNAL_OPERATIONS;
-use crate::ops::{Command, Counters, Endpoint, Ops};
+use crate::ops::{Command, Counters, Endpoint, Notice, Ops};
 use crate::relay::context::ActiveOps;
 use crate::relay::endpoint::core::EndpointCore;
 use crate::relay::endpoint::forms::Forms;
@@ -24,6 +24,7 @@ use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::pools::Pools;
 use crate::relay::scan::ScanPolicy;
 use crate::relay::service::Relay;
+use crate::relay::short::sole_link::SolePoll;
 use crate::relay::to_endpoint::EndpointMailbox;
 use crate::relay::transport::nixl::agent::{AgentState, SharedAgent};
 use crate::relay::transport::nixl::core::NixlCore;
@@ -37,7 +38,7 @@ use crate::relay::wire::parcel_table::ParcelTable;
 use crate::resources::Resources;
 use crate::sys::cpu::CpuMask;
 use crate::sys::poll::Waker;
-use crate::sys::{now_ns, random};
+use crate::sys::{NEVER, now_ns, random};
 use crate::threads::Mailbox;
 
 pub(super) const OPERATIONS: usize = 12;
@@ -66,6 +67,14 @@ pub(super) struct NodeSettings {
     pub(super) scans_in_parts: bool,
     /// Without it, small messages are full operations from their start, as they are among many links.
     pub(super) has_short_path: bool,
+}
+
+/// How an operation has begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Way {
+    SoleLink,
+    Short,
+    Full,
 }
 
 pub(super) struct Node {
@@ -144,17 +153,38 @@ impl Node {
         })
     }
 
-    /// As a lane's core does it. Says whether the operation took the short path.
-    pub(super) fn submit(&mut self, command: &Command) -> bool {
-        // SAFETY: the buffer is the operation's own, and lives as long as the relay.
-        if self.settings.has_short_path && unsafe { self.relay.start_short(&mut self.lane, command, true) } {
-            return true;
+    /// As a lane's core does it.
+    pub(super) fn submit(&mut self, command: &Command) -> Way {
+        let (relay, lane) = (&mut self.relay, &mut self.lane);
+        if self.settings.has_short_path {
+            if lane.ops.next_deadline_ns() == NEVER {
+                relay.try_sole_link(lane, command);
+            }
+            // SAFETY: the buffer is the operation's own, and lives as long as the relay.
+            unsafe {
+                if relay.start_on_sole_link(lane, command) {
+                    return Way::SoleLink;
+                } else if relay.start_short(lane, command, command.generation.is_multiple_of(2)) {
+                    return Way::Short;
+                }
+            }
         }
         self.lane.begin(command);
         // SAFETY: as above.
         unsafe { self.relay.start(&mut self.lane, command) };
         self.lane.ops.set_timeout(command.op, command.timeout_ns);
-        false
+        Way::Full
+    }
+
+    /// As a caller's `poll` does it.
+    pub(super) fn poll(&mut self) {
+        let polled =
+            if self.core.lane.is_empty() { self.relay.poll_sole_link(&mut self.lane) } else { SolePoll::Unknown };
+        match polled {
+            SolePoll::Done(done) => self.lane.ops.notices.push_back(Notice::Done(done)),
+            SolePoll::Nothing => {}
+            SolePoll::Unknown => drop(self.pass()),
+        }
     }
 
     /// As a lane's core does it.

@@ -9,6 +9,7 @@ use super::network::SharedSwitch;
 use super::node::{LAYERS, Node, NodeSettings, OPERATIONS, PEER_TIMEOUT_NS};
 use super::random::Choices;
 use crate::error::ErrorKind;
+use crate::ops::limits::MAX_INLINE_BYTES;
 use crate::ops::{Flags, Path, Sender, Sink, Steps};
 use crate::relay::to_endpoint::ToEndpoint;
 use crate::relay::transport::nixl::link::agent_name;
@@ -35,6 +36,8 @@ pub(super) struct World {
     fault_rarity: usize,
     /// The forms that callers use, as bits: the channel, tickets and leases.
     forms: usize,
+    /// Whether callers mostly trade inline messages with one peer, as a sole link needs.
+    is_simple: bool,
     /// Of everything that callers have heard, and when.
     pub(super) digest: DefaultHasher,
     pub(super) is_traced: bool,
@@ -47,6 +50,8 @@ impl World {
         switch.lock().reports_resets = choices.one_in(2);
         let (count, distant_pairs, is_large) =
             (2 + choices.below(2), choices.pick(&[0, !0, !0, 0b0110]), choices.one_in(32));
+        let is_simple = seed.is_multiple_of(8);
+        let distant_pairs = if is_simple { 0 } else { distant_pairs };
         let features = if choices.one_in(4) { Features(features.0 & !Features::LEASE_STREAM.0) } else { features };
         let mut make_node = |index: usize| {
             let settings = NodeSettings {
@@ -73,7 +78,8 @@ impl World {
             tickets: Vec::new(),
             distant_pairs,
             fault_rarity: choices.pick(&[8, 30, 30, 200]),
-            forms: choices.pick(&[1, 2, 3, 4, 4, 4, 5, 6, 7]),
+            forms: if is_simple { 1 } else { choices.pick(&[1, 2, 3, 4, 4, 4, 5, 6, 7]) },
+            is_simple,
             choices,
             digest: DefaultHasher::new(),
             is_traced: false,
@@ -108,7 +114,8 @@ impl World {
         match self.choices.below(16) {
             _ if self.choices.one_in(self.fault_rarity) => self.inject_fault(index),
             0..=2 if is_polled => self.make_call(index),
-            3..=8 if is_polled => drop(self.nodes[index].as_mut().map(Node::pass)),
+            3..=6 if is_polled => self.nodes[index].iter_mut().for_each(Node::poll),
+            7..=8 if is_polled => drop(self.nodes[index].as_mut().map(Node::pass)),
             9 if is_polled && self.choices.one_in(4) => self.pass_without_agent(index),
             9 if runs => self.control.run(&self.nodes, index),
             10..=13 => self.switch.lock().deliver(if self.choices.one_in(8) { self.choices.below(4) } else { 0 }),
@@ -187,6 +194,13 @@ impl World {
         let ticket = self.choices.pick_any(recent_tickets).map(|ticket| (ticket, self.is_distant(index, ticket.owner)));
         let (over_nixl, caller, choices) = (self.is_distant(index, other), &self.callers[index], &mut self.choices);
         let peer = choices.pick_any(caller.peers.iter().map(|&(peer, ..)| peer));
+        if self.is_simple && !choices.one_in(12) {
+            let (peer, len) = (caller.peers.first()?.0, choices.below(MAX_INLINE_BYTES + 1));
+            let room = if choices.one_in(16) { len } else { settings.max_message_bytes };
+            return Some(
+                choices.pick(&[Call::Send { peer, len }, Call::Recv { from: peer.into(), sink: Sink::Copy, room }]),
+            );
+        }
         let longest = choices.pick(&[1, 200, 1000, 6000, settings.max_message_bytes]);
         let (len, key) = (choices.below(longest + 1), choices.below(2) as u8);
         let sink = choices.pick(&[Sink::Copy, Sink::Copy, Sink::Copy, Sink::Copy, Sink::Borrow, Sink::Discard]);

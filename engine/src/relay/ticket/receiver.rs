@@ -30,7 +30,7 @@ impl TicketReceiver {
         self.links.reset(link);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_work(&self, link: u16) -> bool {
         self.count > 0 && self.links[link].count > 0
     }
@@ -67,7 +67,7 @@ impl TicketReceiver {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn attach(&mut self, cx: &mut LinkContext<'_>, index: u16, op: u16) {
         cx.bind(op, index);
         let (ticket, link) = (cx.lane.ops.arguments(op).ticket(), &mut cx.links[index]);
@@ -123,7 +123,7 @@ impl TicketReceiver {
     }
 
     /// Acts on how a get stands.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn on_step(&mut self, cx: &mut LinkContext<'_>, op: u16, step: ReadStep) {
         if !matches!(step, ReadStep::Copying) {
             let (link, queues) = (cx.op(op).link, &mut cx.lane.ops.queues);

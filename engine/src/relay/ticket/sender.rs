@@ -27,7 +27,7 @@ impl TicketSender {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_work(&self) -> bool {
         !self.awaiting_credit.is_empty() || !self.filling.is_empty()
     }
@@ -46,7 +46,7 @@ impl TicketSender {
     }
 
     /// Lets a put or a reservation ask for credit, unless its gate is closed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn admit(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         if cx.lane.ops.is_gated(op) {
             return;
@@ -72,7 +72,7 @@ impl TicketSender {
     }
 
     /// Tries to place a put or a reservation, and says whether it is done with waiting.
-    #[inline(always)]
+    #[inline]
     fn grant(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) -> bool {
         if cx.op(op).role == Role::Reserve {
             return self.grant_reservation(cx, owner, op);
@@ -128,7 +128,7 @@ impl TicketSender {
     }
 
     /// A put's parcel has a result.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn settle(&mut self, cx: &mut LinkContext<'_>, owner: &mut ParcelOwner, op: u16) {
         let queue = if owner.is_placed(op) { &mut self.filling } else { &mut self.awaiting_credit };
         cx.lane.ops.queues.remove(queue, op);

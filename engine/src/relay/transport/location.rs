@@ -43,7 +43,7 @@ pub(crate) struct RemoteWindow {
 }
 
 impl Window {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn span(&self) -> Span {
         match self {
             Self::Mapped(span) => **span,

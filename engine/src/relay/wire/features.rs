@@ -30,7 +30,7 @@ impl Features {
         Self::VERIFIED_READS.0 | Self::BURST_FLAG.0 | Self::LEASE_STREAM.0 | Self::EDITIONS.0 | Self::DORMANT_LINKS.0,
     );
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has(self, feature: Self) -> bool {
         self.0 & feature.0 != 0
     }

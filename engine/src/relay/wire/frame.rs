@@ -37,7 +37,7 @@ const PARCEL: u32 = 2;
 const HAS_TENSOR: u32 = 1 << 8;
 
 impl Slot for Frame {
-    #[inline(always)]
+    #[inline]
     fn stamp(&self) -> &AtomicU32 {
         &self.stamp
     }
@@ -64,10 +64,10 @@ pub(crate) struct FrameHeader {
 
 // Relaxed throughout: the ring's stamp publishes the frame.
 impl Frame {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write_inline(&self, payload: ValidSpan, tag: u64, tensor: Option<&TensorInfo>) {
-        payload.store_into(&self.body);
         self.write_header(INLINE | (payload.len as u32) << 16, tag, tensor);
+        payload.store_into(&self.body);
     }
 
     #[inline]
@@ -78,7 +78,7 @@ impl Frame {
         self.write_header(PARCEL, tag, tensor);
     }
 
-    #[inline(always)]
+    #[inline]
     fn write_header(&self, mut header: u32, tag: u64, tensor: Option<&TensorInfo>) {
         if let Some(tensor) = tensor {
             store_bytes(&self.tensor, tensor.packed());
@@ -94,7 +94,7 @@ impl Frame {
     }
 
     /// None if the frame is malformed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn header(&self) -> Option<FrameHeader> {
         let header = self.header.load(Relaxed);
         let len = (header >> 16) as usize;
@@ -111,8 +111,18 @@ impl Frame {
         Some(FrameHeader { content, tag: self.tag.load(Relaxed), has_tensor: header & HAS_TENSOR != 0 })
     }
 
+    /// Copies out an inline message that has no tensor, and gives its length and tag. None for any other frame, and
+    /// if the destination, which is host memory, is too short.
+    #[inline]
+    pub(crate) fn read_plain(&self, destination: ValidSpan) -> Option<(usize, u64)> {
+        let header = self.header.load(Relaxed);
+        let len = (header >> 16) as usize;
+        (header & 0xffff == INLINE && destination.load_start_from(&self.body, len))
+            .then(|| (len, self.tag.load(Relaxed)))
+    }
+
     /// Fills `to`, which has the length that the header gave.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read_inline(&self, to: ValidSpan) {
         to.load_from(&self.body);
     }

@@ -108,7 +108,7 @@ impl LinkSegment {
         Ok(Self { memory: AtomicMemory::private(len)?, return_slots })
     }
 
-    #[inline(always)]
+    #[inline]
     fn head(&self) -> &SegmentHead {
         &self.memory.view(0, 1)[0]
     }
@@ -233,7 +233,7 @@ impl Rings {
         &self.ours.head().doorbell
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn their_doorbell(&self) -> &Doorbell {
         &self.theirs.head().doorbell
     }

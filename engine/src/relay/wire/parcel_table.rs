@@ -30,7 +30,7 @@ pub(crate) mod space {
 }
 
 /// The name of the parcel that an endpoint makes for an operation.
-#[inline(always)]
+#[inline]
 pub(crate) fn parcel_id(incarnation: u64, op: u16, generation: u64) -> ParcelId {
     ParcelId { slot: op, generation, nonce: mix(incarnation ^ generation) }
 }
@@ -90,7 +90,7 @@ impl ParcelTable {
     }
 
     /// Whether a slot that a peer has named exists.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_slot(&self, slot: u16) -> bool {
         usize::from(slot) < self.slots
     }
@@ -100,12 +100,12 @@ impl ParcelTable {
         usize::from(slot) < self.descriptor_count
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn descriptor(&self, slot: u16) -> &Descriptor {
         &self.descriptors.view(usize::from(slot) * size_of::<Descriptor>(), 1)[0]
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn claim(&self, slot: u16) -> &Claim {
         &self.claims.view(usize::from(slot) * size_of::<Claim>(), 1)[0]
     }

@@ -186,6 +186,11 @@ impl ClientService {
         }
     }
 
+    /// Whether a pass has nothing to do.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.listed.is_empty()
+    }
+
     /// Makes one bounded pass, and says whether anything happened.
     #[inline]
     pub(crate) fn pass(&mut self, lane: &mut Resources) -> bool {

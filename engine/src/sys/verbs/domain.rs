@@ -89,13 +89,13 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn local_key(&self) -> u32 {
         // SAFETY: the region lives, and its keys never change.
         unsafe { (*self.region.get()).lkey }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn remote_key(&self) -> u32 {
         // SAFETY: as above.
         unsafe { (*self.region.get()).rkey }

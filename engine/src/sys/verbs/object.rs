@@ -17,7 +17,7 @@ fn failed(function: &str, cause: io::Error) -> Error {
 }
 
 /// For the calls that return an error number.
-#[inline(always)]
+#[inline]
 pub(super) fn check(function: &str, status: libc::c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(failed(function, io::Error::from_raw_os_error(status.abs()))) }
 }
@@ -48,7 +48,7 @@ impl<T> VerbsObject<T> {
         Ok(Self { raw, destroy, lineage: Lineage::current() })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&self) -> *mut T {
         self.raw.as_ptr()
     }

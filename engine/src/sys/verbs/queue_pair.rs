@@ -228,7 +228,7 @@ impl QueuePair {
         let _ = self.move_to(State::IBV_QPS_ERR, Mask(0), |_| {});
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_completion(&self, queue: &VerbsObject<sys::ibv_cq>) -> Result<Option<sys::ibv_wc>> {
         // SAFETY: all of a completion's fields are integers.
         let mut completion: sys::ibv_wc = unsafe { zeroed() };
@@ -246,7 +246,7 @@ impl QueuePair {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn element(local: RegisteredBytes) -> sys::ibv_sge {
     sys::ibv_sge { addr: local.address as u64, length: local.len, lkey: local.key }
 }
