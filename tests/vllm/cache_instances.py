@@ -1,5 +1,6 @@
 """The instances of connector_instances.py, with the cache's connector."""
 
+import copy
 import itertools
 from types import SimpleNamespace
 
@@ -34,9 +35,9 @@ class ModelessWorker:
 
 class CacheRank(Rank):
     def __init__(self, config, cache_config, rank, *arguments):
-        self.worker = ModelessWorker(
-            SimpleNamespace(parallel_config=SimpleNamespace(rank=rank), lora_config=config.lora_config)
-        )
+        own_config = copy.copy(config)
+        own_config.parallel_config = SimpleNamespace(rank=rank)
+        self.worker = ModelessWorker(own_config)
         for extra_config in _extra_configs(vars(config.kv_transfer_config)):
             start_worker(self.worker, extra_config)
         super().__init__(config, cache_config, rank, *arguments)

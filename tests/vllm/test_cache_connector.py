@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import shutil
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine import core
 from vllm.v1.request import Request, RequestStatus
 
 import spinlane.vllm
@@ -429,17 +430,24 @@ def test_the_engine_does_not_sleep_between_a_load_and_its_first_token(start, dae
         return None, result.computed_tokens > computed
 
     engine = SimpleNamespace(step_fn=step, post_step=lambda _: None, scheduler=instance.scheduler)
-    monkeypatch.setattr("spinlane.vllm.cache._idle.time", SimpleNamespace(sleep=sleeps.append))
-    result = instance.add(prompt)
-    while not result.computed_tokens:
-        EngineCoreProc._process_engine_step(engine)
-    assert result.computed_tokens == 4 and set(sleeps) == {0}
+    with daemon.stopped(), monkeypatch.context() as patches:
+        patches.setattr(time, "sleep", sleeps.append)
+        result = instance.add(prompt)
+        core.EngineCoreProc._process_engine_step(engine)
+        core.time.sleep(0.5)
+    assert sleeps == [0, 0.5]
+    with monkeypatch.context() as patches:
+        patches.setattr(time, "sleep", sleeps.append)
+        while not result.computed_tokens:
+            core.EngineCoreProc._process_engine_step(engine)
+    assert result.computed_tokens == 4 and set(sleeps[2:]) == {0}
 
-    # An engine that waits for anything else still sleeps.
-    with daemon.stopped():
+    # An engine that waits for a store still sleeps.
+    with daemon.stopped(), monkeypatch.context() as patches:
+        patches.setattr(time, "sleep", sleeps.append)
         result = instance.add(new_prompt(50))
         for _ in range(4):
-            EngineCoreProc._process_engine_step(engine)
+            core.EngineCoreProc._process_engine_step(engine)
     assert sleeps[-1] == 0.001
 
 
@@ -455,9 +463,12 @@ def test_blocks_that_stores_hold_cause_no_preemption(start, daemon):
     assert result.is_finished and not result.request.num_preemptions
 
 
+def draft_ngrams(config, _):
+    config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=5)
+
+
 def test_rejected_draft_tokens_are_not_stored(start):
-    ngrams = SpeculativeConfig(method="ngram", num_speculative_tokens=5)
-    writer, prompt = start(change=lambda config, _: setattr(config, "speculative_config", ngrams)), new_prompt(30)
+    writer, prompt = start(change=draft_ngrams), new_prompt(30)
     writer.drafts = [1, 1, 7, 7, 7]
     assert writer.computes(prompt, max_tokens=45) > 100
     assert start().computes(prompt + [1] * 36) == 2
@@ -524,10 +535,29 @@ def test_a_producer_only_stores_and_a_consumer_only_loads(start, daemon):
     assert start().computes(prompt) == producer.computes(prompt) == 100
 
 
+def multi_connector(role, *children):
+    return {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": {"connectors": [*children]}}
+
+
+def test_a_load_overtakes_the_running_step_only_where_no_step_touches_a_free_block(start, daemon):
+    def overtakes(**options):
+        instance = start(overlap=True, **options)
+        connector = instance.ranks[0].connector
+        while not isinstance(connector, spinlane.vllm.SpinlaneCacheConnector):
+            (connector,) = connector._connectors
+        assert connector._worker._gate.follows_steps or instance.scheduler.defer_block_free
+        return not connector._worker._gate.follows_steps
+
+    in_producer = multi_connector("kv_producer", daemon.connector())
+    assert overtakes() and overtakes(connector=in_producer)
+    # vLLM looks only one level deep for a connector that loads.
+    assert not overtakes(connector=multi_connector("kv_producer", in_producer))
+    assert not any(overtakes(**options) for options in ({"kinds": HYBRID}, {"kinds": MAMBA}, {"change": draft_ngrams}))
+
+
 def beside_pair(daemon, role, is_first):
     pair = {"kv_connector": "SpinlaneConnector", "kv_role": role, "kv_connector_extra_config": {"lease_seconds": 3000}}
-    children = [daemon.connector(), pair][:: 1 if is_first else -1]
-    return {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": {"connectors": children}}
+    return multi_connector(role, *[daemon.connector(), pair][:: 1 if is_first else -1])
 
 
 @pytest.mark.parametrize("is_first", [True, False], ids=["first", "second"])
@@ -563,10 +593,7 @@ def test_beside_the_connector_for_prefill_and_decode(start, daemon, is_first, ki
 def test_nothing_is_stored_beside_synchronous_loads(start, daemon, warnings):
     """vLLM's connector for benchmarks fills blocks with a constant."""
     filler = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
-    children = {"connectors": [daemon.connector(), filler]}
-    instance = start(
-        connector={"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
-    )
+    instance = start(connector=multi_connector("kv_both", daemon.connector(), filler))
     instance.add(new_prompt(100))
     scheduled = instance.scheduler.schedule()
     assert scheduled.has_sync_kv_loads and not scheduled.kv_connector_metadata.metadata[0].stores

@@ -9,13 +9,22 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
 def steps_touch_free_blocks(config: VllmConfig, cache_config: KVCacheConfig) -> bool:
-    """vLLM frees a request's blocks only after its last step, but that does not cover zeroing, windows or drafts."""
-    has_only_full_attention = all(group.manager_cls is FullAttentionManager for group in cache_config.kv_cache_groups)
-    return cache_config.needs_kv_cache_zeroing or not has_only_full_attention or config.speculative_config is not None
+    """`config` is the server's own, and not a `MultiConnector`'s copy for its child.
+
+    A server that knows that it loads frees a request's blocks only after the last step that uses them. That does not
+    cover zeroing, windows or drafts.
+    """
+    return (
+        not config.kv_transfer_config.is_kv_consumer
+        or cache_config.needs_kv_cache_zeroing
+        or any(group.manager_cls is not FullAttentionManager for group in cache_config.kv_cache_groups)
+        or config.speculative_config is not None
+    )
 
 
 class LoadGate:
     def __init__(self, device: torch.device, *, follows_steps: bool) -> None:
+        self.follows_steps = follows_steps
         self._stream = None if follows_steps or device.type != "cuda" else torch.cuda.Stream(device)
         self._is_behind = False
 

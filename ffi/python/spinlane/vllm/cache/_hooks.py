@@ -36,7 +36,7 @@ def hooks_of(rank: int, settings: Settings) -> WorkerHooks:
 
 class WorkerHooks:
     def __init__(self, worker: WorkerBase, settings: Settings) -> None:
-        self._worker = worker
+        self._worker, self.server_config = worker, worker.vllm_config
         self.client = spinlane.CacheClient(settings.socket, worker.device, allow_users=settings.allow_users)
 
     def before_weights_change(self, callback: Callable[[], None]) -> None:

@@ -15,12 +15,25 @@ from types import SimpleNamespace
 WAIT_SECONDS = 0.001
 
 
+_ENGINE_MODULE = "vllm.v1.engine.core"
+_conditions: set[Callable[[], bool]] = set()
+
+
 def skip_sleeps_while(condition: Callable[[], bool]) -> None:
-    """The sleep has no hook, so the engine's module gets a `time` of its own. A process has one engine."""
+    """The sleep has no hook, so the engine's module gets a `time` of its own."""
+    _conditions.add(condition)
+    if engine := sys.modules.get(_ENGINE_MODULE):
+        vars(engine)["time"] = SimpleNamespace(**vars(time) | {"sleep": _sleep})
 
-    def sleep(seconds: float) -> None:
-        # Even a sleep of no length lets the engine's other threads run.
-        time.sleep(0 if condition() else seconds)
 
-    if engine := sys.modules.get("vllm.v1.engine.core"):
-        vars(engine)["time"] = SimpleNamespace(**vars(time) | {"sleep": sleep})
+def forget(condition: Callable[[], bool]) -> None:
+    _conditions.discard(condition)
+    if not _conditions and (engine := sys.modules.get(_ENGINE_MODULE)):
+        vars(engine)["time"] = time
+
+
+def _sleep(seconds: float) -> None:
+    # No worker's wait takes the place of the module's other sleeps.
+    follows_step = sys._getframe(1).f_code.co_name == "_process_engine_step"
+    # Even a sleep of no length lets the engine's other threads run.
+    time.sleep(0 if follows_step and any(condition() for condition in _conditions) else seconds)

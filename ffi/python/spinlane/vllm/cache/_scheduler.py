@@ -55,7 +55,6 @@ class Scheduler:
         self._unsent_loads: dict[str, Transfer] = {}
         self._failed_loads: set[str] = set()
         self._only_loads = False
-        _idle.skip_sleeps_while(lambda: self._only_loads)
         self._may_store: bool = config.kv_transfer_config.is_kv_producer
         # It is part of every key. All servers share the first, and each reset of the prefix cache draws another.
         self._epoch = ""
@@ -71,6 +70,7 @@ class Scheduler:
         self._client = spinlane.CacheClient(settings.socket, allow_users=settings.allow_users)
         self._client.wait_ready(_FIRST_CONNECTION_SECONDS)
         self._check_connection()
+        _idle.skip_sleeps_while(self._awaits_load)
 
     def set_workers(self, workers: Iterable[Handshake]) -> None:
         namespaces: list[set[str]] = [set() for _ in self._manager.kv_cache_config.kv_cache_groups]
@@ -82,6 +82,7 @@ class Scheduler:
         self._loads = Loads(self._manager, self._client, [sorted(names) for names in namespaces])
 
     def close(self) -> None:
+        _idle.forget(self._awaits_load)
         self._client.close()
 
     @property
@@ -189,6 +190,9 @@ class Scheduler:
         stats, self._reported_connection = CacheStats(), self._is_connected
         stats.set_connected(self._is_connected)
         return stats
+
+    def _awaits_load(self) -> bool:
+        return self._only_loads
 
     @property
     def _is_usable(self) -> bool:

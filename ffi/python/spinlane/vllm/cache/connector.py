@@ -115,10 +115,12 @@ class SpinlaneCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        configs = self._vllm_config, self._kv_cache_config
         hooks = hooks_of(self._vllm_config.parallel_config.rank, self._settings)
-        worker = Worker(hooks, shards(*configs, kv_caches), loads_follow_steps=steps_touch_free_blocks(*configs))
-        self._part = self._worker = worker
+        self._part = self._worker = Worker(
+            hooks,
+            shards(self._vllm_config, self._kv_cache_config, kv_caches),
+            loads_follow_steps=steps_touch_free_blocks(hooks.server_config, self._kv_cache_config),
+        )
 
     def on_kv_cache_ready(self) -> None:
         self._worker.wait_until_pinned()
