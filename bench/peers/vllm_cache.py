@@ -1,10 +1,15 @@
 """Times vLLM on one GPU with SpinlaneCacheConnector, with its own OffloadingConnector, and with no connector.
 
-    python bench/peers/vllm_cache.py [--pegaflow] [--spinlane COMMAND] [--host-gib N] [--rounds N] [--OPTION=VALUE...]
+    python bench/peers/vllm_cache.py [RIVAL...] [--spinlane COMMAND] [--host-gib N] [--rounds N] [--OPTION=VALUE...]
 
-The model has the shape of Llama-3.1-8B and seeded weights. Each server takes about 20 GiB, and they take turns. Each
-contender has one at first, and each connector two in the conversations: four at once, or six with PegaFlow. Two of
-spinlane's or PegaFlow's share the host's memory, and two of vLLM's have half each.
+| Rival | Is |
+|---|---|
+| offloading | OffloadingConnector with its defaults. Two servers have half of the host's memory each |
+| offloading-sync | The same, storing answers too, and loading within the step where a token is left to compute |
+| pegaflow | PegaFlow, if it is named. Two servers share the host's memory, as spinlane's do |
+
+The model has the shape of Llama-3.1-8B and seeded weights. Each contender has one server at first, and each connector
+two in the conversations. They take turns, and each takes about 20 GiB, so an H200 has room for two rivals.
 
 | Case | Is |
 |---|---|
@@ -67,6 +72,11 @@ TURN_TOKENS = 256
 # With fewer sizes, a turn that hits would be padded to the cost of one that misses.
 GRAPH_TOKENS = range(64, 1025, 64)
 
+OFFLOADING: dict[str, Json] = {
+    "offloading": {},
+    "offloading-sync": {"sync_load_budget_bytes": 2 << 30, "offload_prompt_only": False},
+}
+
 Contenders = dict[str, list[Server]]
 
 
@@ -98,13 +108,18 @@ def show(case: str, samples: dict[str, list[Sample]]) -> None:
         print(f"{name}, {case}: {figures}; first ttft_ms {first.figures['ttft_ms']:.4g}", flush=True)
 
 
+def were_loaded(samples: dict[str, list[Sample]]) -> bool:
+    """A connector may leave out the last token, which vLLM computes in any case."""
+    loaded = [sample.figures.get("loaded_tokens", PROMPT_TOKENS) for each in samples.values() for sample in each]
+    return min(loaded) >= PROMPT_TOKENS - 1
+
+
 def are_alike(case: str, samples: dict[str, list[Sample]]) -> bool:
     """Equal tokens alone would prove nothing, since a server can compute what it fails to load."""
     ours, *others = ([sample.tokens for sample in each] for each in samples.values())
     is_alike = all(other == ours for other in others)
     print(f"{case}: the tokens of {' and '.join(samples)} {'are equal' if is_alike else 'DIFFER'}", flush=True)
-    loaded = [sample.figures.get("loaded_tokens", PROMPT_TOKENS) for each in samples.values() for sample in each]
-    return is_alike and min(loaded) == PROMPT_TOKENS
+    return is_alike and were_loaded(samples)
 
 
 def measure_alone(contenders: Contenders, prompts: list[list[int]]) -> tuple[bool, list[Sample]]:
@@ -125,7 +140,7 @@ def measure_alone(contenders: Contenders, prompts: list[list[int]]) -> tuple[boo
     ours = contenders["spinlane"][0]
     size, seconds = (ours.metric(f'spinlane_cache_transfer_{name}.*"load"') for name in ("bytes_total", "seconds_sum"))
     print(f"spinlane's loads, as it reports them: {size / seconds / 1e9:.4g} GB/s", flush=True)
-    return are_alike("miss", misses) & are_alike("longer hit", longer), longer["none"]
+    return are_alike("miss", misses) & are_alike("longer hit", longer) & were_loaded(hits), longer["none"]
 
 
 def percentiles(samples: list[Sample], seconds: float) -> dict[str, float]:
@@ -202,17 +217,18 @@ def measure_conversations(contenders: Contenders, rounds: int) -> None:
 
 
 def measure_restarted(contenders: Contenders, prompts: list[list[int]], expected: list[Sample]) -> bool:
-    """vLLM's own connector would miss after a restart, so its server has kept running."""
-    (restarted, new), (rival, _) = contenders["spinlane"], contenders["offloading"]
+    """The rivals' servers have kept running, since vLLM's own connector would miss after a restart."""
+    restarted, new = contenders["spinlane"]
     ask(new, [1])
-    servers = {"spinlane, restarted": restarted, "spinlane, new server": new, "offloading, not restarted": rival}
+    asked = {name: servers for name, servers in contenders.items() if name != "spinlane"}
+    asked |= {"spinlane, restarted": [restarted], "spinlane, new server": [new]}
     hits = defaultdict(list)
-    for prompt in prompts:
-        for name, server in servers.items():
+    for turn, prompt in enumerate(prompts):
+        for name, (server, *_) in in_turns(asked, turn):
             hits[name].append(ask_for_hit(server, prompt))
-    show("hit", hits)
+    show("hit beside a restart", hits)
     longer = [ask_for_hit(restarted, [*prompt, 1]) for prompt in prompts]
-    return are_alike("restarted", {"none": expected, "spinlane": longer})
+    return are_alike("restarted", {"none": expected, "spinlane": longer}) & were_loaded(hits)
 
 
 @contextlib.contextmanager
@@ -263,13 +279,15 @@ def wait_until_ready(contenders: Contenders) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--pegaflow", action="store_true", help="time PegaFlow too")
+    parser.add_argument("rivals", nargs="*", default=[*OFFLOADING], help=f"of {', '.join(OFFLOADING)}, pegaflow")
     parser.add_argument("--spinlane", default="spinlane", help="the command, which runs the daemon")
     parser.add_argument("--host-gib", type=float, default=18, help="each connector's host memory, for both servers")
     parser.add_argument("--rounds", type=int, default=2, help="how many runs with many clients to time")
     parser.add_argument("--first-port", type=int, default=8100)
     parser.add_argument("--logs", type=Path, default=Path("vllm-logs"), help="the folder for the servers' logs")
     args, passed_on = parser.parse_known_args()
+    if unknown := set(args.rivals) - {*OFFLOADING, "pegaflow"}:
+        parser.error(f"there is no rival {unknown.pop()}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
 
     model = args.logs / "model"
@@ -282,11 +300,14 @@ def main() -> None:
     with contextlib.ExitStack() as running:
         transfers = {
             "none": None,
-            "offloading": connector("OffloadingConnector", {"cpu_bytes_to_use": host_bytes // 2}),
             "spinlane": running.enter_context(spinlane_cache(args.spinlane, host_bytes, args.logs / "daemon.log")),
         }
-        if args.pegaflow:
-            transfers["pegaflow"] = running.enter_context(pegaflow(next(ports), host_bytes, args.logs / "pegaflow.log"))
+        for name in args.rivals:
+            if name == "pegaflow":
+                transfers[name] = running.enter_context(pegaflow(next(ports), host_bytes, args.logs / "pegaflow.log"))
+            else:
+                settings = OFFLOADING[name] | {"cpu_bytes_to_use": host_bytes // 2}
+                transfers[name] = connector("OffloadingConnector", settings)
 
         def start(name: str) -> Server:
             port = next(ports)
@@ -300,10 +321,10 @@ def main() -> None:
         are_equal, expected = measure_alone(contenders, prompts)
         if args.rounds:
             measure_busy(contenders, args.rounds)
-            for name, prompt in itertools.product(("offloading", "spinlane"), prompts):
-                ask(contenders[name][0], prompt)
-
         contenders.pop("none")[0].stop()
+        # The busy run may have evicted these.
+        for prompt, (server,) in itertools.product(prompts, contenders.values()):
+            ask(server, prompt)
         os.killpg(contenders["spinlane"][0].process.pid, signal.SIGKILL)
         contenders["spinlane"][0] = start("spinlane")
         for name, servers in contenders.items():
