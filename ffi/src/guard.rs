@@ -160,11 +160,15 @@ pub(crate) trait Opaque: Sized {
         if handle.is_poisoned.load(Ordering::Relaxed) {
             return None;
         }
-        // SAFETY: the caller has the handle to itself.
-        match catch_unwind(AssertUnwindSafe(
+        let value = handle.value.get();
+        let run = AssertUnwindSafe(
             #[inline(always)]
-            || body(unsafe { &mut *handle.value.get() }),
-        )) {
+            || {
+                // SAFETY: the caller has the handle to itself.
+                body(unsafe { &mut *value })
+            },
+        );
+        match catch_unwind(run) {
             Ok(result) => result.map(|()| SPL_OK),
             Err(panic) => Some(on_panic(&handle.is_poisoned, panic)),
         }

@@ -14,6 +14,7 @@ gpu_tests!(
     a_refusal_changes_nothing,
     a_queued_copy_is_held_until_it_has_run,
     a_queued_copy_delays_no_other,
+    a_later_receive_into_host_memory_leaves_the_stream_alone,
 );
 
 const LEN: usize = TENSOR_BYTES;
@@ -48,6 +49,23 @@ fn a_stream_waits_for_a_source(driver: Driver) {
         assert_eq!(partner.read(name, Tensor { seed, len: LEN }).answer(&mut node), Ok(path));
         assert_holds(&node.success(seed).buffer.unwrap(), OLD, LEN);
     }
+}
+
+/// The second receive has the first one's slot, and is short until it meets a message on the GPU.
+fn a_later_receive_into_host_memory_leaves_the_stream_alone(driver: Driver) {
+    let (gpu, mut node) = (Gpu::start(), gpu_node(driver));
+    let (mut partner, stream) = (Partner::join(&mut node, driver, GPU), gpu.stream());
+    let name = partner.write(&mut node, Form::Channel, Tensor { seed: 1, len: LEN }, Some(Path::DeviceSlot));
+    let options = between(stream, stream, None);
+    when_ready(&mut node, filled(GPU, OLD, LEN), |node, to| partner.fetch(node, name, 1, to, &options));
+    let _first = node.success(1);
+    let name = partner.write(&mut node, Form::Channel, Tensor { seed: 2, len: LEN }, Some(Path::DeviceSlot));
+    let stall = stream.stall();
+    partner.fetch(&mut node, name, 2, filled(Device::Cpu, OLD, LEN), &patient()).unwrap();
+    let received = node.success(2).buffer.unwrap();
+    assert!(!stream.is_idle());
+    stall.open();
+    assert_holds(&received, 2, LEN);
 }
 
 fn a_stream_waits_for_a_destination(driver: Driver) {
