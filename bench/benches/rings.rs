@@ -8,6 +8,7 @@ use criterion::{BenchmarkGroup, Criterion, criterion_group, criterion_main};
 use crossbeam::queue::ArrayQueue;
 use spinlane_bench::harness::{choose_cores, pin, spin_until};
 use spinlane_ring::credits::{Credit, Credits, GRANULE_BYTES};
+use spinlane_ring::doorbell::Pending;
 use spinlane_ring::parcel::ParcelId;
 use spinlane_ring::returns::{Return, ReturnSlot, Verdict};
 use spinlane_ring::spsc::{Consumer, Producer};
@@ -145,9 +146,16 @@ fn credits(criterion: &mut Criterion) {
     });
 }
 
+/// The word by which a lane finds all its queues empty with one load.
+fn pending(criterion: &mut Criterion) {
+    let (mut group, pending) = (criterion.benchmark_group("pending"), Pending::default());
+    group.bench_function("nothing to take", |bencher| bencher.iter(|| black_box(&pending).take()));
+    group.bench_function("raise and take", |bencher| bencher.iter(|| (black_box(&pending).raise(), pending.take())));
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1)).nresamples(10_000);
-    targets = queues, credits
+    targets = queues, credits, pending
 }
 criterion_main!(benches);

@@ -1,12 +1,15 @@
-//! What the other services' steps cost on one thread.
+//! What the other services' steps cost. All but the calls run on one thread.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
+use spinlane::rpc::{Call, ClientConfig, OP_ECHO, ServerConfig};
 use spinlane::{
-    Blocks, Device, EndpointConfig, Engine, Event, KvLayout, KvShape, Lane, LaneConfig, NixlConfig, Options,
+    Blocks, Buffer, Completion, Device, EndpointConfig, Engine, Event, Idle, KvLayout, KvShape, Lane, LaneConfig,
+    MemoryKind, NixlConfig, Options, Pieces,
 };
+use spinlane_bench::harness::{choose_cores, pin, timed_options};
 use zerocopy::{FromBytes, IntoBytes};
 
 // The codec is private to the engine, so its source is compiled here, with the two things that it imports.
@@ -35,6 +38,13 @@ fn lane() -> Lane {
     Engine::new().unwrap().lane(&LaneConfig::new()).unwrap()
 }
 
+fn success(lane: &mut Lane) -> Completion {
+    match lane.wait(None) {
+        Ok(Some(Event::Completed(done))) if done.status.is_ok() => done,
+        other => panic!("the lane gave {other:?}"),
+    }
+}
+
 /// Checking 256 scattered blocks of 32 layers, and making their plan. The copy is not timed.
 fn descriptors(criterion: &mut Criterion) {
     let (mut lane, shape) = (lane(), KvShape { block_count: 1024, piece_bytes: 8 });
@@ -52,13 +62,81 @@ fn descriptors(criterion: &mut Criterion) {
         let start = Instant::now();
         lane.copy_blocks(1, &from, &to, black_box(&blocks), &PLAIN).unwrap();
         let time = start.elapsed();
-        (0..2)
-            .for_each(|_| assert!(matches!(lane.wait(None), Ok(Some(Event::Completed(done))) if done.status.is_ok())));
+        (0..2).for_each(|_| drop(success(&mut lane)));
         time
     };
     criterion.bench_function("descriptors/256 blocks of 32 layers", |bencher| {
         bencher.iter_custom(|count| (0..count).map(|_| submit()).sum())
     });
+}
+
+/// 512 scattered pieces of 512 B, which stay in the cache.
+fn host_copies(criterion: &mut Criterion) {
+    const PIECES: usize = 512;
+    let (mut group, options) = (criterion.benchmark_group("host copy"), timed_options());
+    let (mut lane, shape) = (lane(), KvShape { block_count: 2 * PIECES, piece_bytes: 512 });
+    let mut memory = [(); 2].map(|()| vec![1u8; shape.block_count * shape.piece_bytes]);
+    let bases = memory.each_mut().map(|memory| memory.as_mut_ptr());
+    // SAFETY: the memory outlives each copy, and nothing else touches it.
+    let [from, to] =
+        bases.map(|base| unsafe { lane.register(&KvLayout::mla(Device::Cpu, &[base], shape).unwrap()) }.unwrap());
+    let ids = Vec::from_iter((0..PIECES).map(|number| (number * 389 % shape.block_count) as u32));
+    let copy_blocks =
+        |lane: &mut Lane| lane.copy_blocks_blocking(&from, &to, &Blocks::new(&ids, &ids), &options).unwrap();
+    group.bench_function("blocks", |bencher| bencher.iter(|| copy_blocks(&mut lane)));
+
+    let piece_in = |base: *mut u8| ids.iter().map(move |&id| base.wrapping_add(id as usize * shape.piece_bytes));
+    let pieces = Pieces {
+        sources: &Vec::from_iter(piece_in(bases[0]).map(<*mut u8>::cast_const)),
+        destinations: &Vec::from_iter(piece_in(bases[1])),
+        lengths: &[shape.piece_bytes; PIECES],
+        source_kind: MemoryKind::Host,
+        destination_kind: MemoryKind::Host,
+    };
+    group.bench_function("pieces", |bencher| {
+        // SAFETY: the pieces are those of the blocks.
+        bencher.iter(|| unsafe { lane.copy_pieces_blocking(&pieces, &options) }.unwrap())
+    });
+
+    // A lane that also carries messages copies in shorter steps. The put and its get are part of the time.
+    let (endpoint, mut reader) = (lane.open(&EndpointConfig::new().pool_bytes(1 << 20)).unwrap(), self::lane());
+    let theirs = reader.open(&EndpointConfig::new().pool_bytes(1 << 20)).unwrap();
+    group.bench_function("blocks after a message", |bencher| {
+        bencher.iter(|| {
+            let ticket = lane.put_blocking(endpoint, &[0u8; 64][..], &options).unwrap();
+            reader.get_blocking(theirs, &ticket, &mut [0u8; 64][..], &options).unwrap();
+            let done = copy_blocks(&mut lane);
+            while lane.poll().unwrap().is_some() {}
+            done
+        })
+    });
+}
+
+/// An echo of 64 B over shared memory, from a worker on another core. It pins this thread, so it runs last.
+fn calls(criterion: &mut Criterion) {
+    let [ours, theirs, ..] = choose_cores(&[]).unwrap()[..] else { return println!("call skipped: it needs 2 cores") };
+    let (mut group, options) = (criterion.benchmark_group("call"), timed_options());
+    let (url, mut lane) = (format!("o1shm://criterion-{}", std::process::id()), lane());
+    let config = ServerConfig::new(&url, "bench").workers_on([theirs]).idle(Idle::Spin);
+    let server = Engine::new().unwrap().rpc_server(&config).unwrap();
+    server.start(drop).unwrap();
+    let client = lane.rpc_open(&ClientConfig::new(&url, "bench")).unwrap();
+    lane.rpc_connect_blocking(client, &options).unwrap();
+    pin(ours).unwrap();
+    let (request, mut reply) = ([1u8; 64], Some(Buffer::from(vec![0; 64])));
+    group.bench_function("nonblocking", |bencher| {
+        bencher.iter(|| {
+            lane.rpc_call(0, client, Call::new(OP_ECHO).part(&request[..]), reply.take().unwrap(), &options).unwrap();
+            reply = success(&mut lane).buffer;
+        })
+    });
+    for (name, part_bytes) in [("blocking", 64), ("blocking, in two parts", 32)] {
+        let (mut call, mut reply) = (Call::new(OP_ECHO), [0u8; 64]);
+        request.chunks(part_bytes).fold(&mut call, |call, part| call.part(part));
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| lane.rpc_call_blocking(client, &call, &mut reply[..], &options).unwrap())
+        });
+    }
 }
 
 fn ofl_codec(criterion: &mut Criterion) {
@@ -97,6 +175,6 @@ fn nixl_poll(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1)).nresamples(10_000);
-    targets = descriptors, ofl_codec, nixl_poll
+    targets = descriptors, host_copies, ofl_codec, nixl_poll, calls
 }
 criterion_main!(benches);
