@@ -19,7 +19,7 @@ use crate::c_api::CApi;
 use crate::harness::{Choice, Contenders, Results, Row, Timing, name_of};
 
 const SMALL_BYTES: usize = 64;
-/// Two reservations of this size fit in the default pool.
+/// A peer's share of the default pool.
 const MAX_IN_PLACE_BYTES: usize = 16 << 20;
 /// A put cannot be larger than the default pool.
 const MAX_TICKET_BYTES: usize = 64 << 20;

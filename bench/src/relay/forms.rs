@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, ensure};
-use spinlane::{Buffer, Device, LaneConfig, Loan, Ticket};
+use spinlane::{Buffer, Device, EndpointConfig, LaneConfig, Loan, Ticket};
 
 use super::link::{Api, Link};
 use super::pair::{Carrier, Pair};
@@ -167,7 +167,10 @@ pub(super) struct InPlaceDuplex {
 
 impl InPlaceDuplex {
     pub(super) fn new(pair: &Pair<'_>, message_bytes: usize) -> Result<Self> {
-        let mut in_place = InPlace::new(pair, message_bytes)?;
+        // Both must fit in the peer's quarter of the pool. A publish that waited for credit would need more polls than
+        // the last answer of a round gets.
+        let endpoint = EndpointConfig::new().pool_bytes((8 * message_bytes).max(64 << 20));
+        let mut in_place = InPlace { link: Link::with_endpoint(pair, &LaneConfig::new(), &endpoint)?, message_bytes };
         Ok(Self { loan: None, spare: vec![in_place.reserve()?, in_place.reserve()?], in_place })
     }
 

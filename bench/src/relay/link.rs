@@ -1,5 +1,5 @@
 //! A lane that is connected to its like in the other process, through the Rust API or the C API. Every operation has a
-//! time-out, and all settings but the lane's driver are the defaults.
+//! time-out, and settings are the defaults unless a case says otherwise.
 
 use std::ffi::{CStr, CString};
 use std::ops::Range;
@@ -41,8 +41,12 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn new(pair: &Pair<'_>, config: &LaneConfig) -> Result<Self> {
+        Self::with_endpoint(pair, config, &EndpointConfig::new())
+    }
+
+    pub(super) fn with_endpoint(pair: &Pair<'_>, config: &LaneConfig, endpoint: &EndpointConfig) -> Result<Self> {
         let (mut lane, options) = (pair.engine.lane(config)?, timed_options());
-        let endpoint = lane.open(&EndpointConfig::new())?;
+        let endpoint = lane.open(endpoint)?;
         let address: String = pair.control_socket.swap(&lane.endpoint_info(endpoint)?.address)?;
         let peer = if pair.is_sender {
             lane.accept_blocking(endpoint, Some(crate::harness::TIMEOUT))?

@@ -149,7 +149,7 @@ pub(super) fn scale(pair: &Pair<'_>, pairs: usize) -> Result<Vec<Timing>> {
     let streams = |_| -> Result<ThreadStreams> {
         Ok(ThreadStreams {
             carriers: [
-                Box::new(BareRing::new(pair, Signal::Cursor)?),
+                Box::new(BareRing::new(pair, Signal::FlagWithPrefetch)?),
                 Box::new(Stream(Link::new(pair, &LaneConfig::new())?)),
             ],
             payload: payload()?,

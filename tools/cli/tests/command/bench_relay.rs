@@ -43,11 +43,12 @@ fn every_case_is_measured_or_said_to_be_skipped() {
     }
 }
 
+/// Two messages of this size are more than a peer's share of the default pool.
 #[test]
 fn the_last_table_is_printed_under_its_title() {
-    let (out, _) = run(&mut bench(&["relay", "--case", "ping-pong", "--size", "4k"]));
+    let (out, _) = run(&mut bench(&["relay", "--case", "ping-pong-in-place", "--size", "16m"]));
     let table = out.split_once("A message and an answer").expect(&out).1;
-    let has_row = table.lines().any(|line| line.starts_with("ping-pong ") && line.contains(" 4 KiB "));
+    let has_row = table.lines().any(|line| line.starts_with("ping-pong-in-place ") && line.contains(" 16 MiB "));
     assert_eq!(has_row, has_cores(2), "{out}");
 }
 
