@@ -300,7 +300,7 @@ impl Ops {
         self.entry(op).copies > 0
     }
 
-    /// Takes the steps that are new, and tells the caller.
+    /// Takes the steps that are new, and tells the caller. `finish_replied` and short operations must count as this does.
     #[inline]
     pub(crate) fn advance(&mut self, op: u16, mut steps: Steps) {
         if steps.has(Steps::RETIRED) && self.is_gated(op) {

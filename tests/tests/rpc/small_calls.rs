@@ -1,7 +1,9 @@
 //! Over shared memory, a small call's request leaves before the call is recorded.
 
-use spinlane::rpc::{Backend, Call, MAX_INFLIGHT};
-use spinlane::{ErrorKind, Path};
+use std::sync::{Arc, Barrier};
+
+use spinlane::rpc::{Backend, Call, MAX_INFLIGHT, Request};
+use spinlane::{Engine, ErrorKind, Path};
 use spinlane_tests::*;
 
 use crate::fixtures::*;
@@ -38,6 +40,50 @@ fn the_server_sees_nothing_of_one_that_is_refused() {
             assert_payload(received(&caller.success(number)), number, 20);
         }
         assert_eq!(caller.try_call(), Ok(()));
+    }
+}
+
+/// Any other call gathers its parts in its payload area first.
+#[test]
+fn one_goes_straight_from_its_part_to_the_ring() {
+    let service = CASE.serve();
+    let mut caller = CASE.connect(&service.client_config().max_inflight(1));
+    for (len, is_short) in [(64, true), (192, true), (193, false)] {
+        caller.node.lane.rpc_payload(caller.client).unwrap().fill(CANARY);
+        caller.submit(1, Call::new(COPY).part(&payload(1, len)), vec![0; len], &patient());
+        assert_payload(received(&caller.success(1)), 1, len);
+        assert_eq!(caller.call(Call::new(COPY).part(&payload(2, len)), &mut vec![0; len]).unwrap().len, len);
+        assert_eq!(is_canary(&caller.node.lane.rpc_payload(caller.client).unwrap()[..len]), is_short, "{len} bytes");
+    }
+}
+
+/// The second client asks while the first one's handler runs, and its own handler waits until the first has its reply.
+#[test]
+fn a_long_answer_to_one_does_not_wait_for_another_clients_handler() {
+    arm_watchdog();
+    let core = rustix::thread::sched_getcpu();
+    let server = Engine::new().unwrap().rpc_server(&CASE.server_config().workers_on([core])).unwrap();
+    let meeting = Arc::new(Barrier::new(2));
+    let in_handler = meeting.clone();
+    let handler = move |request: Request| {
+        in_handler.wait();
+        in_handler.wait();
+        fill(request);
+    };
+    server.start(handler).unwrap();
+    let mut callers = [(); 2].map(|()| CASE.connect(&client_config(&server.urls()[0])));
+    // Which connection has the next turn depends on their order, and on which of them is hot.
+    for round in 0..8 {
+        callers.rotate_left(round % 2);
+        let [first, second] = &mut callers;
+        first.submit(1, Call::new(FILL).generation(1), vec![0; 4096], &patient());
+        meeting.wait();
+        second.submit(2, Call::new(FILL).generation(2), vec![0; 64], &patient());
+        meeting.wait();
+        meeting.wait();
+        assert_payload(received(&first.success(1)), 1, 4096);
+        meeting.wait();
+        second.success(2);
     }
 }
 

@@ -124,7 +124,8 @@ impl ClientFront {
     }
 
     /// Checks a call and writes its plan into the next slot. Returns that slot, and whether the call has GPU
-    /// memory. Nothing else changes until [`commit`](Self::commit).
+    /// memory. Nothing else changes until [`commit`](Self::commit). [`ShortCall`] must refuse all that this does,
+    /// and plan the rest alike.
     #[inline]
     pub(crate) fn plan(
         &mut self,

@@ -53,7 +53,8 @@ impl FrameReader {
         let unfinished = |moved| Ok(if moved == 0 { FrameProgress::Idle } else { FrameProgress::Partway });
         let mut moved = 0;
         if let (0, Pipe::Shm(pipe)) = (self.header_filled, &mut *pipe) {
-            // This look comes first. A short slot that came after the look for one would be refused by the read of bytes.
+            // Without this, a short slot could arrive between `peek_short` and `read`, which would take its mark
+            // for a bad length.
             if pipe.is_empty() {
                 return Ok(FrameProgress::Idle);
             }

@@ -67,6 +67,10 @@ impl ServerConnection {
                 return Ok(false);
             }
             if reader.is_between_frames() && self.slots.serve_short(pipe, handler) {
+                // An answer that is too long for a short slot must not wait for other connections' handlers.
+                if self.slots.is_sending() {
+                    self.send()?;
+                }
                 return Ok(true);
             }
         }
