@@ -78,6 +78,8 @@ pub(crate) struct BlockCopies {
     queues: [CopyQueue; 8],
     waiting_jobs: usize,
     ordered_commands: usize,
+    /// The last of the lane's steps in host memory that was ours.
+    last_host_step: u64,
     /// Steps that touch no memory any more, until their service takes them.
     ended_steps: OpQueue,
 }
@@ -90,6 +92,7 @@ impl BlockCopies {
             queues: Default::default(),
             waiting_jobs: 0,
             ordered_commands: 0,
+            last_host_step: 0,
             ended_steps: OpQueue::default(),
         })
     }
@@ -237,8 +240,9 @@ impl BlockCopies {
         let launched = lane.with_plan(op, |lane, plan| match job.route {
             Route::Cpu => {
                 // SAFETY: the job's memory is valid until it completes, and both sides are the host's.
-                let bytes = unsafe { lane.copy_on_host(&mut plan.source, &mut plan.destination) };
-                Ok(Some(Launched { bytes, commands: 0 }))
+                let step =
+                    unsafe { lane.copy_on_host(&mut plan.source, &mut plan.destination, &mut self.last_host_step) };
+                Ok(Some(Launched { bytes: step.bytes, commands: 0 }))
             }
             Route::Direct(direction, method) => job.launch_direct(lane, op, plan, direction, method),
             Route::Staged(direction) => job.launch_staged(lane, op, plan, direction),

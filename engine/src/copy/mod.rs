@@ -15,6 +15,6 @@ pub(crate) use cpu::{copy_by_cpu, copy_span, stream_span};
 pub(crate) use gather::{Batch, GatherLauncher, Tile};
 pub(crate) use gpu::{GpuQueue, GpuSignal, StreamClass};
 pub(crate) use method::{Direction, Method, Route, choose_method, suits_engines_in_background};
-pub(crate) use pace::CopyPace;
+pub(crate) use pace::{CopyPace, HostStep};
 pub(crate) use staging::{StagingBuffer, StagingPool};
 pub(crate) use threads::CopyThreads;

@@ -1,64 +1,63 @@
 //! How much the CPU copies in one step, during which the rest of the lane waits.
 //!
-//! Long steps are quicker in all, but a message or a call waits for one at each of its turns. So a step is about a
-//! thousandth of what has been copied since the last of those was submitted. That also covers a caller who submits
-//! one every few milliseconds, and a receive that stays open for ever costs the copies nothing.
+//! Long steps are quicker in all, but a message or a call waits for them in every pass. So the steps of one pass add
+//! up to about a thousandth of what has been copied since the last message or call was submitted. That also covers a
+//! caller who submits one every few milliseconds, and a receive that stays open for ever costs the copies nothing.
 
-/// About 3 µs from memory.
-const MIN_STEP_BYTES: usize = 16 << 10;
-/// The least that a copy gets of a step which several share.
-const MIN_SHARED_STEP_BYTES: usize = 2 << 10;
+/// What a pass copies just after a message or a call. It takes about 3 µs from memory.
+const MIN_PASS_BYTES: usize = 16 << 10;
+/// A shorter step would be mostly bookkeeping. So with more than four steps, a pass copies more than the above.
+const MIN_STEP_BYTES: usize = 4 << 10;
 pub(super) const MAX_STEP_BYTES: usize = 256 << 10;
-/// A step may be this many times shorter than what has been copied undisturbed.
-const STEPS_TO_GROW: usize = 1024;
+/// A pass may copy one byte for every so many that have been copied since the last message or call.
+const UNDISTURBED_BYTES_PER_BYTE: usize = 1024;
 
 pub(crate) struct CopyPace {
-    /// The lane's operations that were neither messages nor calls. Those two are counted as the rest, at no cost to them.
-    bulk_operations: u64,
-    /// The count of messages and calls at the last step, and what has been copied since it changed.
-    small_operations: u64,
+    /// The count of messages and calls is that of all operations minus this one, so that their path has no counter
+    /// of its own.
+    other_operations: u64,
+    /// That count at the last step, and what has been copied since it last changed.
+    messages_and_calls: u64,
     undisturbed_bytes: usize,
-    step_bytes: usize,
-    sharers: usize,
+    /// The number of the last step.
+    steps: u64,
+}
+
+/// What one step has copied.
+pub(crate) struct HostStep {
+    pub(crate) bytes: usize,
+    /// What that counts against a budget which the longest step would use up.
+    pub(crate) cost_bytes: usize,
 }
 
 impl CopyPace {
     pub(crate) fn new() -> Self {
-        Self {
-            bulk_operations: 0,
-            small_operations: 0,
-            undisturbed_bytes: usize::MAX,
-            step_bytes: MAX_STEP_BYTES,
-            sharers: 1,
-        }
+        Self { other_operations: 0, messages_and_calls: 0, undisturbed_bytes: usize::MAX, steps: 0 }
     }
 
-    pub(crate) fn count_bulk_operation(&mut self) {
-        self.bulk_operations += 1;
+    /// Counts an operation that is neither a message nor a call.
+    pub(crate) fn count_other_operation(&mut self) {
+        self.other_operations += 1;
     }
 
-    /// Says that so many copies will each take a step in this pass, until it is said again.
-    pub(crate) fn share_among(&mut self, copies: usize) {
-        self.sharers = copies.max(1);
-    }
-
-    /// Runs `copy` with the length of the next step, given how many operations the lane has had in all. Returns
-    /// the bytes that it says it has copied.
-    pub(crate) fn step(&mut self, operations: u64, copy: impl FnOnce(usize) -> usize) -> usize {
-        let small_operations = operations.wrapping_sub(self.bulk_operations);
-        if std::mem::replace(&mut self.small_operations, small_operations) != small_operations {
+    /// Runs `copy` with the length of the next step, given how many operations the lane has had in all.
+    ///
+    /// Whatever takes a step in every pass keeps the number of its `last_step`. How far that lies back says how many
+    /// steps a pass has.
+    pub(crate) fn step(&mut self, operations: u64, last_step: &mut u64, copy: impl FnOnce(usize) -> usize) -> HostStep {
+        let messages_and_calls = operations.wrapping_sub(self.other_operations);
+        if std::mem::replace(&mut self.messages_and_calls, messages_and_calls) != messages_and_calls {
             self.undisturbed_bytes = 0;
         }
-        let allowed_bytes = (self.undisturbed_bytes / STEPS_TO_GROW).max(MIN_STEP_BYTES) / self.sharers;
-        self.step_bytes = 1 << allowed_bytes.clamp(MIN_SHARED_STEP_BYTES, MAX_STEP_BYTES).ilog2();
-        let bytes = copy(self.step_bytes);
+        self.steps += 1;
+        let steps_in_pass = (self.steps - std::mem::replace(last_step, self.steps)) as usize;
+        let step_bytes = match self.undisturbed_bytes / UNDISTURBED_BYTES_PER_BYTE {
+            MAX_STEP_BYTES.. => MAX_STEP_BYTES,
+            pass_bytes => 1 << (pass_bytes.max(MIN_PASS_BYTES) / steps_in_pass).max(MIN_STEP_BYTES).ilog2(),
+        };
+        let bytes = copy(step_bytes);
         self.undisturbed_bytes = self.undisturbed_bytes.saturating_add(bytes);
-        bytes
-    }
-
-    /// What so many bytes of the last step count against a budget that one long step would use up.
-    pub(crate) fn cost_of(&self, bytes: usize) -> usize {
-        bytes * (MAX_STEP_BYTES / self.step_bytes)
+        HostStep { bytes, cost_bytes: bytes * (MAX_STEP_BYTES / step_bytes) }
     }
 }
 
@@ -67,13 +66,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn steps_shrink_at_a_small_operation_alone_and_grow_back() {
-        let mut pace = CopyPace::new();
-        pace.count_bulk_operation();
-        assert_eq!(pace.step(1, |bytes| bytes), MAX_STEP_BYTES);
-        let steps: Vec<_> = (0..6000).map(|_| pace.step(2, |bytes| bytes)).collect();
-        assert!(steps.is_sorted() && steps[..2048] == [MIN_STEP_BYTES; 2048] && steps[5999] == MAX_STEP_BYTES);
-        assert_eq!(pace.step(3, |bytes| bytes), MIN_STEP_BYTES);
-        assert_eq!(pace.cost_of(MIN_STEP_BYTES), MAX_STEP_BYTES);
+    fn steps_shrink_at_a_message_alone_and_grow_back() {
+        let (mut pace, mut last_step) = (CopyPace::new(), 0);
+        pace.count_other_operation();
+        let mut step = |operations| pace.step(operations, &mut last_step, |bytes| bytes);
+        assert_eq!(step(1).bytes, MAX_STEP_BYTES);
+        let steps: Vec<_> = (0..6000).map(|_| step(2).bytes).collect();
+        assert!(steps.is_sorted() && steps[..2048] == [MIN_PASS_BYTES; 2048] && steps[5999] == MAX_STEP_BYTES);
+        let HostStep { bytes, cost_bytes } = step(3);
+        assert_eq!((bytes, cost_bytes), (MIN_PASS_BYTES, MAX_STEP_BYTES));
+    }
+
+    #[test]
+    fn the_copies_that_move_share_a_pass_until_it_has_grown_back() {
+        let (mut pace, mut last_steps) = (CopyPace::new(), [0; 16]);
+        let mut pass = |copies: usize| -> usize {
+            last_steps[..copies].iter_mut().map(|last_step| pace.step(1, last_step, |bytes| bytes).bytes).sum()
+        };
+        for (copies, pass_bytes) in
+            [(2, MIN_PASS_BYTES), (16, 16 * MIN_STEP_BYTES), (4, MIN_PASS_BYTES), (1, MIN_PASS_BYTES)]
+        {
+            pass(copies);
+            assert_eq!(pass(copies), pass_bytes, "{copies} copies");
+        }
+        let copied: usize = std::iter::repeat_with(|| pass(16)).take_while(|&bytes| bytes < 16 * MAX_STEP_BYTES).sum();
+        assert!(copied <= 260 << 20);
     }
 }

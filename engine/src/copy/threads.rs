@@ -26,8 +26,10 @@ const LONE_STEPS: usize = 4;
 const MAX_STEP_BYTES: usize = 8 << 20;
 /// The most that a thread takes at a time. The others wait this long for the last share of a step.
 const SHARE_BYTES: usize = 64 << 10;
-/// A step wakes one thread for so many shares, which take about as long as the thread needs to wake.
+/// A step wakes one thread for so many of the longest shares, which take about as long as the thread needs to wake.
 const SHARES_PER_WAKE: usize = 4;
+/// Short steps wake all threads once in so many. If they follow each other closely, the threads then stay awake.
+const SHORT_STEPS_PER_WAKE: u64 = 32;
 /// It bridges the rest of the lane's pass, between two steps of one copy.
 const SPIN_NS: u64 = 50_000;
 /// After this, the thread with the last share has probably lost its core, perhaps to the lane.
@@ -37,6 +39,8 @@ const MAX_RUNS: usize = 8192;
 pub(crate) struct CopyThreads {
     step: Arc<CopyStep>,
     threads: Vec<JoinHandle<()>>,
+    /// How many short steps have had more to copy than they could.
+    short_steps: u64,
 }
 
 /// The three counts of shares go on from step to step, so that a late thread cannot take a share twice.
@@ -73,7 +77,7 @@ impl CopyThreads {
             wakes: AtomicU32::new(0),
             must_stop: AtomicBool::new(false),
         });
-        let mut started = Self { step, threads: Vec::with_capacity(count) };
+        let mut started = Self { step, threads: Vec::with_capacity(count), short_steps: 0 };
         for _ in 0..count {
             let step = started.step.clone();
             started.threads.push(cores.spawn("spinlane-copy", move || step.serve())?);
@@ -92,8 +96,12 @@ impl CopyThreads {
         to: &mut impl RangeCursor,
         lone_step_bytes: usize,
     ) -> usize {
-        let (step, share_bytes) = (&*self.step, lone_step_bytes.min(SHARE_BYTES));
-        let max_shares = (self.threads.len() + 1) * LONE_STEPS * (lone_step_bytes / share_bytes);
+        let (step, is_short) = (&*self.step, lone_step_bytes < SHARE_BYTES);
+        let awake = || self.threads.len() - step.sleepers.load(SeqCst) as usize;
+        // A short step is over before a sleeper could wake.
+        let copiers = 1 + if is_short { awake() } else { self.threads.len() };
+        let share_bytes = lone_step_bytes.min(SHARE_BYTES);
+        let max_shares = copiers * LONE_STEPS * (lone_step_bytes / share_bytes);
         let (shares, bytes) = step.list(from, to, max_shares, share_bytes);
         let first_share = step.listed.load(Relaxed);
         step.first_share.store(first_share, Relaxed);
@@ -102,8 +110,12 @@ impl CopyThreads {
         // SeqCst: it publishes the list, and either we see a sleeper or the sleeper sees this.
         step.listed.store(end, SeqCst);
         // Those that are awake count, and so does the lane.
-        let awake = self.threads.len() - step.sleepers.load(SeqCst) as usize;
-        let wanted = (shares / SHARES_PER_WAKE).saturating_sub(1).min(self.threads.len());
+        let (awake, longest_shares) = (awake(), shares * share_bytes / SHARE_BYTES);
+        let mut wanted = (longest_shares / SHARES_PER_WAKE).saturating_sub(1).min(self.threads.len());
+        if is_short && shares == max_shares {
+            self.short_steps += 1;
+            wanted = if self.short_steps.is_multiple_of(SHORT_STEPS_PER_WAKE) { self.threads.len() } else { 0 };
+        }
         if wanted > awake {
             step.wake(wanted - awake);
         }

@@ -19,6 +19,8 @@ pub(crate) struct Plan {
     pub(crate) has_ids: bool,
     /// Of an offer or a pull. The cursors then have one round at a time.
     pub(crate) lease: LeaseSide,
+    /// Of a lease's rounds through a pool: the last of the lane's steps in host memory that was theirs.
+    pub(crate) last_host_step: u64,
     /// How a lease's kernels run.
     pub(crate) max_sms: Option<u32>,
     pub(crate) is_background: bool,

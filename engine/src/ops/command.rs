@@ -158,10 +158,19 @@ impl Action {
         if let Self::Pull(peer) | Self::Renew { peer, .. } | Self::EndLease(peer) = *self { Some(peer) } else { None }
     }
 
-    /// Whether it is a step of a message or a call, which long copies should not keep waiting.
+    /// Whether it is a step of a message or a call, of any length. Block copies should not keep those waiting.
     #[inline]
     pub(crate) fn is_message_or_call(&self) -> bool {
-        !self.has_duration() && !matches!(self, Self::RpcConnect { .. })
+        matches!(
+            self,
+            Self::Send { .. }
+                | Self::Recv(..)
+                | Self::Put(_)
+                | Self::Get(..)
+                | Self::Reserve(_)
+                | Self::Release
+                | Self::Call { .. }
+        )
     }
 
     /// Whether its completion says how long it took. Reading the clock would slow messages and calls down.

@@ -2,7 +2,7 @@
 
 mod gpu;
 
-use crate::copy::{CopyPace, CopyThreads, GpuQueue, copy_by_cpu};
+use crate::copy::{CopyPace, CopyThreads, GpuQueue, HostStep, copy_by_cpu};
 use crate::error::Result;
 use crate::kv::{Plan, RangeCursor};
 use crate::ops::{Command, Flags, Ops, Outcome, Timing, filled};
@@ -18,7 +18,7 @@ pub(crate) struct Resources {
     pub(crate) reaper: Reaper,
     /// For the threads that a service starts.
     pub(crate) cores: CpuMask,
-    pub(crate) pace: CopyPace,
+    pace: CopyPace,
     copy_threads: Option<CopyThreads>,
     gpu: Option<GpuQueue>,
     /// By operation, on a lane with a GPU: the stream that all its copies go on, once it has one.
@@ -43,7 +43,7 @@ impl Resources {
     pub(crate) fn begin(&mut self, command: &Command) {
         self.ops.begin(command);
         if !command.action.is_message_or_call() {
-            self.pace.count_bulk_operation();
+            self.pace.count_other_operation();
         }
         if self.gpu.is_some() {
             self.begin_on_gpu(command.op);
@@ -69,13 +69,19 @@ impl Resources {
         Some(op)
     }
 
-    /// Copies as much of two cursors as suits one step of a pass, and returns how many bytes that was.
+    /// Copies as much of two cursors as suits one step of a pass. Only this function changes `last_step`, which
+    /// starts at zero: see [`CopyPace::step`].
     ///
     /// # Safety
     /// The cursors' ranges are host memory that may be read and written.
-    pub(crate) unsafe fn copy_on_host(&mut self, from: &mut impl RangeCursor, to: &mut impl RangeCursor) -> usize {
+    pub(crate) unsafe fn copy_on_host(
+        &mut self,
+        from: &mut impl RangeCursor,
+        to: &mut impl RangeCursor,
+        last_step: &mut u64,
+    ) -> HostStep {
         // SAFETY: the caller vouches for the ranges.
-        self.pace.step(self.ops.counters.submitted.get(), |step_bytes| unsafe {
+        self.pace.step(self.ops.counters.submitted.get(), last_step, |step_bytes| unsafe {
             match &mut self.copy_threads {
                 Some(threads) => threads.copy(from, to, step_bytes),
                 None => copy_by_cpu(from, to, step_bytes),

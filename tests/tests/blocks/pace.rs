@@ -56,16 +56,18 @@ fn a_call_in_flight_shortens_a_copys_steps() {
     let config = ServerConfig::new(format!("o1shm://{}", unique_name()), "pace");
     let (server, (keep, _kept)) = (Engine::new().unwrap().rpc_server(&config).unwrap(), std::sync::mpsc::channel());
     server.start(move |request: Request| drop(keep.send(request))).unwrap();
-    for (copy_threads, long_step_bytes, short_step_bytes) in
-        [(1, LONG_STEP_BYTES, SHORT_STEP_BYTES), (2, geometry().len(), 8 * SHORT_STEP_BYTES)]
-    {
+    // With threads, a short step is four times as long for each one that is awake.
+    for (copy_threads, long_step_bytes, short_steps) in [
+        (1, LONG_STEP_BYTES, [SHORT_STEP_BYTES; 2]),
+        (2, geometry().len(), [4 * SHORT_STEP_BYTES, 8 * SHORT_STEP_BYTES]),
+    ] {
         let mut node = Node::with(&Driver::Caller.config().copy_threads(copy_threads), &small_endpoint());
         assert_eq!(longest_step_of_a_copy(&mut node), long_step_bytes);
         let client = node.lane.rpc_open(&ClientConfig::new(&server.urls()[0], "pace")).unwrap();
         node.lane.rpc_connect_blocking(client, &patient()).unwrap();
         assert_eq!(longest_step_of_a_copy(&mut node), long_step_bytes);
         node.lane.rpc_call(2, client, Call::new(1).part(&[7; 64]), vec![0; 64].into(), &patient()).unwrap();
-        assert_eq!(longest_step_of_a_copy(&mut node), short_step_bytes);
+        assert!(short_steps.contains(&longest_step_of_a_copy(&mut node)));
     }
 }
 
@@ -87,9 +89,10 @@ fn so_does_a_send_a_receive_or_a_put() {
 
 /// The lane with the put makes one pass for many of the other's, so its own steps are what shows.
 #[test]
-fn either_side_of_pulls_shortens_their_steps_however_many_they_are() {
+fn on_either_side_pulls_share_a_short_pass() {
     let sides = [(false, false), (false, true), (true, false)];
-    for (pulls, (is_direct, is_owner_busy)) in [1, 4].into_iter().flat_map(|pulls| sides.map(|side| (pulls, side))) {
+    for (pulls, (is_direct, is_owner_busy)) in [1, 4, 16].into_iter().flat_map(|pulls| sides.map(|side| (pulls, side)))
+    {
         // All rounds fit the pool whole, so that none waits, and no step is cut in two at a window's end.
         let node = || Node::with(&Driver::Caller.config(), &EndpointConfig::new().pool_bytes(16 << 20));
         let mut pair = Pair::of(node(), node());
@@ -112,6 +115,11 @@ fn either_side_of_pulls_shortens_their_steps_however_many_they_are() {
             completed(&pair.reader) == pulls as usize
         });
         assert_eq!((0..pulls).map(|_| pair.reader.success(BULK).len).sum::<usize>(), to.expect(&from.image, &all));
-        assert_eq!(longest, SHORT_STEP_BYTES, "{pulls} pulls, direct: {is_direct}, the owner is busy: {is_owner_busy}");
+        // Through a pool each gets 4 KiB at least, and the first to move cannot know of the others yet.
+        let most = if is_direct || pulls == 1 { SHORT_STEP_BYTES } else { SHORT_STEP_BYTES + pulls as usize * 4096 };
+        assert!(
+            longest <= most,
+            "{longest} bytes of {pulls} pulls, direct: {is_direct}, the owner is busy: {is_owner_busy}"
+        );
     }
 }

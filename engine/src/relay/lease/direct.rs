@@ -79,6 +79,8 @@ pub(super) struct DirectRounds {
     queues: [OpQueue; 3],
     /// How many kernels each queue has on the GPU.
     launches: [usize; 3],
+    /// The last of the lane's steps in host memory that was ours.
+    last_host_step: u64,
     /// The exports of the round that is about to begin.
     pub(super) next_exports: Exports,
     spare_exports: Vec<Exports>,
@@ -87,7 +89,7 @@ pub(super) struct DirectRounds {
 impl DirectRounds {
     pub(super) fn new(slots: usize) -> Result<Self> {
         let (queues, launches, next_exports, spare_exports) = Default::default();
-        Ok(Self { rounds: OpMap::new(slots)?, queues, launches, next_exports, spare_exports })
+        Ok(Self { rounds: OpMap::new(slots)?, queues, launches, last_host_step: 0, next_exports, spare_exports })
     }
 
     /// Finds the exports that `places` name, and has those mapped that are new.
@@ -182,11 +184,15 @@ impl DirectRounds {
         if !is_offered(cx, round) {
             return Err(ErrorKind::Stale);
         }
+        let mut cost_bytes = GPU_STEP_COST_BYTES / 4;
         let (bytes, is_launch) = cx.lane.with_plan(op, |lane, plan| {
             let (from_gpu, to_gpu) = (plan.source.kind == MemoryKind::Gpu, plan.destination.kind == MemoryKind::Gpu);
             if !from_gpu && !to_gpu {
                 // SAFETY: the source lies within the round's exports, and whoever registered the cache vouches for the blocks.
-                return Ok((unsafe { lane.copy_on_host(&mut plan.source, &mut plan.destination) }, false));
+                let step =
+                    unsafe { lane.copy_on_host(&mut plan.source, &mut plan.destination, &mut self.last_host_step) };
+                cost_bytes = step.cost_bytes;
+                return Ok((step.bytes, false));
             }
             let (pace, is_within_gpu) = (&PACES[round.queue], from_gpu && to_gpu);
             let max_bytes = if is_within_gpu { pace.launch_bytes } else { pace.launch_bytes / PCIE_FACTOR };
@@ -201,7 +207,7 @@ impl DirectRounds {
         round.launches += usize::from(is_launch);
         self.launches[round.queue] += usize::from(is_launch);
         if bytes > 0 {
-            cx.spend(if is_launch { GPU_STEP_COST_BYTES / 4 } else { cx.lane.pace.cost_of(bytes) });
+            cx.spend(cost_bytes);
         }
         Ok(bytes > 0)
     }

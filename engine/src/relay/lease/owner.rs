@@ -164,15 +164,12 @@ impl LeaseOwner {
         if !self.serves.has_work(link) {
             return;
         }
-        let serves = self.serves.of_link(link);
-        cx.lane.pace.share_among(serves.len());
-        for serve in serves {
+        for serve in self.serves.of_link(link) {
             if !parcels.has_result(serve) {
                 cx.renew_budget();
                 self.gather(cx, parcels, link, serve);
             }
         }
-        cx.lane.pace.share_among(1);
         if let Some(stalled) = self.serves.find_stalled(cx, parcels) {
             self.abort_serve(cx, parcels, stalled, ErrorKind::Stale);
         }

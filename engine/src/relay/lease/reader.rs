@@ -211,7 +211,6 @@ impl LeaseReader {
     /// Reads on in a link's parcels, each for its own share of the pass, and asks the next questions.
     #[inline]
     pub(super) fn serve(&mut self, cx: &mut LinkContext<'_>, parcels: &mut ParcelReader, link: u16) {
-        cx.lane.pace.share_among(self.links[link].reading.len());
         for op in self.links[link].reading.clone() {
             if parcels.is_reading(op) {
                 cx.renew_budget();
@@ -219,7 +218,6 @@ impl LeaseReader {
                 self.on_step(cx, op, step);
             }
         }
-        cx.lane.pace.share_among(1);
         let (mapping, export) = self.links[link].mapping;
         if !mapping.is_empty() && !cx.links[link].transport.shm().is_some_and(|shm| shm.awaits(export)) {
             self.wake(cx, mapping, |_, _| true);

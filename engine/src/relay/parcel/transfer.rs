@@ -135,14 +135,22 @@ impl Transfer {
             Flow::IntoWindow => Direction::between(on_gpu, piece.on_gpu),
             Flow::OutOfWindow => Direction::between(piece.on_gpu, on_gpu),
         };
+        let mut cost_bytes = GPU_STEP_COST_BYTES;
         let bytes = cx.lane.with_plan(op, |lane, plan| {
             let (source, destination) = (&mut plan.source, &mut plan.destination);
             let batch = match (on_gpu, flow) {
                 (false, _) if piece.on_gpu => return Err(ErrorKind::PathUnavailable),
-                // SAFETY: whoever registered the cache vouches for the blocks, and the piece is valid.
-                (false, Flow::IntoWindow) => return Ok(unsafe { lane.copy_on_host(source, &mut piece) }),
-                // SAFETY: as above.
-                (false, Flow::OutOfWindow) => return Ok(unsafe { lane.copy_on_host(&mut piece, destination) }),
+                (false, _) => {
+                    // SAFETY: whoever registered the cache vouches for the blocks, and the piece is valid.
+                    let step = unsafe {
+                        match flow {
+                            Flow::IntoWindow => lane.copy_on_host(source, &mut piece, &mut plan.last_host_step),
+                            Flow::OutOfWindow => lane.copy_on_host(&mut piece, destination, &mut plan.last_host_step),
+                        }
+                    };
+                    cost_bytes = step.cost_bytes;
+                    return Ok(step.bytes);
+                }
                 (true, Flow::IntoWindow) => lane.launcher()?.list(source, &mut piece, usize::MAX, usize::MAX),
                 // SAFETY: the piece is valid.
                 (true, Flow::OutOfWindow) => unsafe { lane.launcher()?.list_from_peer(piece, destination) },
@@ -160,10 +168,10 @@ impl Transfer {
         match (bytes, on_gpu) {
             // The descriptor arrays or the staging buffers are in use, so the rest waits for a later pass.
             (0, _) => cx.budget_bytes = 0,
-            (_, true) => cx.spend(GPU_STEP_COST_BYTES),
+            (_, true) => cx.spend(cost_bytes),
             (_, false) => {
                 self.copied = self.queued;
-                cx.spend(cx.lane.pace.cost_of(bytes));
+                cx.spend(cost_bytes);
             }
         }
         Ok(())
