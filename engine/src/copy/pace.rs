@@ -4,7 +4,9 @@
 //! up to about a thousandth of what has been copied since the last message or call was submitted. That also covers a
 //! caller who submits one every few milliseconds, and a receive that stays open for ever costs the copies nothing.
 
-/// What a pass copies just after a message or a call. It takes about 3 µs from memory.
+/// A peer on this host usually answers while so much is copied. Until then every step is the shortest.
+const FIRST_BYTES: usize = 64 << 10;
+/// What a pass copies after that. It takes about 3 µs from memory.
 const MIN_PASS_BYTES: usize = 16 << 10;
 /// A shorter step would be mostly bookkeeping. So with more than four steps, a pass copies more than the above.
 const MIN_STEP_BYTES: usize = 4 << 10;
@@ -53,6 +55,7 @@ impl CopyPace {
         let steps_in_pass = (self.steps - std::mem::replace(last_step, self.steps)) as usize;
         let step_bytes = match self.undisturbed_bytes / UNDISTURBED_BYTES_PER_BYTE {
             MAX_STEP_BYTES.. => MAX_STEP_BYTES,
+            _ if self.undisturbed_bytes < FIRST_BYTES => MIN_STEP_BYTES,
             pass_bytes => 1 << (pass_bytes.max(MIN_PASS_BYTES) / steps_in_pass).max(MIN_STEP_BYTES).ilog2(),
         };
         let bytes = copy(step_bytes);
@@ -72,9 +75,10 @@ mod tests {
         let mut step = |operations| pace.step(operations, &mut last_step, |bytes| bytes);
         assert_eq!(step(1).bytes, MAX_STEP_BYTES);
         let steps: Vec<_> = (0..6000).map(|_| step(2).bytes).collect();
-        assert!(steps.is_sorted() && steps[..2048] == [MIN_PASS_BYTES; 2048] && steps[5999] == MAX_STEP_BYTES);
+        assert!(steps.is_sorted() && steps[5999] == MAX_STEP_BYTES);
+        assert!(steps[..16] == [MIN_STEP_BYTES; 16] && steps[16..2000] == [MIN_PASS_BYTES; 1984]);
         let HostStep { bytes, cost_bytes } = step(3);
-        assert_eq!((bytes, cost_bytes), (MIN_PASS_BYTES, MAX_STEP_BYTES));
+        assert_eq!((bytes, cost_bytes), (MIN_STEP_BYTES, MAX_STEP_BYTES));
     }
 
     #[test]
@@ -83,6 +87,7 @@ mod tests {
         let mut pass = |copies: usize| -> usize {
             last_steps[..copies].iter_mut().map(|last_step| pace.step(1, last_step, |bytes| bytes).bytes).sum()
         };
+        assert_eq!(pass(16), FIRST_BYTES);
         for (copies, pass_bytes) in
             [(2, MIN_PASS_BYTES), (16, 16 * MIN_STEP_BYTES), (4, MIN_PASS_BYTES), (1, MIN_PASS_BYTES)]
         {
