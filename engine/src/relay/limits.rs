@@ -71,7 +71,7 @@ pub(crate) fn is_within_quota(held: usize, more: usize, quota: usize) -> bool {
 /// How much of a message of `len` bytes the CPU writes before it lets the reader follow.
 #[inline]
 pub(crate) fn host_chunk_bytes(len: usize) -> usize {
-    (len / 8).next_power_of_two().clamp(MIN_HOST_CHUNK_BYTES, 64 << 10)
+    (len / 4).next_power_of_two().clamp(MIN_HOST_CHUNK_BYTES, 64 << 10)
 }
 
 /// The same for a copy across PCIe. Each chunk costs a few microseconds, and the last one cannot

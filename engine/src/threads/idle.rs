@@ -22,6 +22,8 @@ impl Default for Idle {
 
 /// Reading the clock costs about as much as a pass.
 const SPINS_PER_CLOCK_READ: u32 = 16;
+/// A small message's answer comes within about this many spins, and a pause or the clock would delay seeing it.
+const EAGER_SPINS: u32 = 48;
 
 pub(crate) enum IdleStep {
     Spin,
@@ -34,6 +36,7 @@ pub(crate) struct Idler {
     spin_ns: u64,
     timeout_ns: u64,
     spins: u32,
+    eager_spins_left: u32,
     deadline_ns: Option<u64>,
     park_at_ns: Option<u64>,
 }
@@ -45,14 +48,17 @@ impl Idler {
             Idle::Spin => NEVER,
             Idle::SpinThenPark(spin) => duration_ns(Some(spin)),
         };
-        Self { spin_ns, timeout_ns, spins: 0, deadline_ns: None, park_at_ns: None }
+        Self { spin_ns, timeout_ns, spins: 0, eager_spins_left: EAGER_SPINS, deadline_ns: None, park_at_ns: None }
     }
 
     /// What to do after a pass that brought no result.
     #[inline]
     pub(crate) fn next(&mut self, worked: bool) -> IdleStep {
         if worked {
-            self.park_at_ns = None;
+            (self.park_at_ns, self.eager_spins_left) = (None, EAGER_SPINS);
+        } else if self.eager_spins_left > 0 && self.timeout_ns != 0 {
+            self.eager_spins_left -= 1;
+            return IdleStep::Spin;
         } else {
             std::hint::spin_loop();
         }

@@ -54,7 +54,7 @@ fn send_parcel(
     let (ops, owner, index) = (&mut cx.lane.ops, &mut forms.owner, peer.link());
     let account = Account { link: index, on_gpu: false, is_lease: false };
     let Some(place) = place(ops, &mut owner.pools, command, Some(account), source, PASS_BYTES) else { return false };
-    let (timing, link) = (ops.begin_short(source.len), &mut cx.links[index]);
+    let (timing, link) = (ops.begin_short(copied_bytes(&place)), &mut cx.links[index]);
     let id = owner.open_descriptor(command.op, command.generation, &place);
     // Before the copy, so that the reader's misses on the frame and the claim overlap with it.
     let frames = &mut link.rings.frames_out;
@@ -83,7 +83,7 @@ pub(crate) fn put(
         return false;
     }
     let Some(place) = place(ops, &mut owner.pools, command, None, source, MAX_EAGER_PUT_BYTES) else { return false };
-    let (timing, path) = (ops.begin_short(source.len), Some(place.path()));
+    let (timing, path) = (ops.begin_short(copied_bytes(&place)), Some(place.path()));
     let id = owner.open_descriptor(op, command.generation, &place);
     fill(forms, id, &place, source, || {});
     forms.owner.add_filled(id, None, source, place);
@@ -104,6 +104,11 @@ pub(crate) fn put(
 #[inline]
 fn tensor_of<'a>(ops: &'a mut Ops, command: &Command) -> Option<&'a TensorInfo> {
     if command.flags.has(Flags::HAS_TENSOR) { arguments(ops, command.op).tensor.as_ref() } else { None }
+}
+
+/// A message in place is as quick as a small one, so it is timed as seldom.
+fn copied_bytes(place: &Place) -> usize {
+    place.slot.as_ref().map_or(0, |slot| slot.window.len)
 }
 
 /// A place where all of the message can lie now: where it is, or in the host pool if it has at most `max_copy_bytes`.
