@@ -7,6 +7,7 @@ maturin puts only one of the last two in a wheel. Here one run of cargo makes bo
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -39,14 +40,21 @@ def _pass_on(settings: dict[str, Any]) -> None:
     os.environ[_ARGUMENTS_VARIABLE] = given if isinstance(given, str) else " ".join(given)
 
 
-def _compile(arguments: list[str]) -> dict[str, str] | None:
-    """Returns the files that cargo has built, by their names, or None once it has said why it could not."""
-    command = ["cargo", "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
+class _ToolsMissing(SystemExit):
+    """The C or C++ part of NIXL's or RDMA's binding could not be built."""
+
+
+def _compile(arguments: list[str]) -> dict[str, str]:
+    """Returns the files that cargo has built, by their names."""
+    command = ["cargo", "build", "--release", "--locked", "--color=never", "--message-format=json-render-diagnostics"]
     command += ["-p", "spinlane-cli", "-p", "spinlane-python", *arguments]
     # The module uses the stable ABI, so it need not be built again for each interpreter.
-    cargo = subprocess.run(command, env=os.environ | {"PYO3_NO_PYTHON": "1"}, stdout=subprocess.PIPE, text=True)
+    cargo = subprocess.run(command, env=os.environ | {"PYO3_NO_PYTHON": "1"}, capture_output=True, text=True)
+    print(cargo.stderr, end="", file=sys.stderr)
+    if re.search("failed to run custom build command for `(nixl-sys|rdma-mummy-sys)", cargo.stderr):
+        raise _ToolsMissing("NIXL and RDMA need g++, libclang, cmake and make")
     if cargo.returncode != 0:
-        return None
+        sys.exit("cargo could not build spinlane")
     messages = [json.loads(line) for line in cargo.stdout.splitlines() if line.startswith("{")]
     return {os.path.basename(path): path for message in messages for path in message.get("filenames", [])}
 
@@ -54,13 +62,15 @@ def _compile(arguments: list[str]) -> dict[str, str] | None:
 def _build() -> dict[str, str]:
     if not shutil.which("cargo"):
         sys.exit("cargo was not found; install Rust from https://rustup.rs, or install a built wheel of spinlane")
-    arguments = shlex.split(os.environ.get(_ARGUMENTS_VARIABLE, ""))
-    files = _compile(arguments or ["--all-features"])
-    if not files and not arguments:
+    print("Compiling spinlane, which takes some minutes.", file=sys.stderr)
+    if arguments := shlex.split(os.environ.get(_ARGUMENTS_VARIABLE, "")):
+        return _compile(arguments)
+    try:
+        return _compile(["--all-features"])
+    except _ToolsMissing as lack:
         # Rust and a linker are enough for one host. The calls that need more then say what this build lacks.
-        print("Building without NIXL and RDMA, which need g++, libclang, cmake and make.", file=sys.stderr, flush=True)
-        files = _compile([])
-    return files or sys.exit("cargo could not build spinlane")
+        print(f"{lack}, so spinlane is built without them.", file=sys.stderr)
+        return _compile([])
 
 
 class NativeFiles(BuildHookInterface):
