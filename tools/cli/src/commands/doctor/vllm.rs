@@ -32,7 +32,7 @@ struct Installed {
 }
 
 pub(super) fn vllm() -> Finding {
-    const INSTALL: &str = "in the environment that serves, `pip install 'spinlane[vllm]'`";
+    const INSTALL: &str = "in the environment that serves, `pip install '.[vllm]'` in a checkout of spinlane";
     let Installed { python, vllm, requirements } = match ask_python() {
         Ok(installed) => installed,
         Err(error) => return Finding::lacking(format!("{error:#}"), INSTALL),
