@@ -70,4 +70,4 @@ def run_script(script, folder, timeout, **environment):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
-    assert shell.wait() == 0, log.read_text()[-8000:]
+    assert shell.wait() == 0, f"it failed, or took over {timeout} s:\n{log.read_text()[-8000:]}"

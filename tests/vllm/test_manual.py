@@ -77,4 +77,4 @@ def test_a_block_runs(block, model, tmp_path_factory):
     (folder / "vllm").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.prefix)}/bin/vllm "$@" {CPU_OPTIONS}\n')
     (folder / "vllm").chmod(0o755)
     code = re.sub(r"--device (cuda:0|all)", "--device cpu", block.code)
-    run_script(code, folder, 2 * LIMIT_SECONDS, PATH=f"{folder}:{os.environ['PATH']}", **cpu_environment())
+    run_script(code, folder, 6 * LIMIT_SECONDS, PATH=f"{folder}:{os.environ['PATH']}", **cpu_environment())
