@@ -69,6 +69,9 @@ int main(int argc, char **argv) {
     check(spl_connect_blocking(sender.lane, sender.endpoint, info.address, &options, &sender.peer));
     check(spl_accept_blocking(reader.lane, reader.endpoint, TIMEOUT_NS, &reader.peer));
 
-    for (unsigned long count = strtoul(argv[3], NULL, 10); count > 0; count--) message();
-    if (memcmp(sender.bytes, reader.bytes, len) != 0) errx(1, "the bytes have not arrived");
+    for (unsigned long count = strtoul(argv[3], NULL, 10); count > 0; count--) {
+        memset(sender.bytes, (int)(count % 256), len);
+        message();
+        if (memcmp(sender.bytes, reader.bytes, len) != 0) errx(1, "the bytes have not arrived");
+    }
 }

@@ -7,6 +7,8 @@
 mod argument;
 mod guard;
 mod holdings;
+mod plain;
+mod tokens;
 
 pub mod status;
 
@@ -31,10 +33,8 @@ pub mod label;
 pub mod channel;
 
 pub mod ticket;
-mod tokens;
 
-pub mod plain;
-mod publish;
+pub mod publish;
 
 pub mod loan;
 

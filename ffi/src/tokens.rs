@@ -5,9 +5,9 @@
 
 use slab::Slab;
 
-/// A lane's operations are numbered in 16 bits. Callers seldom use numbers near this.
-const FIRST_KEY: u64 = 0xffff_ffff_8d5a_0000;
-const KEYS: u64 = 1 << 16;
+/// Callers seldom use numbers near this. A key lasts until its event has been read, and no memory holds this many events.
+const FIRST_KEY: u64 = 0xffff_ffff_8000_0000;
+const KEYS: u64 = 1 << 30;
 
 /// What becomes of the buffer that an operation ends with.
 #[derive(Clone, Copy)]

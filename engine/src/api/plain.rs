@@ -107,6 +107,7 @@ impl Lane {
             Found::Done(Done { op, path, len, peer, tag }, reply) => {
                 let slot = state.slots.retire(op);
                 // The buffer of a binding's copy owns nothing.
+                debug_assert!(slot.buffer.as_ref().is_none_or(|buffer| matches!(buffer.owner(), Owner::Foreign)));
                 std::mem::forget(slot.buffer.take());
                 Polled::Done { token: slot.token, len, tag, path, peer, reply }
             }
@@ -183,7 +184,8 @@ impl LaneState {
     pub(super) fn find(&mut self, mut idler: Option<&mut Idler>, takes_owned: bool) -> Found {
         while self.check_alive().is_ok() && self.backlog.is_empty() {
             let worked = match self.driver.poll_sole_link() {
-                // Only a blocking call has another waiter than the queue, and it does not come here.
+                // Only a blocking call has another waiter than the queue, and it does not come here. Nothing is
+                // published on a sole link, so `takes_owned` does not matter.
                 SolePoll::Done(done) => return Found::Done(done, None),
                 SolePoll::Nothing => false,
                 SolePoll::Unknown => match self.find_notice(takes_owned) {

@@ -17,7 +17,7 @@ use super::{
 use crate::error::{Error, ErrorKind, Result};
 use crate::kv::Plan;
 use crate::memory::{Span, ValidSpan};
-use crate::sys::{NEVER, now_ns};
+use crate::sys::{NEVER, deadline_after, now_ns};
 
 /// What the counters need in order to time an operation.
 #[derive(Clone, Copy, Default)]
@@ -195,8 +195,9 @@ impl Ops {
     /// Starts the clock. It comes after the operation's first steps, to keep them quick.
     #[inline]
     pub(crate) fn set_timeout(&mut self, op: u16, timeout_ns: u64) {
-        if timeout_ns != NEVER && !self.is_completed(op) {
-            self.deadlines.insert(op, now_ns().saturating_add(timeout_ns));
+        let deadline_ns = if self.is_completed(op) { NEVER } else { deadline_after(timeout_ns) };
+        if deadline_ns != NEVER {
+            self.deadlines.insert(op, deadline_ns);
         }
     }
 

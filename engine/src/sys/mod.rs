@@ -30,7 +30,8 @@ pub(crate) fn now_ns() -> u64 {
 /// When a time-out that starts now ends. With none, it reads no clock.
 #[inline(always)]
 pub(crate) fn deadline_after(timeout_ns: u64) -> u64 {
-    if timeout_ns == NEVER { NEVER } else { now_ns().saturating_add(timeout_ns) }
+    // The C API takes a nanosecond off every time-out, the endless one too.
+    if timeout_ns >= NEVER - 1 { NEVER } else { now_ns().saturating_add(timeout_ns) }
 }
 
 /// Whether a time has come. While that is far off it reads only the coarse clock, which is several times quicker.
