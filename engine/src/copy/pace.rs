@@ -21,6 +21,8 @@ pub(crate) struct CopyPace {
     /// That count at the last step, and what has been copied since it last changed.
     messages_and_calls: u64,
     undisturbed_bytes: usize,
+    /// By how much it changed the last two times.
+    bursts: [usize; 2],
     /// The number of the last step.
     steps: u64,
 }
@@ -34,7 +36,7 @@ pub(crate) struct HostStep {
 
 impl CopyPace {
     pub(crate) fn new() -> Self {
-        Self { other_operations: 0, messages_and_calls: 0, undisturbed_bytes: usize::MAX, steps: 0 }
+        Self { other_operations: 0, messages_and_calls: 0, undisturbed_bytes: usize::MAX, bursts: [0; 2], steps: 0 }
     }
 
     /// Counts an operation that is neither a message nor a call.
@@ -48,16 +50,22 @@ impl CopyPace {
     /// steps a pass has.
     pub(crate) fn step(&mut self, operations: u64, last_step: &mut u64, copy: impl FnOnce(usize) -> usize) -> HostStep {
         let messages_and_calls = operations.wrapping_sub(self.other_operations);
-        if std::mem::replace(&mut self.messages_and_calls, messages_and_calls) != messages_and_calls {
-            self.undisturbed_bytes = 0;
+        let burst =
+            messages_and_calls.wrapping_sub(std::mem::replace(&mut self.messages_and_calls, messages_and_calls));
+        if burst > 0 {
+            (self.undisturbed_bytes, self.bursts) = (0, [burst as usize, self.bursts[0]]);
         }
         self.steps += 1;
         let steps_in_pass = (self.steps - std::mem::replace(last_step, self.steps)) as usize;
-        let step_bytes = match self.undisturbed_bytes / UNDISTURBED_BYTES_PER_BYTE {
-            MAX_STEP_BYTES.. => MAX_STEP_BYTES,
-            _ if self.undisturbed_bytes < FIRST_BYTES => MIN_STEP_BYTES,
-            pass_bytes => 1 << (pass_bytes.max(MIN_PASS_BYTES) / steps_in_pass).max(MIN_STEP_BYTES).ilog2(),
+        // A caller with many messages between two passes would starve the copies, so each earns them a shortest step.
+        // One burst alone may be all that came while there was nothing to copy.
+        let earned_bytes = self.bursts[0].min(self.bursts[1]).saturating_mul(MIN_STEP_BYTES);
+        let pass_bytes = match self.undisturbed_bytes / UNDISTURBED_BYTES_PER_BYTE {
+            MAX_STEP_BYTES.. => usize::MAX,
+            _ if self.undisturbed_bytes < FIRST_BYTES => earned_bytes,
+            grown_bytes => grown_bytes.max(MIN_PASS_BYTES).max(earned_bytes),
         };
+        let step_bytes = 1 << (pass_bytes / steps_in_pass).clamp(MIN_STEP_BYTES, MAX_STEP_BYTES).ilog2();
         let bytes = copy(step_bytes);
         self.undisturbed_bytes = self.undisturbed_bytes.saturating_add(bytes);
         HostStep { bytes, cost_bytes: bytes * (MAX_STEP_BYTES / step_bytes) }
@@ -79,6 +87,13 @@ mod tests {
         assert!(steps[..16] == [MIN_STEP_BYTES; 16] && steps[16..2000] == [MIN_PASS_BYTES; 1984]);
         let HostStep { bytes, cost_bytes } = step(3);
         assert_eq!((bytes, cost_bytes), (MIN_STEP_BYTES, MAX_STEP_BYTES));
+    }
+
+    #[test]
+    fn many_messages_between_passes_do_not_starve_a_copy() {
+        let (mut pace, mut last_step) = (CopyPace::new(), 0);
+        let steps = [256, 512, 520, 521].map(|operations| pace.step(operations, &mut last_step, |bytes| bytes).bytes);
+        assert_eq!(steps, [MIN_STEP_BYTES, MAX_STEP_BYTES, 8 * MIN_STEP_BYTES, MIN_STEP_BYTES]);
     }
 
     #[test]

@@ -115,8 +115,13 @@ fn on_either_side_pulls_share_a_short_pass() {
             completed(&pair.reader) == pulls as usize
         });
         assert_eq!((0..pulls).map(|_| pair.reader.success(BULK).len).sum::<usize>(), to.expect(&from.image, &all));
-        // Through a pool each gets 4 KiB at least, and the first to move cannot know of the others yet.
-        let most = if is_direct || pulls == 1 { SHORT_STEP_BYTES } else { SHORT_STEP_BYTES + pulls as usize * 4096 };
+        // Through a pool each gets 4 KiB at least, and the first to move cannot know of the others yet. A direct round
+        // that ends with part of a step is followed by the next one's step.
+        let most = match (pulls, is_direct) {
+            (1, _) => SHORT_STEP_BYTES,
+            (_, true) => 2 * SHORT_STEP_BYTES,
+            (_, false) => SHORT_STEP_BYTES + pulls as usize * 4096,
+        };
         assert!(
             longest <= most,
             "{longest} bytes of {pulls} pulls, direct: {is_direct}, the owner is busy: {is_owner_busy}"
