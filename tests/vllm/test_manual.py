@@ -25,10 +25,12 @@ from pages import BLOCKS, ROOT, run_script  # noqa: E402
 
 SETTINGS = {"SpinlaneConnector": connector.Settings, "SpinlaneCacheConnector": cache.Settings}
 CPU_OPTIONS = shlex.join(["--dtype=float32", "--enforce-eager", '--compilation-config={"custom_ops": ["none"]}'])
-# With no PATH, the shell expands a block's variables and quotes, and starts nothing.
+# With no PATH, the shell expands a block's variables and quotes, and starts nothing. A real `kill` could end a
+# recording in the background before it is printed.
 RECORDER = """
 PATH=/nonexistent
 command_not_found_handle() { :; }
+kill() { :; }
 vllm() { printf '%s\\n' "$(printf '%q ' "${@//$'\\n'/ }")" >&3; }
 python() { [[ $2 != dynamo.vllm ]] || vllm serve "${@:7}"; }
 exec 3>&1 >/dev/null
