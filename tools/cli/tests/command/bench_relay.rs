@@ -9,7 +9,7 @@ fn every_case_is_measured_or_said_to_be_skipped() {
     const SIZES: [u64; 3] = [61, 20_001, 300_001];
     let folder = tempfile::tempdir().unwrap();
     let picture = folder.path().join("relay results.svg");
-    let (rows, err) = rows(bench(&["relay", "--sizes", "61,20001,300001", "--svg"]).arg(&picture));
+    let (rows, err) = rows(bench(&["relay", "--sizes", "61,20001,300001"]).arg("--svg").arg(&picture));
     let svg = std::fs::read_to_string(&picture).unwrap_or_default();
     for row in &rows {
         let [p50, p99, floor] = ["p50_ns", "p99_ns", "floor_p50_ns"].map(|name| row[name].as_u64().expect(name));

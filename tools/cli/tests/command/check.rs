@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -135,7 +136,16 @@ fn an_absent_listener_is_named_in_a_report_that_has_this_sides_findings() {
 #[test]
 fn the_end_of_either_process_ends_the_other() {
     let start = |scene: &Scene| {
-        let first = meeting(&mut bare_check(scene, &["--peer-timeout", "1.5"]));
+        let mut check = bare_check(scene, &["--peer-timeout", "1.5"]);
+        // A shell starts background jobs with SIGINT ignored, which the command would inherit.
+        // SAFETY: `signal` may be called between `fork` and `exec`.
+        unsafe {
+            check.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
+        let first = meeting(&mut check);
         let second = procfs::child_of(first.0.id()).and_then(Pid::from_raw).unwrap();
         (first, second)
     };

@@ -28,7 +28,9 @@ fn both_show_another_process_at_work() {
     let pid = child.id().to_string();
     let view = spinlane(&["top", "--pid", &pid, "--count", "1", "--interval", "0.5"]).start().succeeds();
     let lines: Vec<_> = view.lines().map(str::trim).collect();
-    assert!(lines[1].starts_with(&pid) && lines[1].contains("peers 2, credit 5"), "{view}");
+    // The unread ticket has 512 KiB, and up to two others have 64 KiB each.
+    let has_credit = [512, 576, 640].iter().any(|kib| lines[1].contains(&format!("peers 2, credit {kib} KiB")));
+    assert!(lines[1].starts_with(&pid) && has_credit, "{view}");
     let path: Vec<_> = lines[2].split_whitespace().collect();
     assert!(path[0] == "host-slot" && path[1].parse::<u64>().unwrap() > 0 && !path.contains(&"-"), "{view}");
     assert_eq!(lines[3], "errors: Stale 1 (+0)");

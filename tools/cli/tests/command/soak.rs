@@ -2,8 +2,15 @@
 
 use crate::running::*;
 
+/// A soak goes on until it has done everything, however slow the machine is, and has timeouts of its own.
+fn report_of(arguments: &[&str]) -> String {
+    let mut soak = spinlane(&["soak", "--seed", "1"]).args(arguments).start();
+    soak.0.wait().unwrap();
+    soak.succeeds()
+}
+
 fn soak(arguments: &[&str]) {
-    let report = spinlane(&["soak", "--seed", "1"]).args(arguments).start().succeeds();
+    let report = report_of(arguments);
     assert!(report.contains("No byte was wrong") && report.contains("All credit is back"), "{report}");
 }
 
@@ -19,10 +26,7 @@ fn a_short_soak_ends_where_it_began_on_a_gpu() {
 }
 
 fn soak_cache(arguments: &[&str]) {
-    let mut soak = spinlane(&["soak", "--cache", "--seed", "1"]).args(arguments).start();
-    // It goes on until both tiers have evicted, however slow the machine is, and has time-outs of its own.
-    soak.0.wait().unwrap();
-    let report = soak.succeeds();
+    let report = report_of(&[&["--cache"], arguments].concat());
     assert!(report.contains("No byte was wrong, and no capacity has leaked"), "{report}");
 }
 

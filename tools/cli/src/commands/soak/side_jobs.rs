@@ -59,7 +59,7 @@ impl Actor {
 
     pub(super) fn start_side_job(&mut self, peer: Peer) -> Result<()> {
         let (seed, endpoint, options) = (self.rng.u64(..), self.endpoint_of(peer), self.hasty());
-        match self.rng.u8(..9) {
+        match self.rng.u8(..10) {
             0..3 => {
                 let len = self.rng.usize(..=MAX_MESSAGE_BYTES) >> self.rng.u8(..12);
                 let mut source = self.buffer(len, true)?;
@@ -73,7 +73,7 @@ impl Actor {
                 self.maybe_cancel(put)
             }
             3..5 => self.offer_some(peer),
-            5 => {
+            5..7 => {
                 let Some(to) = self.destination.free_slots.pop_front() else { return Ok(()) };
                 let from = self.rng.usize(..SOURCE_SLOTS);
                 let (token, source, destination) =
