@@ -26,12 +26,14 @@ NEEDS = {
     "two-hosts": "it needs two hosts, so only its flags are checked",
     "vllm": "it needs vLLM, so tools/test-vllm has it",
 }
+# Scripts get these as variables, since the paths in their text are moved, and a checkout may lie in /tmp.
+PATHS = {"BUILT": str(BUILT), "INCLUDE": str(ROOT / "ffi/include"), "PYTHON": sys.executable}
 # A real `cargo run` would build the engine again, with other features than those of the tests.
-PRELUDE = f"""
-cargo() {{
-    [[ ${{*:1:4}} == "run -p spinlane --example" && ${{6---}} == -- ]] || {{ echo "cannot run: cargo $*"; return 1; }}
-    {shlex.quote(str(BUILT))}/examples/"$5" "${{@:7}}"
-}}
+PRELUDE = """
+cargo() {
+    [[ ${*:1:4} == "run -p spinlane --example" && ${6---} == -- ]] || { echo "cannot run: cargo $*"; return 1; }
+    "$BUILT/examples/$5" "${@:7}"
+}
 """
 
 
@@ -46,18 +48,17 @@ def programs_of(page):
 def script_of(blocks):
     """Shell and C blocks run in turn. The Python blocks are one program, which runs in the place of the first."""
     python = [block for block in blocks if block.language == "python"]
-    include, libraries = shlex.quote(str(ROOT / "ffi/include")), shlex.quote(str(BUILT))
     steps = [PRELUDE]
     for block in blocks:
         if block.language == "sh":
             steps.append(block.code)
         elif block.language == "c":
-            flags = f"-std=c99 -Wall -Wpedantic -Wconversion -Werror -I{include} -L{libraries} -lspinlane"
+            flags = '-std=c99 -Wall -Wpedantic -Wconversion -Werror -I"$INCLUDE" -L"$BUILT" -lspinlane'
             steps.append(f"${{CC:-cc}} -o program -xc - {flags} <<'END_OF_BLOCK'\n{block.code}END_OF_BLOCK")
-            steps.append(f"LD_LIBRARY_PATH={libraries} ./program")
+            steps.append("LD_LIBRARY_PATH=$BUILT ./program")
         elif block is python[0]:
             program = "".join(each.code for each in python)
-            steps.append(f"{shlex.quote(sys.executable)} - <<'END_OF_BLOCK'\n{program}END_OF_BLOCK")
+            steps.append(f"\"$PYTHON\" - <<'END_OF_BLOCK'\n{program}END_OF_BLOCK")
     return "\n".join(steps)
 
 
@@ -88,7 +89,7 @@ def test_no_code_escapes_these_tests(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if programs_of(page)], ids=name_of)
 def test_a_page_runs_from_top_to_bottom(page, folder):
-    run_script(script_of(programs_of(page)), folder, TIMEOUT_SECONDS)
+    run_script(script_of(programs_of(page)), folder, TIMEOUT_SECONDS, **PATHS)
 
 
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.needs in NEEDS], ids=str)
@@ -99,7 +100,7 @@ def test_a_block_that_needs_more(block, folder):
         subprocess.run(["spinlane", *shlex.split(arguments), "--help"], stdout=subprocess.DEVNULL, check=True)
     if not (block.needs == "gpu" and has_gpu()):
         pytest.skip(NEEDS[block.needs])
-    run_script(script_of([block]), folder, TIMEOUT_SECONDS)
+    run_script(script_of([block]), folder, TIMEOUT_SECONDS, **PATHS)
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("engine/examples/*.rs")), ids=lambda path: path.name)
