@@ -24,6 +24,8 @@ jobs:
         include:
           - name: tests
             script: tools/test
+          - name: Rust API
+            script: tools/test-release api
           - name: aarch64
             script: tools/test-aarch64
           - name: install
