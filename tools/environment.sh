@@ -6,7 +6,7 @@ fail() { echo "$0: $1" >&2 && exit 1; }
 # Installs packages into $folder. uv takes its index from UV_DEFAULT_INDEX, and does not read pip's settings.
 # With its cache on the same file system it copies no file.
 install_packages() {
-    UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180} \
+    UV_SYSTEM_CERTS=1 UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180} \
         "$folder/bin/uv" pip install --quiet --python "$folder/bin/python" --cache-dir "$folder/downloads" "$@" >&2 ||
         fail "cannot install the packages"
 }
