@@ -98,7 +98,10 @@ fn nonsense_in_shared_memory_closes_its_connection_alone() {
     let good = request(KEEP, 1, b"well formed", 9);
     let (socket, memory) = join(&service);
     publish(&socket, &memory, FIRST_SLOT, good.len() as u32, &good);
-    assert_eq!(service.next_kept(&mut bystander).payload(), b"well formed");
+    let kept = service.next_kept(&mut bystander);
+    assert_eq!(kept.payload(), b"well formed");
+    // A request that is dropped would count as an error too.
+    kept.answer(0, 0);
     drop(socket);
 
     let (noise, oversize) = (payload(1, 248), with(good.clone(), 32, &[101]));
@@ -116,7 +119,8 @@ fn nonsense_in_shared_memory_closes_its_connection_alone() {
     let (socket, memory) = join(&service);
     publish(&socket, &memory, FIRST_SLOT, 10, &good[..10]);
     publish(&socket, &memory, FIRST_SLOT + SLOT_BYTES, SHORT, &good[8..]);
-    eventually("a short slot within a frame has closed its connection too", || service.server.stats().errors == 9);
+    service.await_open_connections(1);
+    assert_eq!(service.server.stats().errors, 9, "each fault is counted once, a short slot within a frame too");
 }
 
 #[test]
