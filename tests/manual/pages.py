@@ -50,7 +50,7 @@ def localised(code, folder):
 
 
 def run_script(script, folder, timeout, **environment):
-    """Runs a bash script that must succeed, and ends what it has left in the background."""
+    """Runs a bash script that must succeed, ends what it has left in the background, and returns its output."""
     log = folder / "output.log"
     # Daemons get the time to clean up.
     script = "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n" + localised(script, folder)
@@ -71,3 +71,4 @@ def run_script(script, folder, timeout, **environment):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)
     assert shell.wait() == 0, f"it failed, or took over {timeout} s:\n{log.read_text()[-8000:]}"
+    return log.read_text()

@@ -1,7 +1,7 @@
 """The manual's commands for vLLM.
 
 vLLM's parser and the plugins check each command's flags. Starting every server would take some minutes, so the blocks
-run in full only with SPINLANE_MANUAL_SERVERS=1.
+run in full only with SPINLANE_MANUAL_SERVERS=1, as `tools/test-install vllm` sets it.
 """
 
 import os
@@ -25,6 +25,12 @@ from pages import BLOCKS, ROOT, run_script  # noqa: E402
 
 SETTINGS = {"SpinlaneConnector": connector.Settings, "SpinlaneCacheConnector": cache.Settings}
 CPU_OPTIONS = shlex.join(["--dtype=float32", "--enforce-eager", '--compilation-config={"custom_ops": ["none"]}'])
+# What each page promises of its block's output. The commands alone would succeed even if spinlane did nothing.
+PROMISES = {
+    "vllm.md": {r"vllm:spinlane_transfer_bytes_total\{.*\} [1-9]": 1, r'"text": ?" Paris': 1},
+    "vllm-cache.md": {r"vllm:prompt_tokens_by_source_total\{.*external_kv_transfer.*\} [1-9]": 1},
+    "vllm-weights.md": {r"Mapped \d+ tensors from the store": 2, "Loading the checkpoint": 1},
+}
 # With no PATH, the shell expands a block's variables and quotes, and starts nothing. A real `kill` could end a
 # recording in the background before it is printed.
 RECORDER = """
@@ -79,4 +85,6 @@ def test_a_block_runs(block, model, tmp_path_factory):
     (folder / "vllm").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.prefix)}/bin/vllm "$@" {CPU_OPTIONS}\n')
     (folder / "vllm").chmod(0o755)
     code = re.sub(r"--device (cuda:0|all)", "--device cpu", block.code)
-    run_script(code, folder, 6 * LIMIT_SECONDS, PATH=f"{folder}:{os.environ['PATH']}", **cpu_environment())
+    output = run_script(code, folder, 3 * LIMIT_SECONDS, PATH=f"{folder}:{os.environ['PATH']}", **cpu_environment())
+    promises = PROMISES[block.page.name]
+    assert {pattern: len(re.findall(pattern, output)) for pattern in promises} == promises, output[-8000:]
