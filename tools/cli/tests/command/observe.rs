@@ -14,6 +14,8 @@ fn busy(parent: &mut Line, (): ()) {
     for round in 0u64.. {
         let ticket = lane.put_blocking(outbox, &bytes, &options).unwrap();
         lane.get_blocking(inbox, &ticket, &mut bytes, &options).unwrap();
+        // The credit returns in the owner's next pass, which would otherwise come after the next put has taken more.
+        lane.flush(None).unwrap();
         if round == 0 {
             lane.get_blocking(inbox, &ticket, &mut bytes, &options).unwrap_err();
             parent.tell(());
@@ -28,8 +30,8 @@ fn both_show_another_process_at_work() {
     let pid = child.id().to_string();
     let view = spinlane(&["top", "--pid", &pid, "--count", "1", "--interval", "0.5"]).start().succeeds();
     let lines: Vec<_> = view.lines().map(str::trim).collect();
-    // The unread ticket has 512 KiB, and up to two others have 64 KiB each.
-    let has_credit = [512, 576, 640].iter().any(|kib| lines[1].contains(&format!("peers 2, credit {kib} KiB")));
+    // The unread ticket has 512 KiB, and the one on its way, if any, has 64 KiB.
+    let has_credit = [512, 576].iter().any(|kib| lines[1].contains(&format!("peers 2, credit {kib} KiB")));
     assert!(lines[1].starts_with(&pid) && has_credit, "{view}");
     let path: Vec<_> = lines[2].split_whitespace().collect();
     assert!(path[0] == "host-slot" && path[1].parse::<u64>().unwrap() > 0 && !path.contains(&"-"), "{view}");
