@@ -7,8 +7,8 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal};
-use spinlane_tests::{eventually, unique_address};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use spinlane_tests::{eventually, procfs, unique_address};
 use tempfile::TempDir;
 
 /// `SPINLANE_BIN` names the binary where the tests were copied to another machine.
@@ -115,11 +115,14 @@ pub trait Start {
 
 impl Start for Command {
     fn start(&mut self) -> Running {
+        // A failure in an isolated test, or the watchdog, ends the process without dropping anything.
+        // SAFETY: the closure makes one system call, and does not allocate.
+        unsafe { self.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         Running(self.spawn().unwrap())
     }
 }
 
-/// A process that is killed if its test fails.
+/// A process that is killed when dropped, and when the thread that started it ends.
 pub struct Running(pub Child);
 
 impl Running {
@@ -176,4 +179,16 @@ pub fn on_one_core(command: &mut Command) -> &mut Command {
     mask.set(last_core());
     // SAFETY: the closure makes one system call, and does not allocate.
     unsafe { command.pre_exec(move || Ok(rustix::thread::sched_setaffinity(None, &mask)?)) }
+}
+
+#[test]
+fn a_command_ends_with_a_test_that_drops_nothing() {
+    let mut test = spinlane_tests::Child::spawn((), |parent, ()| {
+        let sleeper = captured("sleep").arg("60").start();
+        parent.tell(sleeper.0.id());
+        parent.hear::<()>();
+    });
+    let sleeper: u32 = test.hear();
+    test.kill();
+    eventually("the command ends", || procfs::has_ended(sleeper as i32));
 }
