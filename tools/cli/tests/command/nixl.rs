@@ -5,8 +5,8 @@ use std::io::Read;
 use std::process::Command;
 
 use rustix::process::Signal;
-use spinlane_tests::isolated;
 use spinlane_tests::network::{DEVICE, FAR_HOST, Network};
+use spinlane_tests::{eventually, isolated};
 
 use crate::demo::row_count;
 use crate::doctor::finding;
@@ -127,7 +127,10 @@ mod namespaces {
             send(&scene, DEVICE).fails_with("refused");
             send(&scene, "eth9").fails_with("eth9");
             // The handshake finds its way, and UCX does not.
-            let _receiver = network.on_far_host(&mut on_device(scene.recv(), DEVICE)).start();
+            let receiver = network.on_far_host(&mut on_device(scene.recv(), DEVICE)).start();
+            // Loading NIXL may take longer than the sender tries.
+            let sockets = || fs::read_to_string(format!("/proc/{}/net/tcp", receiver.0.id())).unwrap();
+            eventually("the receiver listens", || sockets().contains(&format!(":{:X} ", 7700)));
             let said = send(&scene, "lo").fails_with("UCX");
             assert!(said.lines().last().unwrap().contains("UCX"), "{said}");
         });
@@ -142,7 +145,7 @@ mod namespaces {
             let sender = on_device(scene.send(), DEVICE).env("SPINLANE_TOKEN", "secret").start();
             // The far host's refusals.
             let idle_bytes = network.received_bytes();
-            spinlane_tests::eventually("the sender tries", || network.received_bytes() > idle_bytes + 500);
+            eventually("the sender tries", || network.received_bytes() > idle_bytes + 500);
             let receiver = network.on_far_host(on_device(scene.recv(), DEVICE).env("SPINLANE_TOKEN", "secret")).start();
             assert!(sender.succeeds().contains("82 tensors") && receiver.succeeds().contains("nixl"));
             scene.assert_copied();
