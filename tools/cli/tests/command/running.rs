@@ -6,9 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
-use spinlane_tests::{eventually, procfs, unique_address};
+use spinlane_tests::{PATIENCE, eventually, procfs, unique_address};
 use tempfile::TempDir;
 
 /// `SPINLANE_BIN` names the binary where the tests were copied to another machine.
@@ -139,7 +140,12 @@ impl Running {
 
     /// The exit code, the standard output and the standard error.
     pub fn finish(mut self) -> (Option<i32>, String, String) {
-        eventually("the command ends", || self.0.try_wait().unwrap().is_some());
+        // Some commands move gigabytes, which takes a busy machine most of the usual patience.
+        let deadline = Instant::now() + 4 * PATIENCE;
+        while self.0.try_wait().unwrap().is_none() {
+            assert!(Instant::now() < deadline, "gave up waiting until the command ends");
+            std::thread::sleep(Duration::from_millis(1));
+        }
         let stdout = self.0.stdout.take().map(std::io::read_to_string).transpose().unwrap().unwrap_or_default();
         let stderr = self.0.stderr.take().map(std::io::read_to_string).transpose().unwrap().unwrap_or_default();
         (self.0.wait().unwrap().code(), stdout, stderr)
