@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -98,9 +99,11 @@ def serve_store(tmp_path_factory):
         path = tmp_path_factory.mktemp("s") / "a store"
         code = f"import spinlane, sys; spinlane.serve_store(*sys.argv[1:], **{options})"
         daemons.append((subprocess.Popen([sys.executable, "-c", code, path, device], stderr=subprocess.PIPE), path))
-        while not path.exists():
-            assert daemons[-1][0].poll() is None
-            time.sleep(0.01)
+        # The socket's file is there a moment before the daemon listens.
+        with socket.socket(socket.AF_UNIX) as probe:
+            while probe.connect_ex(str(path)):
+                assert daemons[-1][0].poll() is None
+                time.sleep(0.01)
         return path
 
     yield serve
