@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -22,13 +23,28 @@ def fails(kind, mentions="", cls=spinlane.Error):
     assert caught.value.kind == kind
 
 
+def signal_next_line(number, caller=None):
+    """Has a thread send a signal while the caller's next line waits, however late it gets there. Returns the thread."""
+    caller = caller or sys._getframe(1)
+    line = caller.f_lineno
+
+    def send():
+        eventually(lambda: caller.f_lineno != line)
+        time.sleep(0.1)
+        os.kill(os.getpid(), number)
+
+    sender = threading.Thread(target=send)
+    sender.start()
+    return sender
+
+
 @contextlib.contextmanager
 def interrupted():
-    timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
+    # The frame in between is that of `contextlib`.
+    sender = signal_next_line(signal.SIGINT, sys._getframe(2))
     with pytest.raises(KeyboardInterrupt):
-        timer.start()
         yield
-    timer.join()
+    sender.join()
 
 
 def eventually(is_done):

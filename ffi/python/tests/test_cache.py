@@ -81,9 +81,10 @@ def test_a_client_misses_without_a_daemon_and_takes_up_the_next(cache_daemon):
     os.waitpid(cache_daemon.process.pid, os.WUNTRACED)
     with interrupted():
         user.load(KEYS, range(4, 8)).wait()
-    with spinlane.CacheClient(cache_daemon.path) as late, interrupted():
+    with spinlane.CacheClient(cache_daemon.path) as late:
         assert not late.wait_ready("60ms") and "not answered" in late.last_error
-        late.wait_ready()
+        with interrupted():
+            late.wait_ready()
 
     cache_daemon.kill()
     eventually(lambda: user.client.lookup("model", KEYS) == 0)

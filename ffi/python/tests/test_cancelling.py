@@ -7,14 +7,13 @@ import random
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import DEVICES, PATIENCE, eventually, fails, keep_stream_busy
+from helpers import DEVICES, PATIENCE, eventually, fails, keep_stream_busy, signal_next_line
 
 import spinlane
 
@@ -242,7 +241,7 @@ def test_ctrl_c_loses_no_message_that_comes_with_it(pair, has_out):
     receive, before = pair.far.recv(out), signal.signal(signal.SIGUSR1, send_and_interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            signal_next_line(signal.SIGUSR1)
             receive.wait()
     finally:
         signal.signal(signal.SIGUSR1, before)

@@ -1,12 +1,10 @@
 """The store."""
 
-import os
 import signal
-import threading
 
 import pytest
 import torch
-from helpers import DEVICES, fails, interrupted, publish, random_bytes
+from helpers import DEVICES, fails, interrupted, publish, random_bytes, signal_next_line
 
 import spinlane
 
@@ -85,7 +83,7 @@ def test_a_signal_handler_cannot_deadlock_on_its_store(serve_store):
     store = spinlane.Store(path)
     store.sleep()
     previous = signal.signal(signal.SIGUSR1, lambda *_: store.close())
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
     with spinlane.Store(path, "write"), fails("NotReady", "interrupted"):
+        signal_next_line(signal.SIGUSR1)
         store.wake()
     signal.signal(signal.SIGUSR1, previous)
