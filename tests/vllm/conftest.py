@@ -18,7 +18,7 @@ os.environ.update(
 )
 # Importing vLLM makes millions of objects, and each collection would walk them.
 gc.set_threshold(100_000)
-pytest.register_assert_rewrite("hand_overs", "servers")
+pytest.register_assert_rewrite("cache_hits", "hand_overs", "servers")
 
 
 @pytest.hookimpl(tryfirst=True)

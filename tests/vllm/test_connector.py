@@ -75,6 +75,7 @@ def test_one_instance_serves_both_roles(start):
     hand_over(other, one, new_prompt(50))
 
 
+# vLLM's connector for benchmarks claims every prompt, and fills its blocks with values that the forward pass refuses.
 FILLER = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
 
 

@@ -98,6 +98,3 @@ def test_both_roles_work_with_nixl_for_either(start, address, allowed_hosts):
     other = start("kv_both")
     hand_over(one, other, new_prompt(40))
     hand_over(other, one, new_prompt(50))
-
-
-# vLLM's connector for benchmarks claims every prompt, and fills its blocks with values that the forward pass refuses.
