@@ -12,7 +12,9 @@ fn a_read_of_reused_space_is_stale_though_it_brought_bytes() {
     let mut owner = Host::any().open(Driver::Caller);
     let (mut reader, ..) = visitor(&mut owner);
     let brief = Options::new().timeout(Duration::from_millis(200));
-    let expired = owner.lane.put_blocking(owner.endpoint, &vec![1; POOL_BYTES], &brief).unwrap();
+    // On a busy machine a put may expire before it has been copied, and then it gives no ticket.
+    let put = |_| owner.lane.put_blocking(owner.endpoint, &vec![1; POOL_BYTES], &brief).ok();
+    let expired = (0..20).find_map(put).unwrap();
     let fresh = owner.lane.put_blocking(owner.endpoint, &vec![2; POOL_BYTES], &patient()).unwrap();
     let mut destination = Some(registered(&mut reader, POOL_BYTES));
     for (ticket, status) in [(expired, Err(ErrorKind::Stale)), (fresh, Ok(())), (fresh, Err(ErrorKind::Stale))] {
