@@ -39,7 +39,11 @@ fn traffic_is_counted_by_path_and_seen_from_outside(driver: Driver) {
         assert_eq!(lane.peers, 1);
     }
     assert_eq!((own.credit_bytes, &own.errors[..]), (1024, &[(ErrorKind::TimedOut, 1)][..]));
-    assert!(own.longest_poll_ns > 0 && own.polls.quantile_ns(1.0) > Some(own.longest_poll_ns));
+    // A worker may time another poll between the readings of the two.
+    eventually("the histogram has the longest poll", || {
+        let LaneMetrics { polls, longest_poll_ns, .. } = node.lane.metrics().unwrap();
+        longest_poll_ns > 0 && polls.quantile_ns(1.0) > Some(longest_poll_ns)
+    });
     child.kill();
     assert!(lanes_of(child.id()).is_empty());
 }
