@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use zerocopy::IntoBytes;
 
@@ -31,6 +32,8 @@ pub enum MemoryKind {
 pub struct KvCache(Arc<Registered>);
 
 struct Registered {
+    /// No other cache of this process has had it.
+    serial: u64,
     layout: KvLayout,
     kind: MemoryKind,
     /// The device of the lane that registered it.
@@ -67,12 +70,18 @@ impl KvCache {
             true => Export::covering(extents.collect(), gpu.filter(|_| kind == MemoryKind::Gpu))?,
             false => Vec::new(),
         };
-        Ok(Self(Arc::new(Registered { layout: layout.clone(), kind, lane_device, groups, exports })))
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
+        Ok(Self(Arc::new(Registered { serial, layout: layout.clone(), kind, lane_device, groups, exports })))
     }
 
     /// What kind of memory it lies in. A host cache is `Pinned` only if all of it is.
     pub fn memory_kind(&self) -> MemoryKind {
         self.0.kind
+    }
+
+    pub(super) fn serial(&self) -> u64 {
+        self.0.serial
     }
 
     pub(crate) fn fingerprint(&self) -> u64 {

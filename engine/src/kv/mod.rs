@@ -5,6 +5,7 @@ mod chunk;
 mod cursor;
 mod description;
 mod format;
+mod last_pairing;
 mod layout;
 mod lease;
 mod pairing;

@@ -1,6 +1,7 @@
 //! A checked copy, or one side of a lease, in memory that is reused from one operation to the next.
 
 use super::cursor::Strip;
+use super::last_pairing::{LastPairing, PairingKey};
 use super::layout::MAX_PIECE_BYTES;
 use super::lease::LeaseSide;
 use super::pairing::{Units, pair};
@@ -32,6 +33,7 @@ pub(crate) struct Plans {
     #[expect(clippy::vec_box, reason = "a plan travels to the core and back as a pointer")]
     spare: Vec<Box<Plan>>,
     pub(crate) seen: BlockSet,
+    pub(crate) last_pairing: LastPairing,
 }
 
 impl Plans {
@@ -44,6 +46,7 @@ impl Plans {
     /// Makes room ahead of the first copy.
     pub(crate) fn warm(&mut self, cache: &KvCache) {
         self.seen.reserve_for(cache);
+        self.last_pairing.warm();
         self.spare.resize_with(self.spare.len().max(Self::WARM_PLANS), Self::make);
     }
 
@@ -74,15 +77,20 @@ impl Plan {
         to: &KvCache,
         blocks: &Blocks<'_>,
         seen: &mut BlockSet,
+        last_pairing: &mut LastPairing,
     ) -> Result<()> {
         from.check_fingerprint_is(to.fingerprint())?;
         let to_regions = blocks.check_destination(to, seen)?;
         let from_regions = select(from, blocks.group, blocks.layers.clone(), blocks.slice.map(|slice| slice.source))?;
         check_ids(from, blocks.group, blocks.source_ids)?;
         self.clear_strips();
-        if pair(from_regions, to_regions, blocks.slice, |_, from, to| self.push_strips(from, to))? != Units::WHOLE {
-            let text = "the caches' blocks differ in their tokens, which only a pull converts";
-            return Err(Error::fixed(ErrorKind::Mismatch, text));
+        let key = PairingKey::of(from, to, blocks);
+        if !last_pairing.recall(&key, self) {
+            if pair(from_regions, to_regions, blocks.slice, |_, from, to| self.push_strips(from, to))? != Units::WHOLE {
+                let text = "the caches' blocks differ in their tokens, which only a pull converts";
+                return Err(Error::fixed(ErrorKind::Mismatch, text));
+            }
+            last_pairing.keep(key, self);
         }
         if from_regions[0].base == to_regions[0].base
             && let Some(id) = seen.find_clash(blocks.destination_ids, blocks.source_ids, to.block_count(blocks.group))

@@ -112,6 +112,27 @@ fn two_ranks_fill_one_cache_with_their_heads() {
     }
 }
 
+/// A lane keeps the pairing of its last copy, so each of these is made twice, and differs from the one before in one thing.
+#[test]
+fn a_copy_is_not_confused_with_the_one_before() {
+    let (lane, mut geometry) = (&mut Node::open(Driver::Caller).lane, Geometry::plain(4, 8, 100));
+    geometry.regions.iter_mut().for_each(|region| (region.group, region.layer) = (region.layer % 2, region.layer / 2));
+    geometry.regions.sort_by_key(|region| region.group);
+    let mut caches = [1, 2, 3, 4].map(|seed| Cache::new(lane, HOST, &geometry, seed));
+    let cut = Some(Cut { rows: 2, row_bytes: 10, offsets: [0, 5], pitches: [20, 30] });
+    let steps = [(0, 2, 0, 0..2, None), (1, 2, 0, 0..2, None), (1, 3, 0, 0..2, None), (1, 3, 1, 0..2, None)];
+    let more_steps = [(1, 3, 1, 0..1, None), (1, 3, 1, 0..1, cut), (1, 3, 1, 0..1, None)];
+    for ((from, to, group, layers, cut), seed) in steps.into_iter().chain(more_steps).zip(10..) {
+        let [from, to] = caches.get_disjoint_mut([from, to]).unwrap();
+        from.refill(seed);
+        for ids in [Selection::new([0, 5], [7, 1]), Selection::new([2], [3])] {
+            let selection = Selection { group, layers: layers.clone(), cut, ..ids };
+            lane.copy_blocks_blocking(&from.handle, &to.handle, &selection.blocks(), &patient()).unwrap();
+            to.expect(&from.image, &selection);
+        }
+    }
+}
+
 #[test]
 fn a_cache_that_is_registered_twice_is_one_cache() {
     let (lane, other_lane) = (&mut Node::open(Driver::Caller).lane, &mut Node::open(Driver::Worker).lane);

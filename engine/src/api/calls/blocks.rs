@@ -112,7 +112,10 @@ impl LaneState {
     ) -> Result<Draft> {
         from.check_usable_on(self.slots.device)?;
         to.check_usable_on(self.slots.device)?;
-        self.draft_copy(options, |plan, seen| plan.copy_blocks(from, to, blocks, seen))
+        let mut last_pairing = std::mem::take(&mut self.slots.plans.last_pairing);
+        let draft = self.draft_copy(options, |plan, seen| plan.copy_blocks(from, to, blocks, seen, &mut last_pairing));
+        self.slots.plans.last_pairing = last_pairing;
+        draft
     }
 
     #[inline]
