@@ -205,6 +205,27 @@ pub(crate) struct Command {
     pub(crate) len: usize,
 }
 
+/// A command with no padding, so that it shares one cache line with its stamp in a worker's ring.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
+pub(crate) struct PackedCommand(Action, u16, Flags, Option<Path>, u64, u64, usize, usize);
+
+const _: () = assert!(size_of::<PackedCommand>() <= 60 && size_of::<Notice>() <= 56);
+
+impl From<Command> for PackedCommand {
+    #[inline]
+    fn from(Command { action, op, flags, path, generation, timeout_ns, address, len }: Command) -> Self {
+        Self(action, op, flags, path, generation, timeout_ns, address, len)
+    }
+}
+
+impl From<PackedCommand> for Command {
+    #[inline]
+    fn from(PackedCommand(action, op, flags, path, generation, timeout_ns, address, len): PackedCommand) -> Self {
+        Self { action, op, flags, path, generation, timeout_ns, address, len }
+    }
+}
+
 /// What an operation hands to its caller, besides a status.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Delivery {

@@ -14,7 +14,9 @@ pub use counters::LaneStats;
 pub use handles::{Endpoint, Path, Peer, Sender};
 
 pub(crate) use arguments::{ArgumentTable, DeferredRequest, LeaseOptions, OpArguments, Origin, Subject, TicketFacts};
-pub(crate) use command::{Action, Command, Delivery, Done, Flags, Notice, Outcome, Replied, Service, Sink, Steps};
+pub(crate) use command::{
+    Action, Command, Delivery, Done, Flags, Notice, Outcome, PackedCommand, Replied, Service, Sink, Steps,
+};
 pub(crate) use counters::Counters;
 pub(crate) use op_map::{OpMap, filled, reserved, reserved_map};
 pub(crate) use queue::{NO_OP, OpQueue, QueueLinks};

@@ -14,7 +14,7 @@ use spinlane_ring::sync::Padded;
 use super::core::{Core, CoreHandles, CoreSettings};
 use crate::error::{ErrorKind, Result, no_memory_for_tables};
 use crate::memory::LaneShared;
-use crate::ops::{Command, Notice};
+use crate::ops::{Command, Notice, PackedCommand};
 use crate::sys::poll::{Waker, wait_readable};
 use crate::sys::{NEVER, cpu, now_ns};
 use crate::threads::{Idle, IdleStep, Idler};
@@ -35,7 +35,7 @@ struct Signals {
 
 /// The caller's end.
 pub(crate) struct Worker {
-    commands: Sender<Command>,
+    commands: Sender<PackedCommand>,
     notices: Receiver<Notice>,
     /// The one that the caller is looking at.
     fetched: VecDeque<Notice>,
@@ -100,7 +100,7 @@ impl Worker {
     /// As for [`Core::submit`].
     #[inline]
     pub(super) unsafe fn submit(&mut self, command: &Command) {
-        assert!(self.commands.push(*command).is_ok(), "the command ring has room for every slot");
+        assert!(self.commands.push((*command).into()).is_ok(), "the command ring has room for every slot");
         if self.may_park {
             doorbell::barrier();
             if self.ringer.should_ring(&self.shared.doorbell, ANY_WORK) {
@@ -177,7 +177,7 @@ impl AsFd for Worker {
 
 /// The worker's end.
 struct WorkerThread {
-    commands: Receiver<Command>,
+    commands: Receiver<PackedCommand>,
     notices: Sender<Notice>,
     ringer: Ringer,
     signals: Arc<Signals>,
@@ -229,7 +229,7 @@ impl WorkerThread {
             let Some(command) = self.commands.pop() else { return count > 0 };
             core.read_mail();
             // SAFETY: `Worker::submit` asks the same of its caller.
-            unsafe { core.submit(&command, true) };
+            unsafe { core.submit(&command.into(), true) };
         }
         true
     }
