@@ -169,9 +169,9 @@ impl Soak {
     }
 }
 
-/// Waits until the peers have left no trace, or as little as `expected`.
+/// Waits until the peers have left no trace: until the use is as `expected`, or without that, the same twice in a row.
 fn settle(actor: &mut Actor, store: &weights::Daemon, expected: Option<&ResourceUse>) -> Result<(ResourceUse, u64)> {
-    let start = Instant::now();
+    let (start, mut last) = (Instant::now(), None);
     loop {
         while let Some(remains) = actor.remains()?.or(store.remains()?) {
             if start.elapsed() > jobs::PATIENCE {
@@ -190,8 +190,9 @@ fn settle(actor: &mut Actor, store: &weights::Daemon, expected: Option<&Resource
         }
         actor.drop_spare_buffers();
         let measured = measure()?;
-        if expected.is_none_or(|expected| *expected == measured.0) || start.elapsed() > jobs::PATIENCE {
+        if expected.or(last.as_ref()) == Some(&measured.0) || start.elapsed() > jobs::PATIENCE {
             return Ok(measured);
         }
+        last = Some(measured.0);
     }
 }
