@@ -1,4 +1,4 @@
-//! Every limit of size, count and time. `docs/cache.md` lists them.
+//! Every limit of size, count and time. `docs/limits.md` lists them.
 
 use crate::error::{Error, Result};
 

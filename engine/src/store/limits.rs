@@ -1,4 +1,4 @@
-//! Every limit of size and count. `docs/store.md` lists them.
+//! Every limit of size and count. `docs/limits.md` lists them.
 
 use crate::error::{Error, ErrorKind, Result};
 

@@ -15,7 +15,7 @@ use spinlane::{Device, EndpointConfig, EndpointInfo, Engine, LaneConfig, Options
 use crate::placement::{allowed_cores, core_list, usable_cores};
 use crate::terminal::{count, print, size};
 
-/// Report what this machine offers and lacks, with the cure for each lack
+/// Check what this machine supports, and say how to fix what is missing
 #[derive(clap::Args)]
 pub struct Doctor;
 
