@@ -1,6 +1,6 @@
 // Sends messages between two lanes of one thread, for tools/count-instructions.
 //
-//     messages channel|ticket BYTES COUNT
+//     messages channel|ticket|in-place BYTES COUNT
 //
 // Every call has a time-out, and every poll finds its completion.
 #include <err.h>
@@ -46,6 +46,19 @@ static void by_ticket(void) {
     complete(&sender);
 }
 
+static void in_place(void) {
+    static spl_event reserved = {.size = sizeof reserved};
+    if (!reserved.data) check(spl_reserve_blocking(sender.lane, sender.endpoint, len, SPL_DEVICE_CPU, &options, &reserved));
+    memcpy(reserved.data, sender.bytes, len);
+    check(spl_borrow(reader.lane, 1, reader.peer, &options, NULL));
+    check(spl_publish(sender.lane, 2, sender.peer, reserved.reservation, len, NULL, &options, NULL));
+    complete(&reader);
+    memcpy(reader.bytes, event.data, len);
+    check(spl_release(reader.lane, 3, event.loan, &options, NULL));
+    complete(&reader);
+    complete(&sender);
+}
+
 static side open_side(spl_engine *engine, unsigned char filler) {
     side opened = {.bytes = malloc(len + 1)};
     if (!opened.bytes) err(1, "cannot allocate %zu bytes", len);
@@ -57,8 +70,10 @@ static side open_side(spl_engine *engine, unsigned char filler) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4) errx(2, "usage: messages channel|ticket BYTES COUNT");
-    void (*message)(void) = strcmp(argv[1], "ticket") == 0 ? by_ticket : by_channel;
+    if (argc != 4) errx(2, "usage: messages channel|ticket|in-place BYTES COUNT");
+    void (*message)(void) = by_channel;
+    if (strcmp(argv[1], "ticket") == 0) message = by_ticket;
+    if (strcmp(argv[1], "in-place") == 0) message = in_place;
     len = strtoul(argv[2], NULL, 10);
 
     spl_engine *engine;

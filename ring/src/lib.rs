@@ -1,5 +1,5 @@
 //! The primitives under spinlane: shared-memory segments, lock-free rings, the doorbell, parcel
-//! slots, credits and counters. Nothing here knows about tensors or CUDA.
+//! slots, credits, counters and copy loops. Nothing here knows about tensors or CUDA.
 //!
 //! Memory that another process can write is only ever touched through atomics, so a faulty peer
 //! can produce wrong values but no undefined behaviour.
@@ -16,4 +16,5 @@ pub mod queue;
 pub mod returns;
 pub mod segment;
 pub mod spsc;
+pub mod stores;
 pub mod sync;

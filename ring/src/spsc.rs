@@ -7,7 +7,7 @@
 
 use std::ptr::NonNull;
 
-use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, Ordering, prefetch_for_write};
 
 /// A ring entry. Its stamp is zero when the ring is new.
 pub trait Slot {
@@ -154,6 +154,12 @@ impl<S: Slot> Consumer<S> {
     #[inline]
     pub fn ahead(&self, distance: u64) -> *const S {
         self.storage.slot(self.position + distance)
+    }
+
+    /// Starts taking the cursor's line from a producer that polls it. It pays only just before a `release`.
+    #[inline]
+    pub fn prepare_to_release(&self) {
+        prefetch_for_write(self.storage.consumed.as_ptr());
     }
 
     /// Moves past the slot that `peek` returned. The producer learns of it at `release`.

@@ -59,6 +59,18 @@ pub fn prefetch_for_write<T>(address: *const T) {
     let _ = address;
 }
 
+/// Starts moving the cache line at `address` to the cache that all cores share, where another finds it sooner.
+#[inline]
+pub fn demote<T>(address: *const T) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: it is a hint and never faults. A CPU that lacks it takes it for a NOP.
+    unsafe {
+        std::arch::asm!("cldemote [{}]", in(reg) address.addr(), options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    let _ = address;
+}
+
 /// Starts fetching the cache line at `address`, which need not be valid.
 #[inline]
 pub fn prefetch<T>(address: *const T) {

@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use rustix::event::EventfdFlags;
-use spinlane_ring::sync::prefetch_for_write;
+use spinlane_ring::stores::Stores;
+use spinlane_ring::sync::{demote, prefetch_for_write};
 
 use super::pair::{Carrier, Pair};
 use super::payload::Payload;
@@ -25,35 +26,75 @@ const ENTRY_ALIGNMENT_BYTES: usize = 2 * LINE_BYTES;
 enum Layout {
     /// A ring of whole messages, each with its flag in front. The acknowledgement is written to that flag.
     FlagFirst { entries: usize },
-    /// The same with the flag behind the message, and the acknowledgement on a line of its own.
+    /// The same, and the sender moves the message's lines to the cache that the cores share, and takes the next one's.
+    Demoted { entries: usize },
+    /// A ring with each flag behind its message, and the acknowledgement on a line of its own.
     FlagLast { entries: usize },
     /// The same, and after each message the sender takes the next entry's cache lines from the receiver.
     Prefetched { entries: usize },
     /// A ring of chunks, so that the receiver copies one while the sender copies the next.
-    Pipelined { chunk_bytes: usize, chunks: usize },
+    Pipelined { chunk_bytes: usize, chunks: usize, copies: Copies },
+}
+
+/// How a pipelined loop copies its chunks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Copies {
+    Memcpy,
+    /// By spinlane's own loop, which fetches ahead.
+    Lookahead,
+    /// The same, and after each message the sender takes the next one's cache lines from the receiver.
+    Prefetched,
+    /// As `Lookahead`, but the receiver's stores bypass the caches.
+    StreamedOut,
+    /// Both sides' stores do.
+    Streamed,
+}
+
+impl Copies {
+    /// # Safety
+    /// The ranges may be read and written, and do not overlap.
+    #[inline(always)]
+    unsafe fn copy(self, is_into_ring: bool, from: *const u8, to: *mut u8, len: usize) {
+        let is_streamed = self == Self::Streamed || (self == Self::StreamedOut && !is_into_ring);
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            match self {
+                Self::Memcpy => to.copy_from_nonoverlapping(from, len),
+                _ if is_streamed => Stores::Streaming.copy_between_cores(from, to, len),
+                _ => Stores::Cached.copy_between_cores(from, to, len),
+            }
+        }
+    }
 }
 
 impl Layout {
     fn worth_trying(len: usize) -> Vec<Self> {
-        let pipelined = |(chunk_bytes, ring_bytes): (usize, usize)| Self::Pipelined {
+        use Copies::*;
+        let pipelined = |(chunk_bytes, ring_bytes, copies): (usize, usize, Copies)| Self::Pipelined {
             chunk_bytes,
             chunks: ring_bytes.div_ceil(chunk_bytes).next_power_of_two(),
+            copies,
         };
         if len <= 8 * KIB {
             vec![
                 Self::FlagFirst { entries: 64 },
+                Self::Demoted { entries: 64 },
                 Self::FlagLast { entries: 64 },
                 Self::FlagLast { entries: 1 },
                 Self::Prefetched { entries: 64 },
+                Self::Prefetched { entries: 2 },
             ]
         } else if len <= 256 * KIB {
-            [(4 * KIB, len), (8 * KIB, len), (16 * KIB, len), (32 * KIB, len), (16 * KIB, 8 * MIB)]
-                .map(pipelined)
-                .into()
+            let by_memcpy = [(8 * KIB, len, Memcpy), (16 * KIB, len, Memcpy), (16 * KIB, 8 * MIB, Memcpy)];
+            let with_lookahead = [4 * KIB, 8 * KIB, 32 * KIB].map(|chunk_bytes| (chunk_bytes, len, Lookahead));
+            let prefetched = [4 * KIB, 8 * KIB, 16 * KIB].map(|chunk_bytes| (chunk_bytes, 2 * len, Prefetched));
+            [by_memcpy, with_lookahead, prefetched].concat().into_iter().map(pipelined).collect()
         } else {
-            [(16 * KIB, MIB), (32 * KIB, MIB), (64 * KIB, 256 * KIB), (64 * KIB, MIB), (64 * KIB, 4 * MIB)]
-                .map(pipelined)
-                .into()
+            let by_memcpy = [(32 * KIB, MIB, Memcpy), (64 * KIB, 256 * KIB, Memcpy), (64 * KIB, 4 * MIB, Memcpy)];
+            let with_lookahead = [256 * KIB, 512 * KIB, MIB].map(|ring_bytes| (32 * KIB, ring_bytes, Lookahead));
+            let streamed =
+                [(64 * KIB, MIB, StreamedOut), (64 * KIB, 4 * MIB, Streamed), (64 * KIB, 16 * MIB, Streamed)];
+            [by_memcpy, with_lookahead, streamed].concat().into_iter().map(pipelined).collect()
         }
     }
 }
@@ -84,10 +125,11 @@ impl Floor {
 
     fn new(pair: &Pair<'_>, len: usize, layout: Layout) -> Result<Self> {
         let ring_bytes = match layout {
-            Layout::FlagFirst { entries } | Layout::FlagLast { entries } | Layout::Prefetched { entries } => {
-                entries * entry_bytes(len)
-            }
-            Layout::Pipelined { chunk_bytes, chunks } => chunks * chunk_bytes,
+            Layout::FlagFirst { entries }
+            | Layout::Demoted { entries }
+            | Layout::FlagLast { entries }
+            | Layout::Prefetched { entries } => entries * entry_bytes(len),
+            Layout::Pipelined { chunk_bytes, chunks, .. } => chunks * chunk_bytes,
         };
         Ok(Self { slot: Slot::new(pair, ring_bytes)?, layout, ring_bytes, count: 0 })
     }
@@ -103,7 +145,7 @@ impl Floor {
     fn entry(&self, entries: usize, len: usize) -> (Flag<'_>, *mut u8) {
         let entry = self.place(self.count, entries, entry_bytes(len));
         let (flag, bytes) = match self.layout {
-            Layout::FlagFirst { .. } => (entry, entry.wrapping_add(FLAG_BYTES)),
+            Layout::FlagFirst { .. } | Layout::Demoted { .. } => (entry, entry.wrapping_add(FLAG_BYTES)),
             _ => (entry.wrapping_add(len.next_multiple_of(FLAG_BYTES)), entry),
         };
         // SAFETY: every message has the length that the ring was made for. So the word is aligned and mapped, and is only
@@ -115,7 +157,9 @@ impl Floor {
     #[inline(always)]
     fn acknowledgement(&self, len: usize) -> (Flag<'_>, u64) {
         match self.layout {
-            Layout::FlagFirst { entries } => (self.entry(entries, len).0, 2 * self.count + 1),
+            Layout::FlagFirst { entries } | Layout::Demoted { entries } => {
+                (self.entry(entries, len).0, 2 * self.count + 1)
+            }
             _ => (self.slot.read(), self.count),
         }
     }
@@ -125,19 +169,26 @@ impl Floor {
     fn write(&mut self, source: &Payload) -> Result<()> {
         let (from, len) = (source.host_ptr(), source.len());
         match self.layout {
-            Layout::FlagFirst { entries } | Layout::FlagLast { entries } | Layout::Prefetched { entries } => {
+            Layout::FlagFirst { entries }
+            | Layout::Demoted { entries }
+            | Layout::FlagLast { entries }
+            | Layout::Prefetched { entries } => {
                 self.count += 1;
                 let (flag, bytes) = self.entry(entries, len);
                 // SAFETY: the entry is free, and both ranges have that length.
                 unsafe { bytes.copy_from_nonoverlapping(from, len) };
                 flag.set(2 * self.count);
-                if let Layout::Prefetched { .. } = self.layout {
+                if let Layout::Demoted { .. } = self.layout {
+                    (1..=len / LINE_BYTES).for_each(|line| demote(bytes.wrapping_add(line * LINE_BYTES - FLAG_BYTES)));
+                }
+                if let Layout::Prefetched { .. } | Layout::Demoted { .. } = self.layout {
                     let next = self.place(self.count + 1, entries, entry_bytes(len));
                     // The flag's line is left out, since the receiver polls it.
-                    (0..len / LINE_BYTES).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE_BYTES)));
+                    let skipped_bytes = if let Layout::Demoted { .. } = self.layout { LINE_BYTES } else { 0 };
+                    prefetch_lines(next.wrapping_add(skipped_bytes), len);
                 }
             }
-            Layout::Pipelined { chunk_bytes, chunks } => {
+            Layout::Pipelined { chunk_bytes, chunks, copies } => {
                 for offset in (0..len).step_by(chunk_bytes) {
                     self.count += 1;
                     if offset >= self.ring_bytes {
@@ -145,8 +196,13 @@ impl Floor {
                     }
                     let chunk = self.place(self.count, chunks, chunk_bytes);
                     // SAFETY: the place is free, and the chunk is within it and the source.
-                    unsafe { chunk.copy_from_nonoverlapping(from.add(offset), chunk_bytes.min(len - offset)) };
+                    unsafe { copies.copy(true, from.add(offset), chunk, chunk_bytes.min(len - offset)) };
                     self.slot.written().set(self.count);
+                }
+                if copies == Copies::Prefetched {
+                    for ahead in 1..=len.div_ceil(chunk_bytes) as u64 {
+                        prefetch_lines(self.place(self.count + ahead, chunks, chunk_bytes), chunk_bytes);
+                    }
                 }
             }
         }
@@ -157,20 +213,23 @@ impl Floor {
     fn read(&mut self, destination: &mut Payload) -> Result<()> {
         let (to, len) = (destination.host_ptr(), destination.len());
         match self.layout {
-            Layout::FlagFirst { entries } | Layout::FlagLast { entries } | Layout::Prefetched { entries } => {
+            Layout::FlagFirst { entries }
+            | Layout::Demoted { entries }
+            | Layout::FlagLast { entries }
+            | Layout::Prefetched { entries } => {
                 self.count += 1;
                 let (flag, bytes) = self.entry(entries, len);
                 flag.reach_eagerly(2 * self.count)?;
                 // SAFETY: the sender leaves the entry alone until it hears from us, and both ranges have that length.
                 unsafe { bytes.copy_to_nonoverlapping(to, len) };
             }
-            Layout::Pipelined { chunk_bytes, chunks } => {
+            Layout::Pipelined { chunk_bytes, chunks, copies } => {
                 for offset in (0..len).step_by(chunk_bytes) {
                     self.count += 1;
                     self.slot.written().reach(self.count)?;
                     let chunk = self.place(self.count, chunks, chunk_bytes);
                     // SAFETY: the sender leaves the place alone until it hears from us, and the chunk is within both.
-                    unsafe { chunk.copy_to_nonoverlapping(to.add(offset), chunk_bytes.min(len - offset)) };
+                    unsafe { copies.copy(false, chunk, to.add(offset), chunk_bytes.min(len - offset)) };
                     if offset + self.ring_bytes < len {
                         self.slot.read().set(self.count);
                     }
@@ -185,6 +244,12 @@ impl Floor {
         let (flag, value) = self.acknowledgement(len);
         flag.reach_eagerly(value).map(drop)
     }
+}
+
+/// Takes the whole lines of a range for writing.
+#[inline(always)]
+fn prefetch_lines(start: *mut u8, len: usize) {
+    (0..len / LINE_BYTES).for_each(|line| prefetch_for_write(start.wrapping_add(line * LINE_BYTES)));
 }
 
 #[inline(always)]

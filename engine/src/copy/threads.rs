@@ -14,11 +14,11 @@ use spinlane_ring::sync::Padded;
 
 use super::pace;
 use super::runs::{LISTED_RUNS, Runs, list_runs};
-use super::stores::Stores;
 use crate::error::Result;
 use crate::kv::RangeCursor;
 use crate::sys::cpu::CpuMask;
 use crate::sys::now_ns;
+use spinlane_ring::stores::Stores;
 
 /// Each thread copies as much in a step as a lane without threads does in this many. The longest take 100 to 200 µs.
 const LONE_STEPS: usize = 4;
@@ -105,7 +105,7 @@ impl CopyThreads {
         let (shares, bytes) = step.list(from, to, max_shares, share_bytes);
         let first_share = step.listed.load(Relaxed);
         step.first_share.store(first_share, Relaxed);
-        step.is_streaming.store(Stores::for_cache_bytes(to.cache_bytes()) == Stores::Streaming, Relaxed);
+        step.is_streaming.store(Stores::for_bytes(to.cache_bytes()) == Stores::Streaming, Relaxed);
         let end = first_share + shares as u64;
         // SeqCst: it publishes the list, and either we see a sleeper or the sleeper sees this.
         step.listed.store(end, SeqCst);

@@ -413,6 +413,23 @@ impl Ops {
         self.end_short();
     }
 
+    /// Completes a borrow of the host memory at `address`. Its slot is kept, and says where the loan's end must go.
+    #[inline]
+    pub(crate) fn lend_short(
+        &mut self,
+        done: Done,
+        timing: Timing,
+        endpoint_index: u8,
+        (address, has_tensor): (usize, bool),
+    ) {
+        let (steps, delivery) = (Steps::ALL.with(Steps::RETIRED, false), Delivery::Memory { address, on_gpu: false });
+        self.notices.push_back(Notice::Op(Outcome { steps, has_tensor, delivery, ..done.into() }));
+        let entry = &mut self.entries[usize::from(done.op)];
+        (entry.service, entry.endpoint_index) = (Service::Relay, endpoint_index);
+        self.count_success(&done, &timing);
+        self.end_short();
+    }
+
     /// The receive that has just finished has a dtype and shape in its arguments.
     pub(crate) fn add_tensor_to_last_notice(&mut self) {
         if let Some(notice) = self.notices.back_mut()

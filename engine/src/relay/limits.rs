@@ -1,5 +1,7 @@
 //! The relay's limits and tuning, in one place.
 
+use std::ops::RangeInclusive;
+
 /// Endpoints are numbered in 8 bits.
 pub(crate) const MAX_ENDPOINTS: usize = 256;
 pub(crate) const MAX_PEERS: usize = 1 << 14;
@@ -33,6 +35,12 @@ pub(crate) const MAX_STARVATION_CHECKS: u32 = 20;
 /// kernels run: a device-to-device copy waits for its process's time slice, about 2 ms.
 /// That holds within one GPU. Between two, the processes share no time slices.
 pub(crate) const MAX_PINNED_BYTES: usize = 64 << 20;
+
+/// A longer message reaches its reader sooner through memory than through the CPU's caches.
+pub(crate) const MAX_CACHED_WINDOW_BYTES: usize = 8 << 20;
+/// Messages of these lengths that come one at a time take turns in two windows, and the one that is free is prefetched.
+/// A shorter one has few lines to wait for. Two longer ones would crowd the core's cache.
+pub(crate) const PREFETCHED_WINDOW_BYTES: RangeInclusive<usize> = 512..=64 << 10;
 
 /// How much one source may copy in one pass, so that the others do not wait long.
 pub(crate) const PASS_BYTES: usize = 256 << 10;
@@ -71,7 +79,7 @@ pub(crate) fn is_within_quota(held: usize, more: usize, quota: usize) -> bool {
 /// How much of a message of `len` bytes the CPU writes before it lets the reader follow.
 #[inline]
 pub(crate) fn host_chunk_bytes(len: usize) -> usize {
-    (len / 4).next_power_of_two().clamp(MIN_HOST_CHUNK_BYTES, 64 << 10)
+    (len / 8).next_power_of_two().clamp(MIN_HOST_CHUNK_BYTES, 32 << 10)
 }
 
 /// The same for a copy across PCIe. Each chunk costs a few microseconds, and the last one cannot

@@ -135,6 +135,13 @@ impl Link {
         }
     }
 
+    /// Speeds up the reader's second miss on the inline message that has just been published. A burst would lose by it.
+    #[inline(always)]
+    pub(crate) fn demote_last_message(&self, len: usize) {
+        let frames = &self.rings.frames_out;
+        frames.slot_at(frames.position() - 1).demote_second_line(len);
+    }
+
     /// Raises the burst flag if the peer knows it, and says whether inline sends may now go without a barrier. That
     /// would make each message of a burst wait for its cache misses.
     pub(crate) fn begin_burst(&self) -> bool {

@@ -68,13 +68,17 @@ impl Relay {
                 let Some((parts, mut cx)) = self.enter_short(lane, peer.endpoint_index()) else { return false };
                 return short::send::send(&mut parts.forms, &mut cx, command, (peer, tag), buffer);
             }
-            Action::Recv(Sender::Peer(peer), Sink::Copy) => {
+            Action::Recv(Sender::Peer(peer), sink) => {
                 let Some((parts, mut cx)) = self.enter_short(lane, peer.endpoint_index()) else { return false };
-                return short::receive::recv(&mut parts.forms, &mut cx, command, Some(peer), buffer);
+                return short::receive::recv(&mut parts.forms, &mut cx, command, (Some(peer), sink), buffer);
             }
-            Action::Recv(Sender::Any(endpoint), Sink::Copy)
-            | Action::Put(endpoint)
-            | Action::Get(endpoint, Sink::Copy) => endpoint,
+            Action::Release => {
+                let entered = self.enter_short(lane, lane.ops.endpoint_index(command.op));
+                return entered.is_some_and(|(_, mut cx)| short::loans::release(&mut cx, command));
+            }
+            Action::Recv(Sender::Any(endpoint), _) | Action::Put(endpoint) | Action::Get(endpoint, Sink::Copy) => {
+                endpoint
+            }
             _ => return false,
         };
         let entered = self.enter_short(lane, endpoint.endpoint_index());
@@ -85,8 +89,8 @@ impl Relay {
         match command.action {
             Action::Get(..) => short::receive::get(&mut parts.forms, cx, command, buffer),
             _ if !parts.has_few_local_links(cx) => false,
-            Action::Put(_) => short::send::put(&mut parts.forms, cx, command, buffer, is_call_over),
-            _ => short::receive::recv(&mut parts.forms, cx, command, None, buffer),
+            Action::Recv(_, sink) => short::receive::recv(&mut parts.forms, cx, command, (None, sink), buffer),
+            _ => short::send::put(&mut parts.forms, cx, command, buffer, is_call_over),
         }
     }
 
@@ -276,6 +280,10 @@ impl Relay {
 
     /// The caller is done with a reservation or a loan.
     pub(crate) fn on_hold_dropped(&mut self, lane: &mut Resources, op: u16) {
+        let entered = self.enter_short(lane, lane.ops.endpoint_index(op));
+        if entered.is_some_and(|(_, mut cx)| short::loans::end_dropped(&mut cx, op)) {
+            return;
+        }
         if let Some((parts, mut cx)) = self.enter_for(lane, op) {
             parts.forms.end_hold(&mut cx, op);
             cx.links.wake_sleepers();
@@ -306,6 +314,9 @@ impl Relay {
             let Some(endpoint) = entry else { continue };
             let (parts, mut cx) = endpoint.enter_short(lane);
             short::pass::pass(&mut parts.forms, &mut cx);
+            if !cx.worked {
+                parts.forms.owner.pools.prefetch();
+            }
             worked |= cx.worked;
             if cx.links.needs_full_pass {
                 worked |= pass_in_full(entry, lane);
@@ -406,13 +417,13 @@ unsafe fn host_buffer(command: &Command) -> ValidSpan {
     unsafe { ValidSpan::new(Span { address: command.address, len: command.len, on_gpu: false }) }
 }
 
-/// Says whether anything happened. It frees an endpoint that has closed, once that has no operation.
+/// Says whether anything happened. It frees an endpoint that has closed, once that has no operation or loan.
 #[inline(never)]
 fn pass_in_full(entry: &mut Option<Box<EndpointCore>>, lane: &mut Resources) -> bool {
     let Some(endpoint) = entry else { return false };
     let (parts, mut cx) = endpoint.enter(lane);
     parts.pass(&mut cx);
-    if !cx.links.is_closed || cx.active.count() > 0 {
+    if !cx.links.is_closed || cx.active.count() > 0 || !cx.active.short.loans.is_empty() {
         return cx.worked;
     }
     cx.lane.ops.notices.push_back(Notice::EndpointRetired(cx.links.endpoint));

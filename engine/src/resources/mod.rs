@@ -38,6 +38,11 @@ impl Resources {
         Ok(())
     }
 
+    #[inline]
+    pub(crate) fn has_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
     /// Enters a caller's operation in the table.
     #[inline]
     pub(crate) fn begin(&mut self, command: &Command) {

@@ -8,6 +8,7 @@ use crate::fixtures::*;
 on_both_drivers!(
     every_boundary_length_arrives_whole,
     a_message_streams_through_the_smallest_pool,
+    messages_that_bypass_the_caches_arrive_whole,
     a_flood_arrives_once_and_in_order,
     both_directions_stream_at_once,
     the_bytes_are_in_place_at_the_instant_of_completion,
@@ -80,6 +81,17 @@ fn both_directions_stream_at_once(driver: Driver) {
     }
     let (mut node, peer, child) = pair(driver, (), |node, peer, _, ()| exchange(node, peer, 1, 2));
     exchange(&mut node, peer, 2, 1);
+    node.finish(child);
+}
+
+/// The reader's stores bypass them for the first length, and the sender's too for the second.
+fn messages_that_bypass_the_caches_arrive_whole(driver: Driver) {
+    const LENGTHS: [usize; 2] = [(4 << 20) + 3, (8 << 20) + 77];
+    let mut node = Node::with(&driver.config(), &small_endpoint().pool_bytes(20 << 20));
+    let (peer, child) = node.spawn_peer(driver, (), |node, peer, _, ()| {
+        LENGTHS.into_iter().for_each(|len| drop(node.expect_payload(peer, 1, len)));
+    });
+    LENGTHS.into_iter().for_each(|len| drop(node.send_payload(peer, 1, len)));
     node.finish(child);
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use spinlane::{Completion, DType, ErrorKind, Event, Label, Options, Path, Peer, TensorInfo};
+use spinlane::{Completion, DType, ErrorKind, Event, Label, Loan, Options, Path, Peer, TensorInfo};
 use spinlane_tests::*;
 
 use crate::fixtures::*;
@@ -31,6 +31,29 @@ fn linked_nodes() -> ([Node; 2], (Peer, Peer)) {
     let [mut sender, mut reader] = [(); 2].map(|()| Node::open(Driver::Caller));
     let peers = link(&mut sender, &mut reader);
     ([sender, reader], peers)
+}
+
+/// The same, with a reader that has borrowed, since an endpoint's first borrow is never short.
+fn nodes_that_lend() -> ([Node; 2], (Peer, Peer)) {
+    let config = Driver::Caller.config().max_operations(16);
+    let [mut sender, mut reader] = [(); 2].map(|()| Node::with(&config, &small_endpoint()));
+    let (to_reader, from_sender) = link(&mut sender, &mut reader);
+    send(&mut sender, to_reader, 0, 4096, &FOREVER);
+    drop(borrow(&mut reader, from_sender));
+    assert_no_completion(&mut reader);
+    sender.success(0);
+    ([sender, reader], (to_reader, from_sender))
+}
+
+/// Publishes a payload of 1,000 bytes, and borrows it.
+#[track_caller]
+fn short_loan([sender, reader]: [&mut Node; 2], (to_reader, from_sender): (Peer, Peer), seed: u64) -> Loan {
+    let message = reserved(sender, seed, 1000);
+    sender.lane.publish(seed, to_reader, message, seed, &FOREVER).unwrap();
+    reader.lane.borrow(seed, from_sender, &patient()).unwrap();
+    let got = polled_once(reader);
+    assert_eq!((got.token, got.tag, got.path, got.peer), (seed, seed, Some(Path::InPlace), Some(from_sender)));
+    got.loan.unwrap()
 }
 
 #[track_caller]
@@ -187,5 +210,104 @@ fn more_links_than_the_short_pass_visits_are_all_served() {
         (0..40).for_each(|seed| assert_payload(received(&reader.success(seed)), seed, len));
         (0..40).for_each(|seed| drop(sender.success(seed)));
     }
+    assert_pool_is_free(&mut sender);
+}
+
+#[test]
+fn borrows_and_receives_take_their_messages_in_order() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = nodes_that_lend();
+    let len_of = |seed| LENGTHS[seed as usize / 3 % 2];
+    let tensor_of = |seed| (seed >= 6).then(|| TensorInfo::new(DType::U8, &[len_of(seed) as u64]).unwrap());
+    for from in [from_sender.into(), spinlane::Sender::from(reader.endpoint)] {
+        let cancelled = reader.lane.borrow(99, from, &FOREVER).unwrap();
+        reader.lane.cancel(cancelled).unwrap();
+        assert_eq!(polled_once(&mut reader).status, Err(ErrorKind::Cancelled));
+        for seed in 0..12 {
+            let label = tensor_of(seed).into_iter().fold(Label::new(seed), Label::tensor);
+            sender.lane.send(seed, to_reader, payload(seed, len_of(seed)).into(), label, &FOREVER).unwrap();
+            match seed % 3 {
+                1 => drop(reader.lane.recv(seed, from, blank(4096), &patient()).unwrap()),
+                _ => drop(reader.lane.borrow(seed, from, &patient()).unwrap()),
+            }
+        }
+        for seed in 0..12 {
+            let got = reader.next_completion();
+            assert_eq!((got.status, got.token, got.tag, got.tensor), (Ok(()), seed, seed, tensor_of(seed)));
+            assert_payload(&got.loan.as_ref().map_or_else(|| received(&got).into(), lent), seed, len_of(seed));
+        }
+        assert_no_completion(&mut reader);
+        (0..12).for_each(|seed| drop(sender.success(seed)));
+    }
+    assert_pool_is_free(&mut sender);
+}
+
+#[test]
+fn a_loan_outlasts_cancels_and_sleeps_and_its_end_wakes_the_sender() {
+    let ([mut sender, mut reader], peers) = nodes_that_lend();
+    let before = reader.lane.stats();
+    // They are more than the lane's slots, so a slot that stayed taken would be missed.
+    for seed in 1..=20 {
+        let loan = short_loan([&mut sender, &mut reader], peers, seed);
+        let receive = reader.lane.recv(0, peers.1, blank(1), &FOREVER).unwrap();
+        reader.lane.cancel(receive).unwrap();
+        assert_eq!(polled_once(&mut reader).status, Err(ErrorKind::Cancelled));
+        for node in [&mut reader, &mut sender] {
+            assert_no_completion(node);
+            eventually("the lane may sleep", || node.lane.prepare_to_sleep().unwrap());
+        }
+        assert_payload(&lent(&loan), seed, 1000);
+        if seed == 1 {
+            reader.lane.release(seed, loan, &patient()).unwrap();
+            let released = polled_once(&mut reader);
+            assert_eq!((released.token, released.status), (seed, Ok(())));
+        } else {
+            drop(loan);
+            assert!(reader.lane.poll().unwrap().is_none());
+        }
+        assert_eq!(poll(&mut [PollFd::new(&sender.lane, PollFlags::IN)], Some(&Timespec::default())), Ok(1));
+        sender.success(seed);
+    }
+    let after = reader.lane.stats();
+    assert_eq!([after.succeeded - before.succeeded, after.bytes - before.bytes], [21, 20 * 1000]);
+    assert_pool_is_free(&mut sender);
+}
+
+#[test]
+fn a_loan_stays_mapped_when_its_link_ends_and_its_release_says_so() {
+    // Each case has a process of its own, so that it can count its mappings.
+    let case = |_: &mut Line, closes_reader: bool| {
+        let ([mut sender, mut reader], peers) = nodes_that_lend();
+        let loan = short_loan([&mut sender, &mut reader], peers, 1);
+        if closes_reader {
+            reader.lane.close(reader.endpoint).unwrap();
+            sender.departure(peers.0);
+        } else {
+            sender.lane.disconnect(peers.0).unwrap();
+            reader.departure(peers.1);
+        }
+        assert!(sender.completion(1).status.is_err());
+        drop(sender);
+        (0..3).for_each(|_| assert!(reader.lane.poll().unwrap().is_none()));
+        assert_eq!(lent(&loan).len(), 1000);
+        assert_eq!(reader.lane.release_blocking(loan).unwrap_err().kind(), ErrorKind::Aborted);
+        let pools = || procfs::mappings(std::process::id(), "spinlane-pool").len();
+        reader.drive_until("only an open endpoint's pool is left", |_| pools() == usize::from(!closes_reader));
+    };
+    [false, true].into_iter().for_each(|closes_reader| Child::spawn(closes_reader, case).finish());
+}
+
+#[test]
+fn repeated_messages_take_turns_in_two_windows() {
+    let ([mut sender, mut reader], (to_reader, from_sender)) = nodes_that_lend();
+    let windows = [1, 2, 3, 4].map(|seed| {
+        send(&mut sender, to_reader, seed, 4096, &patient());
+        let loan = borrow(&mut reader, from_sender);
+        assert_payload(&lent(&loan), seed, 4096);
+        let window = loan.as_ptr();
+        reader.lane.release_blocking(loan).unwrap();
+        sender.success(seed);
+        window
+    });
+    assert!(windows[0] != windows[1] && windows[..2] == windows[2..], "{windows:?}");
     assert_pool_is_free(&mut sender);
 }

@@ -110,6 +110,12 @@ impl ChannelReceiver {
         !matches!(self.needs, ReceiverNeeds::Unknown)
     }
 
+    /// The same for one that borrows.
+    #[inline]
+    pub(crate) fn has_announced_borrows(&self) -> bool {
+        matches!(self.needs, ReceiverNeeds::WholeMessages)
+    }
+
     /// Whether a message that was too long waits for the caller's next try.
     pub(crate) fn keeps_a_message(&self) -> bool {
         self.last_turn.is_some_and(|last| last.is_kept)

@@ -9,4 +9,5 @@ pub(crate) mod owner;
 pub(crate) mod placement;
 pub(crate) mod pools;
 pub(crate) mod reader;
+mod spares;
 pub(crate) mod transfer;

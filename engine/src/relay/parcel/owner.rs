@@ -176,12 +176,15 @@ impl ParcelOwner {
         parcel.id
     }
 
-    /// For a short operation: lets a reader see the parcel that is about to lie whole at `place`, and returns its name.
+    /// For a short operation: lets a reader see the parcel that lies whole at `place` or is about to, and returns its name.
     #[inline]
     pub(crate) fn open_descriptor(&self, op: u16, generation: u64, place: &Place) -> ParcelId {
         let (id, descriptor) = (parcel_id(self.incarnation, op, generation), self.table.descriptor(op));
         descriptor.place(place.placement());
         descriptor.open(id, place.window.len as u64);
+        if place.slot.is_none() {
+            descriptor.advance(place.window.len as u64);
+        }
         id
     }
 
@@ -219,7 +222,11 @@ impl ParcelOwner {
                 publish(&self.table, cx, parcel);
             }
         }
-        Ok(parcel.transfer.queued == len)
+        let is_queued = parcel.transfer.queued == len;
+        if let Some(Place { slot: Some(slot), .. }) = parcel.place.as_ref().filter(|_| is_by_cpu && is_queued) {
+            self.pools.expect_another(slot);
+        }
+        Ok(is_queued)
     }
 
     /// Lets the reader have what has been copied. `fill` does so itself.

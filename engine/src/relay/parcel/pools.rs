@@ -2,10 +2,11 @@
 
 use spinlane_ring::credits::{Credit, GRANULE_BYTES};
 
+use super::spares::Spares;
 use crate::error::ErrorKind;
 use crate::memory::{Pool, Span, ValidSpan};
 use crate::ops::counters::Gauges;
-use crate::relay::limits::{MIN_WINDOW_BYTES, is_within_quota};
+use crate::relay::limits::{MIN_WINDOW_BYTES, PREFETCHED_WINDOW_BYTES, is_within_quota};
 use crate::relay::link::PerPool;
 use crate::relay::links::PerLink;
 
@@ -51,9 +52,9 @@ pub(crate) struct Pools {
     host: Pool,
     device: Option<Pool>,
     quotas: PerPool,
-    /// A credit at the start of a pool that has just been given back. A stream of messages of one size takes
-    /// it again, which spares the allocator a merge and a split for each. Elsewhere it could split an empty pool.
-    spare: Option<(bool, Credit)>,
+    spares: Spares,
+    /// The length of the last message that [`expect_another`](Self::expect_another) has heard of.
+    last_message_bytes: usize,
     /// These four have a value for the host pool, and one for the device pool.
     holdings: PerLink<[Holding; 2]>,
     /// How many links hold anything.
@@ -72,7 +73,8 @@ impl Pools {
             host,
             device,
             quotas,
-            spare: None,
+            spares: Spares::default(),
+            last_message_bytes: 0,
             holdings: PerLink::default(),
             holders: [0; 2],
             is_congested: [false; 2],
@@ -99,12 +101,7 @@ impl Pools {
     /// None means that the pool has no room now.
     #[inline]
     pub(crate) fn take(&mut self, on_gpu: bool, len: usize) -> Result<Option<PoolSlot>, ErrorKind> {
-        let bytes = (len as u64).max(1).div_ceil(GRANULE_BYTES).wrapping_mul(GRANULE_BYTES);
-        let credit = match self.spare.take_if(|spare| (spare.0, spare.1.bytes()) == (on_gpu, bytes)) {
-            Some((_, credit)) => Some(credit),
-            None => self.take_from_allocator(on_gpu, len)?,
-        };
-        let Some(credit) = credit else { return Ok(None) };
+        let Some(credit) = self.take_credit(on_gpu, len)? else { return Ok(None) };
         let window = Span { address: self.span(on_gpu)?.address + credit.offset() as usize, len, on_gpu };
         self.gauges.credit_bytes.add(credit.bytes());
         // SAFETY: the credit keeps the range ours, and an endpoint keeps its pools until its last
@@ -113,9 +110,20 @@ impl Pools {
         Ok(Some(PoolSlot { credit, window: unsafe { ValidSpan::new(window) } }))
     }
 
+    #[inline]
+    fn take_credit(&mut self, on_gpu: bool, len: usize) -> Result<Option<Credit>, ErrorKind> {
+        let bytes = (len as u64).max(1).div_ceil(GRANULE_BYTES).wrapping_mul(GRANULE_BYTES);
+        match self.spares.take(on_gpu, bytes) {
+            None => self.take_from_allocator(on_gpu, len),
+            spare => Ok(spare),
+        }
+    }
+
     #[inline(never)]
     fn take_from_allocator(&mut self, on_gpu: bool, len: usize) -> Result<Option<Credit>, ErrorKind> {
-        self.free_spare();
+        while let Some(spare) = self.spares.take_any() {
+            self.give_to_allocator(spare);
+        }
         Ok(self.pool(on_gpu)?.credits.take(len as u64))
     }
 
@@ -123,21 +131,46 @@ impl Pools {
     pub(crate) fn give_back(&mut self, slot: PoolSlot) {
         self.gauges.credit_bytes.sub(slot.credit.bytes());
         self.count_turnover(*slot.window);
-        self.free_spare();
-        if slot.credit.offset() == 0 {
-            self.spare = Some((slot.window.on_gpu, slot.credit));
-        } else if let Ok(pool) = self.pool(slot.window.on_gpu) {
-            pool.credits.give_back(slot.credit);
+        if let Some(unkept) = self.spares.keep(slot.window.on_gpu, slot.credit) {
+            self.give_to_allocator(unkept);
         }
     }
 
-    #[inline]
-    fn free_spare(&mut self) {
-        if let Some((on_gpu, credit)) = self.spare.take()
-            && let Ok(pool) = self.pool(on_gpu)
-        {
+    fn give_to_allocator(&mut self, (on_gpu, credit): (bool, Credit)) {
+        if let Ok(pool) = self.pool(on_gpu) {
             pool.credits.give_back(credit);
         }
+    }
+
+    /// The CPU has filled a slot of the host pool. If messages of its size come one at a time, this chooses the
+    /// next one's window, for [`prefetch`](Self::prefetch).
+    #[inline]
+    pub(crate) fn expect_another(&mut self, slot: &PoolSlot) {
+        let bytes = slot.credit_bytes();
+        let is_repeated = std::mem::replace(&mut self.last_message_bytes, bytes) == bytes;
+        if is_repeated && PREFETCHED_WINDOW_BYTES.contains(&bytes) {
+            self.choose_next_window(slot);
+        }
+    }
+
+    /// Only the pool's first two windows take turns, and only if they are a small part of it.
+    fn choose_next_window(&mut self, slot: &PoolSlot) {
+        let (bytes, pool) = (slot.credit.bytes(), self.host.span);
+        let is_alone = self.host.credits.taken_bytes() - self.spares.bytes(false) == bytes;
+        if is_alone
+            && [0, bytes].contains(&slot.credit.offset())
+            && 64 * bytes <= pool.len as u64
+            && let Ok(Some(credit)) = self.take_credit(false, slot.window.len)
+        {
+            let start = pool.address + credit.offset() as usize;
+            self.spares.set_next(credit, start..start + slot.window.len);
+        }
+    }
+
+    /// For a pass that has nothing else to do.
+    #[inline]
+    pub(crate) fn prefetch(&mut self) {
+        self.spares.prefetch();
     }
 
     /// How much of a pool one peer may hold.
@@ -205,7 +238,7 @@ impl Pools {
     }
 
     fn free_and_reserved_bytes(&mut self, on_gpu: bool) -> (usize, usize) {
-        let spare_bytes = self.spare.as_ref().filter(|spare| spare.0 == on_gpu).map_or(0, |spare| spare.1.bytes());
+        let spare_bytes = self.spares.bytes(on_gpu);
         let sizes =
             |pool: &mut Pool| (pool.span.len - (pool.credits.taken_bytes() - spare_bytes) as usize, pool.span.len / 8);
         self.pool(on_gpu).map_or((0, 0), sizes)
@@ -259,5 +292,68 @@ impl Pools {
         let held = if account.is_lease { &mut holding.lease_bytes } else { &mut holding.channel_bytes };
         *held = change(*held);
         *holders += usize::from(holding.bytes() > 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::memory::{Device, Locality};
+    use crate::ops::Counters;
+
+    const POOL_BYTES: usize = 128 << 10;
+
+    fn pools() -> Pools {
+        let (pool, _) = Pool::in_host(POOL_BYTES, 64, Locality { gpu: None, numa_node: None }, false).unwrap();
+        let counters = Arc::new(Counters::new(Device::Cpu, None).unwrap());
+        Pools::new(pool, None, PerPool::default(), Gauges::new(&counters, 0))
+    }
+
+    #[test]
+    fn only_repeated_messages_of_a_small_part_of_the_pool_take_turns() {
+        for (len, offsets) in [(256, [0; 5]), (1000, [0, 0, 1024, 0, 1024]), (POOL_BYTES / 64 + 1, [0; 5])] {
+            let mut pools = pools();
+            let send = |_| {
+                let slot = pools.take(false, len).unwrap().unwrap();
+                pools.expect_another(&slot);
+                let offset = slot.credit.offset();
+                pools.give_back(slot);
+                offset
+            };
+            assert_eq!([(); 5].map(send), offsets, "{len} bytes");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
+
+        #[test]
+        fn spares_count_as_free_and_never_split_an_empty_pool(
+            steps in vec((select(&[1024, 1024, 1024, 1024, 2048, 64, 9000][..]), 0..3usize, any::<usize>()), 0..60),
+        ) {
+            let (mut pools, mut taken) = (pools(), Vec::<PoolSlot>::new());
+            for (len, kept, choice) in steps {
+                let slot = pools.take(false, len).unwrap().unwrap();
+                let range = |slot: &PoolSlot| slot.window.address..slot.window.address + slot.window.len;
+                prop_assert!(taken.iter().map(range).all(|other| other.end <= range(&slot).start || range(&slot).end <= other.start));
+                pools.expect_another(&slot);
+                pools.prefetch();
+                taken.push(slot);
+                while taken.len() > kept {
+                    pools.give_back(taken.swap_remove(choice % taken.len()));
+                }
+                let taken_bytes: usize = taken.iter().map(PoolSlot::credit_bytes).sum();
+                prop_assert_eq!(pools.free_bytes(false), POOL_BYTES - taken_bytes);
+            }
+            taken.into_iter().for_each(|slot| pools.give_back(slot));
+            prop_assert!(pools.take(false, POOL_BYTES).unwrap().is_some());
+        }
     }
 }

@@ -2,11 +2,13 @@
 
 #![expect(unsafe_code, reason = "this is where the relay's bytes are copied")]
 
-use crate::copy::{Direction, StreamClass, choose_method, copy_span};
+use spinlane_ring::stores::Stores;
+
+use crate::copy::{Direction, StreamClass, choose_method, copy_between_cores};
 use crate::error::ErrorKind;
 use crate::memory::{Span, ValidSpan};
 use crate::relay::context::LinkContext;
-use crate::relay::limits::{GPU_STEP_COST_BYTES, PASS_BYTES, STRIDES};
+use crate::relay::limits::{GPU_STEP_COST_BYTES, MAX_CACHED_WINDOW_BYTES, PASS_BYTES, STRIDES};
 
 /// The caller's side of a copy.
 #[derive(Clone, Copy)]
@@ -96,8 +98,9 @@ impl Transfer {
             self.queued = progress;
             cx.spend(GPU_STEP_COST_BYTES);
         } else {
+            let is_read_at_once = flow == Flow::IntoWindow && self.len <= MAX_CACHED_WINDOW_BYTES;
             // If the owner changes the window meanwhile, the reader finds the parcel ended and fails.
-            copy_span(to, from);
+            copy_between_cores(to, from, if is_read_at_once { Stores::Cached } else { Stores::for_bytes(self.len) });
             (self.queued, self.copied) = (progress, progress);
             cx.spend(piece.len);
         }

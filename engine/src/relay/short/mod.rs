@@ -14,9 +14,11 @@
 //! - An operation is promoted alone when its message or its return is not the usual one. All of an endpoint's are
 //!   promoted before a cancel, a deadline, mail, a disconnection or a sleep, so no code for those knows of them.
 //! - A short receive leaves no trace at its peer until it takes a whole message, which it does in one step.
+//! - A short borrow leaves a [short loan](loans), which is no operation any more, and so is never promoted.
 //!
 //! `sole_link` shortens this further for a lane that does nothing else.
 
+pub(crate) mod loans;
 pub(crate) mod pass;
 pub(crate) mod receive;
 pub(crate) mod records;

@@ -1,6 +1,7 @@
 //! The short pass, which visits only the links that short operations wait for.
 
-use super::receive;
+use super::loans;
+use super::receive::{self, Miss};
 use super::records::finish_sent;
 use crate::relay::context::LinkContext;
 use crate::relay::endpoint::forms::Forms;
@@ -46,8 +47,10 @@ fn poll_link(forms: &mut Forms, cx: &mut LinkContext<'_>, index: u16) {
     if link.rings.frames_in.peek().is_some() {
         let (has_taken, missed) = receive::serve(&mut forms.channel_receiver, ops, short, link, index);
         cx.worked |= has_taken;
-        if let Some((op, miss)) = missed {
-            receive::hand_over(forms, cx, index, op, miss);
+        match missed {
+            Some((op, Miss::Borrow)) => loans::lend(forms, cx, index, op),
+            Some((op, miss)) => receive::hand_over(forms, cx, index, op, miss),
+            None => {}
         }
     }
     if has_returns {

@@ -2,14 +2,15 @@
 
 use spinlane_ring::parcel::{ParcelId, Sighting};
 use spinlane_ring::returns::{Return, Verdict};
+use spinlane_ring::stores::Stores;
 use spinlane_ring::sync::prefetch;
 
 use super::records::{self, Start, arguments};
 use super::table::{ShortKind, ShortOps};
-use crate::copy::copy_span;
+use crate::copy::copy_between_cores;
 use crate::error::ErrorKind;
 use crate::memory::ValidSpan;
-use crate::ops::{Command, Done, Ops, Outcome, Path, Peer};
+use crate::ops::{Command, Done, Ops, Outcome, Path, Peer, Sink};
 use crate::relay::channel::receiver::ChannelReceiver;
 use crate::relay::context::LinkContext;
 use crate::relay::endpoint::forms::Forms;
@@ -28,28 +29,35 @@ pub(super) enum Miss {
     Unusual,
     /// Its owner ended it while it was being copied out. The read would have been this.
     Aborted(Done),
+    /// The receive is a borrow, which [`loans::lend`](super::loans::lend) serves.
+    Borrow,
 }
 
-/// Queues a receive. One from any peer needs an endpoint whose links are few, and on this host.
+/// Queues a receive that copies or borrows. One from any peer needs an endpoint whose links are few, and on this host.
 #[inline]
 pub(crate) fn recv(
     forms: &mut Forms,
     cx: &mut LinkContext<'_>,
     command: &Command,
-    peer: Option<Peer>,
+    (peer, sink): (Option<Peer>, Sink),
     destination: ValidSpan,
 ) -> bool {
-    let (ops, short, receiver) = (&mut cx.lane.ops, &mut cx.active.short, &mut forms.channel_receiver);
-    if command.path.is_some() || !receiver.has_announced_needs() {
-        return false;
-    }
+    let receiver = &mut forms.channel_receiver;
+    let kind = match sink {
+        _ if command.path.is_some() => return false,
+        Sink::Copy if receiver.has_announced_needs() => ShortKind::Recv,
+        // With a GPU, the loan's release might have to wait for a stream.
+        Sink::Borrow if receiver.has_announced_borrows() && !cx.lane.has_gpu() => ShortKind::Borrow,
+        _ => return false,
+    };
+    let (ops, short) = (&mut cx.lane.ops, &mut cx.active.short);
     let link = peer.and_then(|peer| records::visited_link(short, cx.links, peer));
     if link.is_some() != peer.is_some() {
         return false;
     }
     ops.queues.push_back(receiver.queue(peer.map(Peer::link)), command.op);
     let timing = ops.begin_short(destination.len);
-    let start = Start { kind: ShortKind::Recv, path: None, tag: 0, buffer: destination, timing };
+    let start = Start { kind, path: None, tag: 0, buffer: destination, timing };
     records::make(ops, short, link, command, start);
     true
 }
@@ -67,6 +75,10 @@ pub(super) fn serve(
     let (mut count, mut missed) = (0, None);
     while let Some(op) = receiver.next_receive(index) {
         let (Some(frame), Some(record)) = (link.rings.frames_in.peek(), short.get_mut(op)) else { break };
+        if record.kind == ShortKind::Borrow {
+            missed = Some((op, Miss::Borrow));
+            break;
+        }
         let plain = frame.read_plain(record.buffer);
         link.was_last_message_plain = plain.is_some();
         let (done, has_tensor) = match plain {
@@ -109,28 +121,31 @@ pub(super) fn serve(
 fn take_any(ops: &mut Ops, link: &mut Link, op: u16, &destination: &ValidSpan) -> Result<(Done, bool), Miss> {
     let frame = link.rings.frames_in.peek().ok_or(Miss::Unusual)?;
     let FrameHeader { content, tag, has_tensor } = frame.header().ok_or(Miss::Unusual)?;
-    let mut read_tensor = |link: &Link, len| {
-        if has_tensor {
-            let frame = link.rings.frames_in.peek().ok_or(Miss::Unusual)?;
-            arguments(ops, op).tensor = Some(frame.tensor(len).ok_or(Miss::Unusual)?);
-        }
-        Ok(())
-    };
     match content {
         FrameContent::Inline { len } => {
-            read_tensor(link, len)?;
+            read_tensor(ops, link, op, has_tensor, len)?;
             frame.read_inline(destination.part(0, len).ok_or(Miss::Unusual)?);
             Ok((Done { op, path: Some(Path::Inline), len, peer: link.peer, tag }, has_tensor))
         }
         FrameContent::Parcel(id) => {
-            let parcel = find_whole(link, id, destination)?;
-            // The tensor is checked first, since a claim cannot be undone.
-            read_tensor(link, parcel.from.len)?;
+            let parcel = find_whole(link, id, destination.len.min(MAX_SHORT_READ_BYTES))?;
+            read_tensor(ops, link, op, has_tensor, parcel.window.len)?;
             claim(link, id)?;
-            copy_and_return(link, id, &parcel, (op, tag)).map(|done| (done, has_tensor))
+            copy_and_return(link, id, &parcel, destination, (op, tag)).map(|done| (done, has_tensor))
         }
         FrameContent::Withdrawn => Err(Miss::Unusual),
     }
+}
+
+/// Gives a receive the dtype and shape in a link's next frame, if it has any. It comes before a claim, since that
+/// cannot be undone.
+#[inline]
+pub(super) fn read_tensor(ops: &mut Ops, link: &Link, op: u16, has_tensor: bool, len: usize) -> Result<(), Miss> {
+    if has_tensor {
+        let frame = link.rings.frames_in.peek().ok_or(Miss::Unusual)?;
+        arguments(ops, op).tensor = Some(frame.tensor(len).ok_or(Miss::Unusual)?);
+    }
+    Ok(())
 }
 
 /// Leaves a receive, and the frame that it has met, to the full path.
@@ -159,7 +174,8 @@ pub(crate) fn get(forms: &mut Forms, cx: &mut LinkContext<'_>, command: &Command
     let link = &mut cx.links[index];
     // Puts that come one at a time lie at the start of the pool, so this miss overlaps with that on the descriptor.
     link.transport.shm().inspect(|shm| prefetch(shm.pool.span().address as *const u8));
-    let Ok(parcel) = find_whole(link, id, destination).and_then(|parcel| claim(link, id).map(|()| parcel)) else {
+    let max_bytes = destination.len.min(MAX_SHORT_READ_BYTES);
+    let Ok(parcel) = find_whole(link, id, max_bytes).and_then(|parcel| claim(link, id).map(|()| parcel)) else {
         return false;
     };
     if link.rings.has_peer_detached() {
@@ -168,7 +184,7 @@ pub(crate) fn get(forms: &mut Forms, cx: &mut LinkContext<'_>, command: &Command
         return false;
     }
     let timing = ops.begin_short(destination.len);
-    match copy_and_return(link, id, &parcel, (op, 0)) {
+    match copy_and_return(link, id, &parcel, destination, (op, 0)) {
         Ok(done) => ops.finish_short(done, timing),
         Err(miss) => {
             let outcome = cx.lane.promote(op, command.flags, timing, NEVER);
@@ -182,16 +198,15 @@ pub(crate) fn get(forms: &mut Forms, cx: &mut LinkContext<'_>, command: &Command
     true
 }
 
-/// A parcel that lies whole in its owner's host pool, and its room in the destination.
-struct WholeParcel {
-    from: ValidSpan,
-    to: ValidSpan,
-    path: Path,
+/// A parcel that lies whole in its owner's host pool.
+pub(super) struct WholeParcel {
+    pub(super) window: ValidSpan,
+    pub(super) path: Path,
 }
 
 /// Checks what the owner says of a parcel, and that there is room for its return.
 #[inline]
-fn find_whole(link: &mut Link, id: ParcelId, destination: ValidSpan) -> Result<WholeParcel, Miss> {
+pub(super) fn find_whole(link: &mut Link, id: ParcelId, max_bytes: usize) -> Result<WholeParcel, Miss> {
     let (table, shm) = (&link.remote.parcels, link.transport.shm_mut().ok_or(Miss::Unusual)?);
     if !table.has_slot(id.slot) || link.rings.returns_out.reserve().is_none() {
         return Err(Miss::Unusual);
@@ -199,27 +214,36 @@ fn find_whole(link: &mut Link, id: ParcelId, destination: ValidSpan) -> Result<W
     prefetch(table.claim(id.slot));
     let descriptor = table.descriptor(id.slot);
     let Sighting::Open { len, placement } = descriptor.inspect(id) else { return Err(Miss::Unusual) };
-    let to = destination.part(0, len as usize).filter(|to| to.len <= MAX_SHORT_READ_BYTES).ok_or(Miss::Unusual)?;
+    if len > max_bytes as u64 {
+        return Err(Miss::Unusual);
+    }
     let placement = placement.ok_or(Miss::Unfinished)?;
     let path = u32::try_from(placement.route).ok().and_then(Path::from_code).ok_or(Miss::Unusual)?;
     if (placement.space, placement.window, descriptor.written()) != (space::HOST_POOL, len, Some(len)) {
         return Err(Miss::Unusual);
     }
-    Ok(WholeParcel { from: shm.locate(placement).map_err(|_| Miss::Unusual)?, to, path })
+    Ok(WholeParcel { window: shm.locate(placement).map_err(|_| Miss::Unusual)?, path })
 }
 
 #[inline]
-fn claim(link: &Link, id: ParcelId) -> Result<(), Miss> {
+pub(super) fn claim(link: &Link, id: ParcelId) -> Result<(), Miss> {
     link.remote.claim(id).then_some(()).ok_or(Miss::Unusual)
 }
 
 /// For a parcel that has been claimed.
 #[inline]
-fn copy_and_return(link: &mut Link, id: ParcelId, parcel: &WholeParcel, (op, tag): (u16, u64)) -> Result<Done, Miss> {
-    copy_span(parcel.to, parcel.from);
+fn copy_and_return(
+    link: &mut Link,
+    id: ParcelId,
+    parcel: &WholeParcel,
+    destination: ValidSpan,
+    (op, tag): (u16, u64),
+) -> Result<Done, Miss> {
+    let to = destination.part(0, parcel.window.len).expect("the parcel has been seen to fit");
+    copy_between_cores(to, parcel.window, Stores::Cached);
     let is_intact = link.remote.parcels.descriptor(id.slot).is_intact(id);
     let verdict = if is_intact { Verdict::Read } else { Verdict::Abandoned };
     link.rings.returns_out.push(Return::new(id, verdict)).expect("the room for the return has been seen");
-    let done = Done { op, path: Some(parcel.path), len: parcel.from.len, peer: link.peer, tag };
+    let done = Done { op, path: Some(parcel.path), len: to.len, peer: link.peer, tag };
     if is_intact { Ok(done) } else { Err(Miss::Aborted(done)) }
 }

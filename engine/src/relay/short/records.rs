@@ -68,11 +68,18 @@ pub(crate) fn finish_sent(ops: &mut Ops, short: &mut ShortOps, link: &mut Link, 
 /// Completes a short operation with the peer at `link`.
 #[inline]
 pub(super) fn finish(ops: &mut Ops, short: &mut ShortOps, link: &mut Link, done: Done) {
-    let record = short.get_mut(done.op).expect("the operation is short");
+    let timing = remove(short, link, done.op);
+    ops.finish_short(done, timing);
+}
+
+/// Forgets a short operation that has met the peer at `link`, and must be counted as finished.
+#[inline]
+pub(super) fn remove(short: &mut ShortOps, link: &mut Link, op: u16) -> Timing {
+    let record = short.get_mut(op).expect("the operation is short");
     let (is_bound, timing) = (record.peer.is_some(), record.timing);
     record.kind = ShortKind::None;
     *(if is_bound { &mut link.short_ops } else { &mut short.unbound }) -= 1;
-    ops.finish_short(done, timing);
+    timing
 }
 
 /// Makes a full operation of a short one, and says whether the slot had one.
@@ -83,10 +90,11 @@ pub(crate) fn promote(cx: &mut LinkContext<'_>, op: u16) -> bool {
     let role = match kind {
         ShortKind::Send => Role::Send,
         ShortKind::Put => Role::Put,
+        ShortKind::Borrow => Role::Recv(Sink::Borrow),
         _ => Role::Recv(Sink::Copy),
     };
     let outcome = cx.lane.promote(op, flags, timing, deadline_ns);
-    if kind != ShortKind::Recv {
+    if matches!(role, Role::Send | Role::Put) {
         let steps = Steps::default().with(Steps::BUFFER_FREE, path == Some(Path::HostSlot));
         (outcome.steps, outcome.path, outcome.len, outcome.tag) = (steps, path, buffer.len, tag);
     }

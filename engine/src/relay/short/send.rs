@@ -2,16 +2,18 @@
 
 use spinlane_ring::doorbell;
 use spinlane_ring::parcel::ParcelId;
+use spinlane_ring::stores::Stores;
 
 use super::records::{self, Start, arguments};
 use super::table::ShortKind;
-use crate::copy::copy_span;
+use crate::copy::copy_between_cores;
 use crate::memory::{TensorInfo, ValidSpan};
 use crate::ops::limits::MAX_INLINE_BYTES;
 use crate::ops::{Command, Done, Flags, Notice, Ops, Origin, Outcome, Path, Peer, Steps, Subject};
 use crate::relay::context::LinkContext;
 use crate::relay::endpoint::forms::Forms;
 use crate::relay::limits::{MAX_EAGER_PUT_BYTES, PASS_BYTES, host_chunk_bytes};
+use crate::relay::parcel::owner::ParcelOwner;
 use crate::relay::parcel::placement::Place;
 use crate::relay::parcel::pools::{Account, Pools};
 use crate::relay::wire::link_segment::work;
@@ -38,6 +40,7 @@ pub(crate) fn send(
     let start = Start { kind: ShortKind::Send, path, tag, buffer: source, timing };
     records::make(ops, short, Some(link), command, start);
     if !outgoing.is_in_burst(link) {
+        link.demote_last_message(source.len);
         doorbell::barrier();
     }
     link.wake_if_asleep(work::LINK);
@@ -60,7 +63,7 @@ fn send_parcel(
     let frames = &mut link.rings.frames_out;
     frames.slot_at(frames.position()).write_parcel(id, tag, tensor_of(ops, command));
     frames.commit();
-    fill(forms, id, &place, source, || link.wake_if_asleep(work::LINK));
+    fill(owner, id, &place, source, || link.wake_if_asleep(work::LINK));
     let start = Start { kind: ShortKind::Send, path: Some(place.path()), tag, buffer: source, timing };
     forms.owner.add_filled(id, Some(index), source, place);
     records::make(ops, &mut cx.active.short, Some(link), command, start);
@@ -85,7 +88,7 @@ pub(crate) fn put(
     let Some(place) = place(ops, &mut owner.pools, command, None, source, MAX_EAGER_PUT_BYTES) else { return false };
     let (timing, path) = (ops.begin_short(copied_bytes(&place)), Some(place.path()));
     let id = owner.open_descriptor(op, command.generation, &place);
-    fill(forms, id, &place, source, || {});
+    fill(owner, id, &place, source, || {});
     forms.owner.add_filled(id, None, source, place);
     let start = Start { kind: ShortKind::Put, path, tag: 0, buffer: source, timing };
     records::make(ops, &mut cx.active.short, None, command, start);
@@ -141,17 +144,18 @@ fn place(
 
 /// Copies a message into its slot, if it has one, and lets the reader follow. `on_chunk` comes between two chunks.
 #[inline]
-fn fill(forms: &Forms, id: ParcelId, place: &Place, source: ValidSpan, mut on_chunk: impl FnMut()) {
-    let (descriptor, mut copied) = (forms.owner.table.descriptor(id.slot), 0);
-    while let Some(slot) = place.slot.as_ref().filter(|_| copied < source.len) {
-        if copied > 0 {
-            descriptor.advance(copied as u64);
-            on_chunk();
-        }
+fn fill(owner: &mut ParcelOwner, id: ParcelId, place: &Place, source: ValidSpan, mut on_chunk: impl FnMut()) {
+    let Some(slot) = &place.slot else { return };
+    let (descriptor, mut copied) = (owner.table.descriptor(id.slot), 0);
+    loop {
         let len = host_chunk_bytes(source.len).min(source.len - copied);
         let [to, from] = [slot.window, source].map(|span| span.part(copied, len).expect("both hold the message"));
-        copy_span(to, from);
+        copy_between_cores(to, from, Stores::Cached);
         copied += len;
+        descriptor.advance(copied as u64);
+        if copied == source.len {
+            return owner.pools.expect_another(slot);
+        }
+        on_chunk();
     }
-    descriptor.advance(source.len as u64);
 }

@@ -177,6 +177,9 @@ impl SoleLink {
         let send = self.sends.push(ops, command.op, source);
         send.tag = tag;
         link.publish_inline(source, tag, None);
+        if unread == 0 {
+            link.demote_last_message(source.len);
+        }
         // The clock is read while the message is on its way.
         send.deadline_ns = deadline_after(command.timeout_ns);
         self.deadline_ns = self.deadline_ns.min(send.deadline_ns);
@@ -206,6 +209,7 @@ impl SoleLink {
         let (sends, receives) = (self.sends.len(), self.receives.len());
         let is_alone = sends + receives == 1;
         let done = if let Some(frame) = link.rings.frames_in.peek().filter(|_| receives > 0) {
+            link.rings.frames_in.prepare_to_release();
             let Some((receive, message)) = is_alone.then(|| self.receives.receive(frame)).flatten() else {
                 return SolePoll::Unknown;
             };

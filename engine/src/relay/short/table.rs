@@ -1,10 +1,11 @@
-//! What an endpoint keeps of its short operations.
+//! What an endpoint keeps of its short operations and loans.
 
 use arrayvec::ArrayVec;
+use spinlane_ring::parcel::ParcelId;
 
 use crate::error::Result;
 use crate::memory::ValidSpan;
-use crate::ops::{Flags, Path, Peer, Timing, reserved};
+use crate::ops::{Flags, OpMap, Path, Peer, Timing, reserved};
 use crate::relay::limits::MAX_SHORT_LINKS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,6 +15,7 @@ pub(crate) enum ShortKind {
     None,
     Send,
     Recv,
+    Borrow,
     Put,
 }
 
@@ -42,11 +44,13 @@ pub(crate) struct ShortOps {
     pub(crate) unbound: u32,
     /// Every link that has a short operation is among these.
     pub(crate) links: ArrayVec<u16, MAX_SHORT_LINKS>,
+    pub(crate) loans: ShortLoans,
 }
 
 impl ShortOps {
     pub(crate) fn new(slots: usize) -> Result<Self> {
-        Ok(Self { records: reserved(slots)?, used: reserved(slots)?, unbound: 0, links: ArrayVec::new() })
+        let (records, used, loans) = (reserved(slots)?, reserved(slots)?, ShortLoans::new(slots)?);
+        Ok(Self { records, used, unbound: 0, links: ArrayVec::new(), loans })
     }
 
     /// None unless the slot has a short operation.
@@ -77,5 +81,34 @@ impl ShortOps {
     /// The next slot that may have a short operation, which the caller must promote.
     pub(crate) fn pop_used(&mut self) -> Option<u16> {
         self.used.pop().inspect(|&op| self.records[usize::from(op)].1 = false)
+    }
+}
+
+pub(crate) struct ShortLoans {
+    /// Each one's link and parcel.
+    by_slot: OpMap<(u16, ParcelId)>,
+    count: usize,
+}
+
+impl ShortLoans {
+    fn new(slots: usize) -> Result<Self> {
+        Ok(Self { by_slot: OpMap::new(slots)?, count: 0 })
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, op: u16, link: u16, id: ParcelId) {
+        self.by_slot.insert(op, (link, id));
+        self.count += 1;
+    }
+
+    /// The link and the parcel of a slot's loan, if it has a short one.
+    #[inline]
+    pub(super) fn take(&mut self, op: u16) -> Option<(u16, ParcelId)> {
+        self.by_slot.take(op).inspect(|_| self.count -= 1)
     }
 }

@@ -110,6 +110,8 @@ impl Call {
             Self::Send { len: ..=MAX_INLINE_BYTES, .. } => 0,
             Self::Send { .. } => 1,
             Self::Publish { .. } => 2,
+            Self::Recv { sink: Sink::Borrow, .. } => 9,
+            Self::Release { .. } => 10,
             Self::Recv { from: Sender::Peer(_), .. } => 3,
             Self::Recv { .. } => 4,
             Self::Put { .. } => 5,

@@ -3,7 +3,7 @@
 use crate::memory::Span;
 use crate::sys::random::mix;
 
-pub(super) const SHORT_KINDS: [&str; 9] = [
+pub(super) const SHORT_KINDS: [&str; 11] = [
     "inline sends",
     "sends of a parcel",
     "sends in place",
@@ -13,6 +13,8 @@ pub(super) const SHORT_KINDS: [&str; 9] = [
     "gets",
     "sends on a sole link",
     "receives on a sole link",
+    "borrows",
+    "releases",
 ];
 
 /// The bytes of the message or the layer that has this number. They start with that number.

@@ -69,8 +69,8 @@ fn every_seed_keeps_the_promises() {
     let (stayed_short, promoted) = short.split_at(SHORT_KINDS.len());
     for ((kind, &stayed_short), &promoted) in SHORT_KINDS.into_iter().zip(stayed_short).zip(promoted) {
         println!("{stayed_short} {kind} stayed short, and {promoted} were promoted");
-        // A get that is short completes as it starts.
-        let is_covered = stayed_short > count / 300 && (promoted > count / 300 || kind == "gets");
+        // A get or a release that is short completes as it starts.
+        let is_covered = stayed_short > count / 300 && (promoted > count / 300 || ["gets", "releases"].contains(&kind));
         assert!(count < 1000 || is_covered, "too few {kind} take the short path, or leave it");
     }
 }

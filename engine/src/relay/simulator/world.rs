@@ -219,7 +219,7 @@ impl World {
         let any = Sender::Any(self.nodes[index].as_ref()?.core.endpoint);
         Some(match (form, choices.below(16)) {
             (_, 0) if peer.is_none() || choices.one_in(16) => Call::Connect { node: other, over_nixl },
-            (0 | 1, 0) => Call::Release { loan: loan? },
+            (0 | 1, 0 | 15) => Call::Release { loan: loan? },
             (0, 1..=6) => Call::Send { peer: peer?, len },
             (0, 7..=12) => {
                 let room = if choices.one_in(8) { len } else { settings.max_message_bytes };

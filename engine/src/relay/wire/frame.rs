@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use spinlane_ring::parcel::ParcelId;
 use spinlane_ring::spsc::Slot;
-use spinlane_ring::sync::{AtomicU32, AtomicU64};
+use spinlane_ring::sync::{AtomicU32, AtomicU64, demote};
 
 use crate::memory::tensor::PACKED_BYTES;
 use crate::memory::{AtomicLayout, TensorInfo, ValidSpan, load_bytes, store_bytes};
@@ -68,6 +68,15 @@ impl Frame {
     pub(crate) fn write_inline(&self, payload: ValidSpan, tag: u64, tensor: Option<&TensorInfo>) {
         self.write_header(INLINE | (payload.len as u32) << 16, tag, tensor);
         payload.store_into(&self.body);
+    }
+
+    /// For an inline message of `len` bytes. The first line is left alone, since its reader has asked for it already.
+    #[inline]
+    pub(crate) fn demote_second_line(&self, len: usize) {
+        const BYTES_IN_FIRST_LINE: usize = 64 - std::mem::offset_of!(Frame, body);
+        if len > BYTES_IN_FIRST_LINE {
+            demote(&self.body[BYTES_IN_FIRST_LINE / 8]);
+        }
     }
 
     #[inline]

@@ -25,7 +25,7 @@ use spinlane_ring::doorbell::{self, Doorbell, Ringer};
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::{Access, Segment};
 use spinlane_ring::spsc::{self, Consumer, Producer};
-use spinlane_ring::sync::{Padded, prefetch, prefetch_for_write};
+use spinlane_ring::sync::{Padded, demote, prefetch, prefetch_for_write};
 use zerocopy::IntoBytes;
 
 use super::TURN_BYTES;
@@ -268,6 +268,9 @@ impl ShmPipe {
         // Relaxed: `commit` publishes it.
         slot.len.store(SHORT, Ordering::Relaxed);
         self.producer.commit();
+        if !body.is_empty() {
+            demote(start.wrapping_add(rest.len()));
+        }
         self.wake_peer(BYTES);
         true
     }

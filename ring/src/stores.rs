@@ -1,31 +1,35 @@
 //! How the CPU writes the destination of a copy.
 
-use spinlane_ring::sync::prefetch_for_write;
+use crate::sync::{prefetch, prefetch_for_write};
 
 const LINE_BYTES: usize = 64;
 const PREFETCHED_BYTES: usize = 512;
-/// A cache that takes less than this in one copy is likely to be read again from the CPU's own caches.
+/// A destination that takes less than this in one copy is likely to be read again from the CPU's own caches.
 const MIN_STREAMED_COPY_BYTES: usize = 4 << 20;
+/// How far a copy between cores fetches ahead. A core has about this many bytes of misses in flight.
+const LOOKAHEAD_BYTES: usize = 1 << 10;
 
+/// The kind of stores that a copy makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stores {
+pub enum Stores {
+    /// The usual ones.
     Cached,
     /// Non-temporal, so that the destination is not read first and evicts nothing. It is `Cached` but on x86-64.
     Streaming,
 }
 
 impl Stores {
-    /// For a copy that writes about so many bytes of a KV cache. A window counts for none, since another
-    /// core reads it at once.
-    pub(super) fn for_cache_bytes(cache_bytes: usize) -> Self {
-        if cache_bytes >= MIN_STREAMED_COPY_BYTES { Self::Streaming } else { Self::Cached }
+    /// For a copy that writes about so many bytes, not counting those that another core reads at once.
+    #[inline]
+    pub fn for_bytes(bytes: usize) -> Self {
+        if bytes >= MIN_STREAMED_COPY_BYTES { Self::Streaming } else { Self::Cached }
     }
 
     /// Copies runs, in any order. The same thread must call [`finish`](Self::finish) before a destination is used.
     ///
     /// # Safety
     /// The ranges are host memory that may be read and written.
-    pub(super) unsafe fn copy(self, mut runs: &[[usize; 3]]) {
+    pub unsafe fn copy(self, mut runs: &[[usize; 3]]) {
         while let &[[from, to, len], ref rest @ ..] = runs {
             #[cfg(target_arch = "x86_64")]
             if self == Self::Streaming && streaming::suits([from, to, len]) {
@@ -46,13 +50,56 @@ impl Stores {
         }
     }
 
+    /// Copies one run, to or from lines that another core has touched last, and [finishes](Self::finish).
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy).
+    #[inline]
+    pub unsafe fn copy_between_cores(self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            if len <= LOOKAHEAD_BYTES || !cfg!(target_arch = "x86_64") {
+                std::ptr::copy(from, to, len);
+            } else if self == Self::Cached {
+                copy_with_lookahead(from, to, len);
+            } else {
+                self.copy(&[[from as usize, to as usize, len]]);
+                self.finish();
+            }
+        }
+    }
+
     /// Orders this thread's copies before its next store, which a release alone does not do for streaming stores.
-    pub(super) fn finish(self) {
+    pub fn finish(self) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Streaming {
             // SAFETY: every x86-64 has SSE.
             unsafe { std::arch::x86_64::_mm_sfence() };
         }
+    }
+}
+
+/// `memcpy` is tuned for lines that are near. For another core's, this keeps more misses in flight. It fetches nothing
+/// past the ranges, since that would take lines from whoever uses them.
+///
+/// # Safety
+/// The ranges may be read and written, and are longer than the lookahead.
+#[inline(never)]
+unsafe fn copy_with_lookahead(from: *const u8, to: *mut u8, len: usize) {
+    let fetch = |offset| {
+        prefetch(from.wrapping_add(offset));
+        prefetch_for_write(to.wrapping_add(offset));
+    };
+    (0..LOOKAHEAD_BYTES / LINE_BYTES).for_each(|line| fetch(line * LINE_BYTES));
+    let mut done = 0;
+    // SAFETY: a line is shorter than the lookahead, so every offset stays below `len`.
+    unsafe {
+        while done < len - LOOKAHEAD_BYTES {
+            fetch(done + LOOKAHEAD_BYTES);
+            std::ptr::copy(from.add(done), to.add(done), LINE_BYTES);
+            done += LINE_BYTES;
+        }
+        std::ptr::copy(from.add(done), to.add(done), len - done);
     }
 }
 
@@ -150,18 +197,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn streaming_copies_exactly_its_run_at_any_alignment() {
+    fn either_kind_copies_exactly_its_run_at_any_alignment() {
         let source: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8 + 1).collect();
-        for len in [1023, 1024, 1100, 16_383, 16_384, 16_447, 32_768, 39_001] {
-            for (from, to) in (0..64).map(|to| (to * 7 % 64, to)) {
+        for len in [0, 1023, 1024, 1025, 1088, 1100, 16_383, 16_384, 16_447, 32_768, 39_001] {
+            let cases =
+                [Stores::Cached, Stores::Streaming].map(|stores| (0..64).map(move |to| (stores, to * 7 % 64, to)));
+            for (stores, from, to) in cases.into_iter().flatten() {
                 let (mut copied, mut expected) = (vec![0; len + 128], vec![0; len + 128]);
                 expected[to..to + len].copy_from_slice(&source[from..from + len]);
                 // SAFETY: both runs lie in their vectors.
-                unsafe {
-                    Stores::Streaming.copy(&[[source.as_ptr() as usize + from, copied.as_mut_ptr() as usize + to, len]])
-                };
-                Stores::Streaming.finish();
-                assert!(copied == expected, "{len} bytes from {from} to {to}");
+                unsafe { stores.copy_between_cores(source.as_ptr().add(from), copied.as_mut_ptr().add(to), len) };
+                assert!(copied == expected, "{stores:?}: {len} bytes from {from} to {to}");
             }
         }
     }
