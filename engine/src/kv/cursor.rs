@@ -166,8 +166,8 @@ struct Position {
 enum Axis {
     Offset,
     Row,
+    /// And after the last block the strip, for as long as the strips are alike.
     Block,
-    Strip,
 }
 
 impl BlockCursor {
@@ -215,8 +215,7 @@ impl BlockCursor {
         match self.cursor {
             Position { left, strip, .. } if left != len || self.strips[strip].len != len => Axis::Offset,
             Position { rows: 2.., .. } => Axis::Row,
-            _ if self.ids.len() > 1 => Axis::Block,
-            _ => Axis::Strip,
+            _ => Axis::Block,
         }
     }
 
@@ -325,11 +324,16 @@ impl RangeCursor for BlockCursor {
         match self.axis_of(len) {
             Axis::Offset => Span { address, len: left, on_gpu: false }.peek_pieces(len, addresses),
             Axis::Row => fill(addresses, (0..rows - row).map(|row| address + row * strip.pitch as usize)),
-            Axis::Block => fill(addresses, self.ids[block..].iter().map(|&id| self.address_of(strip, id))),
-            Axis::Strip => {
-                let (alike, id) =
-                    (later_strips.iter().take_while(|strip| (strip.len, strip.rows) == (len, 1)), self.ids[0]);
-                fill(addresses, alike.map(|strip| self.address_of(strip, id)))
+            Axis::Block => {
+                let (mut count, mut ids) = (0, &self.ids[block..]);
+                for strip in later_strips.iter().take_while(|strip| (strip.len, strip.rows) == (len, 1)) {
+                    count += fill(&mut addresses[count..], ids.iter().map(|&id| self.address_of(strip, id)));
+                    if count == addresses.len() {
+                        break;
+                    }
+                    ids = &self.ids;
+                }
+                count
             }
         }
     }
@@ -339,8 +343,10 @@ impl RangeCursor for BlockCursor {
         match self.axis_of(len) {
             Axis::Offset => return self.consume(len * count),
             Axis::Row => self.cursor.row += count - 1,
-            Axis::Block => self.cursor.block += count - 1,
-            Axis::Strip => self.cursor.strip += count - 1,
+            Axis::Block => {
+                let (last, blocks) = (self.cursor.block + count - 1, self.ids.len());
+                (self.cursor.strip, self.cursor.block) = (self.cursor.strip + last / blocks, last % blocks);
+            }
         }
         self.consume(len);
     }
