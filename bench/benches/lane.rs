@@ -96,6 +96,7 @@ fn messages(criterion: &mut Criterion) {
     for (name, len, count, label, from) in [
         ("64 B", SMALL_BYTES, 1, plain, peer),
         ("4096 B", 4096, 1, plain, peer),
+        ("64 KiB", 64 << 10, 1, plain, peer),
         ("64 B with a dtype and a shape", SMALL_BYTES, 1, tensor, peer),
         ("64 B from any peer", SMALL_BYTES, 1, plain, anybody),
         ("32 of 64 B at once", SMALL_BYTES, BURST, plain, peer),

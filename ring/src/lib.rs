@@ -1,8 +1,8 @@
 //! The primitives under spinlane: shared-memory segments, lock-free rings, the doorbell, parcel
 //! slots, credits, counters and copy loops. Nothing here knows about tensors or CUDA.
 //!
-//! Memory that another process can write is only ever touched through atomics, so a faulty peer
-//! can produce wrong values but no undefined behaviour.
+//! Memory that another process can write is read through atomics, or copied as bytes that nothing
+//! interprets, so a faulty peer can produce wrong values but no undefined behaviour.
 //!
 //! This crate is an implementation detail of `spinlane` and promises no stable API.
 

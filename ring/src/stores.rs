@@ -53,7 +53,7 @@ impl Stores {
     /// Copies one run, to or from lines that another core has touched last, and [finishes](Self::finish).
     ///
     /// # Safety
-    /// As for [`copy`](Self::copy).
+    /// As for [`copy`](Self::copy). If the ranges overlap, the destination may get wrong bytes.
     #[inline]
     pub unsafe fn copy_between_cores(self, from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller vouches for the ranges.

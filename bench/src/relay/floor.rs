@@ -83,6 +83,7 @@ impl Layout {
                 Self::FlagLast { entries: 1 },
                 Self::Prefetched { entries: 64 },
                 Self::Prefetched { entries: 2 },
+                pipelined((len.next_multiple_of(ENTRY_ALIGNMENT_BYTES), 2 * len, Prefetched)),
             ]
         } else if len <= 256 * KIB {
             let by_memcpy = [(8 * KIB, len, Memcpy), (16 * KIB, len, Memcpy), (16 * KIB, 8 * MIB, Memcpy)];
@@ -93,7 +94,7 @@ impl Layout {
             let by_memcpy = [(32 * KIB, MIB, Memcpy), (64 * KIB, 256 * KIB, Memcpy), (64 * KIB, 4 * MIB, Memcpy)];
             let with_lookahead = [256 * KIB, 512 * KIB, MIB].map(|ring_bytes| (32 * KIB, ring_bytes, Lookahead));
             let streamed =
-                [(64 * KIB, MIB, StreamedOut), (64 * KIB, 4 * MIB, Streamed), (64 * KIB, 16 * MIB, Streamed)];
+                [(64 * KIB, MIB, StreamedOut), (64 * KIB, 4 * MIB, Streamed), (32 * KIB, 16 * MIB, Streamed)];
             [by_memcpy, with_lookahead, streamed].concat().into_iter().map(pipelined).collect()
         }
     }

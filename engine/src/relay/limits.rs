@@ -36,7 +36,7 @@ pub(crate) const MAX_STARVATION_CHECKS: u32 = 20;
 /// That holds within one GPU. Between two, the processes share no time slices.
 pub(crate) const MAX_PINNED_BYTES: usize = 64 << 20;
 
-/// A longer message reaches its reader sooner through memory than through the CPU's caches.
+/// A longer window reaches its reader sooner through memory than through the CPU's caches.
 pub(crate) const MAX_CACHED_WINDOW_BYTES: usize = 8 << 20;
 /// Messages of these lengths that come one at a time take turns in two windows, and the one that is free is prefetched.
 /// A shorter one has few lines to wait for. Two longer ones would crowd the core's cache.

@@ -45,7 +45,7 @@ fn nodes_that_lend() -> ([Node; 2], (Peer, Peer)) {
     ([sender, reader], (to_reader, from_sender))
 }
 
-/// Publishes a payload of 1,000 bytes, and borrows it.
+/// Publishes a payload of 1,000 bytes, and borrows it. A full loan would look the same: only the simulator can tell.
 #[track_caller]
 fn short_loan([sender, reader]: [&mut Node; 2], (to_reader, from_sender): (Peer, Peer), seed: u64) -> Loan {
     let message = reserved(sender, seed, 1000);

@@ -63,7 +63,7 @@ impl EndpointCore {
         (parts, LinkContext { lane, links, active, budget_bytes: PASS_BYTES, worked: false })
     }
 
-    /// Whether it has only short operations and reservations, and nothing else to do.
+    /// Whether it has only short operations, short loans and reservations, and nothing else to do.
     pub(crate) fn is_idle(&self) -> bool {
         !self.links.needs_full_pass
     }

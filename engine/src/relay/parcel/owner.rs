@@ -156,6 +156,7 @@ impl ParcelOwner {
         };
         self.table.descriptor(op).place(place.placement());
         cx.lane.ops.outcome(op).path = Some(place.path());
+        parcel.transfer.set_window_bytes(place.window.len);
         if place.slot.is_none() {
             (parcel.transfer.queued, parcel.transfer.copied) = (parcel.transfer.len, parcel.transfer.len);
         }
@@ -191,8 +192,7 @@ impl ParcelOwner {
     /// Enters that parcel in the ledger, once it has been filled.
     #[inline]
     pub(crate) fn add_filled(&mut self, id: ParcelId, link: Option<u16>, source: ValidSpan, place: Place) {
-        let (len, state, place) = (source.len, OwnedState::Open, Some(place));
-        let transfer = Transfer { queued: len, copied: len, ..Transfer::new(CallerMemory::Buffer(source), len) };
+        let (transfer, state, place) = (Transfer::finished(source), OwnedState::Open, Some(place));
         self.parcels.insert(id.slot, OwnedParcel { id, link, state, transfer, place, wait: None, result: None });
         self.open_puts += usize::from(link.is_none());
     }

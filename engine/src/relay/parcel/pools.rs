@@ -101,7 +101,12 @@ impl Pools {
     /// None means that the pool has no room now.
     #[inline]
     pub(crate) fn take(&mut self, on_gpu: bool, len: usize) -> Result<Option<PoolSlot>, ErrorKind> {
-        let Some(credit) = self.take_credit(on_gpu, len)? else { return Ok(None) };
+        let bytes = (len as u64).max(1).div_ceil(GRANULE_BYTES).wrapping_mul(GRANULE_BYTES);
+        let credit = match self.spares.take(on_gpu, bytes) {
+            None => self.take_from_allocator(on_gpu, len)?,
+            spare => spare,
+        };
+        let Some(credit) = credit else { return Ok(None) };
         let window = Span { address: self.span(on_gpu)?.address + credit.offset() as usize, len, on_gpu };
         self.gauges.credit_bytes.add(credit.bytes());
         // SAFETY: the credit keeps the range ours, and an endpoint keeps its pools until its last
@@ -110,21 +115,16 @@ impl Pools {
         Ok(Some(PoolSlot { credit, window: unsafe { ValidSpan::new(window) } }))
     }
 
-    #[inline]
-    fn take_credit(&mut self, on_gpu: bool, len: usize) -> Result<Option<Credit>, ErrorKind> {
-        let bytes = (len as u64).max(1).div_ceil(GRANULE_BYTES).wrapping_mul(GRANULE_BYTES);
-        match self.spares.take(on_gpu, bytes) {
-            None => self.take_from_allocator(on_gpu, len),
-            spare => Ok(spare),
-        }
-    }
-
     #[inline(never)]
     fn take_from_allocator(&mut self, on_gpu: bool, len: usize) -> Result<Option<Credit>, ErrorKind> {
+        self.free_spares();
+        Ok(self.pool(on_gpu)?.credits.take(len as u64))
+    }
+
+    fn free_spares(&mut self) {
         while let Some(spare) = self.spares.take_any() {
             self.give_to_allocator(spare);
         }
-        Ok(self.pool(on_gpu)?.credits.take(len as u64))
     }
 
     #[inline]
@@ -153,21 +153,34 @@ impl Pools {
         }
     }
 
-    /// Only the pool's first two windows take turns, and only if they are a small part of it.
+    /// The windows at the pool's two ends take turns, if they are a small part of it.
     fn choose_next_window(&mut self, slot: &PoolSlot) {
-        let (bytes, pool) = (slot.credit.bytes(), self.host.span);
+        let (bytes, capacity) = (slot.credit.bytes(), self.host.credits.capacity_bytes());
         let is_alone = self.host.credits.taken_bytes() - self.spares.bytes(false) == bytes;
         if is_alone
-            && [0, bytes].contains(&slot.credit.offset())
-            && 64 * bytes <= pool.len as u64
-            && let Ok(Some(credit)) = self.take_credit(false, slot.window.len)
+            && [0, capacity - bytes].contains(&slot.credit.offset())
+            && 64 * bytes <= capacity
+            && let Some(credit) = self.spares.take(false, bytes).or_else(|| self.take_other_end(&slot.credit))
         {
-            let start = pool.address + credit.offset() as usize;
+            let start = self.host.span.address + credit.offset() as usize;
             self.spares.set_next(credit, start..start + slot.window.len);
         }
     }
 
-    /// For a pass that has nothing else to do.
+    /// As much again as the host pool's only credit, which is at one of its ends.
+    #[cold]
+    fn take_other_end(&mut self, only: &Credit) -> Option<Credit> {
+        self.free_spares();
+        let credits = &mut self.host.credits;
+        // The allocator takes from the start of what is free.
+        let middle =
+            if only.offset() == 0 { Some(credits.take(credits.capacity_bytes() - 2 * only.bytes())?) } else { None };
+        let other = credits.take(only.bytes());
+        middle.into_iter().for_each(|middle| credits.give_back(middle));
+        other
+    }
+
+    /// Takes a step at prefetching that window. It is for a pass in which no short operation has moved.
     #[inline]
     pub(crate) fn prefetch(&mut self) {
         self.spares.prefetch();
@@ -318,7 +331,8 @@ mod tests {
 
     #[test]
     fn only_repeated_messages_of_a_small_part_of_the_pool_take_turns() {
-        for (len, offsets) in [(256, [0; 5]), (1000, [0, 0, 1024, 0, 1024]), (POOL_BYTES / 64 + 1, [0; 5])] {
+        let last = POOL_BYTES as u64 - 1024;
+        for (len, offsets) in [(256, [0; 5]), (1000, [0, 0, last, 0, last]), (POOL_BYTES / 64 + 1, [0; 5])] {
             let mut pools = pools();
             let send = |_| {
                 let slot = pools.take(false, len).unwrap().unwrap();
@@ -343,6 +357,10 @@ mod tests {
                 let slot = pools.take(false, len).unwrap().unwrap();
                 let range = |slot: &PoolSlot| slot.window.address..slot.window.address + slot.window.len;
                 prop_assert!(taken.iter().map(range).all(|other| other.end <= range(&slot).start || range(&slot).end <= other.start));
+                if taken.is_empty() && choice % 4 == 0 {
+                    let rest = pools.take(false, POOL_BYTES - slot.credit_bytes()).unwrap();
+                    pools.give_back(rest.expect("a pool's only credit leaves the rest of it in one piece"));
+                }
                 pools.expect_another(&slot);
                 pools.prefetch();
                 taken.push(slot);

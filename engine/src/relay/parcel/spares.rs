@@ -1,7 +1,7 @@
-//! Credits at the start of a pool that are kept back for the next message of the same size.
+//! Credits at the two ends of a pool that are kept back for the next message of the same size.
 //!
-//! They count as free. Any other size gets its credit only after they have gone back to the allocator, so they never
-//! make a message wait. Elsewhere than at the start, a message that used one could split an empty pool.
+//! They count as free, and go back to the allocator before any other size is taken. Anywhere but at an end, a message
+//! that used one would split an empty pool.
 
 use std::ops::Range;
 
@@ -44,7 +44,8 @@ impl Spares {
     /// Keeps a credit that has been given back if it suits. Gives whichever must go to the allocator.
     #[inline]
     pub(super) fn keep(&mut self, on_gpu: bool, credit: Credit) -> Option<(bool, Credit)> {
-        let takes_turns = !on_gpu && self.next.is_some() && credit.offset() == credit.bytes();
+        // While there is a next one, the host pool's only other credit is at its other end.
+        let takes_turns = !on_gpu && self.next.is_some();
         if credit.offset() == 0 || takes_turns {
             self.returned.replace((on_gpu, credit))
         } else {

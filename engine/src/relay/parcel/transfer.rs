@@ -46,12 +46,26 @@ pub(crate) struct Transfer {
     pub(crate) copied: usize,
     /// Strides of a streaming parcel's window that the reader has emptied.
     pub(crate) strides: usize,
+    /// How the CPU writes its destination, which for an owner is the window.
+    stores: Stores,
 }
 
 impl Transfer {
     #[inline]
     pub(crate) fn new(memory: CallerMemory, len: usize) -> Self {
-        Self { memory, len, queued: 0, copied: 0, strides: 0 }
+        Self { memory, len, queued: 0, copied: 0, strides: 0, stores: Stores::for_bytes(len) }
+    }
+
+    /// For an owner whose whole message is in its window already.
+    #[inline]
+    pub(crate) fn finished(source: ValidSpan) -> Self {
+        Self { queued: source.len, copied: source.len, ..Self::new(CallerMemory::Buffer(source), source.len) }
+    }
+
+    /// For an owner, once it has a window.
+    #[inline]
+    pub(crate) fn set_window_bytes(&mut self, bytes: usize) {
+        self.stores = if bytes > MAX_CACHED_WINDOW_BYTES { Stores::Streaming } else { Stores::Cached };
     }
 
     #[inline]
@@ -98,9 +112,8 @@ impl Transfer {
             self.queued = progress;
             cx.spend(GPU_STEP_COST_BYTES);
         } else {
-            let is_read_at_once = flow == Flow::IntoWindow && self.len <= MAX_CACHED_WINDOW_BYTES;
             // If the owner changes the window meanwhile, the reader finds the parcel ended and fails.
-            copy_between_cores(to, from, if is_read_at_once { Stores::Cached } else { Stores::for_bytes(self.len) });
+            copy_between_cores(to, from, self.stores);
             (self.queued, self.copied) = (progress, progress);
             cx.spend(piece.len);
         }

@@ -122,7 +122,7 @@ impl SoleLink {
         self.link.as_ref()?.peer
     }
 
-    /// Takes a peer's link from its endpoint, if it is on this host. The lane has no operation but reservations.
+    /// Takes a peer's link from its endpoint, if it is on this host. The lane has no operation but reservations and short loans.
     pub(crate) fn take_link(&mut self, forms: &Forms, cx: &mut LinkContext<'_>, peer: Peer, is_for_receive: bool) {
         // A message that is not plain sends the link back, and the next is likely to be of the same kind.
         self.may_receive = cx.links.get_mut(peer.link()).is_some_and(|link| link.was_last_message_plain)

@@ -268,6 +268,7 @@ impl ShmPipe {
         // Relaxed: `commit` publishes it.
         slot.len.store(SHORT, Ordering::Relaxed);
         self.producer.commit();
+        // It speeds up the reader's miss on the body, and the barrier below has to wait in any case.
         if !body.is_empty() {
             demote(start.wrapping_add(rest.len()));
         }
