@@ -156,6 +156,7 @@ impl ParcelOwner {
         };
         self.table.descriptor(op).place(place.placement());
         cx.lane.ops.outcome(op).path = Some(place.path());
+        parcel.transfer.set_window_bytes(place.window.len);
         if place.slot.is_none() {
             (parcel.transfer.queued, parcel.transfer.copied) = (parcel.transfer.len, parcel.transfer.len);
         }
@@ -176,20 +177,22 @@ impl ParcelOwner {
         parcel.id
     }
 
-    /// For a short operation: lets a reader see the parcel that is about to lie whole at `place`, and returns its name.
+    /// For a short operation: lets a reader see the parcel that lies whole at `place` or is about to, and returns its name.
     #[inline]
     pub(crate) fn open_descriptor(&self, op: u16, generation: u64, place: &Place) -> ParcelId {
         let (id, descriptor) = (parcel_id(self.incarnation, op, generation), self.table.descriptor(op));
         descriptor.place(place.placement());
         descriptor.open(id, place.window.len as u64);
+        if place.slot.is_none() {
+            descriptor.advance(place.window.len as u64);
+        }
         id
     }
 
     /// Enters that parcel in the ledger, once it has been filled.
     #[inline]
     pub(crate) fn add_filled(&mut self, id: ParcelId, link: Option<u16>, source: ValidSpan, place: Place) {
-        let (len, state, place) = (source.len, OwnedState::Open, Some(place));
-        let transfer = Transfer { queued: len, copied: len, ..Transfer::new(CallerMemory::Buffer(source), len) };
+        let (transfer, state, place) = (Transfer::finished(source), OwnedState::Open, Some(place));
         self.parcels.insert(id.slot, OwnedParcel { id, link, state, transfer, place, wait: None, result: None });
         self.open_puts += usize::from(link.is_none());
     }
@@ -219,7 +222,11 @@ impl ParcelOwner {
                 publish(&self.table, cx, parcel);
             }
         }
-        Ok(parcel.transfer.queued == len)
+        let is_queued = parcel.transfer.queued == len;
+        if let Some(Place { slot: Some(slot), .. }) = parcel.place.as_ref().filter(|_| is_by_cpu && is_queued) {
+            self.pools.expect_another(slot);
+        }
+        Ok(is_queued)
     }
 
     /// Lets the reader have what has been copied. `fill` does so itself.

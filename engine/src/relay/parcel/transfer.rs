@@ -2,11 +2,13 @@
 
 #![expect(unsafe_code, reason = "this is where the relay's bytes are copied")]
 
-use crate::copy::{Direction, StreamClass, choose_method, copy_span};
+use spinlane_ring::stores::Stores;
+
+use crate::copy::{Direction, StreamClass, choose_method, copy_between_cores};
 use crate::error::ErrorKind;
 use crate::memory::{Span, ValidSpan};
 use crate::relay::context::LinkContext;
-use crate::relay::limits::{GPU_STEP_COST_BYTES, PASS_BYTES, STRIDES};
+use crate::relay::limits::{GPU_STEP_COST_BYTES, MAX_CACHED_WINDOW_BYTES, PASS_BYTES, STRIDES};
 
 /// The caller's side of a copy.
 #[derive(Clone, Copy)]
@@ -44,12 +46,26 @@ pub(crate) struct Transfer {
     pub(crate) copied: usize,
     /// Strides of a streaming parcel's window that the reader has emptied.
     pub(crate) strides: usize,
+    /// How the CPU writes its destination, which for an owner is the window.
+    stores: Stores,
 }
 
 impl Transfer {
     #[inline]
     pub(crate) fn new(memory: CallerMemory, len: usize) -> Self {
-        Self { memory, len, queued: 0, copied: 0, strides: 0 }
+        Self { memory, len, queued: 0, copied: 0, strides: 0, stores: Stores::for_bytes(len) }
+    }
+
+    /// For an owner whose whole message is in its window already.
+    #[inline]
+    pub(crate) fn finished(source: ValidSpan) -> Self {
+        Self { queued: source.len, copied: source.len, ..Self::new(CallerMemory::Buffer(source), source.len) }
+    }
+
+    /// For an owner, once it has a window.
+    #[inline]
+    pub(crate) fn set_window_bytes(&mut self, bytes: usize) {
+        self.stores = if bytes > MAX_CACHED_WINDOW_BYTES { Stores::Streaming } else { Stores::Cached };
     }
 
     #[inline]
@@ -97,7 +113,7 @@ impl Transfer {
             cx.spend(GPU_STEP_COST_BYTES);
         } else {
             // If the owner changes the window meanwhile, the reader finds the parcel ended and fails.
-            copy_span(to, from);
+            copy_between_cores(to, from, self.stores);
             (self.queued, self.copied) = (progress, progress);
             cx.spend(piece.len);
         }

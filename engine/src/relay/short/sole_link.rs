@@ -122,7 +122,7 @@ impl SoleLink {
         self.link.as_ref()?.peer
     }
 
-    /// Takes a peer's link from its endpoint, if it is on this host. The lane has no operation but reservations.
+    /// Takes a peer's link from its endpoint, if it is on this host. The lane has no operation but reservations and short loans.
     pub(crate) fn take_link(&mut self, forms: &Forms, cx: &mut LinkContext<'_>, peer: Peer, is_for_receive: bool) {
         // A message that is not plain sends the link back, and the next is likely to be of the same kind.
         self.may_receive = cx.links.get_mut(peer.link()).is_some_and(|link| link.was_last_message_plain)
@@ -177,6 +177,9 @@ impl SoleLink {
         let send = self.sends.push(ops, command.op, source);
         send.tag = tag;
         link.publish_inline(source, tag, None);
+        if unread == 0 {
+            link.demote_last_message(source.len);
+        }
         // The clock is read while the message is on its way.
         send.deadline_ns = deadline_after(command.timeout_ns);
         self.deadline_ns = self.deadline_ns.min(send.deadline_ns);
@@ -206,6 +209,7 @@ impl SoleLink {
         let (sends, receives) = (self.sends.len(), self.receives.len());
         let is_alone = sends + receives == 1;
         let done = if let Some(frame) = link.rings.frames_in.peek().filter(|_| receives > 0) {
+            link.rings.frames_in.prepare_to_release();
             let Some((receive, message)) = is_alone.then(|| self.receives.receive(frame)).flatten() else {
                 return SolePoll::Unknown;
             };
