@@ -24,7 +24,7 @@ NEEDS = {
     "gpu": "it needs a GPU",
     "install": "it installs spinlane, as tools/test-install does",
     "two-hosts": "it needs two hosts, so only its flags are checked",
-    "vllm": "it needs vLLM, so tools/test-vllm has it",
+    "vllm": "it needs vLLM, so tools/test-vllm checks its flags and tools/test-install runs it",
 }
 # Scripts get these as variables, since the paths in their text are moved, and a checkout may lie in /tmp.
 PATHS = {"BUILT": str(BUILT), "INCLUDE": str(ROOT / "ffi/include"), "PYTHON": sys.executable}
