@@ -1,8 +1,7 @@
 //! How the CPU writes the destination of a copy.
 
-use crate::sync::{prefetch, prefetch_for_write};
+use crate::sync::{LINE_BYTES, prefetch, prefetch_for_write, prefetch_range_for_write};
 
-const LINE_BYTES: usize = 64;
 const PREFETCHED_BYTES: usize = 512;
 /// A destination that takes less than this in one copy is likely to be read again from the CPU's own caches.
 const MIN_STREAMED_COPY_BYTES: usize = 4 << 20;
@@ -40,9 +39,7 @@ impl Stores {
             if let Some(&[_, next_to, next_len]) = rest.first() {
                 // Stores take their lines in order, so without this each run would wait for its first ones. The
                 // CPU's own prefetcher takes over within a run.
-                for offset in (0..next_len.min(PREFETCHED_BYTES)).step_by(LINE_BYTES) {
-                    prefetch_for_write((next_to + offset) as *const u8);
-                }
+                prefetch_range_for_write(next_to as *const u8, next_len.min(PREFETCHED_BYTES));
             }
             // SAFETY: the caller vouches for the ranges.
             unsafe { std::ptr::copy(from as *const u8, to as *mut u8, len) };

@@ -47,6 +47,9 @@ impl<T> std::ops::Deref for Padded<T> {
     }
 }
 
+/// The size of a cache line.
+pub const LINE_BYTES: usize = 64;
+
 /// Starts taking the cache line at `address` from other cores, so that a store to it will not wait.
 #[inline]
 pub fn prefetch_for_write<T>(address: *const T) {
@@ -57,6 +60,12 @@ pub fn prefetch_for_write<T>(address: *const T) {
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
     let _ = address;
+}
+
+/// As [`prefetch_for_write`], for each line of a range that starts with one.
+#[inline]
+pub fn prefetch_range_for_write(start: *const u8, len: usize) {
+    (0..len).step_by(LINE_BYTES).for_each(|offset| prefetch_for_write(start.wrapping_add(offset)));
 }
 
 /// Starts moving the cache line at `address` to the cache that all cores share, where another finds it sooner.

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use rustix::event::EventfdFlags;
-use spinlane_ring::stores::Stores;
-use spinlane_ring::sync::{demote, prefetch_for_write};
+use spinlane_ring::sync::{LINE_BYTES, demote, prefetch_range_for_write};
 
+use super::copies::Copies;
 use super::pair::{Carrier, Pair};
 use super::payload::Payload;
 use super::ping_pong::Duplex;
@@ -16,7 +16,6 @@ use super::slot::{Flag, Slot};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-const LINE_BYTES: usize = 64;
 const FLAG_BYTES: usize = 8;
 /// Processors fetch cache lines in pairs.
 const ENTRY_ALIGNMENT_BYTES: usize = 2 * LINE_BYTES;
@@ -34,37 +33,6 @@ enum Layout {
     Prefetched { entries: usize },
     /// A ring of chunks, so that the receiver copies one while the sender copies the next.
     Pipelined { chunk_bytes: usize, chunks: usize, copies: Copies },
-}
-
-/// How a pipelined loop copies its chunks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Copies {
-    Memcpy,
-    /// By spinlane's own loop, which fetches ahead.
-    Lookahead,
-    /// The same, and after each message the sender takes the next one's cache lines from the receiver.
-    Prefetched,
-    /// As `Lookahead`, but the receiver's stores bypass the caches.
-    StreamedOut,
-    /// Both sides' stores do.
-    Streamed,
-}
-
-impl Copies {
-    /// # Safety
-    /// The ranges may be read and written, and do not overlap.
-    #[inline(always)]
-    unsafe fn copy(self, is_into_ring: bool, from: *const u8, to: *mut u8, len: usize) {
-        let is_streamed = self == Self::Streamed || (self == Self::StreamedOut && !is_into_ring);
-        // SAFETY: the caller vouches for the ranges.
-        unsafe {
-            match self {
-                Self::Memcpy => to.copy_from_nonoverlapping(from, len),
-                _ if is_streamed => Stores::Streaming.copy_between_cores(from, to, len),
-                _ => Stores::Cached.copy_between_cores(from, to, len),
-            }
-        }
-    }
 }
 
 impl Layout {
@@ -186,7 +154,7 @@ impl Floor {
                     let next = self.place(self.count + 1, entries, entry_bytes(len));
                     // The flag's line is left out, since the receiver polls it.
                     let skipped_bytes = if let Layout::Demoted { .. } = self.layout { LINE_BYTES } else { 0 };
-                    prefetch_lines(next.wrapping_add(skipped_bytes), len);
+                    prefetch_range_for_write(next.wrapping_add(skipped_bytes), len - len % LINE_BYTES);
                 }
             }
             Layout::Pipelined { chunk_bytes, chunks, copies } => {
@@ -197,12 +165,12 @@ impl Floor {
                     }
                     let chunk = self.place(self.count, chunks, chunk_bytes);
                     // SAFETY: the place is free, and the chunk is within it and the source.
-                    unsafe { copies.copy(true, from.add(offset), chunk, chunk_bytes.min(len - offset)) };
+                    unsafe { copies.copy_in(from.add(offset), chunk, chunk_bytes.min(len - offset)) };
                     self.slot.written().set(self.count);
                 }
                 if copies == Copies::Prefetched {
                     for ahead in 1..=len.div_ceil(chunk_bytes) as u64 {
-                        prefetch_lines(self.place(self.count + ahead, chunks, chunk_bytes), chunk_bytes);
+                        prefetch_range_for_write(self.place(self.count + ahead, chunks, chunk_bytes), chunk_bytes);
                     }
                 }
             }
@@ -230,7 +198,7 @@ impl Floor {
                     self.slot.written().reach(self.count)?;
                     let chunk = self.place(self.count, chunks, chunk_bytes);
                     // SAFETY: the sender leaves the place alone until it hears from us, and the chunk is within both.
-                    unsafe { copies.copy(false, chunk, to.add(offset), chunk_bytes.min(len - offset)) };
+                    unsafe { copies.copy_out(chunk, to.add(offset), chunk_bytes.min(len - offset)) };
                     if offset + self.ring_bytes < len {
                         self.slot.read().set(self.count);
                     }
@@ -245,12 +213,6 @@ impl Floor {
         let (flag, value) = self.acknowledgement(len);
         flag.reach_eagerly(value).map(drop)
     }
-}
-
-/// Takes the whole lines of a range for writing.
-#[inline(always)]
-fn prefetch_lines(start: *mut u8, len: usize) {
-    (0..len / LINE_BYTES).for_each(|line| prefetch_for_write(start.wrapping_add(line * LINE_BYTES)));
 }
 
 #[inline(always)]

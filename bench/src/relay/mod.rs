@@ -4,6 +4,7 @@
 //! case has the same cores and the same source and destination.
 
 mod cases;
+mod copies;
 pub(crate) mod floor;
 mod forms;
 pub(crate) mod gpu;
@@ -24,6 +25,7 @@ use crate::c_api::{self, CLibraryOption};
 use crate::harness::{Cases, Common, ControlSocket, DeviceOption, Partner, Report, help_of, name_of, pin};
 use crate::{format_size, parse_size};
 use cases::{Case, Run};
+pub use copies::Copies;
 pub use pair::Pair;
 pub use payload::Payload;
 pub use ping_pong::Duplex;

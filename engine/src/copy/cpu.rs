@@ -14,20 +14,12 @@ pub(crate) fn copy_span(to: ValidSpan, from: ValidSpan) {
     unsafe { std::ptr::copy(from.address as *const u8, to.address as *mut u8, from.len) };
 }
 
-/// As [`copy_span`], into or out of a window that a peer uses.
+/// As [`copy_span`], into or out of memory that a peer uses.
 #[inline]
 pub(crate) fn copy_between_cores(to: ValidSpan, from: ValidSpan, stores: Stores) {
     assert!(to.len == from.len && !to.on_gpu && !from.on_gpu);
     // SAFETY: both spans are valid host memory of this length.
     unsafe { stores.copy_between_cores(from.address as *const u8, to.address as *mut u8, from.len) };
-}
-
-/// As [`copy_span`], for a destination that this core will not read again.
-pub(crate) fn stream_span(to: ValidSpan, from: ValidSpan) {
-    assert!(to.len == from.len && !to.on_gpu && !from.on_gpu);
-    // SAFETY: both spans are valid host memory of this length.
-    unsafe { Stores::Streaming.copy(&[[from.address, to.address, from.len]]) };
-    Stores::Streaming.finish();
 }
 
 /// Copies until a cursor ends or the budget is spent, and returns how many bytes that was.

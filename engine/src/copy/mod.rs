@@ -10,7 +10,7 @@ mod runs;
 mod staging;
 mod threads;
 
-pub(crate) use cpu::{copy_between_cores, copy_by_cpu, copy_span, stream_span};
+pub(crate) use cpu::{copy_between_cores, copy_by_cpu, copy_span};
 pub(crate) use gather::{Batch, GatherLauncher, Tile};
 pub(crate) use gpu::{GpuQueue, GpuSignal, StreamClass};
 pub(crate) use method::{Direction, Method, Route, choose_method, suits_engines_in_background};

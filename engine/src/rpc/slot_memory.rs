@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use spinlane_ring::segment::Access;
+use spinlane_ring::sync::LINE_BYTES;
 
 use crate::error::{Error, Result};
 use crate::memory::HostMapping;
 use crate::sys::cuda::{Context, HostRegistration};
 use crate::sys::verbs::{Domain, RegisteredBytes, Registration, Writer};
-
-const CACHE_LINE_BYTES: usize = 64;
 
 /// Each slot is a prefix, for what precedes a message on the wire, and then a body. Offsets count from
 /// the start of a slot's prefix, and one that lies outside the slot panics.
@@ -24,8 +23,8 @@ pub(super) struct SlotMemory {
 
 impl SlotMemory {
     pub(super) fn new(slots: u32, prefix_bytes: usize, body_bytes: u32) -> Result<Self> {
-        debug_assert!(prefix_bytes.is_multiple_of(CACHE_LINE_BYTES));
-        let stride = (prefix_bytes + body_bytes as usize).next_multiple_of(CACHE_LINE_BYTES);
+        debug_assert!(prefix_bytes.is_multiple_of(LINE_BYTES));
+        let stride = (prefix_bytes + body_bytes as usize).next_multiple_of(LINE_BYTES);
         let len = slots as usize * stride;
         let mapping = HostMapping::private(len)
             .map_err(|cause| Error::system(format_args!("map {len} bytes for a connection's calls"), cause))?;

@@ -9,9 +9,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use spinlane_ring::segment::HUGE_PAGE_BYTES;
+use spinlane_ring::stores::Stores;
 
 use super::format::{DiskRecord, FileHeader, PIECE_BYTES, piece_checksum};
-use crate::copy::{copy_span, stream_span};
+use crate::copy::{copy_between_cores, copy_span};
 use crate::error::{Error, Result};
 use crate::memory::{HostMapping, Span, ValidSpan};
 
@@ -140,9 +141,11 @@ impl FileRun {
             Ok(file) => file.read_exact_at(buffer, self.offset),
             Err(error) => Err(duplicate(error)),
         };
+        // This core will not read the arena's copy again.
+        let stream = |in_arena, in_buffer| copy_between_cores(in_arena, in_buffer, Stores::Streaming);
         let ended = self.pieces.iter().filter(|piece| {
             let outcome = outcome.as_ref().map_err(duplicate);
-            piece.transfer.end_piece(outcome.and_then(|()| piece.copy(buffer, stream_span)))
+            piece.transfer.end_piece(outcome.and_then(|()| piece.copy(buffer, stream)))
         });
         ended.map(|piece| piece.position).collect()
     }

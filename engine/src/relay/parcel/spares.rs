@@ -6,9 +6,8 @@
 use std::ops::Range;
 
 use spinlane_ring::credits::Credit;
-use spinlane_ring::sync::prefetch_for_write;
+use spinlane_ring::sync::prefetch_range_for_write;
 
-const LINE_BYTES: usize = 64;
 /// What one idle pass prefetches. That takes about 100 ns, and nothing is noticed meanwhile.
 const PREFETCH_STEP_BYTES: usize = 1 << 10;
 
@@ -66,7 +65,7 @@ impl Spares {
         if !self.unfetched.is_empty() {
             let end = self.unfetched.end.min(self.unfetched.start + PREFETCH_STEP_BYTES);
             let start = std::mem::replace(&mut self.unfetched.start, end);
-            (start..end).step_by(LINE_BYTES).for_each(|address| prefetch_for_write(address as *const u8));
+            prefetch_range_for_write(start as *const u8, end - start);
         }
     }
 

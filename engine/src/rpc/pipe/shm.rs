@@ -25,7 +25,7 @@ use spinlane_ring::doorbell::{self, Doorbell, Ringer};
 use spinlane_ring::fork::Fd;
 use spinlane_ring::segment::{Access, Segment};
 use spinlane_ring::spsc::{self, Consumer, Producer};
-use spinlane_ring::sync::{Padded, demote, prefetch, prefetch_for_write};
+use spinlane_ring::sync::{LINE_BYTES, Padded, demote, prefetch, prefetch_for_write};
 use zerocopy::IntoBytes;
 
 use super::TURN_BYTES;
@@ -41,7 +41,6 @@ const HAS_SHORT_SLOTS: u64 = 1;
 /// What a short slot has in place of a length.
 const SHORT: u32 = 1 << 31;
 pub(in crate::rpc) const MAX_SHORT_BYTES: usize = INLINE_BYTES + KIND_BYTES - HEADER_BYTES;
-const LINE_BYTES: usize = 64;
 const SLOTS: usize = 64;
 const INLINE_BYTES: usize = 248;
 const CHUNK_BYTES: usize = 32 << 10;
