@@ -5,7 +5,7 @@
 //! ```
 //!
 //! It uses publish-subscribe, with a service for each direction and ports that are not thread-safe. A subscriber polls
-//! without a pause, and never waits for an event.
+//! without a pause, and never waits for an event. It may copy by the same loops as spinlane.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,12 +19,12 @@ use iceoryx2::sample::Sample;
 use iceoryx2::sample_mut_uninit::SampleMutUninit;
 
 use spinlane_bench::harness::poll_until;
-use spinlane_bench::relay::{Duplex, Pair, Payload, Relay, Rival};
+use spinlane_bench::relay::{Copies, Duplex, Pair, Payload, Relay, Rival};
+use spinlane_ring::sync::prefetch_range_for_write;
 
 /// How many messages spinlane's stream has in flight.
 const STREAM_DEPTH: usize = 256;
-/// A long message may also go in samples of this size with this depth, so that the two copies overlap.
-const PIPELINES: [(usize, usize); 3] = [(16 << 10, 16), (64 << 10, 16), (64 << 10, 64)];
+const KIB: usize = 1 << 10;
 
 #[derive(Parser)]
 struct Program {
@@ -45,17 +45,43 @@ struct Setting {
     /// Whether the next sample is loaned, and the last one dropped, while the other side works. That saves time, but
     /// takes more memory in turn.
     works_ahead: bool,
+    copies: Copies,
+}
+
+impl Setting {
+    /// Those that may be the quickest. A long message may go in several samples, so that the two copies overlap.
+    fn worth_trying(message_bytes: usize, payload_bytes: usize) -> Vec<Self> {
+        use Copies::*;
+        let plain = |(sample_bytes, depth, copies)| Self { sample_bytes, depth, works_ahead: false, copies };
+        let ahead = |setting| Self { works_ahead: true, ..plain(setting) };
+        let messages = payload_bytes.div_ceil(message_bytes);
+        if messages > 1 {
+            // With room for all of them, the publisher never yields its core.
+            return [STREAM_DEPTH, messages].map(|depth| plain((message_bytes, depth, Memcpy))).into();
+        }
+        let whole = |copies| (message_bytes, 1, copies);
+        let mut settings = vec![plain(whole(Memcpy)), ahead(whole(Memcpy))];
+        if payload_bytes <= 256 * KIB {
+            settings.extend([plain(whole(Lookahead)), ahead(whole(Lookahead)), ahead(whole(Prefetched))]);
+        }
+        let pipelines = [
+            (8 * KIB, 16, Lookahead),
+            (16 * KIB, 16, Memcpy),
+            (16 * KIB, 16, Lookahead),
+            (32 * KIB, 8, Lookahead),
+            (64 * KIB, 4, Lookahead),
+            (64 * KIB, 16, Memcpy),
+            (64 * KIB, 16, Lookahead),
+            (64 * KIB, 16, StreamedOut),
+            (64 * KIB, 64, Streamed),
+        ];
+        settings.extend(pipelines.map(plain).into_iter().filter(|setting| setting.sample_bytes < payload_bytes));
+        settings
+    }
 }
 
 fn connect(pair: &Pair<'_>, message_bytes: usize, payload_bytes: usize) -> Result<Vec<Box<dyn Duplex>>> {
-    let setting = |sample_bytes, depth| Setting { sample_bytes, depth, works_ahead: false };
-    let mut settings = match payload_bytes.div_ceil(message_bytes) {
-        1 => vec![setting(message_bytes, 1), Setting { works_ahead: true, ..setting(message_bytes, 1) }],
-        // With room for all of them, the publisher never yields its core.
-        messages => vec![setting(message_bytes, STREAM_DEPTH), setting(message_bytes, messages)],
-    };
-    let pipelines = PIPELINES.into_iter().filter(|&(sample_bytes, _)| sample_bytes < message_bytes.min(payload_bytes));
-    settings.extend(pipelines.map(|(sample_bytes, depth)| setting(sample_bytes, depth)));
+    let settings = Setting::worth_trying(message_bytes, payload_bytes);
     settings.into_iter().map(|setting| Ok(Box::new(Iceoryx2::new(pair, setting)?) as _)).collect()
 }
 
@@ -64,14 +90,14 @@ struct Iceoryx2 {
     last: Option<Sample<ipc::Service, [u8], ()>>,
     publisher: Publisher<ipc::Service, [u8], ()>,
     subscriber: Subscriber<ipc::Service, [u8], ()>,
-    sample_bytes: usize,
-    works_ahead: bool,
+    setting: Setting,
     _node: Node<ipc::Service>,
 }
 
 impl Iceoryx2 {
-    fn new(pair: &Pair<'_>, Setting { sample_bytes, depth, works_ahead }: Setting) -> Result<Self> {
+    fn new(pair: &Pair<'_>, setting: Setting) -> Result<Self> {
         static MADE: AtomicUsize = AtomicUsize::new(0);
+        let Setting { sample_bytes, depth, .. } = setting;
         let node = NodeBuilder::new().signal_handling_mode(SignalHandlingMode::Disabled).create::<ipc::Service>()?;
         let service = |name: &str| -> Result<_> {
             let builder = node.service_builder(&ServiceName::new(name)?).publish_subscribe::<[u8]>();
@@ -85,36 +111,42 @@ impl Iceoryx2 {
         let subscriber = service(&pair.control_socket.swap::<_, String>(&name)?)?.subscriber_builder().create()?;
         // A sample that is sent before its subscriber exists is lost.
         pair.control_socket.swap::<_, ()>(&())?;
-        Ok(Self { next: None, last: None, publisher, subscriber, sample_bytes, works_ahead, _node: node })
+        Ok(Self { next: None, last: None, publisher, subscriber, setting, _node: node })
     }
 }
 
 impl Duplex for Iceoryx2 {
     fn post(&mut self, source: &mut Payload) -> Result<()> {
-        for bytes in source.bytes().chunks(self.sample_bytes) {
+        let Setting { sample_bytes, works_ahead, copies, .. } = self.setting;
+        for bytes in source.bytes().chunks(sample_bytes) {
             let mut sample = match self.next.take() {
                 Some(sample) => sample,
-                None => self.publisher.loan_slice_uninit(self.sample_bytes)?,
+                None => self.publisher.loan_slice_uninit(sample_bytes)?,
             };
             // SAFETY: the bytes fit, and the rest of a sample is shared memory that nobody reads.
             let sample = unsafe {
-                sample.payload_mut().as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                copies.copy_in(bytes.as_ptr(), sample.payload_mut().as_mut_ptr().cast(), bytes.len());
                 sample.assume_init()
             };
             ensure!(sample.send()? == 1, "iceoryx2 dropped a sample");
         }
-        if self.works_ahead {
-            self.next = Some(self.publisher.loan_slice_uninit(self.sample_bytes)?);
+        if works_ahead {
+            let next = self.next.insert(self.publisher.loan_slice_uninit(sample_bytes)?);
+            if copies == Copies::Prefetched {
+                prefetch_range_for_write(next.payload().as_ptr().cast(), source.bytes().len());
+            }
         }
         Ok(())
     }
 
     fn take(&mut self, destination: &mut Payload) -> Result<()> {
+        let Setting { sample_bytes, works_ahead, copies, .. } = self.setting;
         self.last = None;
-        for bytes in destination.bytes().chunks_mut(self.sample_bytes) {
+        for bytes in destination.bytes().chunks_mut(sample_bytes) {
             let sample = poll_until(|| self.subscriber.receive().transpose())??;
-            bytes.copy_from_slice(&sample.payload()[..bytes.len()]);
-            if self.works_ahead {
+            // SAFETY: both slices have this length.
+            unsafe { copies.copy_out(sample.payload()[..bytes.len()].as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
+            if works_ahead {
                 self.last = Some(sample);
             }
         }
