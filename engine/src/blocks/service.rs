@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use super::route::MAX_ORDERED_COMMANDS;
 use crate::copy::{Direction, GpuSignal, Method, Route, StagingBuffer, StreamClass, Tile, choose_method, copy_by_cpu};
 use crate::error::{ErrorKind, Result};
-use crate::kv::Plan;
+use crate::kv::{BlockMajor, Plan};
 use crate::memory::Span;
 use crate::ops::{Action, Command, Flags, OpQueue, Service, Steps, filled};
 use crate::resources::Resources;
@@ -339,6 +339,10 @@ impl CopyJob {
         };
         let batch = match method {
             Method::Kernel(_) if plan.has_ids => lane.launcher()?.tile(plan, &mut self.tile, max_bytes),
+            _ if plan.is_block_major_on_host() => {
+                let (from, to) = (&mut BlockMajor(&mut plan.source), &mut BlockMajor(&mut plan.destination));
+                lane.launcher()?.list(from, to, max_pieces, max_bytes)
+            }
             _ => lane.launcher()?.list(&mut plan.source, &mut plan.destination, max_pieces, max_bytes),
         };
         let Some(batch) = batch else { return Ok(None) };

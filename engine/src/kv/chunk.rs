@@ -106,7 +106,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kv::{KvLayout, KvView, RangeCursor, next_run};
+    use crate::kv::{BlockMajor, KvLayout, KvView, RangeCursor, next_run};
     use crate::memory::{DType, Device};
 
     const BASE: usize = 1 << 30;
@@ -150,5 +150,28 @@ mod tests {
             next_run(source, destination, max_len)
         };
         assert_eq!(Vec::from_iter(std::iter::from_fn(next)), [[BASE, 5096, 5904], [BASE + 5904, 11_000, 6384]]);
+    }
+
+    #[test]
+    fn pinned_chunks_are_filled_one_after_another() {
+        let view = |layer| KvView::new((BASE << layer) as *mut u8, DType::U8, &[8, 100], &[100, 1]).layer(layer);
+        let cache = KvCache::register(&KvLayout::of_views(Device::Cpu, &[view(0), view(1)]).unwrap(), None).unwrap();
+        let placed = |pinned_part_bytes| {
+            let mut plan = Plan::default();
+            plan.select_for_chunks(ChunkMove::Store, &cache, (0, 0..2), &[7, 2], &mut BlockSet::default()).unwrap();
+            let memory = ChunkMemory { base: 1000, stride: 256, pinned_part_bytes };
+            plan.place_chunks(ChunkMove::Store, memory, [Some(3), Some(0)].into_iter());
+            plan
+        };
+        let mut plan = placed(Some(800));
+        assert!(plan.is_block_major_on_host() && !placed(None).is_block_major_on_host());
+        let (from, to) = (&mut BlockMajor(&mut plan.source), &mut BlockMajor(&mut plan.destination));
+        let next = || {
+            let max_len = to.max_run_bytes();
+            next_run(from, to, max_len)
+        };
+        let first_block = [[BASE + 700, 1768, 32], [BASE + 732, 1800, 68], [2 * BASE + 700, 1868, 100]];
+        let second_block = [[BASE + 200, 1000, 100], [2 * BASE + 200, 1100, 100]];
+        assert_eq!(Vec::from_iter(std::iter::from_fn(next)), [&first_block[..], &second_block].concat());
     }
 }

@@ -352,6 +352,40 @@ impl RangeCursor for BlockCursor {
     }
 }
 
+/// Walks a cursor's pieces with the strips inside the blocks. A cursor keeps to one order from its start.
+pub(crate) struct BlockMajor<'a>(pub(crate) &'a mut BlockCursor);
+
+impl RangeCursor for BlockMajor<'_> {
+    fn max_run_bytes(&self) -> usize {
+        self.0.max_run_bytes()
+    }
+
+    fn peek(&self) -> Option<(usize, usize)> {
+        self.0.peek()
+    }
+
+    fn consume(&mut self, len: usize) {
+        let BlockCursor { strips, ids, cursor, .. } = &mut *self.0;
+        if len < cursor.left || cursor.row + 1 < cursor.rows {
+            return self.0.consume(len);
+        }
+        (cursor.left, cursor.row, cursor.strip) = (0, 0, cursor.strip + 1);
+        if cursor.strip == strips.len() && cursor.block + 1 < ids.len() {
+            (cursor.strip, cursor.block) = (0, cursor.block + 1);
+        }
+        self.0.load();
+    }
+
+    fn peek_pieces(&self, _len: usize, addresses: &mut [usize]) -> usize {
+        addresses[0] = self.0.cursor.address;
+        1
+    }
+
+    fn consume_pieces(&mut self, len: usize, _count: usize) {
+        self.consume(len);
+    }
+}
+
 /// How many runs `next_run` gives at most, for `pieces` that would merge into `merged` with no limit.
 pub(crate) fn max_runs(merged: usize, pieces: usize) -> usize {
     merged + pieces / MAX_MERGES

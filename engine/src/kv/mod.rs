@@ -19,7 +19,7 @@ pub use selection::{Blocks, Pieces, Slice};
 pub use view::KvView;
 
 pub(crate) use chunk::{ChunkMemory, ChunkMove};
-pub(crate) use cursor::{BlockCursor, RangeCursor, max_runs, next_run};
+pub(crate) use cursor::{BlockCursor, BlockMajor, RangeCursor, max_runs, next_run};
 pub(crate) use description::{PeerRegions, RegionPlace, put_shapes};
 pub(crate) use lease::PullTerms;
 pub(crate) use plan::{Plan, Plans};

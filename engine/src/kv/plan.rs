@@ -164,6 +164,16 @@ impl Plan {
         from.strips.iter().map(|strip| strip.rows as usize).sum::<usize>() * from.ids.len() - dense * merges
     }
 
+    /// Whether each block's pieces lie side by side in pinned memory. The copy engines are then quicker block by block,
+    /// since they stay on one host page. No strip is dense, so that order gives no more runs than were counted.
+    pub(crate) fn is_block_major_on_host(&self) -> bool {
+        let is_block_major = |side: &BlockCursor| {
+            let is_followed = |pair: &[Strip]| pair[0].runs_into(&pair[1]);
+            side.kind == MemoryKind::Pinned && side.strips.len() > 1 && side.strips.windows(2).all(is_followed)
+        };
+        self.has_ids && (is_block_major(&self.source) || is_block_major(&self.destination))
+    }
+
     /// The kinds of memory that a copy goes from and to.
     pub(crate) fn kinds(&self) -> (MemoryKind, MemoryKind) {
         (self.source.kind, self.destination.kind)
