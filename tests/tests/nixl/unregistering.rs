@@ -166,15 +166,25 @@ fn memory_in_use_is_refused(driver: Driver) {
     }
 }
 
+/// Stops the owner of a long message that is arriving at `destination`, and leaves reads of it in flight.
+fn stop_mid_read(reader: &mut Node, destination: *const u8, owner: &Child) {
+    await_first_byte(reader, destination);
+    owner.stop();
+    // The reads so far may all be over, and a pass posts no more while the endpoint's NIXL thread has the agent.
+    // Asking for the metadata waits until that thread has let go.
+    for _ in 0..100 {
+        reader.lane.metadata(reader.endpoint).unwrap();
+        reader.unread.extend(reader.lane.poll().unwrap());
+    }
+}
+
 #[test]
 fn a_held_destination_is_refused_until_it_is_released() {
     let (mut reader, mut owner) = (Host::any().open(Driver::Caller), Owner::start(Host::any()));
     let (ticket, destination) = (owner.put_long(), registered(&mut reader, LONG_BYTES));
     let start = destination.as_ptr();
     let get = reader.lane.get(1, reader.endpoint, &ticket, destination, &patient()).unwrap();
-    await_first_byte(&mut reader, start);
-    owner.child.stop();
-    (0..100).for_each(|_| reader.unread.extend(reader.lane.poll().unwrap()));
+    stop_mid_read(&mut reader, start, &owner.child);
     reader.lane.cancel(get).unwrap();
     assert!(reader.completion(1).held);
     let refusal = reader.lane.unregister_memory(reader.endpoint, start, LONG_BYTES).unwrap_err();
@@ -187,45 +197,40 @@ fn a_held_destination_is_refused_until_it_is_released() {
 /// The reader leaves its lane in the middle of a pull, with reads that the owner has yet to serve.
 #[test]
 fn a_read_in_flight_ends_before_its_source_goes() {
-    let owner = &mut Host::any().impatient().open(Driver::Caller);
-    let mut reader = Child::spawn(owner.address.clone(), |parent, address| {
-        let node = &mut Host::any().settle();
-        let (peer, mut destination) = (node.connect(&address), Reservation::new(LONG_BYTES));
-        destination.wake(node, &[]);
-        let (cache, ids) = destination.cache(node);
-        node.lane.pull(1, peer, b"key", &cache, &Blocks::new(&ids, &ids), &patient()).unwrap();
-        await_first_byte(node, destination.start);
-        parent.tell(());
-        parent.hear::<()>();
-        (0..4).for_each(|_| assert!(node.lane.poll().unwrap().is_none()));
-        parent.tell(());
-        parent.hear::<()>();
-        let completion = node.completion(1);
-        assert_eq!(completion.status, Err(ErrorKind::Stale));
-        if completion.held {
+    let mut owner = Child::spawn((), |parent, ()| {
+        let node = &mut Host::any().impatient().settle();
+        parent.tell(node.address.clone());
+        let (peer, mut source) = (node.accept(), Reservation::new(LONG_BYTES));
+        source.wake(node, &long_message());
+        let (cache, ids) = source.cache(node);
+        let offer = node.lane.offer(1, node.endpoint, b"key", &Offer::new(&cache, &ids), &patient()).unwrap();
+        node.hear::<()>(parent);
+        node.lane.cancel(offer).unwrap();
+        if node.completion(1).held {
             node.released(1);
         }
-        node.expect_payload(peer, 2, 5000);
-        node.hear::<()>(parent);
+        // The reader has reads in flight, and is not polled.
+        assert_eq!(source.sleep(node), Err(ErrorKind::TimedOut));
+        parent.tell(());
+        eventually("the reader has confirmed", || source.sleep(node).is_ok());
+        node.send_payload(peer, 2, 5000);
     });
-    let (peer, mut source) = (owner.accept(), Reservation::new(LONG_BYTES));
-    source.wake(owner, &long_message());
-    let (cache, ids) = source.cache(owner);
-    let offer = owner.lane.offer(1, owner.endpoint, b"key", &Offer::new(&cache, &ids), &patient()).unwrap();
-    owner.hear::<()>(&mut reader);
-    reader.tell(());
-    reader.hear::<()>();
-    owner.lane.cancel(offer).unwrap();
-    if owner.completion(1).held {
-        owner.released(1);
+    let reader = &mut Host::any().open(Driver::Caller);
+    let (peer, mut destination) = (reader.connect(&owner.hear::<String>()), Reservation::new(LONG_BYTES));
+    destination.wake(reader, &[]);
+    let (cache, ids) = destination.cache(reader);
+    reader.lane.pull(1, peer, b"key", &cache, &Blocks::new(&ids, &ids), &patient()).unwrap();
+    stop_mid_read(reader, destination.start, &owner);
+    owner.tell(());
+    owner.resume();
+    owner.hear::<()>();
+    let completion = reader.completion(1);
+    assert_eq!(completion.status, Err(ErrorKind::Stale));
+    if completion.held {
+        reader.released(1);
     }
-    // It has reads in flight, and is not polled.
-    assert_eq!(source.sleep(owner), Err(ErrorKind::TimedOut));
-    reader.tell(());
-    eventually("the reader has confirmed", || source.sleep(owner).is_ok());
-    owner.send_payload(peer, 2, 5000);
-    reader.tell(());
-    owner.finish(reader);
+    reader.expect_payload(peer, 2, 5000);
+    reader.finish(owner);
 }
 
 #[test]
