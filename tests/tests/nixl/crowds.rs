@@ -90,6 +90,12 @@ fn ten_pools_of_time_outs_and_cancellations_keep_no_credit() {
         assert_eq!(sender.completion(token).status, Err(reason));
     }
     sender.await_credit(0);
+    // A receive would take a message whose withdrawal is still on its way, and fail. Notifications keep their order,
+    // so the receiver has heard of every withdrawal once this get is over.
+    let ticket = sender.lane.put(0, sender.endpoint, b"later".to_vec().into(), &patient()).unwrap().1;
+    receiver.lane.get(0, receiver.endpoint, &ticket, vec![0; 5].into(), &patient()).unwrap();
+    sender.success(0);
+    receiver.success(0);
     receiver.lane.recv(0, from, vec![0; 3 * POOL_BYTES].into(), &patient()).unwrap();
     sender.send_payload(to, 7, 3 * POOL_BYTES);
     assert_payload(received(&receiver.completion(0)), 7, 3 * POOL_BYTES);
