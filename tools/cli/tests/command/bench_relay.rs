@@ -1,23 +1,33 @@
 //! `bench relay`: what it reports, and never a speed.
 
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
 use crate::bench::{bench, column, has_cores, rows, run};
 use crate::running::{Start, last_core, spinlane};
 
-#[test]
-fn every_case_is_measured_or_said_to_be_skipped() {
-    // A size for each kind of bare loop. The last goes round the shortest ring of chunks, and ends with part of one.
-    const SIZES: [u64; 3] = [61, 20_001, 300_001];
+/// A size for each kind of bare loop. The last goes round the shortest ring of chunks, and ends with part of one.
+const SIZES: [u64; 3] = [61, 20_001, 300_001];
+
+/// The rows, the standard error and the picture of one run of every case.
+static EVERY_CASE: LazyLock<(Vec<Value>, String, String)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let picture = folder.path().join("relay results.svg");
     let (rows, err) = rows(bench(&["relay", "--sizes", "61,20001,300001"]).arg("--svg").arg(&picture));
-    let svg = std::fs::read_to_string(&picture).unwrap_or_default();
-    for row in &rows {
+    (rows, err, std::fs::read_to_string(&picture).unwrap_or_default())
+});
+
+#[test]
+fn every_case_is_measured_or_said_to_be_skipped() {
+    let (rows, err, svg) = &*EVERY_CASE;
+    for row in rows {
         let [p50, p99, floor] = ["p50_ns", "p99_ns", "floor_p50_ns"].map(|name| row[name].as_u64().expect(name));
         assert!(0 < p50 && p50 <= p99 && floor > 0, "{row}");
         let panel = row["case"].as_str().unwrap().trim_end_matches("-c");
         assert!(svg.contains(&format!("{panel}: median")), "{row} is not drawn");
     }
-    let sizes_of = |case: &str| column(&rows, case, "bytes");
+    let sizes_of = |case: &str| column(rows, case, "bytes");
     let cases: [(&str, usize, &[u64]); 8] = [
         ("wake", 2, &[64]),
         ("copy", 2, &SIZES),
@@ -38,7 +48,13 @@ fn every_case_is_measured_or_said_to_be_skipped() {
         let expected = if err.contains("The C API is skipped") { Vec::new() } else { sizes_of(case) };
         assert_eq!(sizes_of(&format!("{case}-c")), expected, "{case}");
     }
-    if let Some(wake) = rows.iter().find(|row| row["case"] == "wake") {
+}
+
+#[test]
+fn a_parked_process_reports_its_cpu_and_memory() {
+    let wake = EVERY_CASE.0.iter().find(|row| row["case"] == "wake");
+    assert_eq!(wake.is_some(), has_cores(2));
+    if let Some(wake) = wake {
         assert!(wake["parked_cpu_percent"].is_f64() && wake["memory_beyond_pools_mib"].as_f64() > Some(0.0), "{wake}");
     }
 }
