@@ -156,6 +156,7 @@ def play(arguments: argparse.Namespace, pipes: tuple[Connection, Connection], is
 
 
 def main() -> None:
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")  # UCX would listen on every device.
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"some of {', '.join(SIZES)}")
     parser.add_argument("--device", default="cpu", help="the GPU for cuda_ipc")

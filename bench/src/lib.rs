@@ -22,7 +22,7 @@ pub use spinlane::bindings::parse_seconds;
 pub enum Command {
     /// Measure the relay between two processes, beside the floor
     Relay(relay::Relay),
-    /// Measure the memory store: loading, attaching, requests and growth
+    /// Measure the weight store: loading, attaching, requests and growth
     Store(store::Store),
     /// Measure copies of scattered KV-cache blocks, beside one contiguous copy and the driver's ways
     Blocks(blocks::Blocks),

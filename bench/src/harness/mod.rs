@@ -32,6 +32,7 @@ mod chart;
 mod contenders;
 mod cores;
 mod library;
+mod loopback;
 mod machine;
 mod options;
 mod process;
@@ -48,6 +49,7 @@ use anyhow::{Context, Result};
 pub(crate) use contenders::{Contenders, Results};
 pub use cores::{choose_cores, pin, poll_until, spin_until};
 pub(crate) use library::Library;
+pub use loopback::{DEVICES_VARIABLE, local_nixl, ucx_devices};
 pub use machine::describe as describe_machine;
 pub use options::name_of;
 pub(crate) use options::{Cases, Choice, DeviceOption, help_of, select};
@@ -90,7 +92,7 @@ impl Common {
     }
 }
 
-/// The options of a call that is timed. They have a time-out, since a program's should.
+/// The options of a call that is timed. They have a timeout, since a program's should.
 pub fn timed_options() -> spinlane::Options {
     spinlane::Options::new().timeout(TIMEOUT)
 }

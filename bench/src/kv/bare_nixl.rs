@@ -13,7 +13,7 @@ use super::cache::{Cache, PIECE_BYTES, Pairs, REGIONS};
 use super::owner::Order;
 use super::reader::Reader;
 use crate::harness::spin_until;
-use crate::nixl::floor::{Memory, SEGMENT_SIZES};
+use crate::nixl::floor::{Memory, engine_config};
 
 /// NIXL's own 1,024 would leave the smaller reads to one thread.
 const MIN_PIECES_PER_THREAD: usize = 128;
@@ -28,7 +28,7 @@ impl BareAgent {
     pub(super) fn new(name: &str, cache: &Cache, threads: usize) -> Result<Self> {
         let agent = Agent::new_configured(name, &AgentConfig { enable_prog_thread: false, ..AgentConfig::default() })?;
         let (_, mut parameters) = agent.get_plugin_params("UCX")?;
-        parameters.set("engine_config", &format!("{SEGMENT_SIZES},NET_DEVICES=lo"))?;
+        parameters.set("engine_config", &engine_config())?;
         if threads > 1 {
             parameters.set("num_threads", &threads.to_string())?;
             parameters.set("split_batch_size", &MIN_PIECES_PER_THREAD.to_string())?;

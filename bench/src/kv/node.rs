@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use spinlane::{
-    Blocks, Completion, Device, Endpoint, EndpointConfig, Engine, Event, KvCache, Lane, LaneConfig, NixlConfig, Offer,
-    Options, Path, Peer,
+    Blocks, Completion, Device, Endpoint, EndpointConfig, Engine, Event, KvCache, Lane, LaneConfig, Offer, Options,
+    Path, Peer,
 };
 
 use super::cache::Cache;
 use super::{Job, PathKind};
+use crate::harness::local_nixl;
 
 /// Far longer than any step of a run takes.
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
@@ -49,7 +50,7 @@ impl Node {
         if job.path == PathKind::Nixl {
             // One thread is the lane's own.
             let threads = if job.threads > 1 { job.threads } else { 0 };
-            config = config.nixl(NixlConfig::new().parameter("UCX_NET_DEVICES", "lo").threads(threads));
+            config = config.nixl(local_nixl().threads(threads));
         }
         let endpoint = lane.open(&config)?;
         // SAFETY: the cache outlives the lane, and its blocks are left alone while an operation has them.

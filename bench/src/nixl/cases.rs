@@ -9,7 +9,7 @@ use super::floor::{BareNixl, BareRead, Ping};
 use super::forms::{Channel, Control, Fetcher, Gets, Link, Pages, Tickets};
 use super::{Case, Nixl, omni};
 use crate::blocks::cuda;
-use crate::harness::{ControlSocket, Partner, Report, Row, Timing, help_of, name_of, pin};
+use crate::harness::{ControlSocket, Partner, Report, Row, Timing, help_of, name_of, pin, ucx_devices};
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 use crate::relay::usage;
@@ -34,13 +34,12 @@ impl Nixl {
             return Ok(());
         }
         self.data.describe(&mut report)?;
-        let setting = |name| std::env::var(name).unwrap_or("all".into()).escape_debug().to_string();
         report.note(format_args!(
             "NIXL between cores {} and {}, with UCX_TLS={} and UCX_NET_DEVICES={}, and the bytes checked",
             cores[0],
             cores[1],
-            setting("UCX_TLS"),
-            setting("UCX_NET_DEVICES")
+            std::env::var("UCX_TLS").unwrap_or("all".into()).escape_debug(),
+            ucx_devices().escape_debug()
         ))?;
         let partner = Partner::spawn("second")?;
         self.run_cases(&partner.control_socket, &cores, &cases, Some(&mut report))?;

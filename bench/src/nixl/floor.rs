@@ -10,12 +10,16 @@ use nixl_sys::{
 use spinlane::Device;
 
 use super::forms::{Control, Fetcher};
-use crate::harness::poll_until;
+use crate::harness::{DEVICES_VARIABLE, poll_until};
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 
-/// The relay's own. With UCX's, a floor would be four times slower over TCP.
-pub(crate) const SEGMENT_SIZES: &str = "TCP_TX_SEG_SIZE=256K,TCP_RX_SEG_SIZE=256K";
+/// UCX's settings. The segments are the relay's own, since with UCX's a floor would be four times slower over TCP.
+pub(crate) fn engine_config() -> String {
+    // UCX reads the variable itself, whose commas would end this setting.
+    let devices = if std::env::var_os(DEVICES_VARIABLE).is_some() { "" } else { ",NET_DEVICES=lo" };
+    format!("TCP_TX_SEG_SIZE=256K,TCP_RX_SEG_SIZE=256K{devices}")
+}
 
 /// An agent on each side, which reads the other side's payload into this side's.
 pub(super) struct BareNixl {
@@ -63,7 +67,7 @@ impl BareNixl {
         let config = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };
         let agent = Agent::new_configured(if pair.is_sender { "first" } else { "second" }, &config)?;
         let (_, mut parameters) = agent.get_plugin_params("UCX")?;
-        parameters.set("engine_config", SEGMENT_SIZES)?;
+        parameters.set("engine_config", &engine_config())?;
         agent.create_backend("UCX", &parameters)?;
         let memory = Memory { address: payload.as_ptr().addr(), len: payload.len(), device };
         let registration = agent.register_memory(&memory, None).context("NIXL cannot register the payload")?;

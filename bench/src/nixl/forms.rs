@@ -1,4 +1,4 @@
-//! The relay over NIXL, through its public calls and with its default settings. Every operation has a time-out.
+//! The relay over NIXL, through its public calls and with its default settings. Every operation has a timeout.
 
 use std::cell::Cell;
 use std::io::{ErrorKind::WouldBlock, Result as IoResult};
@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use spinlane::{
-    Blocks, Device, Endpoint, EndpointConfig, Event, KvCache, KvLayout, KvRegion, Lane, LaneConfig, NixlConfig, Offer,
-    Options, Path, Peer, Ticket,
+    Blocks, Device, Endpoint, EndpointConfig, Event, KvCache, KvLayout, KvRegion, Lane, LaneConfig, Offer, Options,
+    Path, Peer, Ticket,
 };
 
-use crate::harness::{TIMEOUT, spin_until, timed_options};
+use crate::harness::{TIMEOUT, local_nixl, spin_until, timed_options};
 use crate::relay::pair::{Carrier, Pair};
 use crate::relay::payload::Payload;
 
@@ -88,7 +88,7 @@ impl Link {
     /// The payload must outlive the link.
     pub(super) fn new(pair: &Pair<'_>, device: Device, payload: &Payload) -> Result<Self> {
         let mut lane = pair.engine.lane(&LaneConfig::new().device(device))?;
-        let config = EndpointConfig::new().nixl(NixlConfig::new()).pool_bytes(payload.len().max(64 << 20));
+        let config = EndpointConfig::new().nixl(local_nixl()).pool_bytes(payload.len().max(64 << 20));
         let endpoint = lane.open(&config)?;
         // SAFETY: every case makes its payload first, so drops it last.
         unsafe { lane.register_memory(endpoint, payload.as_ptr(), payload.len(), device) }?;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::harness::{Samples, Timing};
+use crate::harness::{DEVICES_VARIABLE, Samples, Timing, ucx_devices};
 use crate::relay::pair::Pair;
 
 pub(super) const BYTES: usize = 4096;
@@ -17,7 +17,7 @@ const SCRIPT: &str = include_str!("../../peers/nixl_sglang_omni.py");
 pub(super) fn measure(python: &Path, pair: &Pair<'_>) -> Result<Timing> {
     let mut command = Command::new(python);
     command.args(["-c", SCRIPT, &BYTES.to_string(), &pair.time.as_secs_f64().to_string()]);
-    command.args(pair.cores.iter().map(usize::to_string)).stdin(Stdio::null());
+    command.args(pair.cores.iter().map(usize::to_string)).stdin(Stdio::null()).env(DEVICES_VARIABLE, ucx_devices());
     let output = command.output().with_context(|| format!("cannot run {}", python.display()))?;
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     ensure!(

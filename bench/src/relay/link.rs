@@ -1,5 +1,5 @@
 //! A lane that is connected to its like in the other process, through the Rust API or the C API. Every operation has a
-//! time-out, and settings are the defaults unless a case says otherwise.
+//! timeout, and settings are the defaults unless a case says otherwise.
 
 use std::ffi::{CStr, CString};
 use std::ops::Range;

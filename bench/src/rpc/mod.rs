@@ -1,4 +1,4 @@
-//! `bench rpc`: calls from one pinned process to a server's worker in another. Each has a time-out, and runs a handler.
+//! `bench rpc`: calls from one pinned process to a server's worker in another. Each has a timeout, and runs a handler.
 
 mod bare;
 mod c;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use spinlane::{Device, Path};
 
 pub use link::{Link, Message, Step, details, report_refusal};
-pub use network::{DEVICES_VARIABLE, Network, TOKEN_VARIABLE, is_network};
+pub use network::{Network, TOKEN_VARIABLE, is_network};
 pub use staging::Staging;
 
 use crate::terminal::{count, rate, size};

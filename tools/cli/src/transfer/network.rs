@@ -10,8 +10,6 @@ use crate::commands::parse_seconds;
 
 /// There is no option for the token itself, since any user can read a command line.
 pub const TOKEN_VARIABLE: &str = "SPINLANE_TOKEN";
-/// Without it, UCX listens on every device. It is a parameter too.
-pub const DEVICES_VARIABLE: &str = "UCX_NET_DEVICES";
 
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Over nixl:// and auto://")]

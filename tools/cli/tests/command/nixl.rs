@@ -1,8 +1,10 @@
 //! `send`, `recv`, `demo` and `doctor` over NIXL.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Read;
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use spinlane_tests::network::{DEVICE, FAR_HOST, Network};
@@ -133,6 +135,32 @@ mod namespaces {
             eventually("the receiver listens", || sockets().contains(&format!(":{:X} ", 7700)));
             let said = send(&scene, "lo").fails_with("UCX");
             assert!(said.lines().last().unwrap().contains("UCX"), "{said}");
+        });
+    }
+
+    #[test]
+    #[ignore = "needs network namespaces"]
+    fn commands_with_both_ends_on_this_host_listen_only_on_loopback() {
+        isolated((), |_, ()| {
+            let (_network, scene) = (Network::enter(), mixed_scene());
+            let demo = ["demo", "--endpoint", "nixl://", scene.input.to_str().unwrap()];
+            let bench = ["bench", "nixl", "--cases", "get", "--sizes", "4KiB", "--seconds", "0.05"];
+            for arguments in [&demo[..], &bench] {
+                let mut running = spinlane(arguments).env_remove("UCX_NET_DEVICES").start();
+                let mut listeners = BTreeSet::new();
+                while running.0.try_wait().unwrap().is_none() {
+                    let sockets = fs::read_to_string("/proc/thread-self/net/tcp").unwrap();
+                    let rows = sockets.lines().map(|row| Vec::from_iter(row.split_whitespace()));
+                    listeners.extend(rows.filter(|row| row[3] == "0A").map(|row| row[1].to_owned()));
+                    std::thread::sleep(Duration::from_millis(2));
+                }
+                let is_skipped = running.succeeds().contains("skipped");
+                assert!(is_skipped || listeners.len() >= 2, "{arguments:?}: {listeners:?}");
+                assert!(
+                    listeners.iter().all(|address| address.starts_with("0100007F:")),
+                    "{arguments:?}: {listeners:?}"
+                );
+            }
         });
     }
 

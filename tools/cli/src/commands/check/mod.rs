@@ -30,11 +30,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use spinlane::Device;
-use spinlane_bench::harness::{ControlSocket, Partner};
+use spinlane_bench::harness::{ControlSocket, DEVICES_VARIABLE, Partner};
 
 use super::doctor;
 use crate::terminal::warn;
-use crate::transfer::{DEVICES_VARIABLE, Network, TOKEN_VARIABLE};
+use crate::transfer::{Network, TOKEN_VARIABLE};
 use crate::unique_name;
 use address::Address;
 use cases::GROUPS;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use rustix::process::{Pid, Signal};
-use spinlane::{Buffer, Device, EndpointConfig, Idle, NixlConfig, Options};
+use spinlane::{Buffer, Device, EndpointConfig, Idle, Options};
+use spinlane_bench::harness::local_nixl;
 
 use super::MAX_MESSAGE_BYTES;
 use crate::placement::Placement;
@@ -22,7 +23,7 @@ pub(super) const IDLE: Idle = Idle::SpinThenPark(Duration::from_millis(1));
 pub(super) fn endpoint_config(address: &str, token: &str) -> EndpointConfig {
     let config =
         EndpointConfig::new().pool_bytes(MAX_MESSAGE_BYTES).peer_quota_percent(100).device_pool_bytes(0).max_peers(1);
-    if is_network(address) { config.nixl(NixlConfig::new().token(token)) } else { config }
+    if is_network(address) { config.nixl(local_nixl().token(token)) } else { config }
 }
 
 /// A secret, so that only the second process can join over a network.

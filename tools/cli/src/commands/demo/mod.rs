@@ -121,5 +121,5 @@ fn print_table(rows: &[Row]) -> Result<()> {
     let (bytes, elapsed) = (rows.iter().map(|row| row.bytes).sum(), rows.iter().map(|row| row.elapsed).sum());
     print("")?;
     print(format_args!("Every byte was checked and arrived intact: {} at {}.", size(bytes), rate(bytes, elapsed)))?;
-    print("Latency is a round trip: copy in, copy out, and the completion seen by the sender.")
+    print("Latency is one message and its acknowledgement: copy in, copy out, and the sender's completion.")
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use spinlane::diagnosis::UcxPatch;
-use spinlane::{EndpointConfig, Engine, LaneConfig, NixlConfig, Options};
+use spinlane::{EndpointConfig, Engine, LaneConfig, Options};
+use spinlane_bench::harness::local_nixl;
 
 use super::Finding;
-use crate::transfer::{DEVICES_VARIABLE, TOKEN_VARIABLE};
+use crate::transfer::TOKEN_VARIABLE;
 use crate::unique_name;
 
 pub(super) fn nixl() -> Finding {
@@ -32,7 +33,7 @@ pub(super) fn ucx_patch() -> Option<Finding> {
         (true, true) => Finding::present(format!("{applied}; SPINLANE_PATCH_UCX=0 turns that off")),
         (true, false) => Finding::lacking(
             format!("{applied}, which were not tested with that version"),
-            "use the NIXL that the manual names, or turn them off with SPINLANE_PATCH_UCX=0",
+            "run `pip install nixl==1.5.2`, or turn them off with SPINLANE_PATCH_UCX=0",
         ),
         (false, _) => Finding::lacking(
             format!("UCX {version} is not patched, so over TCP a peer that dies in a read may abort this process"),
@@ -45,13 +46,9 @@ fn try_loopback() -> Result<()> {
     const MESSAGE: &[u8] = b"spinlane doctor";
     let (engine, options) = (Engine::new()?, Options::new().timeout(Duration::from_secs(10)));
     // The environment's token is used, so that one which the engine refuses shows here.
-    let mut nixl = NixlConfig::new();
+    let mut nixl = local_nixl();
     if std::env::var_os(TOKEN_VARIABLE).is_none() {
         nixl = nixl.token(unique_name());
-    }
-    // The variable would override the parameter, with a warning.
-    if std::env::var_os(DEVICES_VARIABLE).is_none() {
-        nixl = nixl.parameter(DEVICES_VARIABLE, "lo");
     }
     let config = EndpointConfig::new().pool_bytes(4096).nixl(nixl);
     // The owner confirms the read while this thread waits for it.
