@@ -80,7 +80,8 @@ fn every_path_of_one_host_is_checked_and_the_report_has_no_secret() {
     assert_eq!(paths(&table, "NIXL host"), if cfg!(feature = "nixl") { OVER_NIXL } else { "" });
     assert_eq!(rows(&table, "skipped", "shm GPU"), ["all neither side has a GPU"]);
     assert_eq!(rows(&table, "skipped", "RDMA host").len(), 3, "{table}");
-    assert!(table.contains("NOT checked: GPU memory, ") && table.contains("GPUDirect RDMA, rpc over RDMA."), "{table}");
+    assert!(table.contains("NOT checked: GPU memory, two GPUs, "), "{table}");
+    assert!(table.contains("two hosts, GPUDirect RDMA, rpc over RDMA."), "{table}");
 
     let report = report(&scene);
     assert!(report.ends_with(table.split_once("The report is in spinlane-check.txt.").unwrap().0), "{report}");

@@ -1,6 +1,6 @@
 //! What each side tells the other about itself, before the first case.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use spinlane::{Device, diagnosis};
 use spinlane_bench::harness::describe_machine;
@@ -12,10 +12,14 @@ pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// The report has only these, since any other variable may hold a secret.
 const SHOWN_VARIABLES: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "UCX_NET_DEVICES", "UCX_TLS"];
 
+const BOOT_ID_FILE: &str = "/proc/sys/kernel/random/boot_id";
+
 const KEPT_FROM_RDMA: &str = "--parameter rules it out, or UCX is kept on loopback since UCX_NET_DEVICES is not set";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Profile {
+    /// Containers of one host have the same.
+    pub(super) boot_id: String,
     /// The GPU that is checked, or why there is none.
     pub(super) device: String,
     pub(super) gpu: Option<[u8; 16]>,
@@ -33,6 +37,7 @@ impl Profile {
     pub(super) fn new(device: Device, gpu_direct: Outcome<bool>, findings: Vec<String>) -> Result<Self> {
         let has_gpu_direct = gpu_direct == Ok(true);
         let mut profile = Self {
+            boot_id: std::fs::read_to_string(BOOT_ID_FILE).with_context(|| format!("cannot read {BOOT_ID_FILE}"))?,
             device: spinlane::gpus().map_or_else(|error| format!("no GPU: {error}"), |_| "no GPU".into()),
             gpu: None,
             readable_gpus: Vec::new(),

@@ -105,7 +105,7 @@ impl Transfers<'_> {
             self.side.lane.cancel(operation)?;
         }
         loop {
-            // The operation has a time-out.
+            // The operation has a timeout.
             if let Some(Event::Completed(done)) = self.side.lane.wait(None)?
                 && done.token == round as u64
             {

@@ -13,15 +13,24 @@ use super::memory::LARGE_BYTES;
 use super::profile::Profile;
 use crate::terminal::{count, escape, print, rate, size};
 
-type Uses = fn(&Group, Case) -> bool;
+/// What the two sides do not share.
+#[derive(Clone, Copy, Default)]
+struct Sides {
+    have_two_gpus: bool,
+    have_two_hosts: bool,
+}
+
+type Uses = fn(Sides, &Group, Case) -> bool;
 
 /// What the verdict names if none of its cases has run, so that nobody takes a skip for a proof.
-const FEATURES: [(&str, Uses); 5] = [
-    ("shared memory", |group, _| group.transport == Transport::Shm),
-    ("GPU memory", |group, _| group.on_gpu),
-    ("NIXL", |group, _| group.transport == Transport::Nixl),
-    ("GPUDirect RDMA", |group, case| group.on_gpu && case.path == spinlane::Path::Nixl),
-    ("rpc over RDMA", |group, _| group.transport == Transport::Rdma),
+const FEATURES: [(&str, Uses); 7] = [
+    ("shared memory", |_, group, _| group.transport == Transport::Shm),
+    ("GPU memory", |_, group, _| group.on_gpu),
+    ("two GPUs", |sides, group, _| group.on_gpu && sides.have_two_gpus),
+    ("NIXL", |_, group, _| group.transport == Transport::Nixl),
+    ("two hosts", |sides, _, _| sides.have_two_hosts),
+    ("GPUDirect RDMA", |_, group, case| group.on_gpu && case.path == spinlane::Path::Nixl),
+    ("rpc over RDMA", |_, group, _| group.transport == Transport::Rdma),
 ];
 
 pub(super) enum Row {
@@ -53,6 +62,7 @@ impl ReportFile {
 pub(super) struct Report {
     file: Option<ReportFile>,
     uses_stdout: bool,
+    sides: Sides,
     /// The case that has begun and has no row yet.
     current_case: Option<String>,
     passed: usize,
@@ -86,6 +96,8 @@ impl Report {
 
     pub(super) fn heading(&mut self, ours: &Profile, theirs: &Profile) -> Result<()> {
         let is_shared = ours.gpu.is_some() && ours.gpu == theirs.gpu;
+        let have_two_gpus = ours.gpu.is_some() && theirs.gpu.is_some() && !is_shared;
+        self.sides = Sides { have_two_gpus, have_two_hosts: ours.boot_id != theirs.boot_id };
         self.print(format_args!("This side has {}.", ours.device))?;
         self.print(format_args!("The other side has {}.", if is_shared { "the same GPU" } else { &theirs.device }))?;
         self.print("A speed runs from the reader's request until it has the bytes, in the quickest of a few rounds.")?;
@@ -114,8 +126,8 @@ impl Report {
         };
         let state = self.tally(&outcomes.iter().map(|(_, outcome)| outcome.as_ref().err()).collect::<Vec<_>>(), 1);
         let taken = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().ok());
-        self.checked
-            .extend(FEATURES.iter().filter(|(_, uses)| taken.is_some() && uses(group, case)).map(|(name, _)| name));
+        let used = FEATURES.iter().filter(|(_, uses)| taken.is_some() && uses(self.sides, group, case));
+        self.checked.extend(used.map(|(name, _)| name));
         let path = taken.map_or(case.path.to_string(), |timing| timing.path.clone());
         let mut line = format!("{state:<8} {} {path:<15}", name_of(group, Some(case)));
         for (_, outcome) in outcomes.iter().filter(|_| taken.is_some()) {
@@ -223,4 +235,31 @@ fn name_of(group: &Group, case: Option<Case>) -> String {
         Form::Rpc => "rpc",
     });
     columns(transport, memory, form, &case.map(|case| size(case.len as u64)).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::cases::{GROUPS, Timing};
+    use super::*;
+
+    /// What counts as checked after one case of GPU memory over NIXL.
+    fn checked_with(gpu: u8, boot_id: &str) -> Vec<&'static str> {
+        let profile = |gpu, boot_id: &str| Profile {
+            gpu: Some([gpu; 16]),
+            boot_id: boot_id.into(),
+            ..Profile::new(spinlane::Device::Cpu, Ok(false), Vec::new()).unwrap()
+        };
+        let group = GROUPS.iter().find(|group| group.on_gpu && group.transport == Transport::Nixl).unwrap();
+        let (mut report, timing) = (Report::default(), Timing { path: String::new(), time: Default::default() });
+        report.heading(&profile(0, "ours"), &profile(gpu, boot_id)).unwrap();
+        report.row(group, group.cases[0], &Row::RoundTrip(Ok(timing))).unwrap();
+        report.checked.into_iter().filter(|name| name.starts_with("two")).collect()
+    }
+
+    #[test]
+    fn two_gpus_and_two_hosts_count_only_if_they_differ() {
+        assert!(checked_with(0, "ours").is_empty());
+        assert_eq!(checked_with(1, "ours"), ["two GPUs"]);
+        assert_eq!(checked_with(1, "theirs"), ["two GPUs", "two hosts"]);
+    }
 }
