@@ -16,6 +16,7 @@ pub(super) fn findings(device: Device, has_nixl: bool) -> Vec<(&'static str, Fin
         vec![(if device == Device::Cpu { "KV, one host" } else { "KV, one GPU" }, on_one_device(device))];
     findings.extend((!gpus.is_empty()).then(|| ("KV, two GPUs", between_gpus(gpus.len(), can_read))));
     findings.extend(between_hosts(has_nixl, !gpus.is_empty()).into_iter().map(|finding| ("KV, two hosts", finding)));
+    findings.extend((has_nixl && std::env::var_os(TOKEN_VARIABLE).is_none()).then(|| ("secret", missing_secret())));
     findings
 }
 
@@ -82,17 +83,17 @@ fn between_hosts(has_nixl: bool, has_gpu: bool) -> Vec<Finding> {
             "see GPUDirect above",
         ),
     });
-    let mut findings: Vec<_> = match has_gpu {
+    match has_gpu {
         true => of_gpus.collect(),
         false => vec![Finding::present(format!("{}: reads from one host's cache into the other's", Path::Nixl))],
-    };
-    if std::env::var_os(TOKEN_VARIABLE).is_none() {
-        findings.push(Finding::lacking(
-            format!("{TOKEN_VARIABLE} is not set, so by default a vLLM decoder pulls only on its own host"),
-            "set it to the same long, random secret on both hosts, and give the prefiller's connector an `address`",
-        ));
     }
-    findings
+}
+
+fn missing_secret() -> Finding {
+    Finding::lacking(
+        format!("{TOKEN_VARIABLE} is not set, so by default a vLLM decoder pulls only on its own host"),
+        "set it to the same long, random secret on both hosts, and give the prefiller's connector an `address`",
+    )
 }
 
 #[cfg(test)]
