@@ -168,7 +168,7 @@ impl Plan {
     /// since they stay on one host page. No strip is dense, so that order gives no more runs than were counted.
     pub(crate) fn is_block_major_on_host(&self) -> bool {
         let is_block_major = |side: &BlockCursor| {
-            let is_followed = |pair: &[Strip]| pair[0].runs_into(&pair[1]);
+            let is_followed = |pair: &[Strip]| pair[0].runs_into(&pair[1]) && pair[0].len < pair[0].stride;
             side.kind == MemoryKind::Pinned && side.strips.len() > 1 && side.strips.windows(2).all(is_followed)
         };
         self.has_ids && (is_block_major(&self.source) || is_block_major(&self.destination))
