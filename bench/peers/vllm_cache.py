@@ -53,8 +53,9 @@ from vllm_pairs import (
     Sample,
     Server,
     cuda_graphs,
+    in_turns,
+    print_table,
     random_prompt,
-    summary,
 )
 
 TOKEN_BYTES = 128 << 10
@@ -96,16 +97,13 @@ def ask_for_hit(server: Server, prompt: list[int]) -> Sample:
     return sample
 
 
-def in_turns(contenders: Contenders, turn: int) -> list[tuple[str, list[Server]]]:
-    ordered = list(contenders.items())
-    return ordered[turn % len(ordered) :] + ordered[: turn % len(ordered)]
-
-
 def show(case: str, samples: dict[str, list[Sample]]) -> None:
     """The first request warms up, and is shown apart."""
-    for name, (first, *rest) in samples.items():
-        figures = summary([sample.figures for sample in rest])
-        print(f"{name}, {case}: {figures}; first ttft_ms {first.figures['ttft_ms']:.4g}", flush=True)
+    runs = {
+        name: [*(sample.figures for sample in rest), {"first_ttft_ms": first.figures["ttft_ms"]}]
+        for name, (first, *rest) in samples.items()
+    }
+    print_table(case, runs)
 
 
 def were_loaded(samples: dict[str, list[Sample]]) -> bool:
@@ -139,7 +137,7 @@ def measure_alone(contenders: Contenders, prompts: list[list[int]]) -> tuple[boo
         show(case, samples)
     ours = contenders["spinlane"][0]
     size, seconds = (ours.metric(f'spinlane_cache_transfer_{name}.*"load"') for name in ("bytes_total", "seconds_sum"))
-    print(f"spinlane's loads, as it reports them: {size / seconds / 1e9:.4g} GB/s", flush=True)
+    print(f"\nspinlane's loads, as it reports them: {size / seconds / 1e9:.4g} GB/s", flush=True)
     return are_alike("miss", misses) & are_alike("longer hit", longer) & were_loaded(hits), longer["none"]
 
 
@@ -162,8 +160,7 @@ def measure_busy(contenders: Contenders, rounds: int) -> None:
             with ThreadPoolExecutor(CLIENTS) as clients:
                 samples = list(clients.map(ask, [server] * len(prompts), prompts))
             runs[name].append(percentiles(samples, time.perf_counter() - start))
-    for name, (_, *rest) in runs.items():
-        print(f"{name}, busy: {summary(rest)}", flush=True)
+    print_table("busy", {name: rest for name, (_, *rest) in runs.items()})
 
 
 @dataclass
@@ -212,8 +209,7 @@ def measure_conversations(contenders: Contenders, rounds: int) -> None:
     for turn in range(rounds):
         for name, servers in in_turns(contenders, turn):
             runs[name].append(converse(servers, turn))
-    for name, figures in runs.items():
-        print(f"{name}, conversations: {summary(figures)}", flush=True)
+    print_table("conversations", runs)
 
 
 def measure_restarted(contenders: Contenders, prompts: list[list[int]], expected: list[Sample]) -> bool:
@@ -227,6 +223,7 @@ def measure_restarted(contenders: Contenders, prompts: list[list[int]], expected
         for name, (server, *_) in in_turns(asked, turn):
             hits[name].append(ask_for_hit(server, prompt))
     show("hit beside a restart", hits)
+    print()
     longer = [ask_for_hit(restarted, [*prompt, 1]) for prompt in prompts]
     return are_alike("restarted", {"none": expected, "spinlane": longer}) & were_loaded(hits)
 

@@ -4,7 +4,7 @@
 
 The model has the shape of Llama-3.1-8B and seeded weights, and each server takes about 20 GiB. All servers run at once,
 and the pairs take turns. NixlConnector has UCX's reads over CUDA IPC on. This program does the router's work, so the
-time to the first token (`ttft`) covers both requests, and `hand_over` is the decoder's part. The caches are `fresh` at
+time to the first token (`ttft`) covers both requests, and `hand over` is the decoder's part. The caches are `fresh` at
 first, and `fragmented` by the runs with many clients. It fails unless the KV was pulled and the tokens are equal.
 
 It needs the packages vllm, nixl and spinlane. Other options go to `vllm serve`.
@@ -28,9 +28,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 Json = dict[str, Any]
+Contender = TypeVar("Contender")
 
 LLAMA_3_1_8B: Json = {
     "architectures": ["LlamaForCausalLM"],
@@ -55,6 +56,9 @@ CLIENTS = 12
 LOADED_LENGTHS = (128, 512, 1024, 3072)
 # By the tokens in an answer, the requests in one run. With short answers prefills take most of the time.
 LOADED_REQUESTS = {NEW_TOKENS: 96, 128: 36}
+
+# A figure's name has its unit, which a table puts after the number.
+UNITS = {"ms": " ms", "s": " s", "mib": " MiB", "gib": " GiB", "percent": "%"}
 
 SERVE_OPTIONS = [
     "--host=127.0.0.1",
@@ -200,17 +204,29 @@ def random_prompt(length: int, seed: str) -> list[int]:
     return random.Random(f"{length}/{seed}").choices(range(LLAMA_3_1_8B["vocab_size"]), k=length)
 
 
-def in_turns(pairs: dict[str, Pair], turn: int) -> list[tuple[str, Pair]]:
-    return list(pairs.items())[:: -1 if turn % 2 else 1]
+def in_turns(contenders: dict[str, Contender], turn: int) -> list[tuple[str, Contender]]:
+    ordered = list(contenders.items())
+    return ordered[turn % len(ordered) :] + ordered[: turn % len(ordered)]
 
 
-def summary(runs: list[dict[str, float]]) -> str:
-    """Each figure's median and range."""
-    columns = {name: [run[name] for run in runs] for name in runs[0]}
-    return "; ".join(
-        f"{name} {statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
-        for name, values in columns.items()
-    )
+def print_table(case: str, runs: dict[str, list[dict[str, Any]]]) -> None:
+    """Each contender has a column. A cell has a figure's median and range, over the runs that have that figure."""
+
+    def cell(values: list[Any], unit: str) -> str:
+        if not values or isinstance(values[0], str):
+            return "".join(values)
+        spread = f" ({min(values):.4g} to {max(values):.4g})" if min(values) < max(values) else ""
+        return f"{statistics.median(values):.4g}{unit}{spread}"
+
+    rows = [[case, *runs]]
+    for figure in dict.fromkeys(figure for each in runs.values() for run in each for figure in run):
+        words = figure.replace("_per_s", "/s").split("_")
+        label = " ".join(word for word in words if word not in UNITS)
+        unit = "".join(UNITS.get(word, "") for word in words)
+        rows.append([label, *(cell([run[figure] for run in each if figure in run], unit) for each in runs.values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if runs:
+        print("", *("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n", flush=True)
 
 
 def measure_alone(pairs: dict[str, Pair], cache: str, repeats: int) -> bool:
@@ -221,11 +237,12 @@ def measure_alone(pairs: dict[str, Pair], cache: str, repeats: int) -> bool:
         for turn in range(repeats + 1):
             for name, pair in in_turns(pairs, turn):
                 samples[name].append(pair.alone(random_prompt(length, f"{cache} {turn}")))
-        checksums = set()
+        checksums, runs = set(), {}
         for name, (first, *rest) in samples.items():
             checksums.add(checksum := zlib.crc32(repr([sample.tokens for sample in (first, *rest)]).encode()))
-            print(f"{name}, {length} tokens, {cache}: {summary([sample.figures for sample in rest])}", end="")
-            print(f"; first ttft_ms {first.figures['ttft_ms']:.4g}; tokens' checksum {checksum:08x}", flush=True)
+            apart: Json = {"first_ttft_ms": first.figures["ttft_ms"], "tokens' checksum": f"{checksum:08x}"}
+            runs[name] = [*(sample.figures for sample in rest), apart]
+        print_table(f"{length} tokens, {cache}", runs)
         are_equal &= len(checksums) == 1
     return are_equal
 
@@ -243,8 +260,7 @@ def measure_loaded(pairs: dict[str, Pair], rounds: int) -> None:
             batch = prompts(count, f"loaded {new_tokens} {turn}")
             for name, pair in in_turns(pairs, turn):
                 runs[name].append(pair.loaded(batch, new_tokens))
-        for name, figures in runs.items():
-            print(f"{name}, {CLIENTS} clients, answers of {new_tokens} tokens: {summary(figures)}", flush=True)
+        print_table(f"{CLIENTS} clients, answers of {new_tokens} tokens", runs)
 
 
 def main() -> None:

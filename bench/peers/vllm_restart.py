@@ -3,7 +3,7 @@
     python bench/peers/vllm_restart.py [default] [preload] [spinlane] [--rounds N] [--restarts N] [--together]
 
 The model has the shape of Llama-3.1-8B, in a generated file of 15 GiB that lies in the page cache. First a worker alone
-loads it and is killed, again and again. Its `load_s` is all the time in the loader, and `weights_s` leaves out the
+loads it and is killed, again and again. Its `load` is all the time in the loader, and `weights` leaves out the
 model's constructor. `peak` and `kept` are the growth of the GPU's used memory meanwhile, as a multiple of the weights.
 Then whole servers are killed, and timed until their successors give a token. It fails unless all tokens are equal.
 
@@ -27,7 +27,7 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
@@ -36,7 +36,7 @@ from typing import Any
 
 import numpy
 from vllm.third_party import pynvml
-from vllm_pairs import ENVIRONMENT, LLAMA_3_1_8B, summary
+from vllm_pairs import ENVIRONMENT, LLAMA_3_1_8B, print_table
 
 LOADERS = ("default", "preload", "spinlane")
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
@@ -188,19 +188,20 @@ def measure_workers(arguments: dict[str, list[str]], rounds: int, logs: Path) ->
     def load(name: str, with_budget: bool = False) -> contextlib.AbstractContextManager[Figures]:
         return loaded_worker([f"--model={arguments[name][0]}", *arguments[name][1:]], logs / "workers.log", with_budget)
 
+    firsts = {}
     for name in arguments:
         with load(name, with_budget=True) as first:
-            print(f"{name}, first worker: {summary([first])}", flush=True)
+            firsts[name] = [first]
             if name == "spinlane":
                 with load(name, with_budget=True) as second:
-                    print(f"{name}, a second one beside it: {summary([second])}", flush=True)
+                    firsts[f"{name}, a second one beside it"] = [second]
+    print_table("first worker", firsts)
     runs = defaultdict(list)
     for _ in range(rounds):
         for name in arguments:
             with load(name) as figures:
                 runs[name].append(figures)
-    for name, samples in runs.items():
-        print(f"{name}, worker after a kill: {summary(samples)}", flush=True)
+    print_table("worker after a kill", runs)
 
 
 def complete(port: int, count: int) -> list[int]:
@@ -211,8 +212,8 @@ def complete(port: int, count: int) -> list[int]:
         return list(json.load(response)["choices"][0]["token_ids"])
 
 
-def measure_server(name: str, server: Program, port: int, restarts: int) -> list[int]:
-    """Returns the last successor's tokens."""
+def measure_server(server: Program, port: int, restarts: int) -> tuple[list[Figures], list[int]]:
+    """Returns each restart's figures, and the last successor's tokens."""
     runs = []
     for _ in range(restarts):
         start = time.perf_counter()
@@ -222,8 +223,7 @@ def measure_server(name: str, server: Program, port: int, restarts: int) -> list
         complete(port, 1)
         (logged,) = re.findall(r"Model loading took .* and ([0-9.]+) seconds", server.log.read_text())
         runs.append({"kill_to_token_s": time.perf_counter() - start, "logged_load_s": float(logged)})
-    print(f"{name}, server after a kill: {summary(runs)}", flush=True)
-    return complete(port, 16)
+    return runs, complete(port, 16)
 
 
 def main() -> None:
@@ -270,18 +270,18 @@ def main() -> None:
         if not args.restarts:
             return
 
-        restarts: list[Callable[[], list[int]]] = []
-        servers = []
+        servers = {}
         for port, name in enumerate(arguments, args.first_port):
-            servers.append(run(name, *VLLM, "serve", *arguments[name], *SERVE_OPTIONS, f"--port={port}"))
-            restarts.append(functools.partial(measure_server, name, servers[-1], port, args.restarts))
-        for server in servers:
+            servers[port] = run(name, *VLLM, "serve", *arguments[name], *SERVE_OPTIONS, f"--port={port}")
+        for server in servers.values():
             server.wait_for("Application startup complete")
         with ThreadPoolExecutor(len(servers) if args.together else 1) as threads:
-            tokens = list(threads.map(lambda restart: restart(), restarts))
+            results = threads.map(lambda port: measure_server(servers[port], port, args.restarts), servers)
+            runs, tokens = zip(*results, strict=True)
+        print_table("server after a kill", dict(zip(arguments, runs, strict=True)))
     if any(each != tokens[0] for each in tokens):
         sys.exit(f"the servers' tokens differ: {tokens}")
-    print(f"all servers gave {tokens[0]}")
+    print(f"\nall servers gave {tokens[0]}")
 
 
 if __name__ == "__main__":
