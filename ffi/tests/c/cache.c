@@ -1,8 +1,4 @@
-// The client of the host's KV cache, against a real daemon. SPINLANE_BIN names the spinlane command.
-#include <signal.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-
+// The client of the host's KV cache, against a real daemon.
 #include "harness.h"
 
 enum { LAYERS = 3, BLOCKS = 8, PIECE = 1000, CHUNK = LAYERS * PIECE, KEYS = 3 };
@@ -19,17 +15,6 @@ typedef struct {
     spl_device device;
     void *data;
 } user;
-
-static pid_t start_daemon(void) {
-    const char *program = getenv("SPINLANE_BIN");
-    CHECK(program);
-    pid_t child = fork();
-    CHECK(child >= 0);
-    if (child > 0) return child;
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
-    execl(program, program, "cache", "serve", "--socket", socket_path, "--capacity", "1M", (char *)NULL);
-    _Exit(127);
-}
 
 static void await_daemon(const spl_cache_client *client) {
     for (uint64_t waited_ns = 0; spl_cache_wait_ready(client, PATIENCE_NS) == SPL_ERROR_UNREACHABLE; waited_ns += 1000000) {
@@ -100,7 +85,6 @@ void test_cache(spl_device device) {
     spl_buffer_info memory = {.size = sizeof memory};
     spl_cache_client *scheduler;
     spl_buffer *buffer;
-    int status;
     CHECK(mkdtemp(folder));
     snprintf(socket_path, sizeof socket_path, "%s/a cache", folder);
     fill(keys, sizeof keys, 1);
@@ -116,7 +100,7 @@ void test_cache(spl_device device) {
     OK(spl_cache_client_new(socket_path, &config, &of.client));
     OK(spl_cache_client_new(socket_path, NULL, &scheduler));
     RUN(without_a_daemon_everything_misses)(of);
-    pid_t daemon = start_daemon();
+    pid_t daemon = start_command("cache", "serve", "--capacity=1M", socket_path);
     await_daemon(of.client);
     await_daemon(scheduler);
     RUN(a_chain_is_stored_found_and_loaded)(of, scheduler);
@@ -128,6 +112,7 @@ void test_cache(spl_device device) {
     spl_kv_cache_free(of.cache);
     spl_lane_free(of.lane);
     spl_buffer_free(buffer);
-    CHECK(kill(daemon, SIGTERM) == 0 && waitpid(daemon, &status, 0) == daemon && status == 0);
+    CHECK(kill(daemon, SIGTERM) == 0);
+    await_success(daemon);
     CHECK(rmdir(folder) == 0);
 }

@@ -1,5 +1,8 @@
 #include "harness.h"
 
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
 const spl_options patient = {.size = sizeof patient, .timeout_ns = PATIENCE_NS};
 
 void fail(const char *file, int line, const char *what) {
@@ -74,6 +77,22 @@ pair open_pair(uint32_t near_driven_by, spl_device device) {
 void close_pair(pair lanes) {
     spl_lane_free(lanes.near.lane);
     spl_lane_free(lanes.far.lane);
+}
+
+pid_t start_command(const char *service, const char *verb, const char *argument, const char *socket_path) {
+    const char *program = getenv("SPINLANE_BIN");
+    CHECK(program);
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child > 0) return child;
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    execl(program, program, service, verb, argument, "--socket", socket_path, (char *)NULL);
+    _Exit(127);
+}
+
+void await_success(pid_t child) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
 static unsigned char byte_at(size_t position, unsigned seed) {

@@ -1,7 +1,8 @@
-// What the C tests share: checks, and a pair of connected lanes.
+// What the C tests share: checks, a pair of connected lanes, and the spinlane command.
 #ifndef HARNESS_H
 #define HARNESS_H
 
+#include <signal.h>
 #include <spinlane.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,6 +49,10 @@ void await_credit(side owner, size_t credit_bytes);
 side open_side(const spl_lane_config *config);
 pair open_pair(uint32_t near_driven_by, spl_device device);
 void close_pair(pair lanes);
+
+// SPINLANE_BIN names the command. It ends with this process, so a failed test leaves no daemon behind.
+pid_t start_command(const char *service, const char *verb, const char *argument, const char *socket_path);
+void await_success(pid_t child);
 
 void fill(void *bytes, size_t len, unsigned seed);
 bool is_filled(const void *bytes, size_t len, unsigned seed);

@@ -1,9 +1,4 @@
-// The memory store, against a real daemon. SPINLANE_BIN names the spinlane command.
-#include <signal.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
+// The memory store, against a real daemon.
 #include "harness.h"
 
 #define LEN ((size_t)100000)
@@ -11,22 +6,6 @@
 static char folder[] = "/tmp/spinlane-test-XXXXXX", socket_path[64], model_path[64];
 static unsigned char host[LEN];
 static spl_device device;
-
-static pid_t start_command(const char *verb, const char *argument) {
-    const char *program = getenv("SPINLANE_BIN");
-    CHECK(program);
-    pid_t child = fork();
-    CHECK(child >= 0);
-    if (child > 0) return child;
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
-    execl(program, program, "store", verb, argument, "--socket", socket_path, (char *)NULL);
-    _Exit(127);
-}
-
-static void await_success(pid_t child) {
-    int status;
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
-}
 
 static void await_empty_store(void) {
     spl_store *store;
@@ -184,7 +163,7 @@ static void load_model(unsigned seed) {
     fill(host, LEN, seed);
     CHECK(file && fwrite(&header_len, 8, 1, file) && fprintf(file, "%sx", header) > 0 && fwrite(host, LEN, 1, file));
     CHECK(fclose(file) == 0);
-    await_success(start_command("load", model_path));
+    await_success(start_command("store", "load", model_path, socket_path));
 }
 
 static void a_loaded_model_is_attached_and_lent(void) {
@@ -227,7 +206,7 @@ void test_store(spl_device where) {
     CHECK(mkdtemp(folder));
     snprintf(socket_path, sizeof socket_path, "%s/store", folder);
     snprintf(model_path, sizeof model_path, "%s/model", folder);
-    pid_t daemon_id = start_command("serve", device == CPU ? "--device=cpu" : "--device=cuda:0");
+    pid_t daemon_id = start_command("store", "serve", device == CPU ? "--device=cpu" : "--device=cuda:0", socket_path);
     await_empty_store();
     RUN(bad_arguments_clear_nothing)();
     RUN(allocations_and_keys_are_listed_and_removed)();
