@@ -42,6 +42,9 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      # A newer Rust brings new lints, and formats of rustdoc that the pinned cargo-semver-checks cannot read.
+      - name: Pin Rust
+        run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
       - name: Make room for torch and vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - name: Let the tests make user namespaces
