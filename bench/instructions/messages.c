@@ -2,7 +2,7 @@
 //
 //     messages channel|ticket|in-place BYTES COUNT
 //
-// Every call has a time-out, and every poll finds its completion.
+// Every call has a timeout, and every poll finds its completion.
 #include <err.h>
 #include <spinlane.h>
 #include <stdlib.h>

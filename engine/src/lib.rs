@@ -1,4 +1,4 @@
-//! spinlane moves tensors between processes and GPUs at close to the hardware's latency.
+//! spinlane moves KV cache, model weights and tensors between the processes, GPUs and hosts of an LLM server.
 //!
 //! An [`Engine`] makes [`Lane`]s, one for each thread. A lane opens [`Endpoint`]s, which connect
 //! to those of other processes, and relays messages in four forms:
@@ -9,6 +9,9 @@
 //! | ticket | [`put`](Lane::put), [`get`](Lane::get) | pipelines with their own control plane |
 //! | in place | [`reserve`](Lane::reserve), [`publish`](Lane::publish), [`borrow`](Lane::borrow), [`release`](Lane::release) | no copy |
 //! | lease | [`offer`](Lane::offer), [`pull`](Lane::pull), [`release_lease`](Lane::release_lease) | blocks of a KV cache |
+//!
+//! A lane also [copies blocks](Lane::copy_blocks) within a process. The modules [`cache`], [`store`] and [`rpc`] have the
+//! host's KV cache, the weight store and calls.
 //!
 //! ```
 //! use std::time::Duration;

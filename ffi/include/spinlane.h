@@ -1,4 +1,4 @@
-// spinlane moves tensors between processes and GPUs at close to the hardware's latency.
+// spinlane moves KV cache, model weights and tensors between the processes, GPUs and hosts of an LLM server.
 // SPDX-License-Identifier: Apache-2.0
 //
 // An engine makes lanes, one for each thread. A lane opens endpoints, which connect to those of
@@ -44,7 +44,7 @@
 // changed or removed.
 #define SPL_ABI_VERSION 2
 
-// A time-out that never passes.
+// A timeout that never passes.
 #define SPL_FOREVER 18446744073709551615ull
 
 // The lane advances only inside calls, and has the lowest latency.
@@ -165,7 +165,7 @@
 // A part's `len` bytes are already where they belong in `spl_rpc_payload`, and its `data` is ignored.
 #define SPL_RPC_SPAN_IN_PLACE 1
 
-// If the time-out passes, the connection stays. The call completes as `held`, and is released when its
+// If the timeout passes, the connection stays. The call completes as `held`, and is released when its
 // reply has come and been dropped. Over RDMA that reply may still land in registered ranges, unless the
 // call was a blocking one.
 #define SPL_RPC_ABANDON_WHEN_LATE 1
@@ -205,7 +205,7 @@ typedef struct spl_rpc_server spl_rpc_server;
 // the GPU. Any number of threads may use it.
 typedef struct spl_scratch spl_scratch;
 
-// A connection to the daemon of a memory store (`spinlane store serve`). One thread at a time uses it.
+// A connection to the daemon of a weight store (`spinlane store serve`). One thread at a time uses it.
 typedef struct spl_store spl_store;
 
 // A model's tensors, mapped. Like a mapping, it outlives its client, and any number of threads may use it.
@@ -977,7 +977,7 @@ typedef struct spl_cache_entries {
 // The destination is too small.
 #define SPL_ERROR_TOO_SMALL 4
 
-// The time-out passed.
+// The timeout passed.
 #define SPL_ERROR_TIMED_OUT 5
 
 // The operation was cancelled.
@@ -1240,7 +1240,7 @@ spl_status spl_poll(struct spl_lane *lane, struct spl_event *event);
 spl_status spl_poll_all(struct spl_lane *lane, struct spl_event *events, size_t capacity, size_t *count);
 
 // Takes the next event, waiting as the lane's idle policy says for `timeout_ns`, which may be 0 or
-// `SPL_FOREVER`. At the time-out the kind is `SPL_EVENT_NONE`.
+// `SPL_FOREVER`. At the timeout the kind is `SPL_EVENT_NONE`.
 spl_status spl_wait(struct spl_lane *lane, uint64_t timeout_ns, struct spl_event *event);
 
 // Fails as the last failed completion that was taken from the queue did, so that `spl_last_error` has
@@ -1298,7 +1298,7 @@ spl_status spl_endpoint_get_info(const struct spl_lane *lane,
                                  spl_endpoint endpoint,
                                  struct spl_endpoint_info *info);
 
-// Connects to the endpoint at `address`, waiting until something listens there or the time-out
+// Connects to the endpoint at `address`, waiting until something listens there or the timeout
 // passes, unless the options have `SPL_OPTION_CONNECT_ONCE`. The completion has the `peer`.
 spl_status spl_connect(struct spl_lane *lane,
                        uint64_t token,
@@ -1458,7 +1458,7 @@ spl_status spl_ticket_message_len(const struct spl_ticket *ticket, size_t *len);
 // its reader follows the copy as this lane makes it.
 //
 // Puts wait for credit in the order of their arrival. One completes when it has been read, declined or
-// taken back; without a time-out, a lost ticket keeps its credit.
+// taken back; without a timeout, a lost ticket keeps its credit.
 spl_status spl_put(struct spl_lane *lane,
                    uint64_t token,
                    spl_endpoint endpoint,
@@ -1470,7 +1470,7 @@ spl_status spl_put(struct spl_lane *lane,
                    spl_operation *operation);
 
 // `spl_put`, returning once `data` has been copied into the pool. The ticket then works whether or not
-// this lane is polled, until the time-out passes. The put has no completion; `spl_flush` waits for it.
+// this lane is polled, until the timeout passes. The put has no completion; `spl_flush` waits for it.
 spl_status spl_put_blocking(struct spl_lane *lane,
                             spl_endpoint endpoint,
                             const void *data,
@@ -1643,7 +1643,7 @@ spl_status spl_lane_metrics(const struct spl_lane *lane, char *text, size_t capa
 spl_status spl_host_metrics(char *text, size_t capacity, size_t *len);
 
 // Connects to the daemon whose socket is `path`, and waits for `lock` for `timeout_ns`, which may be 0
-// or `SPL_FOREVER`. A time-out other than `SPL_FOREVER` also waits for a daemon that starts late.
+// or `SPL_FOREVER`. A timeout other than `SPL_FOREVER` also waits for a daemon that starts late.
 // Unless the daemon keeps its last commit, a writer's entry clears the store.
 spl_status spl_store_connect(const char *path,
                              spl_lock lock,
@@ -1843,7 +1843,7 @@ void spl_scratch_free(struct spl_scratch *scratch);
 // it must be polled.
 //
 // The offer completes when its readers have released it, with the bytes that they pulled as its `len`;
-// until then the blocks' ready layers must not change. Its time-out is the length of the lease. A
+// until then the blocks' ready layers must not change. Its timeout is the length of the lease. A
 // reader that dies counts as a release, and the offer then ends with `SPL_ERROR_PEER_GONE`.
 spl_status spl_offer(struct spl_lane *lane,
                      uint64_t token,
@@ -1972,7 +1972,7 @@ spl_status spl_rpc_payload(struct spl_lane *lane, spl_rpc_client client, void **
 // generation as its `tag`, and the handler's `reply_status`; a negative one fails it with
 // `SPL_ERROR_REMOTE`. A client's requests leave, and are answered, in order.
 //
-// A time-out covers sending too. It breaks the connection before the completion, unless the call is to
+// A timeout covers sending too. It breaks the connection before the completion, unless the call is to
 // be abandoned, as a cancelled call always is. `then` takes only calls whose reply goes to host memory.
 spl_status spl_rpc_call(struct spl_lane *lane,
                         uint64_t token,

@@ -113,7 +113,7 @@ int ofl_client_reg(ofl_client *client, void *addr, size_t len, uint32_t *region)
 // skips the copy. With one call in flight it never moves.
 void *ofl_client_payload_buf(ofl_client *client, uint32_t *capacity);
 
-// Submits and waits. The time-out covers both, and expires at once if it is 0 or less. It breaks the
+// Submits and waits. The timeout covers both, and expires at once if it is 0 or less. It breaks the
 // connection before the call returns, as a protocol, system or verbs error does, so no late reply
 // can land. `result` may be NULL, and is filled on OFL_EREMOTE too.
 int ofl_client_call(ofl_client *client, uint16_t op, uint64_t generation, const void *payload, uint32_t len,
@@ -125,7 +125,7 @@ int ofl_client_call(ofl_client *client, uint16_t op, uint64_t generation, const 
 int64_t ofl_client_submit(ofl_client *client, uint16_t op, uint64_t generation, const void *payload, uint32_t len,
                           const ofl_seg *segs, uint32_t nseg);
 
-// Waits for a ticket, once: a second wait gives OFL_EINVAL, after a time-out too. Earlier tickets
+// Waits for a ticket, once: a second wait gives OFL_EINVAL, after a timeout too. Earlier tickets
 // complete meanwhile, and keep their results.
 int ofl_client_wait(ofl_client *client, int64_t ticket, ofl_result *result, int64_t timeout_ns);
 

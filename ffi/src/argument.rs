@@ -240,7 +240,7 @@ pub(crate) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a st
     unsafe { CStr::from_ptr(start) }.to_str().map_err(|_| Failure::invalid(format_args!("`{name}` is not UTF-8")))
 }
 
-/// A time-out that is passed as an argument.
+/// A timeout that is passed as an argument.
 #[inline]
 pub(crate) fn timeout(timeout_ns: u64) -> Option<Duration> {
     (timeout_ns != crate::lane::SPL_FOREVER).then(|| Duration::from_nanos(timeout_ns))

@@ -214,7 +214,7 @@ pub unsafe extern "C" fn spl_endpoint_get_info(
     }
 }
 
-/// Connects to the endpoint at `address`, waiting until something listens there or the time-out
+/// Connects to the endpoint at `address`, waiting until something listens there or the timeout
 /// passes, unless the options have `SPL_OPTION_CONNECT_ONCE`. The completion has the `peer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_connect(

@@ -267,7 +267,7 @@ pub unsafe extern "C" fn spl_poll_all(
 }
 
 /// Takes the next event, waiting as the lane's idle policy says for `timeout_ns`, which may be 0 or
-/// `SPL_FOREVER`. At the time-out the kind is `SPL_EVENT_NONE`.
+/// `SPL_FOREVER`. At the timeout the kind is `SPL_EVENT_NONE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_wait(lane: *mut spl_lane, timeout_ns: u64, event: *mut spl_event) -> spl_status {
     // SAFETY: the header's conventions cover the pointers.

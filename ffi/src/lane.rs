@@ -14,7 +14,7 @@ use crate::memory::{spl_device, to_device};
 use crate::status::spl_status;
 use crate::tokens::{Purpose, Tokens};
 
-/// A time-out that never passes.
+/// A timeout that never passes.
 pub const SPL_FOREVER: u64 = 0xffff_ffff_ffff_ffff;
 
 /// The lane advances only inside calls, and has the lowest latency.

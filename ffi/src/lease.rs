@@ -75,7 +75,7 @@ unsafe fn read_key<'a>(key: *const c_void, key_len: usize) -> Result<&'a [u8]> {
 /// it must be polled.
 ///
 /// The offer completes when its readers have released it, with the bytes that they pulled as its `len`;
-/// until then the blocks' ready layers must not change. Its time-out is the length of the lease. A
+/// until then the blocks' ready layers must not change. Its timeout is the length of the lease. A
 /// reader that dies counts as a release, and the offer then ends with `SPL_ERROR_PEER_GONE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_offer(

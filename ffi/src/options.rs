@@ -110,7 +110,7 @@ unsafe impl Growable for spl_options {
     const NAME: &str = "spl_options";
 }
 
-/// A time-out that is a field, where zero is the default and 1 stands for no time at all.
+/// A timeout that is a field, where zero is the default and 1 stands for no time at all.
 #[inline]
 fn to_limit(limit_ns: u64) -> Option<Duration> {
     (limit_ns != 0).then(|| Duration::from_nanos(if limit_ns == 1 { 0 } else { limit_ns }))
@@ -126,7 +126,7 @@ pub(crate) unsafe fn read_options(options: *const spl_options) -> Result<Options
     }
 }
 
-/// The time-out of options that set nothing else, as nearly all do. None also for a struct of another release.
+/// The timeout of options that set nothing else, as nearly all do. None also for a struct of another release.
 ///
 /// # Safety
 /// The pointer keeps the header's conventions.

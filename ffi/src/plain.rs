@@ -1,4 +1,4 @@
-//! The quick way through the calls of small messages. It takes host memory with nothing but a time-out, in structs of
+//! The quick way through the calls of small messages. It takes host memory with nothing but a timeout, in structs of
 //! this release's size. Anything else, and every refusal, is left to the call's general form.
 
 use spinlane::Operation;

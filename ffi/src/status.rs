@@ -20,7 +20,7 @@ pub const SPL_ERROR_FULL: spl_status = 2;
 pub const SPL_ERROR_TOO_LARGE: spl_status = 3;
 /// The destination is too small.
 pub const SPL_ERROR_TOO_SMALL: spl_status = 4;
-/// The time-out passed.
+/// The timeout passed.
 pub const SPL_ERROR_TIMED_OUT: spl_status = 5;
 /// The operation was cancelled.
 pub const SPL_ERROR_CANCELLED: spl_status = 6;

@@ -112,7 +112,7 @@ pub unsafe extern "C" fn spl_ticket_message_len(ticket: *const spl_ticket, len: 
 /// its reader follows the copy as this lane makes it.
 ///
 /// Puts wait for credit in the order of their arrival. One completes when it has been read, declined or
-/// taken back; without a time-out, a lost ticket keeps its credit.
+/// taken back; without a timeout, a lost ticket keeps its credit.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_put(
     lane: *mut spl_lane,
@@ -170,7 +170,7 @@ unsafe fn put_in_general(
 }
 
 /// `spl_put`, returning once `data` has been copied into the pool. The ticket then works whether or not
-/// this lane is polled, until the time-out passes. The put has no completion; `spl_flush` waits for it.
+/// this lane is polled, until the timeout passes. The put has no completion; `spl_flush` waits for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_put_blocking(
     lane: *mut spl_lane,

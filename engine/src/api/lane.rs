@@ -125,8 +125,8 @@ impl Lane {
         Ok(events.len() - len_before)
     }
 
-    /// The next event, waiting as the lane's [`Idle`] policy says. With no time-out it waits for
-    /// ever; at the time-out it returns nothing.
+    /// The next event, waiting as the lane's [`Idle`] policy says. With no timeout it waits for
+    /// ever; at the timeout it returns nothing.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
         let mut idler = Idler::new(self.0.idle, duration_ns(timeout));

@@ -155,7 +155,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// No time-out, no streams, and any path.
+    /// No timeout, no streams, and any path.
     #[inline]
     pub const fn new() -> Self {
         Self {
@@ -252,7 +252,7 @@ impl Options {
     /// Whether a [`connect`](crate::Lane::connect) tries again until something listens, as it does unless set.
     ///
     /// If not, it tries once, and fails with `Unreachable` as soon as it finds that nothing listens. If the
-    /// other side is silent, it ends at its time-out, or with `Unreachable` when that one try is given up.
+    /// other side is silent, it ends at its timeout, or with `Unreachable` when that one try is given up.
     #[inline]
     pub fn wait_for_listener(self, waits_for_listener: bool) -> Self {
         Self { waits_for_listener, ..self }

@@ -1,4 +1,4 @@
-//! Plain calls: those on host memory that set nothing but a time-out, and completions that bring nothing but a buffer.
+//! Plain calls: those on host memory that set nothing but a timeout, and completions that bring nothing but a buffer.
 //!
 //! Nearly all small messages are such. Their way makes no draft and moves no large value, since those would cost
 //! more than the [short path](crate::relay) below. The bindings use it with bare addresses.
@@ -34,7 +34,7 @@ pub enum Polled {
     /// An operation on memory that stays the caller's has succeeded. Its completion has nothing else.
     #[expect(missing_docs, reason = "they are a completion's")]
     Done { token: u64, len: usize, tag: u64, path: Option<Path>, peer: Option<Peer>, reply: Option<Reply> },
-    /// Call `poll`, or `wait` with what is left of the time-out.
+    /// Call `poll`, or `wait` with what is left of the timeout.
     #[expect(missing_docs, reason = "the variant says it")]
     Other { timeout_ns: u64 },
 }
@@ -96,7 +96,7 @@ impl Lane {
         Some(unsafe { self.0.launch_plain(op, call, Action::Get(endpoint, Sink::Copy)) })
     }
 
-    /// [`poll`](Self::poll), or with a time-out [`wait`](Self::wait), for a caller that copies only to and from its
+    /// [`poll`](Self::poll), or with a timeout [`wait`](Self::wait), for a caller that copies only to and from its
     /// own memory.
     #[inline(always)]
     pub fn poll_plain(&mut self, timeout_ns: Option<u64>) -> Polled {

@@ -84,6 +84,7 @@ impl DType {
     }
 
     /// The type that has exactly this [`name`](Self::name).
+    #[doc(hidden)]
     pub fn from_name(name: &str) -> Option<Self> {
         NAMES.iter().find(|names| names.1 == Some(name)).map(|names| names.0)
     }

@@ -105,7 +105,7 @@ impl AllocationStore {
     }
 
     /// Allocates at least `size` bytes. Out of memory, it tries again at the interval, until the
-    /// time-out passes or `keep_waiting`, which is asked before each pause, says no.
+    /// timeout passes or `keep_waiting`, which is asked before each pause, says no.
     pub fn allocate(&mut self, size: usize, tag: &str, mut keep_waiting: impl FnMut() -> bool) -> Result<Allocation> {
         let started_ns = now_ns();
         loop {
@@ -146,7 +146,7 @@ impl AllocationStore {
     }
 
     /// When to try again after `error`, or the error to give up with. The last try is at the
-    /// time-out itself.
+    /// timeout itself.
     pub(super) fn retry_at(&self, error: &Error, started_ns: u64, now_ns: u64) -> Result<u64> {
         let deadline_ns = started_ns.saturating_add(duration_ns(self.config.retry_timeout));
         if error.kind() != ErrorKind::OutOfMemory {

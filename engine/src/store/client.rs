@@ -42,7 +42,7 @@ impl ClientConfig {
         Self { lock, ..self }
     }
 
-    /// How long to wait for the lock, and before that for a daemon that starts late. Without a time-out, a
+    /// How long to wait for the lock, and before that for a daemon that starts late. Without a timeout, a
     /// daemon that is absent gives `Unreachable` at once. One that does not answer at all gets 2 s more.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -63,6 +63,7 @@ impl ClientConfig {
     /// Maps a reader's host memory as a file is mapped privately, for frameworks that have no read-only
     /// tensors. A write through a pointer then copies its page, which nobody else sees and
     /// [`unmap`](Client::unmap) drops. A forked child can read the memory, and keeps it until it exits.
+    #[doc(hidden)]
     pub fn copy_on_write(self, is_copy_on_write: bool) -> Self {
         Self { is_copy_on_write, ..self }
     }

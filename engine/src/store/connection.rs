@@ -21,12 +21,12 @@ use crate::sys::{duration_ns, now_ns};
 
 /// How long a daemon may take over what needs no waiting. It may be freeing a model meanwhile.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long after a caller's time-out the daemon's answer may still come. The daemon counts that
-/// time-out itself, and even one of zero must leave it time to say yes.
+/// How long after a caller's timeout the daemon's answer may still come. The daemon counts that
+/// timeout itself, and even one of zero must leave it time to say yes.
 const ANSWER_GRACE: Duration = Duration::from_secs(2);
 /// How often a waiting client looks at the clock, and asks whether it is cancelled.
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
-/// How often a client with a time-out tries a socket at which nothing listens yet.
+/// How often a client with a timeout tries a socket at which nothing listens yet.
 const CONNECT_PERIOD: Duration = Duration::from_millis(20);
 
 /// The caller's function that says whether to give up a wait.
@@ -79,7 +79,7 @@ impl DaemonConnection {
         })
     }
 
-    /// With a time-out, it waits that long for a daemon that starts late. The connection gets what is left of it.
+    /// With a timeout, it waits that long for a daemon that starts late. The connection gets what is left of it.
     pub(super) fn open_when_listening(
         path: &Path,
         timeout: Option<Duration>,

@@ -21,7 +21,7 @@ pub fn numbered_socket(path: &Path, position: usize) -> PathBuf {
 }
 
 /// The first of the numbered sockets whose memory lies on `device`. GPUs are compared by UUID, since the daemon
-/// may number them otherwise. A time-out waits for the first socket, which a daemon opens last.
+/// may number them otherwise. A timeout waits for the first socket, which a daemon opens last.
 pub fn find_socket(
     path: &Path,
     device: Device,

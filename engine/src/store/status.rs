@@ -50,6 +50,7 @@ pub fn status(path: impl AsRef<Path>) -> Result<Status> {
 }
 
 /// As [`status`], but a daemon that is still silent 2 s after `timeout` gives `TimedOut`.
+#[doc(hidden)]
 pub fn status_within(path: impl AsRef<Path>, timeout: Duration) -> Result<Status> {
     let told = DaemonConnection::open(&socket_path(path.as_ref())?, Some(timeout), None)?
         .call(&wire::GetRuntimeStateRequest {})?;

@@ -27,10 +27,10 @@ pub(crate) fn now_ns() -> u64 {
     read_clock(libc::CLOCK_MONOTONIC)
 }
 
-/// When a time-out that starts now ends. With none, it reads no clock.
+/// When a timeout that starts now ends. With none, it reads no clock.
 #[inline(always)]
 pub(crate) fn deadline_after(timeout_ns: u64) -> u64 {
-    // The C API takes a nanosecond off every time-out, the endless one too.
+    // The C API takes a nanosecond off every timeout, the endless one too.
     if timeout_ns >= NEVER - 1 { NEVER } else { now_ns().saturating_add(timeout_ns) }
 }
 

@@ -79,7 +79,7 @@ impl Idler {
         IdleStep::Park
     }
 
-    /// What is left of the time-out.
+    /// What is left of the timeout.
     pub(crate) fn remaining_ns(&self) -> u64 {
         self.deadline_ns
             .filter(|&deadline_ns| deadline_ns != NEVER)

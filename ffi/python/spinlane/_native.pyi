@@ -433,7 +433,7 @@ class RpcClient:
         abandon_when_late: bool = False,
         **options: Unpack[_Options],
     ) -> Operation[Completion]:
-        """`request` and `out` are each a tensor, or a list of up to 16. A time-out breaks the connection by default."""
+        """`request` and `out` are each a tensor, or a list of up to 16. A timeout breaks the connection by default."""
     def close(self) -> None: ...
 
 @disjoint_base
@@ -457,7 +457,7 @@ class RpcServer:
     def fileno(self) -> int:
         """A descriptor that is readable while `next` would not wait."""
     def next(self, *, timeout: _Seconds | None = None) -> RpcRequest | None:
-        """The next request, or None at the time-out."""
+        """The next request, or None at the timeout."""
     def close(self) -> None: ...
 
 @final
@@ -489,7 +489,7 @@ class Store:
         timeout: _Seconds | None = None,
         device: _Device = None,
     ) -> Self:
-        """Waits for the lock, and with a time-out for a daemon that starts late.
+        """Waits for the lock, and with a timeout for a daemon that starts late.
 
         Unless the daemon keeps its last commit, a writer's entry clears the store.
         """

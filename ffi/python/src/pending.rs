@@ -458,7 +458,7 @@ impl PendingOps {
         pending.map(|pending| pending.listeners.push((goal, listener))).is_some()
     }
 
-    /// The first time-out of an operation that the engine does not have.
+    /// The first timeout of an operation that the engine does not have.
     fn next_deadline(&self) -> Option<Instant> {
         let of_reads = self.reads.next_deadline();
         self.acceptors.next_deadline().map(|of_accepts| of_accepts.min(of_reads.unwrap_or(of_accepts))).or(of_reads)

@@ -1,4 +1,4 @@
-//! The memory store's client and daemon.
+//! The weight store's client and daemon.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;

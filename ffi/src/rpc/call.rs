@@ -20,7 +20,7 @@ pub const SPL_RPC_OP_ECHO: u32 = 0;
 /// A part's `len` bytes are already where they belong in `spl_rpc_payload`, and its `data` is ignored.
 pub const SPL_RPC_SPAN_IN_PLACE: u32 = 1;
 
-/// If the time-out passes, the connection stays. The call completes as `held`, and is released when its
+/// If the timeout passes, the connection stays. The call completes as `held`, and is released when its
 /// reply has come and been dropped. Over RDMA that reply may still land in registered ranges, unless the
 /// call was a blocking one.
 pub const SPL_RPC_ABANDON_WHEN_LATE: u32 = 1;
@@ -103,7 +103,7 @@ unsafe fn with_call<T>(message: *const spl_rpc_message, run: impl FnOnce(&Call<'
 /// generation as its `tag`, and the handler's `reply_status`; a negative one fails it with
 /// `SPL_ERROR_REMOTE`. A client's requests leave, and are answered, in order.
 ///
-/// A time-out covers sending too. It breaks the connection before the completion, unless the call is to
+/// A timeout covers sending too. It breaks the connection before the completion, unless the call is to
 /// be abandoned, as a cancelled call always is. `then` takes only calls whose reply goes to host memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_rpc_call(

@@ -1,4 +1,4 @@
-//! A client of the memory store: its connection and its lock.
+//! A client of the weight store: its connection and its lock.
 
 pub mod allocations;
 
@@ -31,7 +31,7 @@ pub const SPL_LOCK_WRITE: spl_lock = 2;
 /// Asks for `SPL_LOCK_WRITE` if nothing is committed, and otherwise for `SPL_LOCK_READ`.
 pub const SPL_LOCK_WRITE_IF_EMPTY: spl_lock = 3;
 
-/// A connection to the daemon of a memory store (`spinlane store serve`). One thread at a time uses it.
+/// A connection to the daemon of a weight store (`spinlane store serve`). One thread at a time uses it.
 pub struct spl_store;
 
 impl Opaque for spl_store {
@@ -108,7 +108,7 @@ unsafe impl Growable for spl_store_info {
 }
 
 /// Connects to the daemon whose socket is `path`, and waits for `lock` for `timeout_ns`, which may be 0
-/// or `SPL_FOREVER`. A time-out other than `SPL_FOREVER` also waits for a daemon that starts late.
+/// or `SPL_FOREVER`. A timeout other than `SPL_FOREVER` also waits for a daemon that starts late.
 /// Unless the daemon keeps its last commit, a writer's entry clears the store.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spl_store_connect(

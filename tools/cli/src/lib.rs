@@ -23,7 +23,7 @@ use commands::{cache, check, demo, doctor, observe, recv, rpc, send, soak, store
 /// How long the exit waits for a standard error that does not take the last warnings.
 const LOG_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Moves tensors between processes and GPUs at close to the hardware's latency.
+/// Moves KV cache, model weights and tensors between the processes, GPUs and hosts of an LLM server.
 #[derive(Parser)]
 #[command(name = "spinlane", version)]
 enum Command {

@@ -71,7 +71,7 @@ impl Lane {
     }
 
     /// Connects to the endpoint at `address`, waiting until something listens there or the
-    /// time-out passes, unless [`wait_for_listener`](Options::wait_for_listener) is off. The completion has the `peer`.
+    /// timeout passes, unless [`wait_for_listener`](Options::wait_for_listener) is off. The completion has the `peer`.
     ///
     /// An endpoint without NIXL does not wait at `auto://`: it fails with `Unavailable` unless an owner on this
     /// host answers.

@@ -62,7 +62,7 @@ impl Lane {
     /// Lets the endpoint's peers pull blocks. This lane answers them, so it must be polled.
     ///
     /// The offer completes when its readers have released it, with the bytes that they pulled as
-    /// its `len`; until then the blocks' ready layers must not change. Its time-out is the length
+    /// its `len`; until then the blocks' ready layers must not change. Its timeout is the length
     /// of the lease. A reader that dies counts as a release, and the offer then ends with `PeerGone`.
     pub fn offer(
         &mut self,

@@ -106,7 +106,7 @@ impl Lane {
     /// `len`, the generation as its `tag`, and the handler's status in `reply`; a negative one
     /// fails it with `Remote`. A client's requests leave, and are answered, in order.
     ///
-    /// A time-out covers sending too. It breaks the connection before the completion, unless the
+    /// A timeout covers sending too. It breaks the connection before the completion, unless the
     /// call is to be [abandoned](Call::abandon_when_late), as a cancelled call always is. A stream
     /// can [wait](Options::then) for the GPU parts of a call whose reply goes to host memory.
     #[inline]

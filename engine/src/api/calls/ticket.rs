@@ -19,7 +19,7 @@ impl Lane {
     /// handed over at once, since its reader follows the copy as this lane makes it.
     ///
     /// Puts wait for credit in the order of their arrival. One completes when it has been read,
-    /// declined or taken back; without a time-out, a lost ticket keeps its credit.
+    /// declined or taken back; without a timeout, a lost ticket keeps its credit.
     #[inline]
     pub fn put(
         &mut self,
@@ -45,7 +45,7 @@ impl Lane {
     }
 
     /// [`put`](Self::put), returning once the source has been copied into the pool. The ticket
-    /// then works whether or not this lane is polled, until the time-out passes. A reader on
+    /// then works whether or not this lane is polled, until the timeout passes. A reader on
     /// another host does need it polled.
     ///
     /// The put has no completion; [`flush`](Self::flush) waits for it.

@@ -10,7 +10,7 @@ use crate::relay::wire::address::Address;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum AddressState {
     Unused,
-    /// The dial goes on even if nothing waits for it any more. Otherwise operations whose time-outs are shorter
+    /// The dial goes on even if nothing waits for it any more. Otherwise operations whose timeouts are shorter
     /// than a handshake would never get a link, and each would leave a thread behind at a silent host.
     Dialing {
         number: u64,
@@ -156,7 +156,7 @@ impl AddressLinks {
     }
 
     /// How much longer a connect at its deadline gets. If it is a request whose time to find an offer has passed,
-    /// which may be zero, nobody could be asked yet, so the dial gets the request's other time-out. A silent owner
+    /// which may be zero, nobody could be asked yet, so the dial gets the request's other timeout. A silent owner
     /// gets none.
     pub(super) fn grace_ns(&self, cx: &mut LinkContext<'_>, op: u16) -> Option<u64> {
         let arguments = cx.lane.ops.arguments(op);

@@ -16,6 +16,17 @@
 //! - A short receive leaves no trace at its peer until it takes a whole message, which it does in one step.
 //! - A short borrow leaves a [short loan](loans), which is no operation any more, and so is never promoted.
 //!
+//! | Call | Is short if |
+//! |---|---|
+//! | `send`, `publish` | No send waits ahead of it, and a frame and its credit are free. One that copies fits one pass |
+//! | `put`, `publish_ticket` | No put waits ahead of it, and its credit is free. One that copies has `MAX_EAGER_PUT_BYTES` at most |
+//! | `recv` | It forces no path. It stays short if its message is inline, or is whole in the sender's host pool and has `MAX_SHORT_READ_BYTES` at most |
+//! | `get` | Its message is whole in the owner's host pool already, and has `MAX_SHORT_READ_BYTES` at most. It completes within the call |
+//! | `borrow` | It forces no path, is not its endpoint's first, and the lane has no GPU. It stays short if its message is whole in the sender's host pool |
+//! | `release` | Its borrow stayed short. It completes within the call |
+//!
+//! A put, or a receive from any peer, is short only on an endpoint with no NIXL and `MAX_SHORT_LINKS` links at most.
+//!
 //! `sole_link` shortens this further for a lane that does nothing else.
 
 pub(crate) mod loans;

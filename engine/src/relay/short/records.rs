@@ -34,7 +34,7 @@ fn add_link(short: &mut ShortOps, link: &mut Link, index: u16) -> bool {
     link.is_in_short_pass
 }
 
-/// Makes the record of an operation, whose peer is at `link` if it has one. It reads the clock if there is a time-out, so
+/// Makes the record of an operation, whose peer is at `link` if it has one. It reads the clock if there is a timeout, so
 /// it comes after the message has been published.
 #[inline]
 pub(super) fn make(ops: &mut Ops, short: &mut ShortOps, link: Option<&mut Link>, command: &Command, start: Start) {

@@ -74,7 +74,7 @@ pub(super) enum Call {
         key: u8,
         path: Option<Path>,
         is_background: bool,
-        /// Its time-out is that for the offer, and this one for the copy.
+        /// Its timeout is that for the offer, and this one for the copy.
         copy_timeout_ns: Option<u64>,
     },
     Renew {

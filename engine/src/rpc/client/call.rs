@@ -82,7 +82,7 @@ impl<'a> Call<'a> {
         self
     }
 
-    /// Keeps the connection if the time-out passes. The call then completes as `held`, and is
+    /// Keeps the connection if the timeout passes. The call then completes as `held`, and is
     /// released when its reply has come and been dropped. Over RDMA that reply may still land in
     /// registered ranges.
     #[inline]

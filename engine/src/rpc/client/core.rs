@@ -142,7 +142,7 @@ impl ClientCore {
         self.shared.has_unsent_requests.store(false, Ordering::Relaxed);
         // Callers count ids as they submit, so a queued call uses up its id though it never left.
         self.next_id += self.queued.len() as u64;
-        // One operation's time-out or cancellation is not that of the others.
+        // One operation's timeout or cancellation is not that of the others.
         let is_one_operations = matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled);
         let cause = if is_one_operations { self.refusal.clone() } else { cause };
         while let Some(slot) = self.sent.pop_front().or_else(|| self.queued.pop_front()) {

@@ -61,7 +61,7 @@ pub(super) struct CallPlan {
     /// The request's header. The core adds the id to its own copy.
     pub(super) header: Header,
     pub(super) path: Path,
-    /// A time-out abandons the call, and keeps the connection.
+    /// A timeout abandons the call, and keeps the connection.
     pub(super) abandons: bool,
     /// The caller has its memory back as soon as the call is abandoned, so no stream or NIC may be given it.
     pub(super) is_detached: bool,

@@ -1,7 +1,7 @@
 //! Calls whose request leaves before anything is recorded of them, so that the records are made while it travels.
 //!
 //! That takes a caller-driven lane, and a request of one small part in host memory. The call then starts as any other
-//! that has been sent, so time-outs, cancels and disconnects need not know of it.
+//! that has been sent, so timeouts, cancels and disconnects need not know of it.
 
 use super::Call;
 use super::call::CallBytes;

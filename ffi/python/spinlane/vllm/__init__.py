@@ -12,7 +12,7 @@ from .._imports import when_imported
 from . import cache, loader
 
 _NAME = "SpinlaneConnector"
-_CONNECTORS = {_NAME: ".connector", cache.NAME: ".cache.connector"}
+_CONNECTORS = {_NAME: ".connector", cache._NAME: ".cache.connector"}
 _VLLM_SERIES = "0.35"
 
 
@@ -27,9 +27,9 @@ def register() -> None:
     except ValueError:
         return  # The names are registered already.
     # Only a worker needs these parts of vLLM, which are slow to import.
-    when_imported("vllm.model_executor.model_loader", loader.register)
+    when_imported("vllm.model_executor.model_loader", loader._register)
     if version.startswith(f"{_VLLM_SERIES}."):
-        when_imported("vllm.v1.worker.worker_base", cache.watch_workers)
+        when_imported("vllm.v1.worker.worker_base", cache._watch_workers)
 
 
 def _check_version(name: str) -> None:

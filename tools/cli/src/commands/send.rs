@@ -16,7 +16,7 @@ use crate::transfer::{
     Link, Network, Paths, Staging, Step, Summary, TOKEN_VARIABLE, details, is_network, max_piece_bytes,
 };
 
-/// Even a time-out of zero must leave time for one handshake.
+/// Even a timeout of zero must leave time for one handshake.
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_millis(250);
 /// Some other program may listen at the endpoint, and never answer.
 const MIN_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);

@@ -65,6 +65,7 @@ impl NixlConfig {
     }
 
     /// Reads the [`token`](Self::token) from a file, which must not be empty or have over 4,096 bytes.
+    #[doc(hidden)]
     pub fn token_file(self, path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self { token: Some(Token::from_file(path.as_ref())?), ..self })
     }
@@ -110,7 +111,7 @@ impl NixlConfig {
         self.gpu_direct.unwrap_or_else(|| has_gpu_direct(gpu, &self.backend, &self.parameters))
     }
 
-    /// A read over a cut link ends only when its socket does, so that gets the peers' time-out too.
+    /// A read over a cut link ends only when its socket does, so that gets the peers' timeout too.
     pub(super) fn all_parameters(&self) -> Vec<(String, String)> {
         const SOCKET_TIMEOUT: &str = "UCX_TCP_USER_TIMEOUT";
         let is_wanted = self.backend.trim().eq_ignore_ascii_case("UCX")

@@ -173,7 +173,7 @@ impl NixlLink {
             let may_be_outdated = !is_pages && self.metadata.ranges.edition() > 0;
             return Err(if may_be_outdated { Obstacle::Unreachable } else { Obstacle::Malformed });
         }
-        // A read cannot be stopped, so one that a blocking call makes could outlast its time-out.
+        // A read cannot be stopped, so one that a blocking call makes could outlast its timeout.
         let is_direct = is_reachable && request.path.map_or(!request.is_blocking, |path| path == Path::Nixl);
         let path = if is_direct && is_pull == is_pages { Path::Nixl } else { Path::NixlStaged };
         Ok((RemoteWindow { span, is_direct, is_pages }, path))

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-NAME = "SpinlaneCacheConnector"
+_NAME = "SpinlaneCacheConnector"
 
 
-def watch_workers() -> None:
+def _watch_workers() -> None:
     """vLLM makes a connector only after the model has loaded, which is too late to start pinning."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -30,7 +30,7 @@ def watch_workers() -> None:
 def _extra_configs(transfer: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """Those of this connector, which may lie in a `MultiConnector`."""
     extra_config = transfer.get("kv_connector_extra_config") or {}
-    if transfer.get("kv_connector") == NAME:
+    if transfer.get("kv_connector") == _NAME:
         yield extra_config
     for child in extra_config.get("connectors", ()):
         yield from _extra_configs(child)

@@ -1,7 +1,7 @@
 """`--load-format spinlane`: the first server puts its weights into the store, and every server maps them from there."""
 
 
-def register() -> None:
+def _register() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
     from ._loader import FORMAT, SpinlaneLoader

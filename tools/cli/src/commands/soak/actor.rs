@@ -24,7 +24,7 @@ pub(super) const NIXL_PEER_TIMEOUT: Duration = Duration::from_secs(20);
 /// Enough for the windows of all peers, and of those whose death is not known yet.
 const MAX_OPERATIONS: usize = 8192;
 const WINDOW: usize = 96;
-/// One send or receive in this many has a time-out, and may be cancelled.
+/// One send or receive in this many has a timeout, and may be cancelled.
 const HASTY_PERIOD: u32 = 32;
 /// One message in this many is followed by a side job.
 const SIDE_JOB_PERIOD: u32 = 400;
@@ -404,7 +404,7 @@ impl Link {
     }
 }
 
-/// Whether a time-out or a cancel, on either side, explains the failure.
+/// Whether a timeout or a cancel, on either side, explains the failure.
 fn may_fail(job: Job, reason: ErrorKind) -> bool {
     match job {
         Job::Send { .. } | Job::Recv => {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use spinlane::{ErrorKind, Path, Peer};
 
-/// Far longer than any stop or time-out of the run.
+/// Far longer than any stop or timeout of the run.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A call of the lease form. A seed is its key, and describes its blocks.
@@ -37,7 +37,7 @@ pub(super) enum Expected {
     Either,
 }
 
-/// Whether a time-out or a cancel, on either side, explains the failure of a side job.
+/// Whether a timeout or a cancel, on either side, explains the failure of a side job.
 pub(super) fn may_fail_by_haste(reason: ErrorKind) -> bool {
     use ErrorKind::{Aborted, Cancelled, Closed, Declined, Stale, TimedOut, Unreachable};
     matches!(reason, Aborted | Cancelled | TimedOut | Closed | Declined | Stale | Unreachable)

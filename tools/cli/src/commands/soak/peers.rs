@@ -15,7 +15,7 @@ use super::weights;
 
 /// Not on the command line, where other users could read it.
 const TOKEN: &str = "SPINLANE_SOAK_TOKEN";
-/// A connect that a shortage has hit may fail only at its time-out.
+/// A connect that a shortage has hit may fail only at its timeout.
 const RETRIED_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(serde::Serialize, serde::Deserialize)]

@@ -29,7 +29,7 @@ impl Load {
         manifest.check_fits(capacity_bytes).with_context(cannot_load)?;
         let mut client = self.target.connect(Lock::Write)?;
         // Whatever is still in use is the last commit, or an older one that has readers.
-        // The daemon may be freeing the old model now, so the time-out for the lock does not apply.
+        // The daemon may be freeing the old model now, so the timeout for the lock does not apply.
         let kept_bytes = store::status(&self.target.socket)?.used_bytes.unwrap_or(0);
         let beside = || {
             format!("{} beside the {} that --keep-last-commit keeps", cannot_load(), terminal::size(kept_bytes as u64))
