@@ -160,7 +160,7 @@ impl Error {
         let (kind, cure) = match cause.raw_os_error() {
             Some(libc::ENOMEM | libc::ENOSPC) => (ErrorKind::OutOfMemory, ""),
             Some(libc::EACCES | libc::EPERM) => (ErrorKind::PermissionDenied, ""),
-            Some(libc::EMFILE) => (ErrorKind::System, "; raise the limit with `ulimit -n`"),
+            Some(libc::EMFILE | libc::ETOOMANYREFS) => (ErrorKind::System, "; raise the limit with `ulimit -n`"),
             _ => (ErrorKind::System, ""),
         };
         Self::new(kind, format!("cannot {action}: {cause}{cure}"))
