@@ -25,7 +25,8 @@ pub fn status(path: impl AsRef<Path>, timeout: Duration) -> Result<Status> {
 }
 
 /// Has the daemon at `path` remove the entries of one namespace, or of all, from every tier. A namespace may then be
-/// stored in another format. Clearing one that is not there succeeds.
+/// stored in another format. Clearing one that is not there succeeds. A clear that fails or times out may still take
+/// effect, wholly or in part, so call it again.
 pub fn clear(path: impl AsRef<Path>, namespace: Option<&str>, timeout: Duration) -> Result<()> {
     namespace.map(check_namespace).transpose()?;
     ask(path.as_ref(), CacheRequest::Clear { namespace }, timeout).map(drop)

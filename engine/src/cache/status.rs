@@ -95,7 +95,7 @@ pub struct TierStatus {
 pub struct NamespaceStatus {
     /// It is a client's choice, and may hold any character.
     pub name: String,
-    /// The size of each entry. It is zero while the namespace has only been looked up.
+    /// The size of each entry. It is zero while the namespace has only been looked up, or its clear is unfinished.
     pub chunk_bytes: u64,
     /// Keys that look-ups found, in either tier.
     pub hits: u64,

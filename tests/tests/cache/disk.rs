@@ -89,7 +89,8 @@ fn what_memory_has_evicted_is_loaded_from_disk() {
 
     // The second is half in memory, and the third takes all of it.
     assert!(client.load(0..8) && client.load(4..12) && client.load(32..32 + MEMORY_SLOTS));
-    assert!(!client.load(0..MEMORY_SLOTS + 1) && !client.load(90..97));
+    assert!(client.hold(0..MEMORY_SLOTS + 1).unwrap_err().1.contains("its memory has no room"));
+    assert!(client.hold(90..97).unwrap_err().1.contains("lacks"));
     let (status, disk) = (daemon.0.status(), daemon.await_written());
     assert_eq!((status.memory.hits, disk.hits, disk.misses, disk.stores, disk.errors), (4, 44, 1, 96, 0));
     assert_eq!((status.memory.pending_bytes, status.namespaces[0].disk_entries), (0, 96));
@@ -177,6 +178,23 @@ fn a_full_disk_keeps_the_newest_entries_that_fit() {
     let disk = daemon.store(&mut client, 0..64);
     assert!((16..=18).contains(&disk.entries) && disk.errors > 0 && client.load(56..64), "{disk:?}");
     assert!(daemon.restart().load(56..64));
+}
+
+#[test]
+fn a_deleted_folder_costs_only_the_disks_hits_until_a_restart() {
+    let mut daemon = DiskDaemon::start();
+    let mut client = Raw::join(&daemon.0.socket);
+    daemon.store(&mut client, 0..16);
+    fs::remove_dir_all(format!("{}.disk", daemon.0.socket)).unwrap();
+    let disk = daemon.store(&mut client, 16..24);
+    assert!(disk.stores == 16 && disk.errors > 0 && client.load(0..24), "{disk:?}");
+
+    daemon.0.process.kill();
+    daemon.0.process = DiskDaemon::spawn(&daemon.0.socket, MEMORY_BYTES, None);
+    drop(Raw::join_with(&daemon.0.socket, &client.arena));
+    daemon.0.process.hear::<()>();
+    eventually("the new folder has all", || daemon.0.status().disk.unwrap().entries == 24);
+    assert!(daemon.restart().load(0..24));
 }
 
 #[test]

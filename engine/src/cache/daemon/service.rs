@@ -342,10 +342,21 @@ impl CacheService {
         session.check_room(id, list.keys.len())?;
         let Some(hold) = self.disk.as_mut().and_then(|disk| disk.fetch(&mut self.memory, (client, id), list, now_ns))
         else {
-            return self.hold(client, id, list, now_ns).map(Some);
+            return self.hold(client, id, list, now_ns).map(Some).map_err(|error| self.explain_miss(error, list));
         };
         session.open(id, OpenRequest { slots: OpenSlots::Awaited(hold), key_count: list.keys.len(), since_ns: now_ns });
         Ok(None)
+    }
+
+    fn explain_miss(&self, error: Error, list: KeyList<'_>) -> Error {
+        const NO_ROOM: &str = "the cache has these entries on disk, but its memory has no room for them beside the \
+            other loads and stores; load fewer at once, or raise its capacity";
+        match &self.disk {
+            Some(disk) if error.kind() == ErrorKind::Stale && disk.lacks_room(&self.memory, list) => {
+                Error::fixed(ErrorKind::Stale, NO_ROOM)
+            }
+            _ => error,
+        }
     }
 
     fn resume_hold(&mut self, client: ConnectionId, id: u64, now_ns: u64) -> Result<Option<CachePacket>> {

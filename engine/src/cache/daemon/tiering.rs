@@ -111,6 +111,14 @@ impl Tiering {
         Some(AwaitedHold { namespace, format: list.format, keys: list.keys.into(), awaited_count, pins })
     }
 
+    /// Whether a hold that has missed lacked only the room in memory for its entries on disk.
+    pub(super) fn lacks_room(&self, memory: &MemoryTier, list: KeyList<'_>) -> bool {
+        let number = memory.index.namespaces.number(list.namespace);
+        let is_in_memory = |key| number.and_then(|number| memory.index.find(number, key)).is_some();
+        let is_kept = |key| is_in_memory(key) || self.disk.find(list.namespace, key).is_some();
+        self.disk.can_read() && list.keys.iter().all(is_kept)
+    }
+
     /// Says whether any of the entries is being read, and then gives the request a [`DiskAnswer::Read`] later.
     pub(super) fn wait(&mut self, memory: &MemoryTier, request: RequestId, list: KeyList<'_>) -> bool {
         self.reads.wait(memory, request, list)
@@ -222,10 +230,11 @@ impl Tiering {
         let mut disk =
             TierStatus { misses: self.misses, unwritten: self.writes.unwritten_count() as u64, ..self.disk.status() };
         let known_count = status.namespaces.len();
-        for on_disk in self.disk.namespaces() {
+        for on_disk in self.disk.namespaces().chain(self.disk.undeleted()) {
             disk.entries += on_disk.disk_entries;
             disk.used_bytes += on_disk.disk_bytes;
             match status.namespaces[..known_count].binary_search_by(|known| known.name.cmp(&on_disk.name)) {
+                Ok(_) if on_disk.chunk_bytes == 0 => {}
                 Ok(index) => {
                     let known = &mut status.namespaces[index];
                     let NamespaceStatus { chunk_bytes, disk_entries, disk_bytes, .. } = on_disk;

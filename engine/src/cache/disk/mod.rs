@@ -49,6 +49,8 @@ use writer::{WriteBatch, WriterJob, WriterReport};
 
 /// After a failure, the next warning and the next try to grow a file on a full disk wait this long.
 const RETRY_PERIOD_NS: u64 = 10_000_000_000;
+/// The status page has room for this many names beside those of both tiers.
+const MAX_UNDELETED_NAMES: usize = 1024;
 
 /// An entry, and its chunk in memory.
 #[derive(Clone, Copy)]
@@ -102,6 +104,8 @@ pub(super) struct DiskTier {
     /// There is one at a time, so that the index and the files take the same steps.
     batch: Option<PendingBatch>,
     clears: VecDeque<Option<Box<str>>>,
+    /// Namespaces whose clear is pending or has failed, and whose files a restart may find.
+    undeleted: BTreeSet<Box<str>>,
 
     readers: DiskReaders,
     ended_reads: Arc<Mailbox<Vec<u64>>>,
@@ -134,6 +138,7 @@ impl DiskTier {
             reports,
             batch: None,
             clears: VecDeque::new(),
+            undeleted: BTreeSet::new(),
             readers: DiskReaders::start(&ended_reads)?,
             ended_reads,
             reads: BTreeMap::new(),
@@ -177,6 +182,12 @@ impl DiskTier {
             disk_bytes: count as u64 * header.stride(),
             ..NamespaceStatus::default()
         })
+    }
+
+    /// The namespaces that have no entries, but may still have files after a clear.
+    pub(super) fn undeleted(&self) -> impl Iterator<Item = NamespaceStatus> {
+        let names = self.undeleted.iter().filter(|name| self.index.header(name).is_none());
+        names.map(|name| NamespaceStatus { name: name.to_string(), ..NamespaceStatus::default() })
     }
 
     /// Its capacity, and its counts of events.
@@ -263,6 +274,11 @@ impl DiskTier {
             }
             is_kept
         });
+        let names = match namespace {
+            Some(name) => vec![name.into()],
+            None => self.index.namespaces().map(|(header, _)| header.namespace.clone()).collect(),
+        };
+        self.undeleted.extend(names.into_iter().take(MAX_UNDELETED_NAMES - self.undeleted.len()));
         self.index.clear(namespace, directory);
         self.clears.push_back(namespace.map(Box::from));
         self.send(WriterJob::Clear(namespace.map(Box::from)));
@@ -333,11 +349,15 @@ impl DiskTier {
             }
             WriterReport::Opened(Err(error)) => {
                 self.counts.errors += 1;
-                tracing::warn!(%error, "the cache goes without its disk");
+                tracing::warn!(%error, "the cache goes without its disk until it is restarted");
             }
             WriterReport::Batch(outcome) => self.end_batch(outcome, now_ns, directory),
             WriterReport::Cleared(outcome) => {
-                self.clears.pop_front();
+                let covers = |clear: &Option<Box<str>>, name: &str| clear.as_deref().is_none_or(|own| own == name);
+                if let Some(done) = self.clears.pop_front().filter(|_| outcome.is_ok()) {
+                    let is_pending = |name: &str| self.clears.iter().any(|clear| covers(clear, name));
+                    self.undeleted.retain(|name| !covers(&done, name) || is_pending(name));
+                }
                 self.counts.errors += u64::from(outcome.is_err());
                 self.events.push(DiskEvent::Cleared(outcome));
             }

@@ -93,7 +93,11 @@ impl<'a> NamespaceFiles<'a> {
     /// It creates the files and writes the header every time, which also mends a folder that someone has emptied.
     fn open(folder: &DiskFolder, header: &'a FileHeader) -> io::Result<Self> {
         let open = |kind| folder.open_file(kind, header.file_id, OFlags::RDWR | OFlags::CREATE);
-        let index = open(FileKind::Index)?;
+        let index = open(FileKind::Index).map_err(|error| match error.kind() {
+            // A folder that has the same path now may be on another disk, which no clear has reached.
+            io::ErrorKind::NotFound => io::Error::other("its folder has been deleted; restart the daemon"),
+            _ => error,
+        })?;
         index.write_all_at(&header.encode(), 0)?;
         Ok(Self { header, index, chunks: open(FileKind::Chunks)? })
     }

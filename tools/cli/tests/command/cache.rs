@@ -124,3 +124,20 @@ fn a_clear_empties_what_it_names_for_good() {
     folder.command(&["clear", "--all"]).start().succeeds();
     assert_eq!((names().len(), &folder.listing()["disk"]["entries"]), (0, &0.into()));
 }
+
+#[test]
+fn a_clear_takes_a_name_as_it_is_listed_and_can_be_repeated_after_a_failure() {
+    let folder = CacheFolder::new();
+    let _daemon = folder.serve(&["--capacity", "4M", "--disk", ".", "--disk-capacity", "64M"]);
+    ["one\ttwo", "three"].into_iter().for_each(|namespace| folder.fill(namespace));
+    let unreadable = folder.folder.path().join("spinlane-cache/0000000000000000.index");
+    std::fs::create_dir(&unreadable).unwrap();
+    let clear = |name| folder.command(&["clear", name]).start();
+    eventually("the disk has all", || folder.listing()["disk"]["entries"] == 6);
+    [r"one\ttwo", r"one\ttwo", "--all"].into_iter().for_each(|name| _ = clear(name).fails_with("run it again"));
+
+    std::fs::remove_dir(unreadable).unwrap();
+    assert_eq!(clear(r"one\ttwo").succeeds(), "cleared one\\ttwo\n");
+    clear("three").succeeds();
+    clear("three").fails_with("no namespace");
+}
