@@ -5,6 +5,9 @@ use crate::sync::{LINE_BYTES, prefetch, prefetch_for_write, prefetch_range_for_w
 const PREFETCHED_BYTES: usize = 512;
 /// A destination that takes less than this in one copy is likely to be read again from the CPU's own caches.
 const MIN_STREAMED_COPY_BYTES: usize = 4 << 20;
+/// Where misses gain nothing from being parallel, scattered runs that are shorter are quicker by `memcpy`.
+#[cfg(target_arch = "x86_64")]
+const MIN_SERIALLY_STREAMED_RUN_BYTES: usize = 64 << 10;
 /// How far a copy between cores fetches ahead. A core has about this many bytes of misses in flight.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 
@@ -29,14 +32,18 @@ impl Stores {
     /// # Safety
     /// The ranges are host memory that may be read and written.
     pub unsafe fn copy(self, mut runs: &[[usize; 3]]) {
+        let is_parallel = gains_from_parallel_misses();
         while let &[[from, to, len], ref rest @ ..] = runs {
             #[cfg(target_arch = "x86_64")]
-            if self == Self::Streaming && streaming::suits([from, to, len]) {
+            if self == Self::Streaming
+                && (is_parallel || len >= MIN_SERIALLY_STREAMED_RUN_BYTES)
+                && streaming::suits([from, to, len])
+            {
                 // SAFETY: the caller vouches for the ranges.
-                runs = &runs[unsafe { streaming::copy_first(runs) }..];
+                runs = &runs[unsafe { streaming::copy_first(runs, is_parallel) }..];
                 continue;
             }
-            if let Some(&[_, next_to, next_len]) = rest.first() {
+            if is_parallel && let Some(&[_, next_to, next_len]) = rest.first() {
                 // Stores take their lines in order, so without this each run would wait for its first ones. The
                 // CPU's own prefetcher takes over within a run.
                 prefetch_range_for_write(next_to as *const u8, next_len.min(PREFETCHED_BYTES));
@@ -55,13 +62,15 @@ impl Stores {
     pub unsafe fn copy_between_cores(self, from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller vouches for the ranges.
         unsafe {
-            if len <= LOOKAHEAD_BYTES || !cfg!(target_arch = "x86_64") {
-                std::ptr::copy(from, to, len);
-            } else if self == Self::Cached {
-                copy_with_lookahead(from, to, len);
-            } else {
-                self.copy(&[[from as usize, to as usize, len]]);
-                self.finish();
+            match self {
+                _ if len <= LOOKAHEAD_BYTES => std::ptr::copy(from, to, len),
+                Self::Cached if gains_from_parallel_misses() => copy_with_lookahead(from, to, len),
+                #[cfg(target_arch = "x86_64")]
+                Self::Streaming if streaming::suits([from.addr(), to.addr(), len]) => {
+                    streaming::copy(from, to, len, gains_from_parallel_misses());
+                    self.finish();
+                }
+                _ => std::ptr::copy(from, to, len),
             }
         }
     }
@@ -74,6 +83,16 @@ impl Stores {
             unsafe { std::arch::x86_64::_mm_sfence() };
         }
     }
+}
+
+/// Whether to use the loops that keep more misses in flight, which were tuned on Xeons. On an EPYC they take up to twice
+/// as long as `memcpy`, or as streaming one page after another. Only AMD's processors have SSE4a.
+#[inline]
+fn gains_from_parallel_misses() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return !std::arch::is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// `memcpy` is tuned for lines that are near. For another core's, this keeps more misses in flight. It fetches nothing
@@ -109,7 +128,7 @@ mod streaming {
 
     /// A shorter run may be mostly partial lines, which cannot be streamed.
     const MIN_RUN_BYTES: usize = 1 << 10;
-    /// The prefetcher follows one sequence in each page, so several pages are read side by side.
+    /// A Xeon's prefetcher follows one sequence in each page, so several pages may be read side by side.
     /// Memory is then the limit, and wider vectors gain nothing.
     const PAGES_AT_ONCE: usize = 4;
     const PAGE_BYTES: usize = 4096;
@@ -122,18 +141,18 @@ mod streaming {
     ///
     /// # Safety
     /// The ranges may be read and written, and the first run [`suits`].
-    pub(super) unsafe fn copy_first(runs: &[[usize; 3]]) -> usize {
+    pub(super) unsafe fn copy_first(runs: &[[usize; 3]], is_side_by_side: bool) -> usize {
         let [from, to, len] = runs[0];
         let is_whole_lines = |&run: &[usize; 3]| suits(run) && run[2] == len && (run[1] | len) % LINE_BYTES == 0;
         // SAFETY: the caller vouches for the ranges, and those that suit do not overlap.
         unsafe {
-            match runs.first_chunk() {
+            match runs.first_chunk().filter(|_| is_side_by_side) {
                 Some(alike) if len < PAGES_AT_ONCE * PAGE_BYTES && alike.iter().all(is_whole_lines) => {
                     copy_side_by_side(alike.map(|[from, to, _]| (from as *const u8, to as *mut u8)), len);
                     PAGES_AT_ONCE
                 }
                 _ => {
-                    copy(from as *const u8, to as *mut u8, len);
+                    copy(from as *const u8, to as *mut u8, len, is_side_by_side);
                     1
                 }
             }
@@ -142,12 +161,12 @@ mod streaming {
 
     /// # Safety
     /// The ranges may be read and written, do not overlap, and are at least a line long.
-    unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, is_side_by_side: bool) {
         let mut done = to.addr().wrapping_neg() % LINE_BYTES;
         // SAFETY: every offset stays below `len`, and each line is aligned in the destination.
         unsafe {
             copy_nonoverlapping(from, to, done);
-            while len - done >= PAGES_AT_ONCE * PAGE_BYTES {
+            while is_side_by_side && len - done >= PAGES_AT_ONCE * PAGE_BYTES {
                 let page = |page| (from.add(done + page * PAGE_BYTES), to.add(done + page * PAGE_BYTES));
                 copy_side_by_side(std::array::from_fn(page), PAGE_BYTES);
                 done += PAGES_AT_ONCE * PAGE_BYTES;
@@ -193,18 +212,68 @@ mod streaming {
 mod tests {
     use super::*;
 
+    /// Every way to copy runs, whichever of them this machine would choose.
+    #[derive(Clone, Copy, Debug)]
+    enum Way {
+        Runs(Stores),
+        BetweenCores(Stores),
+        Lookahead,
+        #[cfg(target_arch = "x86_64")]
+        Streamed {
+            is_side_by_side: bool,
+        },
+    }
+
+    const WAYS: &[Way] = &[
+        Way::Runs(Stores::Cached),
+        Way::Runs(Stores::Streaming),
+        Way::BetweenCores(Stores::Cached),
+        Way::BetweenCores(Stores::Streaming),
+        Way::Lookahead,
+        #[cfg(target_arch = "x86_64")]
+        Way::Streamed { is_side_by_side: true },
+        #[cfg(target_arch = "x86_64")]
+        Way::Streamed { is_side_by_side: false },
+    ];
+
+    impl Way {
+        /// # Safety
+        /// The runs may be read and written.
+        unsafe fn copy(self, mut runs: &[[usize; 3]]) {
+            while let Some(&[from, to, len]) = runs.first() {
+                let (source, destination, mut count) = (from as *const u8, to as *mut u8, 1);
+                // SAFETY: the caller vouches for the runs, and each loop gets only those that suit it.
+                unsafe {
+                    match self {
+                        Self::Runs(stores) => {
+                            stores.copy(runs);
+                            count = runs.len();
+                        }
+                        Self::BetweenCores(stores) => stores.copy_between_cores(source, destination, len),
+                        Self::Lookahead if len > LOOKAHEAD_BYTES => copy_with_lookahead(source, destination, len),
+                        #[cfg(target_arch = "x86_64")]
+                        Self::Streamed { is_side_by_side } if streaming::suits(runs[0]) => {
+                            count = streaming::copy_first(runs, is_side_by_side);
+                        }
+                        _ => std::ptr::copy(source, destination, len),
+                    }
+                }
+                runs = &runs[count..];
+            }
+            Stores::Streaming.finish();
+        }
+    }
+
     #[test]
-    fn either_kind_copies_exactly_its_run_at_any_alignment() {
-        let source: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8 + 1).collect();
-        for len in [0, 1023, 1024, 1025, 1088, 1100, 16_383, 16_384, 16_447, 32_768, 39_001] {
-            let cases =
-                [Stores::Cached, Stores::Streaming].map(|stores| (0..64).map(move |to| (stores, to * 7 % 64, to)));
-            for (stores, from, to) in cases.into_iter().flatten() {
+    fn every_way_copies_exactly_its_run_at_any_alignment() {
+        let source: Vec<u8> = (0..66_000u32).map(|index| (index % 251) as u8 + 1).collect();
+        for len in [0, 1023, 1024, 1025, 1088, 1100, 16_383, 16_384, 16_447, 32_768, 39_001, 65_600] {
+            for (way, from, to) in WAYS.iter().flat_map(|way| (0..64).map(move |to| (way, to * 7 % 64, to))) {
                 let (mut copied, mut expected) = (vec![0; len + 128], vec![0; len + 128]);
                 expected[to..to + len].copy_from_slice(&source[from..from + len]);
                 // SAFETY: both runs lie in their vectors.
-                unsafe { stores.copy_between_cores(source.as_ptr().add(from), copied.as_mut_ptr().add(to), len) };
-                assert!(copied == expected, "{stores:?}: {len} bytes from {from} to {to}");
+                unsafe { way.copy(&[[source.as_ptr() as usize + from, copied.as_mut_ptr() as usize + to, len]]) };
+                assert!(copied == expected, "{way:?}: {len} bytes from {from} to {to}");
             }
         }
     }
@@ -212,9 +281,8 @@ mod tests {
     #[test]
     fn runs_side_by_side_copy_exactly_their_bytes_whichever_of_them_differs() {
         let source: Vec<u8> = (0..20_000u32).map(|index| (index % 251) as u8 + 1).collect();
-        for (odd_run, (shift, odd_len)) in
-            (0..9).flat_map(|run| [(0, 1088), (0, 960), (16, 1024)].map(|odd| (run, odd)))
-        {
+        let cases = (0..9).flat_map(|run| [(0, 1088), (0, 960), (16, 1024)].map(|odd| (run, odd)));
+        for (way, (odd_run, (shift, odd_len))) in cases.flat_map(|case| WAYS.iter().map(move |way| (way, case))) {
             let (mut copied, mut expected) = (vec![0; 20_000], vec![0; 20_000]);
             let (first, destination) = (copied.as_ptr().align_offset(LINE_BYTES), copied.as_mut_ptr() as usize);
             let runs: Vec<_> = (0..9)
@@ -226,9 +294,8 @@ mod tests {
                 })
                 .collect();
             // SAFETY: the runs lie in their vectors.
-            unsafe { Stores::Streaming.copy(&runs) };
-            Stores::Streaming.finish();
-            assert!(copied == expected, "run {odd_run} has {odd_len} bytes, {shift} past a line");
+            unsafe { way.copy(&runs) };
+            assert!(copied == expected, "{way:?}: run {odd_run} has {odd_len} bytes, {shift} past a line");
         }
     }
 }
