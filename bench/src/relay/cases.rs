@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use spinlane::{Device, LaneConfig, Options};
+use spinlane::{Device, EndpointConfig, LaneConfig, Options};
 
 use super::floor::{Floor, SleepingFloor};
 use super::forms::{Channel, InPlace, InPlaceDuplex, Tickets};
@@ -23,6 +23,8 @@ const SMALL_BYTES: usize = 64;
 const MAX_IN_PLACE_BYTES: usize = 16 << 20;
 /// A put cannot be larger than the default pool.
 const MAX_TICKET_BYTES: usize = 64 << 20;
+/// A peer's share of it stays in a core's cache.
+const SMALL_POOL_BYTES: usize = 4 << 20;
 const LANE_PAIRS: usize = 4;
 /// Well past the time for which a lane spins before it parks.
 const PAUSE: Duration = Duration::from_micros(600);
@@ -52,6 +54,8 @@ pub(super) enum Case {
     InPlace,
     /// A message and an answer of the same size, each copied in and out
     PingPong,
+    /// A message and an answer of over 4 MiB, each streamed through a pool of that size
+    PingPongSmallPool,
     /// A message and an answer of up to 16 MiB that are not copied, with 64 B of each written and read
     PingPongInPlace,
     /// One message and its acknowledgement, through a pinned worker on each side
@@ -71,9 +75,9 @@ impl Choice for Case {
 impl Case {
     pub(super) fn cores_needed(self) -> usize {
         match self {
-            Self::Wake | Self::Copy | Self::InPlace | Self::PingPong | Self::PingPongInPlace | Self::Stream => 2,
             Self::Busy | Self::Workers => 4,
             Self::Lanes => 2 * LANE_PAIRS,
+            _ => 2,
         }
     }
 }
@@ -93,8 +97,12 @@ impl Run<'_> {
             Case::Wake => print_all(self.wake()),
             Case::Copy | Case::Busy => sizes.iter().try_for_each(|&len| print_all(self.copy(case, len))),
             Case::InPlace => print_all(self.in_place()),
-            Case::PingPong | Case::PingPongInPlace => {
-                let mut sizes = sizes.iter().filter(|&&len| case == Case::PingPong || len <= MAX_IN_PLACE_BYTES);
+            Case::PingPong | Case::PingPongSmallPool | Case::PingPongInPlace => {
+                let mut sizes = sizes.iter().filter(|&&len| match case {
+                    Case::PingPongSmallPool => len > SMALL_POOL_BYTES,
+                    Case::PingPongInPlace => len <= MAX_IN_PLACE_BYTES,
+                    _ => true,
+                });
                 sizes.try_for_each(|&len| print_all(self.ping_pong(case, len)))
             }
             Case::Workers => print_all(self.workers()),
@@ -215,13 +223,17 @@ impl Run<'_> {
     }
 
     fn ping_pong(&self, case: Case, len: usize) -> Result<Vec<Row>> {
-        let (pair, touched_bytes) = (&self.pair, if case == Case::PingPong { len } else { len.min(SMALL_BYTES) });
+        let (pair, touched_bytes) =
+            (&self.pair, if case == Case::PingPongInPlace { len.min(SMALL_BYTES) } else { len });
         let mut payloads = [Payload::new(Device::Cpu, touched_bytes)?, Payload::new(Device::Cpu, touched_bytes)?];
         let mut contenders = Contenders::<Box<dyn Duplex>>::new();
         Floor::duplex_candidates(pair, touched_bytes)?.into_iter().for_each(|floor| contenders.add(FLOOR, floor));
         if case == Case::PingPong {
             contenders.add(RUST, Box::new(Channel::new(self.link()?)));
             self.c_link(None)?.into_iter().for_each(|link| contenders.add(C, Box::new(Channel::new(link))));
+        } else if case == Case::PingPongSmallPool {
+            let endpoint = EndpointConfig::new().pool_bytes(SMALL_POOL_BYTES);
+            contenders.add(RUST, Box::new(Channel::new(Link::with_endpoint(pair, &LaneConfig::new(), &endpoint)?)));
         } else {
             contenders.add(RUST, Box::new(InPlaceDuplex::new(pair, len)?));
         }

@@ -59,6 +59,13 @@ fn a_parked_process_reports_its_cpu_and_memory() {
     }
 }
 
+#[test]
+fn only_a_message_that_exceeds_the_small_pool_is_streamed_through_it() {
+    let (out, _) = run(&mut bench(&["relay", "--case", "ping-pong-small-pool", "--sizes", "4m,5m"]));
+    let rows = Vec::from_iter(out.lines().filter(|line| line.starts_with("ping-pong-small-pool ")));
+    assert!(rows.len() == usize::from(has_cores(2)) && rows.iter().all(|row| row.contains(" 5 MiB ")), "{out}");
+}
+
 /// Two messages of this size are more than a peer's share of the default pool.
 #[test]
 fn the_last_table_is_printed_under_its_title() {
