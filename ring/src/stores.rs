@@ -5,18 +5,17 @@ use crate::sync::{LINE_BYTES, prefetch, prefetch_for_write, prefetch_range_for_w
 const PREFETCHED_BYTES: usize = 512;
 /// A destination that takes less than this in one copy is likely to be read again from the CPU's own caches.
 const MIN_STREAMED_COPY_BYTES: usize = 4 << 20;
-/// Where misses gain nothing from being parallel, scattered runs that are shorter are quicker by `memcpy`.
-#[cfg(target_arch = "x86_64")]
-const MIN_SERIALLY_STREAMED_RUN_BYTES: usize = 64 << 10;
 /// How far a copy between cores fetches ahead. A core has about this many bytes of misses in flight.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
+/// Up to this length, fetching ahead beats `memcpy` on an EPYC too.
+const ALWAYS_FETCHED_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 0 };
 
 /// The kind of stores that a copy makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
     /// The usual ones.
     Cached,
-    /// Non-temporal, so that the destination is not read first and evicts nothing. It is `Cached` but on x86-64.
+    /// Non-temporal, so that the destination is not read first and evicts nothing. Where that gains nothing, it is `Cached`.
     Streaming,
 }
 
@@ -35,12 +34,9 @@ impl Stores {
         let is_parallel = gains_from_parallel_misses();
         while let &[[from, to, len], ref rest @ ..] = runs {
             #[cfg(target_arch = "x86_64")]
-            if self == Self::Streaming
-                && (is_parallel || len >= MIN_SERIALLY_STREAMED_RUN_BYTES)
-                && streaming::suits([from, to, len])
-            {
+            if is_parallel && self == Self::Streaming && streaming::suits([from, to, len]) {
                 // SAFETY: the caller vouches for the ranges.
-                runs = &runs[unsafe { streaming::copy_first(runs, is_parallel) }..];
+                runs = &runs[unsafe { streaming::copy_first(runs) }..];
                 continue;
             }
             if is_parallel && let Some(&[_, next_to, next_len]) = rest.first() {
@@ -64,7 +60,9 @@ impl Stores {
         unsafe {
             match self {
                 _ if len <= LOOKAHEAD_BYTES => std::ptr::copy(from, to, len),
-                Self::Cached if gains_from_parallel_misses() => copy_with_lookahead(from, to, len),
+                Self::Cached if len <= ALWAYS_FETCHED_BYTES || gains_from_parallel_misses() => {
+                    copy_with_lookahead(from, to, len)
+                }
                 #[cfg(target_arch = "x86_64")]
                 Self::Streaming if streaming::suits([from.addr(), to.addr(), len]) => {
                     streaming::copy(from, to, len, gains_from_parallel_misses());
@@ -141,18 +139,18 @@ mod streaming {
     ///
     /// # Safety
     /// The ranges may be read and written, and the first run [`suits`].
-    pub(super) unsafe fn copy_first(runs: &[[usize; 3]], is_side_by_side: bool) -> usize {
+    pub(super) unsafe fn copy_first(runs: &[[usize; 3]]) -> usize {
         let [from, to, len] = runs[0];
         let is_whole_lines = |&run: &[usize; 3]| suits(run) && run[2] == len && (run[1] | len) % LINE_BYTES == 0;
         // SAFETY: the caller vouches for the ranges, and those that suit do not overlap.
         unsafe {
-            match runs.first_chunk().filter(|_| is_side_by_side) {
+            match runs.first_chunk() {
                 Some(alike) if len < PAGES_AT_ONCE * PAGE_BYTES && alike.iter().all(is_whole_lines) => {
                     copy_side_by_side(alike.map(|[from, to, _]| (from as *const u8, to as *mut u8)), len);
                     PAGES_AT_ONCE
                 }
                 _ => {
-                    copy(from as *const u8, to as *mut u8, len, is_side_by_side);
+                    copy(from as *const u8, to as *mut u8, len, true);
                     1
                 }
             }
@@ -252,9 +250,10 @@ mod tests {
                         Self::BetweenCores(stores) => stores.copy_between_cores(source, destination, len),
                         Self::Lookahead if len > LOOKAHEAD_BYTES => copy_with_lookahead(source, destination, len),
                         #[cfg(target_arch = "x86_64")]
-                        Self::Streamed { is_side_by_side } if streaming::suits(runs[0]) => {
-                            count = streaming::copy_first(runs, is_side_by_side);
-                        }
+                        Self::Streamed { is_side_by_side } if streaming::suits(runs[0]) => match is_side_by_side {
+                            true => count = streaming::copy_first(runs),
+                            false => streaming::copy(source, destination, len, false),
+                        },
                         _ => std::ptr::copy(source, destination, len),
                     }
                 }
@@ -266,8 +265,8 @@ mod tests {
 
     #[test]
     fn every_way_copies_exactly_its_run_at_any_alignment() {
-        let source: Vec<u8> = (0..66_000u32).map(|index| (index % 251) as u8 + 1).collect();
-        for len in [0, 1023, 1024, 1025, 1088, 1100, 16_383, 16_384, 16_447, 32_768, 39_001, 65_600] {
+        let source: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8 + 1).collect();
+        for len in [0, 1023, 1024, 1025, 1088, 1100, 16_383, 16_384, 16_447, 32_768, 39_001] {
             for (way, from, to) in WAYS.iter().flat_map(|way| (0..64).map(move |to| (way, to * 7 % 64, to))) {
                 let (mut copied, mut expected) = (vec![0; len + 128], vec![0; len + 128]);
                 expected[to..to + len].copy_from_slice(&source[from..from + len]);
