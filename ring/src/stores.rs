@@ -8,14 +8,15 @@ const MIN_STREAMED_COPY_BYTES: usize = 4 << 20;
 /// How far a copy between cores fetches ahead. A core has about this many bytes of misses in flight.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 /// Up to this length, fetching ahead beats `memcpy` on an EPYC too.
-const ALWAYS_FETCHED_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 0 };
+const ALWAYS_FETCHED_BYTES: usize = 4 << 10;
 
 /// The kind of stores that a copy makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
     /// The usual ones.
     Cached,
-    /// Non-temporal, so that the destination is not read first and evicts nothing. Where that gains nothing, it is `Cached`.
+    /// Non-temporal, so that the destination is not read first and evicts nothing. It is `Cached` but on x86-64, and
+    /// for scattered runs on AMD's processors.
     Streaming,
 }
 
@@ -59,7 +60,7 @@ impl Stores {
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             match self {
-                _ if len <= LOOKAHEAD_BYTES => std::ptr::copy(from, to, len),
+                _ if len <= LOOKAHEAD_BYTES || !cfg!(target_arch = "x86_64") => std::ptr::copy(from, to, len),
                 Self::Cached if len <= ALWAYS_FETCHED_BYTES || gains_from_parallel_misses() => {
                     copy_with_lookahead(from, to, len)
                 }
