@@ -15,8 +15,8 @@ const ALWAYS_FETCHED_BYTES: usize = 4 << 10;
 pub enum Stores {
     /// The usual ones.
     Cached,
-    /// Non-temporal, so that the destination is not read first and evicts nothing. It is `Cached` but on x86-64, and
-    /// for scattered runs on AMD's processors.
+    /// Non-temporal, so that the destination is not read first and evicts nothing. Only x86-64 has them, and on
+    /// AMD's processors only a copy between cores uses them.
     Streaming,
 }
 
@@ -275,6 +275,19 @@ mod tests {
                 unsafe { way.copy(&[[source.as_ptr() as usize + from, copied.as_mut_ptr() as usize + to, len]]) };
                 assert!(copied == expected, "{way:?}: {len} bytes from {from} to {to}");
             }
+        }
+    }
+
+    #[test]
+    fn a_run_that_overlaps_itself_is_moved() {
+        let ways = WAYS.iter().filter(|way| !matches!(way, Way::BetweenCores(_) | Way::Lookahead));
+        for (way, (from, to)) in ways.flat_map(|way| [(0, 128), (4096, 0)].map(|ends| (way, ends))) {
+            let mut moved: Vec<u8> = (0..40_000u32).map(|index| (index % 251) as u8).collect();
+            let (mut expected, start) = (moved.clone(), moved.as_mut_ptr() as usize);
+            expected.copy_within(from..from + 32_768, to);
+            // SAFETY: both ranges lie in the vector.
+            unsafe { way.copy(&[[start + from, start + to, 32_768]]) };
+            assert!(moved == expected, "{way:?}: from {from} to {to}");
         }
     }
 

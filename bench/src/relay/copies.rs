@@ -8,7 +8,7 @@ use spinlane_ring::stores::Stores;
 pub enum Copies {
     /// By the C library.
     Memcpy,
-    /// By spinlane's loop, which fetches ahead.
+    /// As spinlane does on this machine, which on a Xeon fetches ahead.
     Lookahead,
     /// The same, and after each message the sender takes the next one's cache lines from the receiver.
     Prefetched,
