@@ -274,12 +274,7 @@ impl DiskTier {
             }
             is_kept
         });
-        let names = match namespace {
-            Some(name) => vec![name.into()],
-            None => self.index.namespaces().map(|(header, _)| header.namespace.clone()).collect(),
-        };
-        self.undeleted.extend(names.into_iter().take(MAX_UNDELETED_NAMES - self.undeleted.len()));
-        self.index.clear(namespace, directory);
+        self.forget(namespace, directory);
         self.clears.push_back(namespace.map(Box::from));
         self.send(WriterJob::Clear(namespace.map(Box::from)));
         self.waker.wake();
@@ -318,6 +313,16 @@ impl DiskTier {
         std::mem::take(&mut self.events)
     }
 
+    /// Takes what a clear covers out of the index, and lists it as undeleted.
+    fn forget(&mut self, namespace: Option<&str>, directory: &mut DirectoryWriter) {
+        let names = match namespace {
+            Some(name) => vec![name.into()],
+            None => self.index.namespaces().map(|(header, _)| header.namespace.clone()).collect(),
+        };
+        self.undeleted.extend(names.into_iter().take(MAX_UNDELETED_NAMES - self.undeleted.len()));
+        self.index.clear(namespace, directory);
+    }
+
     /// Of the oldest read.
     fn read_deadline_ns(&self) -> u64 {
         self.reads.first_key_value().map_or(NEVER, |(_, read)| {
@@ -345,7 +350,7 @@ impl DiskTier {
                 (self.folder, self.index) = (Some(folder), *index);
                 self.index.list_all(directory);
                 self.events.push(DiskEvent::Opened);
-                self.clears.iter().for_each(|namespace| self.index.clear(namespace.as_deref(), directory));
+                self.clears.clone().iter().for_each(|namespace| self.forget(namespace.as_deref(), directory));
             }
             WriterReport::Opened(Err(error)) => {
                 self.counts.errors += 1;

@@ -13,7 +13,7 @@ use super::folder::DiskFolder;
 use super::format::{DiskRecord, FileHeader, FileKind, PIECE_BYTES, RECORD_BYTES, record_offset};
 use super::index::{Compaction, DiskEntry, DiskIndex};
 use super::transfer::{ChunkTransfer, FileRun, PieceBuffer};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sys::cpu::CpuMask;
 use crate::threads::Mailbox;
 
@@ -60,7 +60,10 @@ pub(super) fn start(
                 }
                 (WriterJob::Batch(..), Err(_)) => unreachable!("a batch needs the folder's index"),
                 (WriterJob::Clear(namespace), Ok(folder)) => WriterReport::Cleared(folder.clear(namespace.as_deref())),
-                (WriterJob::Clear(_), Err(error)) => WriterReport::Cleared(Err(error.clone())),
+                (WriterJob::Clear(_), Err(error)) => {
+                    let text = format!("{error}; mend the disk, and restart the daemon");
+                    WriterReport::Cleared(Err(Error::new(error.kind(), text)))
+                }
             });
         }
     })?;
