@@ -89,8 +89,10 @@ fn what_memory_has_evicted_is_loaded_from_disk() {
 
     // The second is half in memory, and the third takes all of it.
     assert!(client.load(0..8) && client.load(4..12) && client.load(32..32 + MEMORY_SLOTS));
-    assert!(client.hold(0..MEMORY_SLOTS + 1).unwrap_err().1.contains("its memory has no room"));
-    assert!(client.hold(90..97).unwrap_err().1.contains("lacks"));
+    for (keys, cause) in [(0..MEMORY_SLOTS + 1, "its memory has no room"), (90..97, "lacks")] {
+        let (kind, reason) = client.hold(keys).unwrap_err();
+        assert!(kind == ErrorKind::Stale && reason.contains(cause), "{kind:?}: {reason}");
+    }
     let (status, disk) = (daemon.0.status(), daemon.await_written());
     assert_eq!((status.memory.hits, disk.hits, disk.misses, disk.stores, disk.errors), (4, 44, 1, 96, 0));
     assert_eq!((status.memory.pending_bytes, status.namespaces[0].disk_entries), (0, 96));

@@ -11,7 +11,7 @@ use super::connections::{CachePacket, ConnectionId};
 use super::index::{CacheIndex, SlotHold, SlotReservation};
 use super::memory::MemoryTier;
 use super::ownership::OwnedArena;
-use super::tiering::{AwaitedHold, DiskAnswer, Tiering};
+use super::tiering::{AwaitedHold, DiskAnswer, Fetch, Tiering};
 use super::writers::{WriterProcess, open_for_writer};
 use crate::cache::arena::{ArenaFiles, WriterId};
 use crate::cache::limits::{MAX_OPEN_KEYS, MAX_OPEN_NS, MAX_OPEN_REQUESTS};
@@ -25,6 +25,8 @@ use crate::sys::socket::Socket;
 const REPORT_PERIOD_NS: u64 = 250_000_000;
 /// How often departed writers are looked at.
 const RECLAIM_PERIOD_NS: u64 = 20_000_000;
+const NO_ROOM: &str = "the cache has these entries on disk, but its memory has no room for them beside the other loads \
+    and stores; load fewer at once, or raise its capacity";
 
 enum OpenSlots {
     Reserved(SlotReservation),
@@ -340,22 +342,17 @@ impl CacheService {
     ) -> Result<Option<CachePacket>> {
         let session = self.sessions.entry(client).or_default();
         session.check_room(id, list.keys.len())?;
-        let Some(hold) = self.disk.as_mut().and_then(|disk| disk.fetch(&mut self.memory, (client, id), list, now_ns))
-        else {
-            return self.hold(client, id, list, now_ns).map(Some).map_err(|error| self.explain_miss(error, list));
-        };
-        session.open(id, OpenRequest { slots: OpenSlots::Awaited(hold), key_count: list.keys.len(), since_ns: now_ns });
-        Ok(None)
-    }
-
-    fn explain_miss(&self, error: Error, list: KeyList<'_>) -> Error {
-        const NO_ROOM: &str = "the cache has these entries on disk, but its memory has no room for them beside the \
-            other loads and stores; load fewer at once, or raise its capacity";
-        match &self.disk {
-            Some(disk) if error.kind() == ErrorKind::Stale && disk.lacks_room(&self.memory, list) => {
-                Error::fixed(ErrorKind::Stale, NO_ROOM)
+        match self.disk.as_mut().map(|disk| disk.fetch(&mut self.memory, (client, id), list, now_ns)) {
+            Some(Fetch::Started(hold)) => {
+                let slots = OpenSlots::Awaited(hold);
+                session.open(id, OpenRequest { slots, key_count: list.keys.len(), since_ns: now_ns });
+                Ok(None)
             }
-            _ => error,
+            // The hold fails, and counts the misses.
+            Some(Fetch::NoRoom) => {
+                self.hold(client, id, list, now_ns).map(Some).map_err(|error| Error::fixed(error.kind(), NO_ROOM))
+            }
+            Some(Fetch::Nothing) | None => self.hold(client, id, list, now_ns).map(Some),
         }
     }
 

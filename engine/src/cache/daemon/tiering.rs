@@ -39,6 +39,15 @@ impl AwaitedHold {
     }
 }
 
+/// What the disk does for a hold.
+pub(super) enum Fetch {
+    Started(AwaitedHold),
+    /// It has all that memory lacks, but memory has no room for that.
+    NoRoom,
+    /// Memory lacks nothing, or the disk cannot give all of it.
+    Nothing,
+}
+
 /// What the disk has done for a request.
 pub(super) enum DiskAnswer {
     /// Reads have ended that this hold waited for, if it is still open.
@@ -80,43 +89,36 @@ impl Tiering {
         }
     }
 
-    /// Reads what memory lacks of a hold's entries. With `None` there is nothing to wait for: the hold succeeds or
-    /// fails at once.
+    /// Reads what memory lacks of a hold's entries. Unless that has started, the hold succeeds or fails at once.
     pub(super) fn fetch(
         &mut self,
         memory: &mut MemoryTier,
         request: RequestId,
         list: KeyList<'_>,
         now_ns: u64,
-    ) -> Option<AwaitedHold> {
+    ) -> Fetch {
         self.share_format(memory, list.namespace);
         let number = memory.index.namespaces.number(list.namespace);
         let is_lacking = |key: &Key| number.and_then(|number| memory.index.find(number, key)).is_none();
         let lacking = Vec::from_iter(list.keys.iter().copied().filter(is_lacking));
         let missing = lacking.iter().filter(|key| self.disk.find(list.namespace, key).is_none()).count();
         self.misses += missing as u64;
+        let is_readable = self.disk.can_read() && self.disk.format(list.namespace) == Some(list.format);
+        if lacking.is_empty() || missing > 0 || !is_readable {
+            return Fetch::Nothing;
+        }
         let geometry = memory.owned.arena.geometry();
         let stride = geometry.stride(list.format.chunk_bytes);
         let fits = stride.is_ok_and(|stride| list.keys.len() * stride as usize <= geometry.capacity_bytes());
-        if lacking.is_empty() || missing > 0 || !fits || self.disk.format(list.namespace) != Some(list.format) {
-            return None;
-        }
-        let pins = memory.index.pin_keys(number?, list.keys);
+        let Some(number) = number.filter(|_| fits) else { return Fetch::NoRoom };
+        let pins = memory.index.pin_keys(number, list.keys);
         let has_room = self.reads.start(memory, &mut self.disk, list.namespace, &lacking, usize::MAX, now_ns);
         if !(has_room && self.wait(memory, request, list)) {
             memory.index.unpin(pins);
-            return None;
+            return Fetch::NoRoom;
         }
         let (namespace, awaited_count) = (list.namespace.into(), lacking.len() as u64);
-        Some(AwaitedHold { namespace, format: list.format, keys: list.keys.into(), awaited_count, pins })
-    }
-
-    /// Whether a hold that has missed lacked only the room in memory for its entries on disk.
-    pub(super) fn lacks_room(&self, memory: &MemoryTier, list: KeyList<'_>) -> bool {
-        let number = memory.index.namespaces.number(list.namespace);
-        let is_in_memory = |key| number.and_then(|number| memory.index.find(number, key)).is_some();
-        let is_kept = |key| is_in_memory(key) || self.disk.find(list.namespace, key).is_some();
-        self.disk.can_read() && list.keys.iter().all(is_kept)
+        Fetch::Started(AwaitedHold { namespace, format: list.format, keys: list.keys.into(), awaited_count, pins })
     }
 
     /// Says whether any of the entries is being read, and then gives the request a [`DiskAnswer::Read`] later.
