@@ -75,9 +75,10 @@ impl Choice for Case {
 impl Case {
     pub(super) fn cores_needed(self) -> usize {
         match self {
+            Self::Wake | Self::Copy | Self::InPlace | Self::Stream => 2,
+            Self::PingPong | Self::PingPongSmallPool | Self::PingPongInPlace => 2,
             Self::Busy | Self::Workers => 4,
             Self::Lanes => 2 * LANE_PAIRS,
-            _ => 2,
         }
     }
 }
